@@ -1,0 +1,1 @@
+"""Every option, declared once, and how flags and TOML files set it."""

@@ -1,0 +1,62 @@
+"""The options of `bench`."""
+
+from dataclasses import dataclass
+
+from mpi_train.config.option import option
+from mpi_train.errors import InputError
+
+LISTED_CHOICES = {
+    "scenarios": ("molecules", "cells", "water"),
+    "shapes": ("1M", "5M"),
+    "paths": ("stock", "plain", "fused", "portable"),
+    "precisions": ("fp32", "amp"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchConfig:
+    """Measure the latency, throughput and peak memory of a step, beside stock MatterSim."""
+
+    device: str = option("auto", "Where to run.", choices=("auto", "npu", "cuda", "hpu", "cpu"))
+    threads: int | None = option(None, "CPU threads. Default: one for each core.", at_least=1)
+    task: str = option("train", "What to time.", choices=("train", "predict"))
+    scenarios: tuple[str, ...] = option(
+        LISTED_CHOICES["scenarios"], "Generated data: any of molecules, cells and water."
+    )
+    data_path: tuple[str, ...] = option((), "Files, folders or globs to use instead of scenarios.")
+    batch_size: int | None = option(
+        None, "Structures a step. Default: 1 for the water scenario, otherwise 16.", at_least=1
+    )
+    steps: int | None = option(
+        None,
+        "Steps an epoch; data is repeated or cut to fit. Default: 2, or all of --data_path.",
+        at_least=1,
+    )
+    water_atoms: int = option(192, "Atoms in a cell of the water scenario.", at_least=24)
+    shapes: tuple[str, ...] = option(LISTED_CHOICES["shapes"], "Model sizes: 1M, 5M or both.")
+    paths: tuple[str, ...] = option(
+        ("stock", "plain", "fused"),
+        "Any of stock, plain, fused, and portable: the fused path of accelerators, on any device.",
+    )
+    precisions: tuple[str, ...] = option(
+        LISTED_CHOICES["precisions"], "fp32, amp or both. Stock and prediction use fp32."
+    )
+    amp_dtype: str | None = option(
+        None, "Default: bf16 unless a card lacks it.", choices=("bf16", "fp16")
+    )
+    micro_batch_edges: int | None = option(
+        None, "Edges a pass. Default: the trainer's.", at_least=1
+    )
+    repeats: int = option(3, "Timed epochs, of which the median counts.", at_least=1)
+    output: str | None = option(None, "A JSON file for the results.")
+
+    def __post_init__(self) -> None:
+        for name, known in LISTED_CHOICES.items():
+            by_lower_case = {choice.lower(): choice for choice in known}
+            given = getattr(self, name)
+            if not given or not all(word.lower() in by_lower_case for word in given):
+                raise InputError(
+                    f"--{name} takes any of {', '.join(known)}, but got {' '.join(given)!r}."
+                )
+            chosen = dict.fromkeys(by_lower_case[word.lower()] for word in given)
+            object.__setattr__(self, name, tuple(chosen))

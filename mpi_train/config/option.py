@@ -1,0 +1,21 @@
+"""Declaring an option. Flags, TOML keys, help and checks all derive from the declaration."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Option:
+    help: str
+    choices: tuple[str, ...] = ()
+    at_least: float | None = None
+    above: float | None = None
+    below: float | None = None
+    duration: bool = False  # seconds, which may be written as 90s, 30m or 12h
+    changes_result: bool = True  # so a run cannot be continued with another value
+    command_line_only: bool = False  # neither read from nor written to a file
+
+
+def option(default: Any, help: str, **details: Any) -> Any:
+    """A dataclass field that is an option. `details` are the fields of `Option`."""
+    return field(default=default, metadata={"option": Option(help, **details)})

@@ -1,0 +1,29 @@
+"""The options of `predict`."""
+
+from dataclasses import dataclass
+
+from mpi_train.config.hardware import HardwareOptions
+from mpi_train.config.option import option
+from mpi_train.config.reading import ReadOptions
+from mpi_train.config.train import DEFAULT_MODEL
+from mpi_train.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictFiles:
+    """Files"""
+
+    load_model_path: tuple[str, ...] = option(
+        (DEFAULT_MODEL,), "Checkpoints or run folders. Several give their mean and spread."
+    )
+    data_path: tuple[str, ...] = option((), "Files, folders or globs with the structures.")
+    output: str = option("predictions.xyz", "The extended XYZ file to write.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictConfig(PredictFiles, ReadOptions, HardwareOptions):
+    """Predict energies, forces and stress, and print errors where the data has labels."""
+
+    def __post_init__(self) -> None:
+        if not self.data_path:
+            raise InputError("predict needs --data_path, the structures to predict.")

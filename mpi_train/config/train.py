@@ -1,0 +1,245 @@
+"""The options of `train`. Each class's docstring is its heading in the help."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from mpi_train.config.hardware import HardwareOptions
+from mpi_train.config.option import option
+from mpi_train.config.reading import ReadOptions
+from mpi_train.config.values import check_values
+from mpi_train.errors import InputError
+
+DEFAULT_MODEL = "mattersim-v1.0.0-1m"
+
+
+def free_option(default: Any, help: str, **details: Any) -> Any:
+    """An option that may differ when a run is continued."""
+    return option(default, help, changes_result=False, **details)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    """Data"""
+
+    # A continued run compares the files' content, so the paths are free to change.
+    train_data_path: tuple[str, ...] = free_option(
+        (), "Files, folders or globs. Default: train.xyz, with test.xyz for validation if present."
+    )
+    valid_data_path: tuple[str, ...] = free_option((), "Data that chooses the best model.")
+    valid_fraction: float = option(
+        0.0, "Hold out this part of the training data for validation.", at_least=0, below=1
+    )
+    test_data_path: tuple[str, ...] = free_option((), "Data that is scored once, at the end.")
+    cache_path: str | None = free_option(
+        None, "Each host's folder for parsed data. Default: ~/.cache/mpi_train/stores."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """Model"""
+
+    load_model_path: str | None = free_option(
+        None, f"A checkpoint, a run folder, or mattersim-v1.0.0-5m. Default: {DEFAULT_MODEL}."
+    )
+    from_scratch: bool = option(False, "Start from new weights.")
+    # These four are compared with the model's own values instead.
+    units: int | None = free_option(None, "Width of a new model. Default: 128.", at_least=1)
+    num_blocks: int | None = free_option(None, "Depth of a new model. Default: 3.", at_least=1)
+    cutoff: float | None = free_option(None, "Of a new model, in Å. Default: 5.", above=0)
+    threebody_cutoff: float | None = free_option(None, "Of a new model, in Å. Default: 4.", above=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScalingOptions:
+    """Reference energies and scales"""
+
+    reference_energies: str = option(
+        "refit", "Refit each element's energy to the data, or keep it.", choices=("refit", "keep")
+    )
+    re_normalize: bool = option(
+        False, "Instead of the refit, set scale and shift from statistics, as MatterSim does."
+    )
+    scale_key: str = option(
+        "per_species_forces_rms",
+        "The statistic for --re_normalize's scale.",
+        choices=(
+            "per_species_forces_rms",
+            "forces_rms",
+            "per_species_energy_std",
+            "per_atom_energy_std",
+            "total_energy_std",
+        ),
+    )
+    shift_key: str = option(
+        "per_species_energy_mean_linear_reg",
+        "The statistic for --re_normalize's shift.",
+        choices=(
+            "per_species_energy_mean_linear_reg",
+            "per_species_energy_mean",
+            "per_atom_energy_mean",
+            "total_energy_mean",
+        ),
+    )
+    init_scale: float | None = option(None, "With --re_normalize: every element's scale, in eV.")
+    init_shift: float | None = option(None, "With --re_normalize: every element's shift, in eV.")
+    trainable_scale: bool = option(False, "Train each element's scale.")
+    trainable_shift: bool = option(False, "Train a correction to each element's shift.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossOptions:
+    """Loss"""
+
+    include_energy: bool = option(True, "Train on energies.")
+    include_forces: bool = option(True, "Train on forces.")
+    include_stresses: bool | None = option(None, "Train on stress. Default: where the data has it.")
+    force_loss_ratio: float = option(1.0, "Weight of the force term, in eV/Å.", at_least=0)
+    stress_loss_ratio: float = option(0.1, "Weight of the stress term, in GPa.", at_least=0)
+    huber_delta: float = option(0.01, "Errors beyond this count linearly.", above=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpdateOptions:
+    """Updates"""
+
+    epochs: int = free_option(1000, "Passes over the data. Raise it to go on.", at_least=1)
+    batch_size: int = option(16, "Structures a step, over all ranks together.", at_least=1)
+    optimizer: str = option("adam", "The update rule.", choices=("adam",))
+    lr: float | None = option(
+        None, "Peak learning rate. Default: 2e-4, or 2e-3 from scratch.", above=0
+    )
+    scheduler: str | None = option(
+        None,
+        "step multiplies the rate by 0.95 every --step_size epochs; the others warm up and then "
+        "decay to 0. Default: step, or linear from scratch.",
+        choices=("step", "linear", "cosine"),
+    )
+    step_size: int = option(10, "Epochs between the drops of --scheduler step.", at_least=1)
+    max_gradient_norm: float | None = option(
+        None,
+        "Clip the gradient to this norm; 0 is off. Default: 1, or 0.01 from scratch.",
+        at_least=0,
+    )
+    ema_decay: float = option(
+        0.99, "Of the averaged weights, which are validated and saved.", at_least=0, below=1
+    )
+    early_stop_patience: int | None = free_option(
+        None, "Stop after this many epochs without a better model. Default: never.", at_least=1
+    )
+    seed: int = option(42, "For new weights and the data's order.", at_least=0, below=2**32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeedOptions:
+    """Precision and ranks"""
+
+    use_amp: bool | None = free_option(
+        None, "Mixed precision in training steps. Default: where the device has it."
+    )
+    amp_dtype: str | None = free_option(
+        None, "fp16 scales the loss. Default: bf16 where it exists.", choices=("bf16", "fp16")
+    )
+    balance: str = free_option(
+        "speed",
+        "Share batches by measured speed, or by edges alone, which repeats bit for bit.",
+        choices=("speed", "edges"),
+    )
+    mpi_buffers: str = free_option(
+        "auto",
+        "Give MPI the device's memory, or a copy on the host.",
+        choices=("auto", "host", "device"),
+    )
+    exchange_dtype: str = option(
+        "fp32", "bf16 halves the bytes between hosts.", choices=("fp32", "bf16")
+    )
+    sync_every: int = option(1, "Steps that each host takes alone between exchanges.", at_least=1)
+    outer_lr: float = option(0.7, "With --sync_every: the outer optimizer's rate.", above=0)
+    outer_momentum: float = option(
+        0.6, "With --sync_every: the outer optimizer's momentum.", at_least=0, below=1
+    )
+    enable_profiling: bool = free_option(False, "Trace a few steps, and log where their time goes.")
+    profiler_output_dir: str = free_option("profiles", "Each host's folder for the traces.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """The run folder"""
+
+    save_path: str = free_option("results", "The run folder. The same command continues its run.")
+    overwrite: bool = free_option(
+        False, "Move a used run folder's files aside and start afresh.", command_line_only=True
+    )
+    checkpoint_every: float = free_option(
+        600.0, "Longest time between checkpoints.", duration=True, at_least=0
+    )
+    max_time: float | None = free_option(
+        None, "Stop with a checkpoint after this long.", duration=True, above=0
+    )
+    stall_timeout: float = free_option(
+        600.0, "Give up on a silent rank after this long.", duration=True, at_least=1
+    )
+    mirror_path: str | None = free_option(
+        None, "A folder in which every other host keeps a copy of the latest checkpoint."
+    )
+    save_checkpoint: bool = free_option(
+        False, "Also write MatterSim's ckpt_N.pth; N counts from 0."
+    )
+    ckpt_interval: int = free_option(10, "Epochs between those files.", at_least=1)
+    run_name: str = free_option("example", "The run's name in Weights & Biases.")
+    wandb: bool = free_option(False, "Log each epoch to Weights & Biases.")
+    wandb_project: str = free_option("wandb_test", "The project in Weights & Biases.")
+    wandb_api_key: str | None = free_option(
+        None, "Default: $WANDB_API_KEY, or the saved login.", command_line_only=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(
+    DataOptions,
+    ReadOptions,
+    ModelOptions,
+    ScalingOptions,
+    LossOptions,
+    UpdateOptions,
+    HardwareOptions,
+    SpeedOptions,
+    RunOptions,
+):
+    """Train or fine-tune a potential."""
+
+    def __post_init__(self) -> None:
+        check_values(self)
+        conflicts = {
+            "--from_scratch and --load_model_path": self.from_scratch and self.load_model_path,
+            "--valid_fraction and --valid_data_path": self.valid_fraction and self.valid_data_path,
+            "--use_amp and --dtype float64": self.use_amp and self.dtype == "float64",
+        }
+        for pair, is_conflict in conflicts.items():
+            if is_conflict:
+                raise InputError(f"{pair} exclude each other. Leave one out.")
+        if not any(self.loss_ratios):
+            raise InputError("Every term of the loss is switched off. Include at least one label.")
+
+    @property
+    def loss_ratios(self) -> tuple[float, float, float]:
+        """Of energy, forces and stress."""
+        return (
+            float(self.include_energy),
+            self.force_loss_ratio * self.include_forces,
+            self.stress_loss_ratio * (self.include_stresses is not False),
+        )
+
+    @property
+    def wants_amp(self) -> bool | None:
+        return self.use_amp if self.dtype == "float32" else False
+
+    def with_recipe(self) -> "TrainConfig":
+        """With the defaults filled in that depend on whether the weights are new."""
+        recipe: dict[str, Any] = {"lr": 2e-3, "scheduler": "linear", "max_gradient_norm": 0.01}
+        if not self.from_scratch:
+            recipe = {"lr": 2e-4, "scheduler": "step", "max_gradient_norm": 1.0}
+            recipe["load_model_path"] = DEFAULT_MODEL
+        unset = {name: value for name, value in recipe.items() if getattr(self, name) is None}
+        return dataclasses.replace(self, **unset)

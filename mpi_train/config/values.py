@@ -1,0 +1,100 @@
+"""Turning what a user wrote, on the command line or in TOML, into an option's checked value."""
+
+import dataclasses
+import difflib
+import math
+import os
+import re
+import typing
+from collections.abc import Iterable
+from typing import Any
+
+from mpi_train.config.option import Option
+from mpi_train.errors import InputError
+
+SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+BOOLEAN_WORDS = {"true": True, "false": False}
+Field = dataclasses.Field[Any]
+
+
+def fields_of(config_class: Any) -> dict[str, Field]:
+    return {field.name: field for field in dataclasses.fields(config_class)}
+
+
+def option_of(field: Field) -> Option:
+    return field.metadata["option"]
+
+
+def kind_of(field: Field) -> type:
+    """bool, int, float, str, or tuple for a list of strings."""
+    if typing.get_origin(field.type) is tuple:
+        return tuple
+    return typing.cast(type, next(iter(typing.get_args(field.type)), field.type))
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    return difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0)[0]
+
+
+def check_values(config: Any) -> None:
+    """Holds a frozen config that was built in Python to the same rules as flags."""
+    for name, field in fields_of(config).items():
+        value = getattr(config, name)
+        if value != field.default:
+            object.__setattr__(config, name, convert(field, value, name))
+
+
+def convert(field: Field, given: Any, where: str) -> Any:
+    option, kind = option_of(field), kind_of(field)
+    try:
+        value: Any = _duration(given) if option.duration else _as_kind(kind, given)
+    except (ValueError, TypeError, OverflowError):
+        raise InputError(f"{where} needs {_expected(option, kind)}, but got {given!r}.") from None
+    if option.choices:
+        # Users write Adam, BF16 or GPa in either case.
+        by_lower_case = {choice.lower(): choice for choice in option.choices}
+        if value.lower() not in by_lower_case:
+            raise InputError(f"{where} needs {_expected(option, kind)}, but got {given!r}.")
+        return by_lower_case[value.lower()]
+    for words, limit, holds in (
+        ("at least", option.at_least, lambda limit: value >= limit),
+        ("above", option.above, lambda limit: value > limit),
+        ("below", option.below, lambda limit: value < limit),
+    ):
+        if limit is not None and not holds(limit):
+            raise InputError(f"{where} must be {words} {limit}, but is {given!r}.")
+    return value
+
+
+def _as_kind(kind: type, given: Any) -> Any:
+    if kind is tuple:
+        items = given if isinstance(given, list | tuple) else [given]
+        return tuple(_as_kind(str, item) for item in items)
+    if kind is str:
+        if not os.fspath(given) or "\0" in os.fspath(given):
+            raise ValueError
+        return os.fspath(given)
+    if kind is bool:
+        if str(given).lower() not in BOOLEAN_WORDS:
+            raise ValueError
+        return BOOLEAN_WORDS[str(given).lower()]
+    number = float(given)
+    if isinstance(given, bool) or not math.isfinite(number) or kind(number) != number:
+        raise ValueError
+    return kind(number)
+
+
+def _duration(given: Any) -> float:
+    match = re.fullmatch(r"(.*?) *([smhd]?)", str(given).strip().lower(), re.DOTALL)
+    if match is None:
+        raise ValueError
+    return _as_kind(float, match[1]) * SECONDS_PER_UNIT[match[2]]
+
+
+def _expected(option: Option, kind: type) -> str:
+    if option.choices:
+        return f"one of {', '.join(option.choices)}"
+    if option.duration:
+        return "a time such as 90s, 30m or 12h"
+    words = {bool: "true or false", int: "a whole number", float: "a finite number"}
+    return words.get(kind, "text that is not empty")

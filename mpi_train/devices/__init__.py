@@ -1,0 +1,1 @@
+"""CPU, CUDA, Ascend NPU and Gaudi behind one interface."""

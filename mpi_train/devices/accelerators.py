@@ -1,0 +1,167 @@
+"""CUDA, Ascend and Gaudi. The Ascend and Gaudi classes follow the vendors' sources."""
+
+import importlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mpi_train.devices.device import Device
+
+
+class Accelerator(Device):
+    """A card whose runtime module mirrors `torch.cuda`."""
+
+    plugin = "torch.cuda"  # importing it makes `torch.<kind>` exist
+    device_files = "nvidia[0-9]*"  # under /dev
+    mask_variable = "CUDA_VISIBLE_DEVICES"
+    advice = "Install a CUDA build of torch, and check nvidia-smi and CUDA_VISIBLE_DEVICES."
+
+    @classmethod
+    def is_in_host(cls) -> bool:
+        """Told without the vendor's software, which may be what is missing."""
+        return any(Path("/dev").glob(cls.device_files))
+
+    @classmethod
+    def load_runtime(cls) -> Any:
+        importlib.import_module(cls.plugin)
+        return getattr(torch, cls.kind)
+
+    def __init__(self, card: int) -> None:
+        self.runtime = self.load_runtime()
+        self.card = card
+        # Most other calls initialise the current card, so it has to be chosen first.
+        self.torch_device = self._bind()
+
+    def _bind(self) -> torch.device:
+        self.runtime.set_device(self.card)
+        return torch.device(self.kind, self.card)
+
+    def describe(self) -> str:
+        return f"{self.kind}:{self.card}, {self.runtime.get_device_name(self.card)}"
+
+    def multiplies_natively(self, dtype: torch.dtype) -> bool:
+        return dtype == torch.float16 or bool(self.runtime.is_bf16_supported())
+
+    def card_identity(self) -> str | None:
+        # Under a scheduler's cgroups every rank calls its own card 0, so a UUID is the better sign.
+        uuid = str(getattr(self.runtime.get_device_properties(self.card), "uuid", ""))
+        if uuid.strip("0-"):
+            return uuid
+        return f"{self.kind} {os.environ.get(self.mask_variable)} {self.card}"
+
+    def host_tensor(self, array: NDArray[Any]) -> Tensor:
+        return super().host_tensor(array).pin_memory()
+
+    def synchronize(self) -> None:
+        self.runtime.synchronize()
+
+    def fence(self) -> Callable[[], None]:
+        self.mark_step()
+        event = self.runtime.Event()
+        event.record()
+        return event.synchronize
+
+    def free_memory(self) -> int | None:
+        return int(self.runtime.mem_get_info()[0])
+
+    def peak_memory(self) -> int:
+        return int(self.runtime.max_memory_allocated())
+
+    def release_memory(self) -> None:
+        self.runtime.empty_cache()
+
+    def prepare_thread(self) -> None:
+        self.runtime.set_device(self.card)
+
+
+class Cuda(Accelerator):
+    kind = "cuda"
+
+    def multiplies_natively(self, dtype: torch.dtype) -> bool:
+        return dtype == torch.float16 or self.runtime.is_bf16_supported(including_emulation=False)
+
+
+class Ascend(Accelerator):
+    kind = "npu"
+    plugin = "torch_npu"
+    device_files = "davinci[0-9]*"
+    mask_variable = "ASCEND_RT_VISIBLE_DEVICES"
+    advice = (
+        "Install the torch_npu that matches CANN beside a CPU build of torch, source CANN's "
+        "set_env.sh on every host (launch/rank.sh does), and check npu-smi info."
+    )
+    has_float64 = False
+
+    def __init__(self, card: int) -> None:
+        super().__init__(card)
+        # Prebuilt operators: otherwise each new batch shape compiles its own.
+        self.runtime.set_compile_mode(jit_compile=False)
+        # Parameters are views of one flat buffer, which a private layout would break.
+        self.runtime.config.allow_internal_format = False
+
+    def saturates(self) -> bool:
+        return not importlib.import_module("torch_npu.npu.utils").is_support_inf_nan()
+
+    def profiler(self, folder: Path, name: str) -> Any:
+        tools = importlib.import_module("torch_npu.profiler")
+        return tools.profile(
+            activities=[tools.ProfilerActivity.CPU, tools.ProfilerActivity.NPU],
+            on_trace_ready=tools.tensorboard_trace_handler(str(folder), worker_name=name),
+            # Level 1 names each kernel's core, which reveals those that run on the slow AI CPU.
+            experimental_config=tools._ExperimentalConfig(
+                profiler_level=tools.ProfilerLevel.Level1
+            ),
+        )
+
+
+class Gaudi(Accelerator):
+    kind = "hpu"
+    plugin = "habana_frameworks.torch.core"
+    has_float64 = False
+    wants_fixed_shapes = True
+    advice = "Install Intel's Gaudi software with its build of torch, and check hl-smi."
+
+    @classmethod
+    def is_in_host(cls) -> bool:
+        # Other makers' chips appear under /dev/accel too, so the driver is the surer sign.
+        return any(Path("/sys/bus/pci/drivers/habanalabs").glob("*:*"))
+
+    def _bind(self) -> torch.device:
+        # A process owns one module. Where none is named, the driver hands out the next free one.
+        modules = os.environ.get("HABANA_VISIBLE_MODULES")
+        if modules:
+            listed = modules.split(",")
+            os.environ.setdefault("HLS_MODULE_ID", listed[self.card % len(listed)].strip())
+        return torch.device("hpu")
+
+    def describe(self) -> str:
+        return f"hpu:{self.card}, {self.runtime.get_device_name()}"
+
+    def card_identity(self) -> str | None:
+        """The driver does not let two processes share a module."""
+        return None
+
+    def host_tensor(self, array: NDArray[Any]) -> Tensor:
+        return Device.host_tensor(self, array).pin_memory(device="hpu")
+
+    def mark_step(self) -> None:
+        if importlib.import_module("habana_frameworks.torch.utils.internal").is_lazy():
+            importlib.import_module(self.plugin).mark_step()
+
+    def free_memory(self) -> int | None:
+        statistics = self.runtime.memory_stats()
+        return int(statistics["Limit"] - statistics["InUse"])
+
+    def release_memory(self) -> None:
+        """Gaudi's allocator holds one pool for the life of the process."""
+
+    def prepare_thread(self) -> None:
+        """The module belongs to the whole process."""
+
+
+ACCELERATORS: dict[str, type[Accelerator]] = {"npu": Ascend, "cuda": Cuda, "hpu": Gaudi}

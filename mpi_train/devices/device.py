@@ -1,0 +1,106 @@
+"""One rank's device. What differs between vendors is in the subclasses, and nowhere else."""
+
+import resource
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+class Device:
+    """The CPU, and the interface of every accelerator."""
+
+    kind = "cpu"
+    has_float64 = True
+    wants_fixed_shapes = False  # each new shape costs a compilation
+
+    def __init__(self) -> None:
+        self.torch_device = torch.device("cpu")
+
+    @property
+    def is_accelerator(self) -> bool:
+        return self.kind != "cpu"
+
+    def describe(self) -> str:
+        threads = torch.get_num_threads()
+        return f"cpu, {threads} thread{'s' * (threads > 1)}"
+
+    def multiplies_natively(self, dtype: torch.dtype) -> bool:
+        """Whether matrix products in this 16-bit type have instructions of their own."""
+        # oneDNN also calls a type supported where it only converts it, which gains nothing.
+        needed = {"avx512_bf16", "amx_bf16", "bf16"}
+        if dtype == torch.float16:
+            needed = {"avx512_fp16", "amx_fp16"}
+        supported = f"_is_mkldnn_{'fp16' if dtype == torch.float16 else 'bf16'}_supported"
+        return bool(
+            needed & cpu_features()
+            and torch.backends.mkldnn.is_available()
+            and getattr(torch.ops.mkldnn, supported)()
+        )
+
+    def saturates(self) -> bool:
+        """Whether an overflow gives the largest number instead of infinity."""
+        return False
+
+    def card_identity(self) -> str | None:
+        """The same for two ranks of a host only if they use the same card."""
+        return None
+
+    def host_tensor(self, array: NDArray[Any]) -> Tensor:
+        """`array` in the memory from which it is copied to the device fastest."""
+        return torch.from_numpy(np.ascontiguousarray(array))
+
+    def prepare_thread(self) -> None:
+        """Makes this the current device of a new thread, which would otherwise open card 0."""
+
+    def synchronize(self) -> None:
+        """Waits for the work that is queued on the device."""
+
+    def fence(self) -> Callable[[], None]:
+        """A function with which any thread can wait for the work that is queued now."""
+        return lambda: None
+
+    def mark_step(self) -> None:
+        """Ends the graph that a lazy device is collecting."""
+
+    def free_memory(self) -> int | None:
+        """Bytes, where the device has memory of its own."""
+        return None
+
+    def peak_memory(self) -> int:
+        """Bytes."""
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return peak if sys.platform == "darwin" else peak * 1024
+
+    def release_memory(self) -> None:
+        """Hands cached blocks back, after an allocation has failed."""
+
+    def profiler(self, folder: Path, name: str) -> Any:
+        """An unstarted profiler that leaves a trace in `folder` when it stops."""
+        return torch.profiler.profile(
+            activities=list(torch.profiler.supported_activities()),
+            on_trace_ready=lambda trace: trace.export_chrome_trace(str(folder / f"{name}.json")),
+        )
+
+
+def cpu_features() -> set[str]:
+    """The instruction sets that Linux reports, on x86 and on Arm."""
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        return set()
+    listed = (line.partition(":")[2] for line in lines if line.startswith(("flags", "Features")))
+    return set(next(listed, "").split())
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA and recent torch_npu raise the dedicated class; the others are told by text."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    signs = ("out of memory", "can't allocate memory", "allocation failed")
+    return isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)

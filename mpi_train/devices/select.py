@@ -1,0 +1,88 @@
+"""Choosing a rank's device and precision."""
+
+import importlib.util
+import os
+from collections.abc import Sequence
+
+import torch
+from loguru import logger
+
+from mpi_train.devices.accelerators import ACCELERATORS, Accelerator
+from mpi_train.devices.device import Device
+from mpi_train.devices.precision import AMP_DTYPES, FULL_PRECISION, Precision
+from mpi_train.errors import InputError
+
+
+def open_device(kind: str = "auto", local_rank: int = 0, dtype: str = "float32") -> Device:
+    device = _open(kind, local_rank)
+    if dtype == "float64" and not device.has_float64:
+        raise InputError(f"The {device.kind} has no float64. Use --dtype float32 or --device cpu.")
+    return device
+
+
+def _open(kind: str, local_rank: int) -> Device:
+    if kind == "cpu":
+        return Device()
+    for candidate in ACCELERATORS.values() if kind == "auto" else [ACCELERATORS[kind]]:
+        is_wanted = kind != "auto" or candidate.is_in_host()
+        is_installed = importlib.util.find_spec(candidate.plugin.partition(".")[0]) is not None
+        try:
+            if not is_installed:
+                raise LookupError(f"{candidate.plugin} is not installed")
+            return candidate(local_rank % _card_count(candidate))
+        except Exception as error:  # plugins raise every kind, a bare Exception too
+            problem = f"{str(error).rstrip('.')}. {candidate.advice}"
+        if kind != "auto" or (is_wanted and is_installed and candidate.kind != "cuda"):
+            raise InputError(f"Cannot use the {candidate.kind}: {problem} Or use --device cpu.")
+        if is_wanted:
+            logger.warning(f"This host's {candidate.kind} card is left unused: {problem}")
+    return Device()
+
+
+def _card_count(candidate: type[Accelerator]) -> int:
+    runtime = candidate.load_runtime()
+    if not runtime.is_available():
+        raise LookupError(f"torch {torch.__version__} sees no card")
+    return runtime.device_count()
+
+
+def allowed_cores() -> frozenset[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return frozenset(os.sched_getaffinity(0))
+    return frozenset(range(os.cpu_count() or 1))
+
+
+def divide_cores(cores_of_local_ranks: Sequence[frozenset[int]]) -> None:
+    """Gives this rank its part of the cores that it may share with others on its host."""
+    if os.environ.get("OMP_NUM_THREADS"):
+        return
+    own = allowed_cores()
+    sharers = sum(1 for cores in cores_of_local_ranks if cores & own)
+    torch.set_num_threads(max(1, len(own) // sharers))
+
+
+def choose_precision(
+    device: Device, use_amp: bool | None, amp_dtype: str | None, warns: bool = True
+) -> Precision:
+    """None means: whatever is fastest on this device."""
+    if amp_dtype is None:
+        lacks_bf16 = device.is_accelerator and not device.multiplies_natively(torch.bfloat16)
+        amp_dtype = "fp16" if lacks_bf16 else "bf16"
+    dtype = AMP_DTYPES[amp_dtype]
+    is_native = device.multiplies_natively(dtype)
+    hides_overflow = dtype == torch.float16 and device.saturates()
+    if use_amp is None:
+        use_amp = is_native and not hides_overflow
+    if not use_amp:
+        return FULL_PRECISION
+    if hides_overflow:
+        raise InputError(
+            f"This {device.kind} turns overflows into large numbers, which loss scaling cannot "
+            "see. Use --amp_dtype bf16 or --no-use_amp."
+        )
+    if warns and not is_native:
+        logger.warning(
+            f"This {device.kind} has no {amp_dtype} instructions. --use_amp rounds operands to "
+            "16 bits and multiplies in fp32, which gains no speed."
+        )
+    return Precision(dtype, emulated=not is_native)

@@ -1,0 +1,24 @@
+"""Errors that reach the user as one message, each with its exit status."""
+
+EXIT_FINISHED = 0
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2
+EXIT_STOPPED = 75
+
+
+class RunError(Exception):
+    """The job cannot go on. The message says why and what to do."""
+
+    exit_status = EXIT_FAILED
+
+
+class InputError(RunError):
+    """The user's data, model or settings cannot be used as they are."""
+
+    exit_status = EXIT_BAD_INPUT
+
+
+class StoppedEarly(RunError):
+    """The job was asked to stop, and the same command continues it."""
+
+    exit_status = EXIT_STOPPED

@@ -1,0 +1,56 @@
+"""MatterSim's loss, and error sums that can be added over micro-batches and ranks."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mpi_train.data.dataset import Dataset
+from mpi_train.records import Floats, Integers
+from mpi_train.tensors import Prediction, Targets
+
+# Error sums are [SUM_KINDS, LABELS].
+SUM_KINDS = WEIGHTED_HUBER, ABSOLUTE, SQUARED = range(3)
+
+
+@dataclass(frozen=True)
+class Loss:
+    """The mean Huber loss of energies per atom, force components and stress components in GPa."""
+
+    ratios: tuple[float, float, float] = (1.0, 1.0, 0.1)  # of LABELS
+    huber_delta: float = 0.01
+
+    def coefficient(self, counts: Floats) -> Floats:
+        """Dividing by the counts of the whole batch makes the ranks' gradients simply add."""
+        return np.array(self.ratios) / np.maximum(counts, 1)
+
+    def __call__(self, prediction: Prediction, targets: Targets) -> tuple[Tensor, Tensor]:
+        """This batch's part of the loss, and its error sums."""
+        predicted = torch.cat([values.flatten() for values in prediction]) * targets.unit
+        # An Ascend NPU has no Huber kernel, but this one, which differs by the factor delta.
+        smooth_l1 = functional.smooth_l1_loss(
+            predicted, targets.values, beta=self.huber_delta, reduction="none"
+        )
+        huber = self.huber_delta * targets.weight * smooth_l1
+        loss = (huber * (targets.coefficient.unsqueeze(1) * targets.present).sum(dim=0)).sum()
+        error = predicted.detach() - targets.values
+        terms = torch.stack([huber.detach(), error.abs(), error * error])
+        return loss, (terms.unsqueeze(1) * targets.present).sum(dim=2)
+
+    def metrics(self, sums: Floats, counts: Floats) -> dict[str, float]:
+        """The loss, and the errors of the labels that exist, in eV/atom, eV/Å and GPa."""
+        metrics = {"loss": float(self.coefficient(counts) @ sums[WEIGHTED_HUBER])}
+        for kind, letter in enumerate("efs"):
+            if counts[kind]:
+                metrics[f"mae_{letter}"] = float(sums[ABSOLUTE, kind] / counts[kind])
+                metrics[f"rmse_{letter}"] = float(np.sqrt(sums[SQUARED, kind] / counts[kind]))
+        return metrics
+
+
+def label_counts(dataset: Dataset, structures: Integers) -> Floats:
+    """[LABELS]: how many energies, force components and stress components these structures have."""
+    energy, forces, stress = dataset.has_label[structures].T
+    components = 3 * dataset.atom_count[structures][forces].sum()
+    return np.array([energy.sum(), components, 9 * stress.sum()], dtype=np.float64)
