@@ -1,0 +1,181 @@
+"""Many structures with their neighbour lists, as a few long arrays that can be memory-mapped."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mpi_train.data.neighbours import find_edges
+from mpi_train.records import LABELS, Edges, Flags, Floats, Frame, Integers, Origin
+
+# Column: dtype and the shape of a row.
+COLUMNS: dict[str, tuple[str, tuple[int, ...]]] = {
+    "atom_count": ("<i8", ()),
+    "edge_count": ("<i8", ()),
+    "cell": ("<f8", (3, 3)),
+    "pbc": ("?", (3,)),
+    "energy": ("<f8", ()),
+    "stress": ("<f8", (3, 3)),
+    "has_label": ("?", (3,)),
+    "weights": ("<f8", (3,)),
+    "isolated_atom": ("?", ()),
+    "place": ("<i8", (3,)),
+    "config_type": ("<i8", ()),
+    "fingerprint": ("<u8", ()),
+    "numbers": ("u1", ()),
+    "positions": ("<f8", (3,)),
+    "forces": ("<f8", (3,)),
+    "degree": ("<i4", ()),
+    "neighbour": ("<i4", ()),
+    "shift": ("<i2", (3,)),
+}
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Absent labels are stored as zeros. Units are those of `Frame`."""
+
+    atom_count: Integers  # [structures]
+    edge_count: Integers  # [structures]
+    cell: Floats  # [structures, 3, 3]
+    pbc: Flags  # [structures, 3]
+    energy: Floats  # [structures]
+    stress: Floats  # [structures, 3, 3]
+    has_label: Flags  # [structures, LABELS]
+    weights: Floats  # [structures, LABELS]
+    isolated_atom: Flags  # [structures]
+    place: Integers  # [structures, 3]: index into `texts` of the file's path, frame, line
+    config_type: Integers  # [structures], index into `texts`
+    fingerprint: Integers  # [structures], equal for equal geometries
+    numbers: Integers  # [atoms]
+    positions: Floats  # [atoms, 3], wrapped
+    forces: Floats  # [atoms, 3]
+    degree: Integers  # [atoms]
+    neighbour: Integers  # [edges], counted within the structure
+    shift: Integers  # [edges, 3]
+    texts: Sequence[str]
+
+    def __len__(self) -> int:
+        return len(self.atom_count)
+
+    @cached_property
+    def atom_start(self) -> Integers:
+        """[structures + 1]"""
+        return np.concatenate([[0], np.cumsum(self.atom_count)])
+
+    @cached_property
+    def edge_start(self) -> Integers:
+        """[structures + 1]"""
+        return np.concatenate([[0], np.cumsum(self.edge_count)])
+
+    def atoms_of(self, structures: Integers) -> Integers:
+        """The rows of the per-atom columns that belong to `structures`, in their order."""
+        return _ranges(self.atom_start[structures], self.atom_count[structures])
+
+    def edges_of(self, structures: Integers) -> Integers:
+        return _ranges(self.edge_start[structures], self.edge_count[structures])
+
+    def owners(self, structures: Integers) -> Integers:
+        """For each of `atoms_of(structures)`, its structure's position in `structures`."""
+        return np.repeat(np.arange(len(structures)), self.atom_count[structures])
+
+    def sum_by_element(self, structures: Integers, per_element: Floats) -> Floats:
+        """[structures]: the sum of `per_element[Z]` over each structure's atoms."""
+        per_atom = per_element[self.numbers[self.atoms_of(structures)]]
+        return np.bincount(self.owners(structures), per_atom, minlength=len(structures)).astype(
+            np.float64
+        )
+
+    def composition(self, structures: Integers, elements: Integers) -> Floats:
+        """[structures, elements]: atom counts. `elements` ascends and has all that occur."""
+        column = np.searchsorted(elements, self.numbers[self.atoms_of(structures)])
+        counts = np.zeros((len(structures), len(elements)))
+        np.add.at(counts, (self.owners(structures), column), 1)
+        return counts
+
+    def origin(self, structure: int) -> Origin:
+        path, frame, line = self.place[structure].tolist()
+        return Origin(self.texts[path], frame, line)
+
+
+class Subset(NamedTuple):
+    dataset: Dataset
+    rows: Integers
+
+    @classmethod
+    def whole(cls, dataset: Dataset) -> "Subset":
+        return cls(dataset, np.arange(len(dataset)))
+
+    def having(self, label: str) -> Integers:
+        """The rows with one of LABELS."""
+        return self.rows[self.dataset.has_label[self.rows, LABELS.index(label)]]
+
+    def elements(self) -> Integers:
+        """The atomic numbers that occur, ascending."""
+        is_member = np.zeros(len(self.dataset), bool)
+        is_member[self.rows] = True
+        return np.unique(self.dataset.numbers[np.repeat(is_member, self.dataset.atom_count)])
+
+
+def dataset_from_frames(frames: Sequence[Frame], cutoff: float) -> Dataset:
+    texts: dict[str, int] = {}
+    columns = columns_from(frames, [find_edges(frame, cutoff) for frame in frames], texts)
+    return Dataset(**columns, texts=list(texts))
+
+
+def columns_from(
+    frames: Sequence[Frame], edges: Sequence[Edges], texts: dict[str, int]
+) -> dict[str, NDArray[Any]]:
+    """The arrays of a Dataset. Paths and config types not yet in `texts` are added to it."""
+
+    def text_index(text: str) -> int:
+        return texts.setdefault(text, len(texts))
+
+    no_stress = np.zeros((3, 3))
+    rows: dict[str, Any] = {
+        "atom_count": [len(frame.numbers) for frame in frames],
+        "edge_count": [len(found.neighbour) for found in edges],
+        "cell": [frame.cell for frame in frames],
+        "pbc": [frame.pbc for frame in frames],
+        "energy": [frame.energy or 0.0 for frame in frames],
+        "stress": [no_stress if frame.stress is None else frame.stress for frame in frames],
+        "has_label": [
+            (frame.energy is not None, frame.forces is not None, frame.stress is not None)
+            for frame in frames
+        ],
+        "weights": [frame.weights for frame in frames],
+        "isolated_atom": [frame.isolated_atom for frame in frames],
+        "place": [(text_index(frame.origin.path), *frame.origin[1:]) for frame in frames],
+        "fingerprint": [_fingerprint(frame) for frame in frames],
+        "config_type": [text_index(frame.config_type) for frame in frames],
+    }
+    pieces: dict[str, list[Any]] = {
+        "numbers": [frame.numbers for frame in frames],
+        "forces": [
+            np.zeros_like(frame.positions) if frame.forces is None else frame.forces
+            for frame in frames
+        ],
+    }
+    pieces |= {name: [getattr(found, name) for found in edges] for name in Edges._fields}
+    rows |= {name: np.concatenate(parts) if parts else [] for name, parts in pieces.items()}
+    return {
+        name: np.asarray(rows[name], dtype).reshape(-1, *row_shape)
+        for name, (dtype, row_shape) in COLUMNS.items()
+    }
+
+
+def _fingerprint(frame: Frame) -> int:
+    """Of the atoms in their order, to the 1e-4 Å that any file format keeps."""
+    geometry = np.concatenate([frame.numbers, frame.positions.ravel(), frame.cell.ravel()])
+    # The offset keeps decimal input off the boundaries, where the last bit would decide.
+    rounded = np.floor(geometry * 1e4 + 0.49731).astype(np.int64)
+    return int.from_bytes(hashlib.blake2b(rounded.tobytes(), digest_size=8).digest(), "little")
+
+
+def _ranges(starts: Integers, counts: Integers) -> Integers:
+    """The concatenation of `arange(start, start + count)`."""
+    return np.arange(counts.sum()) + np.repeat(starts - (np.cumsum(counts) - counts), counts)

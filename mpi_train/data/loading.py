@@ -1,0 +1,165 @@
+"""From paths on rank 0's host to the same memory-mapped data set on every rank."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from loguru import logger
+
+from mpi_train.config.reading import ReadOptions
+from mpi_train.config.values import fields_of
+from mpi_train.data.dataset import COLUMNS, Dataset
+from mpi_train.data.readers import READER_VERSION, ReadNotes, files_of, find_sources, read_frames
+from mpi_train.data.rounds import GraphBuilder, work_in_rounds
+from mpi_train.data.store import (
+    READ_BYTES,
+    STORE_FORMAT,
+    STORE_PREFIX,
+    Manifest,
+    StoreWriter,
+    cache_folder,
+    checked_manifest,
+    open_store,
+)
+from mpi_train.errors import InputError
+from mpi_train.parallel.world import World
+
+
+class LoadedData(NamedTuple):
+    dataset: Dataset
+    notes: ReadNotes
+    digest: str  # of the files' content, wherever they lie
+
+
+@dataclasses.dataclass(frozen=True)
+class DataLoader:
+    """All methods are collective."""
+
+    world: World
+    options: ReadOptions
+    graphs: GraphBuilder
+    cache_path: str | None = None
+    between_rounds: Callable[[], None] = lambda: (
+        None
+    )  # may raise, on all ranks, to stop a long read
+
+    def load(self, patterns: Sequence[str], require_keys: bool = True) -> LoadedData:
+        """With `require_keys`, a key that a flag names must be in some frame."""
+        world = self.world
+        sources, passed_over, digest = world.from_root(lambda: _survey(patterns))
+        name = STORE_PREFIX + self._key(sources, [digest, require_keys])
+        is_leader = world.host.is_root
+        folder = world.each(lambda: cache_folder(self.cache_path) if is_leader else Path())
+        store = world.host.broadcast(folder) / name
+        own = world.each(lambda: checked_manifest(store) if is_leader else None)
+
+        manifest = world.broadcast(own) or self._build(store, sources, require_keys)
+        # Checked again, because a host that shares rank 0's disk has the new store too.
+        if is_leader and not world.is_root and own != manifest:
+            own = checked_manifest(store, expected=manifest)
+        self._ship(store, manifest, is_missing=is_leader and not world.is_root and own is None)
+        dataset = world.each(lambda: open_store(store, manifest))
+
+        notes = ReadNotes(**manifest["notes"])
+        notes.left_out |= passed_over.left_out
+        notes.warnings += passed_over.warnings
+        return LoadedData(dataset, notes, digest)
+
+    def _key(self, sources: list[Path], reading: list[object]) -> str:
+        options = {name: getattr(self.options, name) for name in fields_of(ReadOptions)}
+        settings = [STORE_FORMAT, READER_VERSION, options, dataclasses.asdict(self.graphs)]
+        described = json.dumps([settings, reading, [str(source) for source in sources]])
+        return hashlib.sha256(described.encode()).hexdigest()[:32]
+
+    def _build(self, store: Path, sources: list[Path], require_keys: bool) -> Manifest:
+        world, notes, texts = self.world, ReadNotes(), dict[str, int]()
+        stream = read_frames(sources, self.options, notes, require_keys=require_keys)
+        writer = world.on_root(lambda: StoreWriter(store))
+
+        def finish() -> Manifest:
+            assert writer is not None
+            return writer.finish({"texts": list(texts), "notes": dataclasses.asdict(notes)})
+
+        try:
+            rounds = work_in_rounds(world, stream, self.graphs, f"Reading {sources[0]}")
+            for number, parts in enumerate(rounds):
+                world.each(
+                    partial(_append, writer, parts, texts, notes) if writer else lambda: None
+                )
+                if number > 0:  # a short read is finished first
+                    self.between_rounds()
+            return world.from_root(finish)
+        except InputError as error:
+            # What the readers passed over may be the very label that is missed.
+            hints = world.broadcast(notes.warnings[:3] if "no labels" in str(error) else [])
+            raise InputError("\n  ".join([str(error), *hints])) from None
+        finally:
+            if writer is not None:
+                writer.close()
+
+    def _ship(self, store: Path, manifest: Manifest, is_missing: bool) -> None:
+        """From rank 0 to one rank of each host that lacks the store."""
+        world = self.world
+        if not world.any(is_missing):
+            return
+        megabytes = sum(length for length, _ in manifest["columns"].values()) / 1e6
+        logger.info(f"Sending {megabytes:.3g} MB of parsed data to the other hosts")
+        takes_part = is_missing or world.is_root
+        receivers = world.split(takes_part)
+        writer = world.each(lambda: StoreWriter(store) if is_missing else None)
+
+        def pass_on(name: str, start: int, count: int) -> None:
+            piece = receivers.on_root(
+                lambda: np.fromfile(store / name, np.uint8, count, offset=start)
+            )
+            piece = np.empty(count, np.uint8) if piece is None else piece
+            receivers.broadcast_array(piece)
+            receivers.each(lambda: writer.append(name, piece) if writer else None)
+
+        def transfer() -> None:
+            for name, (length, _) in manifest["columns"].items():
+                for start in range(0, length, READ_BYTES):
+                    pass_on(name, start, min(READ_BYTES, length - start))
+            if writer is not None:
+                writer.finish(manifest)
+
+        try:
+            world.each(transfer if takes_part else lambda: None)
+        finally:
+            if writer is not None:
+                writer.close()
+
+
+def _survey(patterns: Sequence[str]) -> tuple[list[Path], ReadNotes, str]:
+    notes = ReadNotes()
+    sources = find_sources(patterns, notes)
+    digest = hashlib.sha256()
+    for path in (path for source in sources for path in files_of(source)):
+        try:
+            with path.open("rb") as stream:
+                while piece := stream.read(READ_BYTES):
+                    digest.update(piece)
+                digest.update(b"%d" % stream.tell())
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    return sources, notes, digest.hexdigest()
+
+
+def _append(
+    writer: StoreWriter,
+    parts: list[tuple[Dataset, list[str | None]]],
+    texts: dict[str, int],
+    notes: ReadNotes,
+) -> None:
+    for part, refusals in parts:
+        renumbered = np.array([texts.setdefault(text, len(texts)) for text in part.texts], np.int64)
+        part.place[:, 0] = renumbered[part.place[:, 0]]
+        part.config_type[:] = renumbered[part.config_type]
+        for name in COLUMNS:
+            writer.append(name, getattr(part, name))
+        notes.left_out |= dict.fromkeys(filter(None, refusals), 1)

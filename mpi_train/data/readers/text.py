@@ -1,0 +1,175 @@
+"""Bytes and lines from plain or compressed files, within the limits on size."""
+
+import codecs
+import io
+import zlib
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
+from itertools import compress, count, islice
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from mpi_train.data import limits
+from mpi_train.data.readers.notes import CUT_OFF, Fault, quoted
+
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
+_BLOCK = limits.MIB // 4
+
+
+def plain_name(path: Path) -> str:
+    """The file's name in lower case, without the suffix of its compression."""
+    return (path.stem if path.suffix.lower() in COMPRESSED_SUFFIXES else path.name).lower()
+
+
+def _decompressor(file: BinaryIO) -> tuple[Any, type[Exception]]:
+    """A stream of the file's content, whatever its name says, and that stream's own error."""
+    magic = file.read(6)
+    file.seek(0)
+    # Some Python builds lack bz2 or lzma, so each is imported only when a file needs it.
+    if magic.startswith(b"\x1f\x8b"):
+        import gzip
+
+        return gzip.GzipFile(fileobj=file), zlib.error
+    if magic.startswith(b"BZh"):
+        import bz2
+
+        return bz2.BZ2File(file), OSError
+    if magic == b"\xfd7zXZ\x00":
+        import lzma
+
+        return lzma.LZMAFile(file), lzma.LZMAError
+    return file, OSError
+
+
+def read_blocks(path: Path) -> Generator[bytes, None, None]:
+    """The decompressed content, piece by piece."""
+    with path.open("rb") as file:
+        stream, stream_error = _decompressor(file)
+        size = 0
+        try:
+            while block := stream.read1(_BLOCK):
+                size += len(block)
+                if size > max(limits.FREE_EXPANSION, limits.MAX_EXPANSION * file.tell()):
+                    raise Fault(
+                        None,
+                        f"the file expands more than the limit of {limits.MAX_EXPANSION} times."
+                        " If it really is data, decompress it first.",
+                    )
+                yield block
+        except (EOFError, OSError, MemoryError, stream_error) as error:
+            message = f"the file is cut off or damaged ({error}). Copy it again."
+            raise Fault(CUT_OFF, message) from None
+
+
+def check_expansion(path: Path, *, whole: bool) -> None:
+    """Decompress ahead of the parser, which would take minutes to reach the limit."""
+    with path.open("rb") as file:
+        if _decompressor(file)[0] is file:
+            return
+    size = 0
+    try:
+        with closing(read_blocks(path)) as blocks:
+            for block in blocks:
+                size += len(block)
+                if size > 2 * limits.FREE_EXPANSION and not whole:
+                    return
+    except Fault as fault:
+        if fault.reason != CUT_OFF:  # the parser meets that later, and knows the frame
+            raise
+
+
+def _encoding(start: bytes) -> str:
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"  # as Windows PowerShell redirects output
+    return "utf-8-sig"
+
+
+def first_text(path: Path) -> str:
+    """The start of the file, to tell its format by."""
+    start = b""
+    with suppress(Fault), closing(read_blocks(path)) as blocks:
+        start = b"".join(islice(blocks, 2))[:4096]
+    return start.decode(_encoding(start), "replace")
+
+
+class Lines:
+    """A window on a file's stripped, non-blank lines, each with its line number."""
+
+    def __init__(self, path: Path) -> None:
+        self._texts: list[str] = []
+        self._numbers: list[int] = []
+        self._at = 0
+        self._batches = self._read(path)
+        self._fault: Fault | None = None
+        self.unfinished_line = 0  # the number of the last line, if it has no line end
+
+    def close(self) -> None:
+        self._batches.close()
+
+    def peek(self, wanted: int, spare: int = 0) -> tuple[list[str], list[int]]:
+        """The next lines, fewer only where the file ends. `spare` more come if they can be read."""
+        if self._at + wanted + spare > len(self._texts):
+            self._fill(wanted + spare)
+            if self._fault and len(self._texts) < wanted:
+                fault, self._fault = self._fault, None
+                self._at = len(self._texts)
+                raise fault
+        end = self._at + wanted + spare
+        return self._texts[self._at : end], self._numbers[self._at : end]
+
+    def advance(self, lines: int) -> None:
+        self._at = min(self._at + lines, len(self._texts))
+
+    def __iter__(self) -> Iterator[tuple[str, int]]:
+        """Line by line. The loop's body may peek at and advance over the lines that follow."""
+        while self._at < len(self._texts) or self.peek(1)[0]:
+            self._at += 1
+            yield self._texts[self._at - 1], self._numbers[self._at - 1]
+
+    def _fill(self, wanted: int) -> None:
+        del self._texts[: self._at], self._numbers[: self._at]
+        self._at = 0
+        length = sum(map(len, self._texts))
+        try:
+            for texts, numbers in self._batches:
+                self._texts += texts
+                self._numbers += numbers
+                if len(self._texts) >= wanted:
+                    return
+                length += sum(map(len, texts))
+                if length > limits.MAX_FRAME_LENGTH:
+                    limit = limits.MAX_FRAME_LENGTH // limits.MIB
+                    message = f"the frame is longer than the limit of {limit} MiB."
+                    raise Fault(None, f"{message} Check its atom count, or drop unused columns.")
+        except Fault as fault:
+            self._fault = fault  # kept until the lines before it have been used
+
+    def _read(self, path: Path) -> Generator[tuple[list[str], list[int]], None, None]:
+        decoder, rest, number = None, "", 1
+        with closing(read_blocks(path)) as blocks:
+            for block in blocks:
+                if decoder is None:
+                    # Bytes that are not UTF-8 are kept, for a comment in a legacy encoding.
+                    encoding = _encoding(block)
+                    errors = "surrogateescape" if encoding == "utf-8-sig" else "replace"
+                    characters = codecs.getincrementaldecoder(encoding)(errors)
+                    decoder = io.IncrementalNewlineDecoder(characters, translate=True)
+                lines = (rest + decoder.decode(block)).split("\n")
+                if len(lines[0]) > limits.MAX_LINE_LENGTH:  # the others are shorter than a block
+                    raise Fault(
+                        None,
+                        f"the line {quoted(lines[0][:40])}... is longer than the limit of"
+                        f" {limits.MAX_LINE_LENGTH // limits.MIB} MiB. Check that the file is"
+                        " text and has kept its line ends.",
+                        number,
+                    )
+                rest = lines.pop()
+                lines = list(map(str.strip, lines))
+                yield list(filter(None, lines)), list(compress(count(number), lines))
+                number += len(lines)
+        rest += decoder.decode(b"", final=True) if decoder else ""
+        if last := rest.rstrip("\x1a").strip():  # DOS ends a file with control-Z
+            self.unfinished_line = number if rest.endswith(last) else 0
+            yield [last], [number]
