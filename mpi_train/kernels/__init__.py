@@ -1,0 +1,1 @@
+"""Operations with hand-derived first and second derivatives. `tape.py` has the derivation."""

@@ -1,0 +1,1 @@
+"""The per-edge steps in C++, compiled on first use for the processor that runs them."""

@@ -1,0 +1,89 @@
+"""The forward sweep of `m3gnet.py`, step by step. The tape derives the other three from it."""
+
+from typing import NamedTuple, Protocol
+
+from mpi_train.kernels.linear import BranchLinear, Halves, Linear, Lookup
+from mpi_train.kernels.pointwise import Product, Sigmoid, Silu
+from mpi_train.kernels.tape import Tape, Value, Weight
+from mpi_train.tensors import Graphs
+
+Weights = dict[str, Weight]  # by the names of M3GNet's parameters
+
+
+class MlpWeights(NamedTuple):
+    first_weight: Weight
+    second_weight: Weight
+    second_bias: Weight
+    radial_weight: Weight
+
+
+class MlpInputs(NamedTuple):
+    edges: Value  # [edges, units]
+    radial: Value  # [edges, max_n]
+    from_centre: Value  # [atoms, 2 units], the first layer's part that acts on h_i
+    from_neighbour: Value  # [atoms, 2 units]
+
+
+class EdgeStages(Protocol):
+    """Records the per-edge work on a tape. That is nearly all of the arithmetic."""
+
+    def basis(self) -> list[Value]:
+        """The radial basis and the three-body tensor."""
+
+    def encode(self, radial: Value, weight: Weight) -> Value:
+        """The first edges."""
+
+    def project(self, atoms: Value, weight: Weight, bias: Weight | None = None) -> Value:
+        """[atoms, 4 units]: what both MLPs' first layers make of an atom."""
+
+    def add_three_body(self, edges: Value, tensor: Value, gate: Value, weight: Weight) -> Value:
+        """The new edges. `gate` is [atoms, channels]."""
+
+    def update_edges(self, inputs: MlpInputs, weights: MlpWeights) -> Value:
+        """The new edges."""
+
+    def update_atoms(self, atoms: Value, inputs: MlpInputs, weights: MlpWeights) -> list[Value]:
+        """The new atoms, and the edges for the next block."""
+
+
+def record_network(
+    tape: Tape, stages: EdgeStages, weights: Weights, graphs: Graphs, num_blocks: int
+) -> Value:
+    """The atoms' energies [atoms, 1] in eV, without any shift."""
+    radial, three_body = stages.basis()
+    atoms = tape(Lookup(weights["embedding"], graphs.numbers))
+    edges = stages.encode(radial, weights["edge_encoder"])
+    for number in range(num_blocks):
+        block = _within(weights, f"blocks.{number}.")
+        gate = tape(Linear(block["channel_gate_weight"], block["channel_gate_bias"]), atoms)
+        gate = tape(Sigmoid(), gate)
+        edges = stages.add_three_body(edges, three_body, gate, block["three_body_weight"])
+
+        centre = stages.project(atoms, block["centre_weight"], block["centre_bias"])
+        neighbour = stages.project(atoms, block["neighbour_weight"])
+        halves = (tape.record(Halves(), projected) for projected in (centre, neighbour))
+        for_edges, for_atoms = zip(*halves, strict=True)
+        mlp = MlpWeights(**_within(block, "edge_update."))
+        edges = stages.update_edges(MlpInputs(edges, radial, *for_edges), mlp)
+        mlp = MlpWeights(**_within(block, "atom_update."))
+        atoms, edges = stages.update_atoms(atoms, MlpInputs(edges, radial, *for_atoms), mlp)
+
+    scale = tape(Lookup(weights["scale"], graphs.numbers))
+    return tape(Product(), scale, _record_readout(tape, atoms, _within(weights, "readout.")))
+
+
+def _record_readout(tape: Tape, atoms: Value, weights: Weights) -> Value:
+    hidden = tape(Linear(weights["first_weight"], weights["first_bias"]), atoms)
+    for layer in ("second", "last"):
+        step = BranchLinear(weights[f"{layer}_weight"], weights[f"{layer}_bias"])
+        hidden = tape(step, tape(Silu(), hidden))
+    value, gate = tape.record(Halves(), hidden)
+    return tape(Product(), value, tape(Sigmoid(), gate))
+
+
+def _within(weights: Weights, prefix: str) -> Weights:
+    return {
+        name.removeprefix(prefix): weight
+        for name, weight in weights.items()
+        if name.startswith(prefix)
+    }
