@@ -1,0 +1,67 @@
+"""New weights, scaled to the data so that every message is of order 1.
+
+MatterSim's own give forces near 1e-3 eV/Å, from which a short run does not recover.
+"""
+
+import numpy as np
+import torch
+
+from mpi_train.calibration.statistics import force_rms
+from mpi_train.data.batching import Batcher
+from mpi_train.data.dataset import Subset
+from mpi_train.devices.device import Device
+from mpi_train.model.m3gnet import M3GNet
+from mpi_train.model.shape import ModelShape
+
+SILU_GAIN = 1.7  # undoes the drop in RMS across a SiLU
+MESSAGE_GAIN = 3.0  # a gated MLP gives values well below 1
+SMALLEST_SCALE = 0.1  # eV, for data whose forces are all near zero
+SMALLEST_BASIS_SIZE = 0.01  # for data with hardly any edges or triplets
+FRAMES_MEASURED = 64
+
+
+def new_model(shape: ModelShape, sample: Subset, seed: int) -> M3GNet:
+    model = M3GNet(shape).double()
+    radial_size, three_body_size, neighbours = _measure(model, sample)
+    per_input = shape.units**-0.5
+    spreads = {
+        "embedding": 1.0,
+        "edge_encoder": 1 / radial_size,
+        "channel_gate_weight": per_input,
+        "three_body_weight": 1 / three_body_size,
+        # These three are one layer, with 3 * units inputs.
+        "centre_weight": per_input / 3**0.5,
+        "neighbour_weight": per_input / 3**0.5,
+        "update.first_weight": per_input / 3**0.5,
+        "second_weight": SILU_GAIN * per_input,
+        "edge_update.radial_weight": 1 / radial_size,
+        # An atom's messages are much alike, so their sum grows with their number, not its root.
+        "atom_update.radial_weight": min(1, MESSAGE_GAIN / neighbours) / radial_size,
+        "readout.first_weight": per_input,
+        "readout.last_weight": per_input,
+    }
+    generator = torch.Generator().manual_seed(seed)
+    for name, values in model.state_dict().items():
+        for ending, spread in spreads.items():
+            if name.endswith(ending):
+                values.normal_(0, spread, generator=generator)
+    with_forces = Subset(sample.dataset, sample.having("forces"))
+    model.scale.fill_(max(force_rms(with_forces), SMALLEST_SCALE) if len(with_forces.rows) else 1.0)
+    return model
+
+
+def _measure(model: M3GNet, sample: Subset) -> tuple[float, float, float]:
+    """The RMS lengths of an edge's radial and three-body values, and the neighbours of an atom."""
+    data, cpu = sample.dataset, Device()
+    rows = sample.rows[:: -(-len(sample.rows) // FRAMES_MEASURED)]
+    batcher = Batcher(
+        data, model.shape.threebody_cutoff, model.reference_energies, cpu, torch.float64
+    )
+    squares, counts = np.zeros(2), np.zeros(2)
+    for structure in rows[:, None]:
+        graphs = batcher(structure).to(cpu).graphs
+        values = model.basis(graphs.vector, graphs)
+        squares += [part.square().sum().item() for part in values]
+        counts += [len(part) for part in values]
+    radial, three_body = np.maximum(np.sqrt(squares / np.maximum(counts, 1)), SMALLEST_BASIS_SIZE)
+    return radial, three_body, max(1.0, counts[0] / data.atom_count[rows].sum())

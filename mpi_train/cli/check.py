@@ -1,0 +1,141 @@
+"""The `check` command: all that can be known before a long job, as text for a bug report."""
+
+import platform
+
+from loguru import logger
+
+from mpi_train import __version__
+from mpi_train.calibration.initial_weights import new_model
+from mpi_train.calibration.sample import draw_sample
+from mpi_train.config.train import TrainConfig
+from mpi_train.data.loading import DataLoader
+from mpi_train.data.rounds import GraphBuilder
+from mpi_train.devices.device import Device
+from mpi_train.devices.precision import FULL_PRECISION, Precision
+from mpi_train.devices.select import choose_precision
+from mpi_train.errors import InputError
+from mpi_train.evaluation.evaluator import batcher_for
+from mpi_train.evaluation.placement import evaluator_on, place_ranks
+from mpi_train.loss import Loss
+from mpi_train.model.predictors import make_predictor
+from mpi_train.model.pretrained import find_model
+from mpi_train.model.shape import ModelShape
+from mpi_train.model.stock_files import read_model
+from mpi_train.parallel.buffers import uses_device_buffers
+from mpi_train.parallel.link_model import Link, slow_link_advice
+from mpi_train.parallel.link_probe import measure_link
+from mpi_train.parallel.world import World
+from mpi_train.run.log import RunLog
+from mpi_train.stop_signals import StopRequest
+from mpi_train.tables import format_table
+from mpi_train.training.forecast import Forecast, forecast
+from mpi_train.training.gradient import LocalGradient
+from mpi_train.training.self_test import SelfTest
+from mpi_train.training.splits import load_splits
+from mpi_train.training.starting_model import shape_for
+from mpi_train.training.state import TrainingState
+
+POOR_BALANCE = 0.8
+
+
+def run(world: World, config: TrainConfig, log: RunLog, stop: StopRequest) -> None:
+    config = config.with_recipe()
+    logger.info(
+        f"mpi_train {__version__}, Python {platform.python_version()}, {platform.platform()}"
+    )
+    device = place_ranks(world, config)
+    precision = world.each(lambda: choose_precision(device, config.wants_amp, config.amp_dtype))
+    uses_device_buffers(world, device, config.mpi_buffers, config.exchange_dtype)
+    shape = world.from_root(lambda: _shape(config))
+    test = world.each(lambda: SelfTest(shape, device))
+    _report_self_tests(world, test, config)
+    log.relay_warnings()
+
+    link = measure_link(world)
+    logger.info(
+        f"Link between the {world.host_count} hosts: {1e6 * link.latency:,.0f} µs, "
+        f"{8e-6 * link.bandwidth:,.0f} Mbit/s each way"
+        if link
+        else "All ranks are on one host, so no link is in use"
+    )
+    world.each(lambda: test.require(precision, config.enable_op_fusion))
+    if config.train_data_path:
+        _check_data_and_speed(world, config, device, precision, shape, link)
+    else:
+        logger.info("Give --train_data_path for the data's summary and the expected step time")
+    log.relay_warnings()
+
+
+def _shape(config: TrainConfig) -> ModelShape:
+    if config.load_model_path is None:
+        return shape_for(config, None)
+    try:
+        loaded = read_model(find_model(config.load_model_path)).shape
+    except InputError as error:
+        logger.warning(f"{error} `train` will stop at this. The check goes on with the 1M shape.")
+        return ModelShape()
+    return shape_for(config, loaded)
+
+
+def _report_self_tests(world: World, test: SelfTest, config: TrainConfig) -> None:
+    def judge_all() -> list[str]:
+        try:
+            mixed = choose_precision(test.device, True, config.amp_dtype, warns=False)
+        except InputError:
+            mixed = None
+        return [
+            str(test.judge(precision, fusion)) if precision else "none"
+            for precision in (FULL_PRECISION, mixed)
+            for fusion in (False, True)
+        ]
+
+    rows = world.gather([str(world.rank), *world.each(judge_all)])
+    header = ["rank", "fp32, plain", "fp32, fused", "AMP, plain", "AMP, fused"]
+    logger.info(
+        "A training step against the CPU's in float64 (relative error):\n"
+        + format_table(header, rows)
+    )
+
+
+def _check_data_and_speed(
+    world: World,
+    config: TrainConfig,
+    device: Device,
+    precision: Precision,
+    shape: ModelShape,
+    link: Link | None,
+) -> None:
+    graphs = GraphBuilder(shape.cutoff, shape.max_z, True, config.skip_bad_frames)
+    train = load_splits(DataLoader(world, config, graphs, config.cache_path), config).train
+
+    def build() -> tuple[TrainingState, LocalGradient]:
+        model = new_model(shape, draw_sample(train), config.seed)
+        evaluator = evaluator_on(device, model, config)
+        state = TrainingState(model, config, len(train.rows))
+        predictor = make_predictor(model, device, precision, config.enable_op_fusion)
+        loss = Loss(config.loss_ratios, config.huber_delta)
+        return state, LocalGradient(state.flat, predictor, loss, evaluator.passes)
+
+    state, local = world.each(build)
+    batcher = batcher_for(state.model, train.dataset, device)
+    _report_forecast(forecast(world, state, local, batcher, train.rows, link), state)
+
+
+def _report_forecast(expected: Forecast, state: TrainingState) -> None:
+    config = state.config
+    speeds = ", ".join(f"{speed:,.0f}" for speed in expected.speeds)
+    logger.info(
+        f"Expected at --batch_size {config.batch_size}: {1e3 * expected.step:,.0f} ms a step, "
+        f"{expected.step * state.steps_per_epoch:,.1f} s an epoch, "
+        f"efficiency {expected.efficiency:.0%}\n"
+        f"  compute {1e3 * expected.compute:,.0f} ms, exchange {1e3 * expected.exchange:,.0f} ms\n"
+        f"  edges a second, by rank: {speeds}"
+    )
+    if expected.ideal < POOR_BALANCE * expected.compute:
+        logger.warning("A batch has too few structures to keep all ranks busy. Raise --batch_size.")
+    is_bf16, link_seconds = config.exchange_dtype == "bf16", expected.step - expected.compute
+    advice = slow_link_advice(expected.compute, link_seconds, is_bf16, config.sync_every)
+    if advice:
+        logger.warning(
+            f"The link takes {link_seconds / expected.step:.0%} of a step. Try {advice}."
+        )

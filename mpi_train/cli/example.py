@@ -1,0 +1,74 @@
+"""The `example` command: copper-gold cells labelled by ASE's EMT, a classical potential."""
+
+import io
+import shlex
+from pathlib import Path
+
+import ase.io
+import numpy as np
+from ase import Atoms
+from ase.build import bulk
+from ase.calculators.emt import EMT
+from loguru import logger
+
+from mpi_train.config.example import ExampleConfig
+from mpi_train.config.toml_file import DEFAULT_FILE
+from mpi_train.errors import InputError
+from mpi_train.files import explaining_write_errors, write_whole
+
+LATTICE_CONSTANTS = {"Cu": 3.6, "Au": 4.06}  # Å
+SETTINGS = """\
+# Keys are the names of the flags: python -m mpi_train --help
+# Without data paths, train.xyz is trained on and test.xyz validates.
+
+# A small new model, which needs no download. Remove these lines to fine-tune MatterSim 1M.
+from_scratch = true
+units = 32
+num_blocks = 2
+lr = 5e-3
+
+epochs = 25
+batch_size = 4
+"""
+
+
+def run(config: ExampleConfig) -> None:
+    folder = Path(config.folder).expanduser()
+    random = np.random.RandomState(0)
+    files = {
+        "train.xyz": _as_xyz([_alloy(random) for _ in range(128)]),
+        "test.xyz": _as_xyz([_alloy(random) for _ in range(24)]),
+        DEFAULT_FILE: SETTINGS.encode(),
+    }
+    with explaining_write_errors(folder):
+        for name, content in files.items():
+            if (folder / name).exists() and (folder / name).read_bytes() != content:
+                raise InputError(f"{folder / name} exists and would be lost. Name another folder.")
+        folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        write_whole(folder / name, content)
+    logger.info(
+        f"Wrote {', '.join(files)} to {folder}. To train:\n"
+        f"  cd {shlex.quote(str(folder))} && mpirun -np 2 --bind-to none python -m mpi_train"
+    )
+
+
+def _alloy(random: np.random.RandomState) -> Atoms:
+    gold = random.uniform()
+    symbols = random.choice(["Cu", "Au"], size=4 * random.randint(1, 3), p=[1 - gold, gold])
+    constant = np.mean([LATTICE_CONSTANTS[symbol] for symbol in symbols])
+    atoms = bulk("Cu", "fcc", a=float(constant), cubic=True).repeat((len(symbols) // 4, 1, 1))
+    atoms.set_chemical_symbols(symbols)
+    atoms.set_cell(atoms.cell @ (np.eye(3) + random.normal(0, 0.02, (3, 3))), scale_atoms=True)
+    atoms.rattle(0.08, rng=random)
+    atoms.calc = EMT()
+    atoms.get_stress()
+    labels = atoms.calc.results
+    atoms.calc.results = {name: labels[name] for name in ("energy", "forces", "stress")}
+    return atoms
+
+
+def _as_xyz(structures: list[Atoms]) -> bytes:
+    text = io.StringIO()
+    ase.io.write(text, structures, format="extxyz", parallel=False)
+    return text.getvalue().encode()

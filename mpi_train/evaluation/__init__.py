@@ -1,0 +1,1 @@
+"""Running a model over structures, on all ranks and within the memory."""

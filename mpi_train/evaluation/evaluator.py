@@ -1,0 +1,102 @@
+"""Predictions and errors of one model, without mixed precision."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpi_train.data.batching import Batcher, HostBatch
+from mpi_train.data.dataset import Dataset, Subset
+from mpi_train.data.shares import cost_of, share_in_order
+from mpi_train.devices.device import Device
+from mpi_train.evaluation.passes import Passes, Share
+from mpi_train.loss import Loss, label_counts
+from mpi_train.model.m3gnet import M3GNet
+from mpi_train.parallel.group import Group
+from mpi_train.records import Floats
+from mpi_train.tensors import Predictor
+
+
+class Predicted(NamedTuple):
+    """On the host, in the order of the structures that were asked for."""
+
+    energy: Floats  # [structures], eV, with the reference energies
+    forces: Floats  # [atoms, 3], eV/Å
+    stress: Floats  # [structures, 3, 3], eV/Å³, ASE's sign
+
+    @classmethod
+    def joined(cls, parts: list["Predicted"]) -> "Predicted":
+        nothing = cls(np.zeros(0), np.zeros((0, 3)), np.zeros((0, 3, 3)))
+        return cls(*(np.concatenate(column) for column in zip(nothing, *parts, strict=True)))
+
+
+def batcher_for(model: M3GNet, dataset: Dataset, device: Device) -> Batcher:
+    cutoff, dtype = model.shape.threebody_cutoff, model.scale.dtype
+    return Batcher(dataset, cutoff, model.reference_energies, device, dtype)
+
+
+def on_host(values: Tensor) -> Floats:
+    return values.detach().cpu().numpy().astype(np.float64)
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    model: M3GNet
+    predictor: Predictor
+    passes: Passes
+
+    def predict(self, subset: Subset) -> Predicted:
+        """On this rank alone."""
+        dataset = subset.dataset
+
+        def work(batches: Iterator[HostBatch]) -> Predicted:
+            parts = []
+            for batch in batches:
+                rows = batch.structures
+                found = self.predictor(batch.to(self.passes.device).graphs, train=False)
+                energy, forces, stress = map(on_host, found)  # longer where the batch is padded
+                references = dataset.sum_by_element(rows, self.model.reference_energies)
+                atoms = dataset.atom_count[rows].sum()
+                parts.append(
+                    Predicted(energy[: len(rows)] + references, forces[:atoms], stress[: len(rows)])
+                )
+            return Predicted.joined(parts)
+
+        return self.passes.run(
+            Share(batcher_for(self.model, dataset, self.passes.device), subset.rows), work
+        )
+
+    def predict_together(self, group: Group, subset: Subset) -> Predicted:
+        """Collective. The result is empty except on the root."""
+        own = _own_part(group, subset, np.ones(group.size))
+        return Predicted.joined(group.gather(group.each(lambda: self.predict(own))))
+
+    def score(
+        self,
+        group: Group,
+        subset: Subset,
+        loss: Loss,
+        speeds: Floats,
+        between_passes: Callable[[], None] = lambda: None,
+    ) -> dict[str, float]:
+        """Collective. Every rank gets the same metrics."""
+
+        def work(batches: Iterator[HostBatch]) -> Floats:
+            sums = []
+            for host_batch in batches:
+                between_passes()
+                batch = host_batch.to(self.passes.device)
+                sums.append(loss(self.predictor(batch.graphs, train=False), batch.targets)[1])
+            return on_host(torch.stack(sums)).sum(axis=0) if sums else np.zeros((3, 3))
+
+        batcher = batcher_for(self.model, subset.dataset, self.passes.device)
+        share = Share(batcher, _own_part(group, subset, speeds).rows)
+        sums = group.stack(group.each(lambda: self.passes.run(share, work))).sum(axis=0)
+        return loss.metrics(sums, label_counts(*subset))
+
+
+def _own_part(group: Group, subset: Subset, speeds: Floats) -> Subset:
+    return Subset(subset.dataset, subset.rows[share_in_order(cost_of(*subset), speeds)[group.rank]])

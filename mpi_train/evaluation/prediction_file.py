@@ -1,0 +1,90 @@
+"""The frames that `predict` writes, and their errors."""
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import ase.io
+import numpy as np
+from ase import Atoms
+from ase.calculators.singlepoint import SinglePointCalculator
+from ase.stress import full_3x3_to_voigt_6_stress
+
+from mpi_train.evaluation.evaluator import Predicted
+from mpi_train.loss import ABSOLUTE, SQUARED
+from mpi_train.records import GPA_PER_EV_A3, Floats, Frame
+
+# An earlier prediction's keys give way to this one's.
+OWN_KEYS = (
+    "energy",
+    "free_energy",
+    "forces",
+    "stress",
+    "force_spread",
+    "predicted_by",
+    "predicted_energy",
+)
+LABEL_KEYS = ("REF_energy", "REF_forces", "REF_stress")
+
+
+def annotate(frames: Sequence[Frame], by_model: Sequence[Predicted], stamp: str) -> list[Atoms]:
+    """The models' mean as each frame's result, and its labels under REF_ keys."""
+    energy, forces, stress = (np.stack(column) for column in zip(*by_model, strict=True))
+    ends = np.cumsum([len(frame.numbers) for frame in frames])
+    annotated = []
+    for index, frame in enumerate(frames):
+        atoms = _with_labels(frame)
+        own_forces = forces[:, ends[index] - len(atoms) : ends[index]]
+        results = {"energy": energy[:, index].mean(), "forces": own_forces.mean(axis=0)}
+        if frame.stress is not None or (frame.pbc.any() and atoms.cell.rank == 3):
+            results["stress"] = full_3x3_to_voigt_6_stress(stress[:, index].mean(axis=0))
+        atoms.calc = SinglePointCalculator(atoms, **results)
+        atoms.info["predicted_by"] = stamp
+        atoms.info["predicted_energy"] = results["energy"]  # shows if `energy` is replaced later
+        if len(by_model) > 1:
+            # The most uncertain atom decides, since one bad force can break a simulation.
+            atoms.info["force_spread"] = np.sqrt(own_forces.var(axis=0).sum(axis=1).max())
+        annotated.append(atoms)
+    return annotated
+
+
+def as_extended_xyz(annotated: list[Atoms]) -> bytes:
+    text = io.StringIO()
+    ase.io.write(text, annotated, format="extxyz", parallel=False)
+    return text.getvalue().encode(errors="replace")
+
+
+def error_sums(frames: Sequence[Frame], annotated: Sequence[Atoms]) -> tuple[Floats, Floats]:
+    """Sums [SUM_KINDS, LABELS] and counts [LABELS], in the units of training."""
+    sums, counts = np.zeros((3, 3)), np.zeros(3)
+    for frame, atoms in zip(frames, annotated, strict=True):
+        results, errors = atoms.calc.results, dict[int, Any]()
+        if frame.energy is not None:
+            errors[0] = (results["energy"] - frame.energy) / len(atoms)
+        if frame.forces is not None:
+            errors[1] = results["forces"] - frame.forces
+        if frame.stress is not None:
+            errors[2] = (atoms.get_stress(voigt=False) - frame.stress) * GPA_PER_EV_A3
+        for kind, error in errors.items():
+            sums[ABSOLUTE, kind] += np.abs(error).sum()
+            sums[SQUARED, kind] += np.square(error).sum()
+            counts[kind] += np.size(error)
+    return sums, counts
+
+
+def _with_labels(frame: Frame) -> Atoms:
+    atoms = Atoms(frame.numbers, frame.positions, cell=frame.cell, pbc=frame.pbc)
+    for kept, extras in ((atoms.info, frame.info), (atoms.arrays, frame.arrays)):
+        was_predicted = "predicted_by" in (frame.info or {})
+        for key, value in (extras or {}).items():
+            if key not in OWN_KEYS + LABEL_KEYS:
+                kept[key] = value
+            elif key in LABEL_KEYS or not was_predicted:  # not the label, but not to be lost either
+                kept[f"input_{key}"] = value
+    if frame.energy is not None:
+        atoms.info["REF_energy"] = frame.energy
+    if frame.forces is not None:
+        atoms.arrays["REF_forces"] = frame.forces
+    if frame.stress is not None:
+        atoms.info["REF_stress"] = full_3x3_to_voigt_6_stress(frame.stress)
+    return atoms

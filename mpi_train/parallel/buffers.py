@@ -1,0 +1,43 @@
+"""Whether MPI is given the device's memory, or a copy on the host."""
+
+import ctypes
+
+from loguru import logger
+from mpi4py import MPI
+
+from mpi_train.devices.device import Device
+from mpi_train.errors import InputError
+from mpi_train.parallel.world import World, library_name
+
+
+def uses_device_buffers(world: World, device: Device, asked: str, exchange_dtype: str) -> bool:
+    """Collective. mpi4py hands MPI any pointer, and an MPI that cannot read it crashes."""
+    findings = world.all_gather((_obstacle(device), device.is_accelerator))
+    obstacles = [f"{world.name_of(rank)} {why}" for rank, (why, _) in enumerate(findings) if why]
+    if exchange_dtype != "fp32":
+        obstacles.append(f"--exchange_dtype {exchange_dtype} rounds on the host")
+    if asked == "device" and obstacles:
+        raise InputError(f"--mpi_buffers device cannot work: {obstacles[0]}. Use auto or host.")
+    if asked == "host":
+        obstacles.insert(0, "--mpi_buffers host asks for it")
+    if world.size > 1:
+        staging = "pinned host" if any(has_card for _, has_card in findings) else "host"
+        logger.info(
+            f"MPI is given {staging} memory, because {obstacles[0]}"
+            if obstacles
+            else "MPI is given device memory, because it is CUDA-aware on every rank"
+        )
+    return not obstacles
+
+
+def _obstacle(device: Device) -> str | None:
+    if not device.is_accelerator:
+        return "runs on the CPU"
+    if device.kind != "cuda":
+        return f"runs on an {device.kind}, whose memory no MPI is known to read"
+    return None if is_cuda_aware() else f"has an MPI without CUDA support ({library_name()})"
+
+
+def is_cuda_aware() -> bool:
+    query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
+    return query is not None and bool(query())

@@ -1,0 +1,97 @@
+"""Summing a flat tensor over ranks, beginning while the rest of it is still being computed."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+from mpi4py import MPI
+from torch import Tensor
+
+from mpi_train.devices.device import Device
+from mpi_train.parallel.wire import Vector, Wire
+from mpi_train.parallel.world import World
+
+ULFM_VARIABLE = "OMPI_MCA_mpi_ft_enable"  # which mpirun --with-ft ulfm sets
+
+
+class ExchangeOptions(NamedTuple):
+    on_device: bool = False
+    residual: Vector | None = None  # see Wire
+    across_hosts: bool = True  # otherwise each host sums its own ranks' tensors
+    buckets: Sequence[slice] = ()  # cover the tensor, in the order in which they become final
+
+
+class Exchange:
+    """All ranks call `finish` once a sum. Before it, each may hand over buckets as it gets them."""
+
+    def __init__(
+        self, world: World, device: Device, values: Tensor, options: ExchangeOptions
+    ) -> None:
+        self.device, self.values, self.options = device, values, options
+        crosses_hosts = options.across_hosts and world.host_count > 1
+        self.group = world if options.across_hosts else world.host
+        # Communicators of its own, since another thread may use them beside the main one.
+        host = world.split(world.host_of_rank[world.rank])
+        leaders = world.split(world.host.is_root) if crosses_hosts else None
+        self.wire = Wire(host, leaders, options.residual)
+
+        wanted = crosses_hosts and len(options.buckets) > 1 and not options.on_device
+        self.overlaps = not world.any(not (wanted and _allows_threads()))
+        self.wire.sleeps = self.overlaps and world.any(not device.is_accelerator)
+        self._sender = ThreadPoolExecutor(1, "exchange", initializer=device.prepare_thread)
+        self._sent: list[Future[None]] = []
+
+        self._staged = values
+        is_staged = self.overlaps or (device.is_accelerator and not options.on_device)
+        if is_staged and self.group.size > 1:
+            self._staged = device.host_tensor(np.zeros(len(values), f"f{values.element_size()}"))
+
+    def hand_over(self, buckets: int) -> None:
+        """This rank's values are final in the first `buckets` buckets."""
+        if self.overlaps:
+            for span in self.options.buckets[len(self._sent) : buckets]:
+                self._staged[span].copy_(self.values[span], non_blocking=True)
+                self._sent.append(self._sender.submit(self._sum, span, self.device.fence()))
+
+    def finish(self) -> None:
+        """Collective. Leaves the sum in `values`."""
+        if self.group.size == 1:
+            return
+        if self.options.on_device:
+            self.device.synchronize()  # mpi4py knows nothing of streams
+            with self.group.communicating() as comm:
+                return comm.Allreduce(MPI.IN_PLACE, self.values)
+        if self.overlaps:
+            self.hand_over(len(self.options.buckets))
+            sent, self._sent = self._sent, []
+            for bucket in sent:
+                bucket.result()
+        else:
+            if self._staged is not self.values:
+                self._staged.copy_(self.values)
+            self.wire.sum(self._staged.numpy())
+        if self._staged is not self.values:
+            self.values.copy_(self._staged, non_blocking=True)
+
+    def abandon(self) -> None:
+        """Collective, for a sum that will not be used. Other ranks may have begun it."""
+        if self.overlaps:
+            self.finish()
+
+    def norm(self) -> float | None:
+        """Of the sum, where the host has it. NumPy adds in the same order on every processor."""
+        if self._staged.device.type != "cpu":
+            return None
+        return float(np.sqrt(np.square(self._staged.numpy()).sum()))
+
+    def _sum(self, span: slice, wait_for_copy: Callable[[], None]) -> None:
+        wait_for_copy()
+        self.wire.sum(self._staged.numpy(), span)
+
+
+def _allows_threads() -> bool:
+    # A rank that dies must find the others in one place from which they can regroup.
+    is_fault_tolerant = os.environ.get(ULFM_VARIABLE, "0").lower() in ("1", "true")
+    return MPI.Query_thread() == MPI.THREAD_MULTIPLE and not is_fault_tolerant

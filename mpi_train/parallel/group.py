@@ -1,0 +1,128 @@
+"""Ranks that communicate, and that fail together instead of leaving each other waiting."""
+
+import contextlib
+import socket
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from mpi_train.errors import RunError
+from mpi_train.records import Floats
+
+T = TypeVar("T")
+PIECE_BYTES = 1 << 26  # MPI counts are 32-bit, so nothing longer goes in one call
+LOSS_OF_A_RANK = (MPI.ERR_PROC_FAILED, MPI.ERR_PROC_FAILED_PENDING, MPI.ERR_REVOKED)
+
+
+class RanksLost(Exception):
+    """Raised only under a fault-tolerant MPI. Any other ends the job when a rank dies."""
+
+
+class Group:
+    """Every method is collective: all ranks of the group call it, in the same order."""
+
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self.comm = comm
+        self.rank = comm.Get_rank()
+        self.size = comm.Get_size()
+        self.is_root = self.rank == 0
+
+    @contextlib.contextmanager
+    def communicating(self) -> Iterator[MPI.Intracomm]:
+        try:
+            yield self.comm
+        except MPI.Exception as error:
+            if error.Get_error_class() in LOSS_OF_A_RANK:
+                raise RanksLost from error
+            raise
+
+    def broadcast(self, value: T, root: int = 0) -> T:
+        if self.size == 1:
+            return value
+        with self.communicating() as comm:
+            return comm.bcast(value, root)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value on the root, and nothing elsewhere."""
+        if self.size == 1:
+            return [value]
+        with self.communicating() as comm:
+            return comm.gather(value) or []
+
+    def all_gather(self, value: T) -> list[T]:
+        with self.communicating() as comm:
+            return comm.allgather(value)
+
+    def scatter(self, values: Sequence[T] | None) -> T:
+        if self.size == 1 and values is not None:
+            return values[0]
+        with self.communicating() as comm:
+            return comm.scatter(values)
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.stack(np.array([float(flag)])).any())
+
+    def stack(self, values: Floats) -> Floats:
+        """[ranks, ...]. Every rank can then add them in the same order, to the same last bit."""
+        rows = np.empty((self.size, *values.shape))
+        with self.communicating() as comm:
+            comm.Allgather(np.ascontiguousarray(values, np.float64), rows)
+        return rows
+
+    def broadcast_array(self, array: NDArray[Any], root: int = 0) -> None:
+        """In place, for a contiguous array of any length."""
+        content = array.reshape(-1).view(np.uint8)
+        with self.communicating() as comm:
+            for start in range(0, len(content), PIECE_BYTES):
+                comm.Bcast(content[start : start + PIECE_BYTES], root)
+
+    def broadcast_bytes(self, content: bytes, root: int = 0) -> bytes:
+        """Other ranks than `root` pass anything."""
+        length = self.broadcast(len(content), root)
+        is_source = self.rank == root
+        array = np.frombuffer(content, np.uint8) if is_source else np.empty(length, np.uint8)
+        self.broadcast_array(array, root)
+        return content if is_source else array.tobytes()
+
+    def each(self, work: Callable[[], T]) -> T:
+        """This rank's result of `work`. If it fails on any rank, all raise the same error."""
+        failure = None
+        try:
+            result = work()
+        except RanksLost:
+            raise
+        except Exception as error:
+            failure = as_run_error(error)
+        if self.any(failure is not None):
+            self.raise_together(failure)
+        return result
+
+    def on_root(self, work: Callable[[], T]) -> T | None:
+        """Like `each`, where only the root works and has a result."""
+        return self.each(work if self.is_root else lambda: None)
+
+    def from_root(self, work: Callable[[], T]) -> T:
+        """The root's result of `work`, on every rank."""
+        return self.broadcast(self.on_root(work))  # type: ignore[return-value]
+
+    def raise_together(self, failure: RunError | None) -> None:
+        """Raises the first rank's failure. At least one rank must have one."""
+        failures = self.all_gather((failure, socket.gethostname()))
+        failed = [(rank, *entry) for rank, entry in enumerate(failures) if entry[0] is not None]
+        rank, first, host = failed[0]
+        assert first is not None
+        if rank > 0:
+            first = type(first)(f"On rank {rank} ({host}): {first}")
+        raise first
+
+
+def as_run_error(error: Exception) -> RunError:
+    """Any other exception is our fault, so its traceback becomes the message."""
+    if isinstance(error, RunError):
+        return error
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    return RunError(f"An unexpected error. Please report it, with this text:\n{trace}")

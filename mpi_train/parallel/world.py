@@ -1,0 +1,85 @@
+"""All ranks of the job, and how they are spread over hosts."""
+
+import contextlib
+import socket
+
+from mpi4py import MPI
+
+from mpi_train import __version__
+from mpi_train.errors import InputError
+from mpi_train.launcher import launched_as
+from mpi_train.parallel.group import Group
+
+
+class World(Group):
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self.has_lost_ranks = False
+        self._form(comm)
+
+    def _form(self, comm: MPI.Intracomm) -> None:
+        super().__init__(comm)
+        self._parts: list[MPI.Intracomm] = []
+        with self.communicating():
+            self.host = self._part(self._ranks_of_this_host())
+            # The first rank of each host speaks for it. The others form a group that is not used.
+            self.leaders = self.split(self.host.is_root)
+        self.host_names = self.all_gather(socket.gethostname())  # by rank
+        self.host_of_rank = self.all_gather(self.host.broadcast(self.leaders.rank))
+        self.host_count = max(self.host_of_rank) + 1
+
+    def _ranks_of_this_host(self) -> MPI.Comm:
+        """MPI knows this under any launcher. Slurm's variables can be wrong under mpirun."""
+        return self.comm.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank)
+
+    def split(self, colour: int = 0) -> Group:
+        """The ranks that pass the same colour, with a communicator of their own."""
+        with self.communicating() as comm:
+            return self._part(comm.Split(colour, key=self.rank))
+
+    def _part(self, comm: MPI.Comm) -> Group:
+        part = MPI.Intracomm(comm)
+        self._parts.append(part)
+        return Group(part)
+
+    def name_of(self, rank: int) -> str:
+        return f"rank {rank} ({self.host_names[rank]})"
+
+    def interrupt(self) -> None:
+        """After RanksLost: makes every rank raise it too, whatever it is waiting in."""
+        for comm in (self.comm, *self._parts):
+            with contextlib.suppress(MPI.Exception):
+                comm.Revoke()
+
+    def regroup(self) -> list[str]:
+        """After `interrupt`: the survivors become the world. Returns who was lost."""
+        names = [self.name_of(rank) for rank in range(self.size)]
+        old_rank, self.has_lost_ranks = self.rank, True
+        self._form(MPI.Intracomm(self.comm.Shrink()))
+        survivors = self.all_gather(old_rank)
+        return [name for rank, name in enumerate(names) if rank not in survivors]
+
+    def abort(self, status: int) -> None:
+        """For a rank that cannot tell the others. Without it, they would wait for ever."""
+        if self.size > 1:
+            self.comm.Abort(status)
+
+
+def join_world() -> World:
+    _, launched, variable = launched_as()
+    if launched > 1 and MPI.COMM_WORLD.Get_size() == 1:
+        raise InputError(
+            f"The launcher started {launched} ranks ({variable}), but MPI reports 1, so each would "
+            f"train alone. mpi4py has loaded {library_name()}: use that library's mpirun, or "
+            "srun --mpi=pmix, or point MPI4PY_LIBMPI to the launcher's libmpi.so."
+        )
+    # Before anything else is exchanged, whose form may differ between versions.
+    versions = MPI.COMM_WORLD.allgather((__version__, socket.gethostname()))
+    if len({version for version, _ in versions}) > 1:
+        found = ", ".join(f"{version} on {host}" for version, host in sorted(set(versions)))
+        raise InputError(f"The ranks run different versions of mpi_train: {found}. Install one.")
+    return World(MPI.COMM_WORLD.Dup())
+
+
+def library_name() -> str:
+    name, version = MPI.get_vendor()
+    return f"{name} {'.'.join(map(str, version))}"

@@ -1,0 +1,211 @@
+"""A training job from start to end: it builds the loop's parts, and rebuilds them if ranks die."""
+
+import contextlib
+import io
+from pathlib import Path
+
+from loguru import logger
+
+from mpi_train.config.train import TrainConfig
+from mpi_train.data.readers import find_sources
+from mpi_train.devices.precision import FULL_PRECISION
+from mpi_train.devices.select import choose_precision
+from mpi_train.errors import StoppedEarly
+from mpi_train.evaluation.evaluator import batcher_for
+from mpi_train.evaluation.placement import evaluator_on, place_ranks
+from mpi_train.files import load_torch_file, torch_bytes
+from mpi_train.loss import Loss
+from mpi_train.model.predictors import make_predictor
+from mpi_train.model.stock_files import model_from_checkpoint
+from mpi_train.parallel.buffers import uses_device_buffers
+from mpi_train.parallel.group import RanksLost
+from mpi_train.parallel.watchdog import Watchdog
+from mpi_train.parallel.world import World
+from mpi_train.run.checkpoints import Checkpoint
+from mpi_train.run.folder import BEST_MODEL, RunFolder
+from mpi_train.run.log import RunLog
+from mpi_train.run.tracker import require_tracker
+from mpi_train.stop_signals import StopRequest
+from mpi_train.tables import error_table
+from mpi_train.training.gradient import LocalGradient
+from mpi_train.training.keeper import Keeper
+from mpi_train.training.loop import Loop
+from mpi_train.training.opening import Opening
+from mpi_train.training.phases import Phases
+from mpi_train.training.self_test import SelfTest
+from mpi_train.training.state import TrainingState
+from mpi_train.training.teamwork import organise_steps
+
+
+def run_job(world: World, config: TrainConfig, log: RunLog, stop: StopRequest) -> None:
+    """Collective. Raises the same RunError on every rank."""
+    config = config.with_recipe()
+    stop.max_time = config.max_time
+    folder = RunFolder(Path(config.save_path).expanduser())
+    with contextlib.ExitStack() as stack:
+        watchdog = stack.enter_context(Watchdog(world, config.stall_timeout).watching())
+        stack.callback(folder.release)
+        world.on_root(lambda: _check_early(config, folder))
+        job = Job(world, config, folder, log, watchdog, stop)
+        with job.keeper.recording_the_end():
+            job.run()
+
+
+def _check_early(config: TrainConfig, folder: RunFolder) -> None:
+    """What can be refused before a download or a long read."""
+    require_tracker(config)
+    for patterns in (config.train_data_path, config.valid_data_path, config.test_data_path):
+        if patterns:
+            find_sources(patterns)
+    folder.claim()
+
+
+class Job:
+    """All methods are collective."""
+
+    def __init__(
+        self,
+        world: World,
+        config: TrainConfig,
+        folder: RunFolder,
+        log: RunLog,
+        watchdog: Watchdog,
+        stop: StopRequest,
+    ) -> None:
+        self.world, self.config, self.watchdog, self.stop = world, config, watchdog, stop
+        self.device = place_ranks(world, config)
+        self.precision = world.each(
+            lambda: choose_precision(self.device, config.wants_amp, config.amp_dtype)
+        )
+        self.has_device_buffers = uses_device_buffers(
+            world, self.device, config.mpi_buffers, config.exchange_dtype
+        )
+        log.relay_warnings()
+
+        watchdog.activity = "the reading of the data and the model"
+        opening = Opening(world, self.device, config, folder, self._stop_if_asked)
+        origin, self.splits = opening.open()
+        self.is_new = not origin.state
+        world.each(lambda: self._put_on_device(origin))
+        self.keeper = Keeper(world, self.state, origin._replace(state={}), folder, log)
+        watchdog.report = self.keeper.report_stall
+
+    def _put_on_device(self, origin: Checkpoint) -> None:
+        config, device = self.config, self.device
+        model = model_from_checkpoint(origin.start, "the checkpoint")
+        if device.is_accelerator:
+            SelfTest(model.shape, device).require(self.precision, config.enable_op_fusion)
+        self.evaluator = evaluator_on(device, model, config, self.watchdog)
+        self.state = TrainingState(model, config, len(self.splits.train.rows))
+        if origin.state:
+            self.state.restore(origin.state)
+            host = self.world.host_of_rank[self.world.rank]
+            self.state.restore_host(origin.state["hosts"], host, self.world.host_count)
+            self.state.plan_for(config.epochs)
+        predictor = self.evaluator.predictor
+        if self.precision != FULL_PRECISION:
+            predictor = make_predictor(model, device, self.precision, config.enable_op_fusion)
+        loss = Loss(config.loss_ratios, config.huber_delta)
+        self.local = LocalGradient(self.state.flat, predictor, loss, self.evaluator.passes)
+        traces = Path(config.profiler_output_dir).expanduser() if config.enable_profiling else None
+        self.phases = Phases(device, traces)
+
+    def run(self) -> None:
+        self.keeper.open()
+        self._announce()
+        if self.is_new:
+            self.keeper.save()  # so that a restart need not adapt the model again
+        has_lost_ranks = False
+        while True:
+            try:
+                if has_lost_ranks:
+                    self._regroup()
+                loop = self._loop()
+                loop.run()
+                return self._finish(loop)
+            except RanksLost:
+                has_lost_ranks = True
+            except StoppedEarly as stopped:
+                progress = self.state.progress
+                command = "same command" + ", without --overwrite," * self.config.overwrite
+                raise StoppedEarly(
+                    f"{stopped} A checkpoint was saved after {progress.epoch} epochs and "
+                    f"{progress.step} steps. The {command} continues the run."
+                ) from None
+
+    def _loop(self) -> Loop:
+        world, state = self.world, self.state
+        batcher = batcher_for(state.model, self.splits.train.dataset, self.device)
+        steps = organise_steps(
+            world, state, batcher, self.local, self.precision, self.phases, self.has_device_buffers
+        )
+        return Loop(
+            world, state, self.splits, steps, self.evaluator, self.keeper, self.stop, self.watchdog
+        )
+
+    def _announce(self) -> None:
+        state, config, progress = self.state, self.config, self.state.progress
+        shape, amp_dtype = state.model.shape, self.precision.operand_dtype
+        arithmetic = str(amp_dtype or config.dtype).removeprefix("torch.")
+        logger.info(
+            f"M3GNet with {shape.units} units, {shape.num_blocks} blocks and "
+            f"{len(state.flat.weights):,} trained parameters; {arithmetic} products; "
+            f"{state.steps_per_epoch:,} steps an epoch; lr {config.lr:g} ({config.scheduler})"
+        )
+        if state.is_finished:
+            logger.info(
+                f"The run in {config.save_path} has already finished, after {progress.epoch} "
+                "epochs. Raise --epochs to go on, or pass --overwrite to start afresh."
+            )
+        elif state.steps_taken:
+            logger.info(f"Continuing after {progress.epoch} epochs and {progress.step} steps")
+        if self.world.size > config.batch_size:
+            logger.warning(
+                f"A batch of {config.batch_size} leaves some of the {self.world.size} ranks idle."
+            )
+
+    def _stop_if_asked(self) -> None:
+        reasons = [reason for reason in self.world.all_gather(self.stop.signal_name) if reason]
+        if reasons:
+            raise StoppedEarly(f"Stopped by {reasons[0]} while reading the data.")
+
+    def _regroup(self) -> None:
+        """Survivors may be a step apart, so all take the state of the one that is furthest."""
+        world, state = self.world, self.state
+        world.interrupt()
+        self.watchdog.stop(with_farewell=False)
+        lost = world.regroup()
+        self.watchdog.start()
+        # Its count of steps decides when tracing and the link's advice call collectives.
+        self.phases = Phases(self.device)
+        positions = world.all_gather((state.steps_taken, state.progress.epoch))
+        source = positions.index(max(positions))
+        content = torch_bytes(state.snapshot()) if world.rank == source else b""
+        received = io.BytesIO(world.broadcast_bytes(content, source))
+        state.restore(load_torch_file(received, "the survivors' state"))
+        self.keeper.open()
+        if world.is_root:
+            logger.warning(f"Lost {', '.join(lost)}. Going on with {world.size} ranks.")
+        self.keeper.save()
+
+    def _finish(self, loop: Loop) -> None:
+        state, progress = self.state, self.state.progress
+        if state.has_stalled:
+            patience = self.config.early_stop_patience
+            logger.info(f"Early stopping: no better model in the last {patience} epochs")
+        errors = {"train": progress.metrics_of(progress.best_epoch, "train")}
+        errors["valid"] = progress.metrics_of(progress.best_epoch, "valid")
+        details = {}
+        if self.splits.test is not None:
+            self.watchdog.activity = "the scoring of the test data"
+            with state.flat.replaced_by(state.best_weights):
+                errors["test"] = details["test"] = loop.score(self.splits.test)
+        self.keeper.log.relay_warnings()
+        self.world.on_root(lambda: self.keeper.write_summary("finished", **details))
+        best = str(self.keeper.folder.path / BEST_MODEL)
+        logger.info(
+            f"Finished. The best model is that of epoch {progress.best_epoch}:\n"
+            f"{error_table(errors)}\nTo use it in ASE:\n"
+            "  from mattersim.forcefield import MatterSimCalculator\n"
+            f"  atoms.calc = MatterSimCalculator.from_checkpoint({best!r})"
+        )

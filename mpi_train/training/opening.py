@@ -1,0 +1,84 @@
+"""From settings and files to the point that a job starts from: a new run's or a saved one's."""
+
+import uuid
+from collections.abc import Callable
+from typing import NamedTuple
+
+from mpi_train.config.toml_file import storable_values
+from mpi_train.config.train import TrainConfig
+from mpi_train.data.loading import DataLoader
+from mpi_train.data.rounds import GraphBuilder
+from mpi_train.devices.device import Device
+from mpi_train.launcher import is_automatic_restart
+from mpi_train.model.m3gnet import M3GNet
+from mpi_train.model.pretrained import find_model
+from mpi_train.model.shape import ModelShape
+from mpi_train.model.stock_files import checkpoint_from_model, read_model
+from mpi_train.parallel.world import World
+from mpi_train.run.checkpoints import Checkpoint, RunIdentity
+from mpi_train.run.folder import RECORDS, RunFolder
+from mpi_train.run.mirror import Mirror
+from mpi_train.training import resume
+from mpi_train.training.splits import Splits, load_splits
+from mpi_train.training.starting_model import shape_for, starting_model
+
+
+class Opening(NamedTuple):
+    """All methods are collective. Nothing in the folder changes until every input is accepted."""
+
+    world: World
+    device: Device
+    config: TrainConfig
+    folder: RunFolder
+    between_rounds: Callable[[], None]
+
+    def open(self) -> tuple[Checkpoint, Splits]:
+        """A new run's checkpoint has no state."""
+        world, config, folder = self.world, self.config, self.folder
+        saved, owns_folder = None, False
+        if not world.from_root(
+            lambda: folder.decide_overwrite(config.overwrite, is_automatic_restart())
+        ):
+            saved, owns_folder = resume.find_checkpoint(world, config, folder)
+        opened = self._saved_run(saved) if saved else None
+        if opened is None:
+            opened, owns_folder = self._new_run(), False
+        if not owns_folder:
+            # A train.log on its own is where the user has sent this job's output.
+            world.on_root(lambda: folder.move_aside() if folder.holding(RECORDS) else None)
+        if config.mirror_path:
+            Mirror(world, config.mirror_path).clear_for(opened[0].identity.run_id)
+        return opened
+
+    def _saved_run(self, saved: Checkpoint) -> tuple[Checkpoint, Splits] | None:
+        changes = self.world.from_root(lambda: resume.setting_changes(saved, self.config))
+        if not changes:
+            splits = self._splits(ModelShape(**saved.start["model_args"]))
+            changes = resume.data_changes(saved, splits.digests)
+            if not changes:
+                return saved, splits
+        if saved.state["updates"]:
+            raise resume.refusal(changes, self.folder)
+        return None  # a run that never took a step has nothing to lose
+
+    def _new_run(self) -> tuple[Checkpoint, Splits]:
+        world, config = self.world, self.config
+        loaded, digest = world.on_root(self._load_model) or (None, None)
+        shape = world.from_root(lambda: shape_for(config, loaded.shape if loaded else None))
+        splits = self._splits(shape)
+        model = starting_model(world, self.device, config, splits, shape, loaded)
+        digests = splits.digests | {"load_model_path": digest}
+        identity = world.broadcast(RunIdentity(uuid.uuid4().hex, storable_values(config), digests))
+        return Checkpoint(identity, checkpoint_from_model(model), state={}, serial=0), splits
+
+    def _load_model(self) -> tuple[M3GNet, str] | None:
+        if self.config.load_model_path is None:
+            return None
+        path = find_model(self.config.load_model_path)
+        return read_model(path), resume.model_digest(path)
+
+    def _splits(self, shape: ModelShape) -> Splits:
+        config = self.config
+        graphs = GraphBuilder(shape.cutoff, shape.max_z, True, config.skip_bad_frames)
+        loader = DataLoader(self.world, config, graphs, config.cache_path, self.between_rounds)
+        return load_splits(loader, config)

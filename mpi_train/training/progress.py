@@ -1,0 +1,50 @@
+"""How far a run has come, and with what errors."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mpi_train.records import Floats
+
+
+@dataclass
+class Progress:
+    """Plain values only: a checkpoint holds them as JSON."""
+
+    planned_epochs: int
+    history: list[dict[str, Any]] = field(default_factory=list)  # a row a finished epoch
+    best_epoch: int = 0  # counts from 1, as in `history`
+    # Of the epoch under way.
+    step: int = 0
+    seconds: float = 0.0
+    sums: list[list[float]] = field(default_factory=lambda: np.zeros((3, 3)).tolist())
+    counts: list[float] = field(default_factory=lambda: [0.0] * 3)
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
+    # Where --epochs was last raised.
+    raised_at_step: int = 0
+    raised_at_factor: float = 0.0
+
+    @property
+    def epoch(self) -> int:
+        """Finished epochs."""
+        return len(self.history)
+
+    def add_errors(self, sums: Floats, counts: Floats) -> None:
+        self.sums = (self.sums + sums).tolist()
+        self.counts = (self.counts + counts).tolist()
+
+    def tallies(self) -> Floats:
+        """What adds up over hosts that step on their own."""
+        return np.concatenate([np.ravel(self.sums), self.counts, [self.skipped_steps]])
+
+    def set_tallies(self, tallies: Floats) -> None:
+        self.sums, self.counts = tallies[:9].reshape(3, 3).tolist(), tallies[9:12].tolist()
+        self.skipped_steps = round(tallies[12])
+
+    def metrics_of(self, epoch: int, prefix: str | None = None) -> dict[str, float]:
+        """Of "train" or "valid", or by default of the one that chooses the best model."""
+        row = self.history[epoch - 1]
+        start = f"{prefix or ('valid' if 'valid_loss' in row else 'train')}_"
+        return {key.removeprefix(start): row[key] for key in row if key.startswith(start)}

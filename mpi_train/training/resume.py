@@ -1,0 +1,115 @@
+"""Whether a command continues the run in its folder, starts one, or must be refused."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from mpi_train.config.train import TrainConfig
+from mpi_train.config.values import fields_of, option_of
+from mpi_train.errors import InputError
+from mpi_train.model.shape import ModelShape
+from mpi_train.parallel.world import World
+from mpi_train.run.checkpoints import Checkpoint, decode, encode, read_checkpoint
+from mpi_train.run.folder import BEST_MODEL, MODEL_FILES, RunFolder
+from mpi_train.run.mirror import Mirror
+from mpi_train.training.starting_model import SHAPE_OPTIONS
+
+
+def find_checkpoint(
+    world: World, config: TrainConfig, folder: RunFolder
+) -> tuple[Checkpoint | None, bool]:
+    """Collective. The run to continue, and whether the folder's files are that run's."""
+
+    def read() -> bytes:
+        found = read_checkpoint(folder.path)
+        return encode(found) if found else b""
+
+    content = world.broadcast_bytes(world.on_root(read) or b"")
+    checkpoint = decode(content, "rank 0's checkpoint") if content else None
+    if config.mirror_path:
+        checkpoint = Mirror(world, config.mirror_path).newest(checkpoint, config.save_path)
+    if checkpoint is None:
+        world.on_root(lambda: _require_unused(folder))
+    return checkpoint, bool(content)
+
+
+def _require_unused(folder: RunFolder) -> None:
+    found = folder.holding((*MODEL_FILES, "checkpoint*.pt"))
+    if found:
+        names = ", ".join(path.name for path in found[:4])
+        raise InputError(
+            f"{folder.path} holds {names}, but no whole checkpoint to continue from. Choose "
+            "another --save_path, or pass --overwrite to move those files aside."
+        )
+
+
+def model_digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def setting_changes(checkpoint: Checkpoint, config: TrainConfig) -> list[str]:
+    """Those that would alter the result, in words. On rank 0, which can see the files."""
+    stored = checkpoint.identity.settings
+    # An option that is newer than the checkpoint has the default that behaves as before.
+    before: dict[str, Any] = {
+        name: stored.get(name, field.default)
+        for name, field in fields_of(TrainConfig).items()
+        if option_of(field).changes_result
+    }
+    shape = ModelShape(**checkpoint.start["model_args"])
+    before |= {
+        name: getattr(shape, name) for name in SHAPE_OPTIONS if getattr(config, name) is not None
+    }
+    planned = json.loads(checkpoint.state["progress"])["planned_epochs"]
+    if config.epochs < planned and config.scheduler != "step":
+        before["epochs"] = planned  # the rate has been decaying towards that end
+    changes = [
+        f"--{name} was {_in_words(value)} and is now {_in_words(getattr(config, name))}"
+        for name, value in before.items()
+        if json.dumps(value) != json.dumps(getattr(config, name))
+    ]
+    if stored["load_model_path"] and _is_another_model(checkpoint, config):
+        changes.append(
+            f"--load_model_path was {stored['load_model_path']}, and {config.load_model_path} "
+            "is not the model that it named then"
+        )
+    return changes
+
+
+def _is_another_model(checkpoint: Checkpoint, config: TrainConfig) -> bool:
+    """The checkpoint holds the starting model, so its file may have moved or gone since."""
+    if config.load_model_path is None:
+        return False
+    identity, path = checkpoint.identity, Path(config.load_model_path).expanduser()
+    names = (config.load_model_path, identity.settings["load_model_path"])
+    is_same_name = len({Path(name.lower().removesuffix(".pth")) for name in names}) == 1
+    path = path / BEST_MODEL if path.is_dir() else path
+    # After --overwrite, the run's own models have taken the place of one that was in its folder.
+    is_run_output = path.parent.resolve() == Path(config.save_path).expanduser().resolve()
+    if not path.is_file() or (is_same_name and is_run_output and any(map(path.match, MODEL_FILES))):
+        return not is_same_name
+    return model_digest(path) != identity.digests["load_model_path"]
+
+
+def data_changes(checkpoint: Checkpoint, digests: dict[str, str | None]) -> list[str]:
+    return [
+        f"the data of --{name} has changed"
+        for name, digest in digests.items()
+        if digest != checkpoint.identity.digests[name]
+    ]
+
+
+def refusal(changes: list[str], folder: RunFolder) -> InputError:
+    return InputError(
+        f"The run in {folder.path} cannot be continued: {'; '.join(changes)}. You can:\n"
+        f"  - undo the change (the run's settings are in {folder.path / 'config.toml'});\n"
+        "  - start a new run in another --save_path, or here with --overwrite;\n"
+        f"  - do either from this run's model, by adding --load_model_path {folder.path}."
+    )
+
+
+def _in_words(value: Any) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return "unset" if value is None else str(value)

@@ -1,0 +1,144 @@
+"""All that a run has achieved. Every rank holds the same state, so any one can stand in."""
+
+import dataclasses
+import json
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpi_train.config.train import TrainConfig
+from mpi_train.model.m3gnet import M3GNet
+from mpi_train.model.stock_files import checkpoint_from_model
+from mpi_train.training.flat import FlatParameters
+from mpi_train.training.loss_scale import LossScale
+from mpi_train.training.optimizer import Optimizer
+from mpi_train.training.progress import Progress
+from mpi_train.training.schedule import Schedule
+
+# The keys of MatterSim's validation_metrics, by ours.
+STOCK_METRICS = {"loss": "loss", "mae_e": "MAE_energy", "mae_f": "MAE_force", "mae_s": "MAE_stress"}
+
+
+class TrainingState:
+    """The data's order and the learning rate follow from the step, so they need no state."""
+
+    def __init__(self, model: M3GNet, config: TrainConfig, frames: int) -> None:
+        assert config.max_gradient_norm is not None
+        self.model, self.config = model, config
+        self.steps_per_epoch = -(-frames // config.batch_size)
+        model.scale.requires_grad_(config.trainable_scale)
+        model.shift_correction.requires_grad_(config.trainable_shift)
+        self.flat = FlatParameters(model)
+        self.optimizer = Optimizer(self.flat, config.max_gradient_norm, config.ema_decay)
+        self.best_weights = self.flat.weights.clone()
+        weights = self.flat.weights
+        self.outer_momentum = weights.new_zeros(len(weights) * (config.sync_every > 1))
+        self.wire_residual = torch.zeros(
+            len(weights) * (config.exchange_dtype == "bf16")
+        )  # on host
+        self.loss_scale = LossScale()
+        self.progress = Progress(planned_epochs=config.epochs)
+
+    @property
+    def steps_taken(self) -> int:
+        return self.progress.epoch * self.steps_per_epoch + self.progress.step
+
+    @property
+    def steps_left(self) -> int:
+        return self.config.epochs * self.steps_per_epoch - self.steps_taken
+
+    @property
+    def has_stalled(self) -> bool:
+        """Whether --early_stop_patience has run out. Raising --epochs renews it."""
+        progress, patience = self.progress, self.config.early_stop_patience
+        since = max(progress.best_epoch, progress.raised_at_step // self.steps_per_epoch)
+        return patience is not None and progress.epoch - since >= patience
+
+    @property
+    def is_finished(self) -> bool:
+        return self.progress.epoch >= self.config.epochs or self.has_stalled
+
+    @property
+    def schedule(self) -> Schedule:
+        config, progress = self.config, self.progress
+        assert config.scheduler is not None and config.lr is not None
+        return Schedule(
+            config.scheduler,
+            config.lr,
+            self.steps_per_epoch,
+            progress.planned_epochs,
+            config.step_size,
+            progress.raised_at_step,
+            progress.raised_at_factor,
+        )
+
+    def plan_for(self, epochs: int) -> None:
+        progress, schedule = self.progress, self.schedule
+        if epochs != progress.planned_epochs:
+            progress.raised_at_factor = schedule.rate(self.steps_taken) / schedule.peak
+            progress.raised_at_step, progress.planned_epochs = self.steps_taken, epochs
+
+    def close_epoch(self, row: dict[str, Any]) -> None:
+        progress = self.progress
+        progress.history.append(row)
+        score = progress.metrics_of(progress.epoch)["loss"]
+        if not progress.best_epoch or score < progress.metrics_of(progress.best_epoch)["loss"]:
+            progress.best_epoch = progress.epoch
+            self.best_weights.copy_(self.optimizer.averaged_weights)
+        fresh = Progress(0)
+        progress.step, progress.seconds = fresh.step, fresh.seconds
+        progress.sums, progress.counts = fresh.sums, fresh.counts
+
+    def stock_checkpoint(self, *, best: bool) -> dict[str, Any]:
+        """The averaged weights of the best epoch, or as they are now."""
+        epoch = self.progress.best_epoch if best else self.progress.epoch
+        metrics = self.progress.metrics_of(epoch) if epoch else {}
+        named = {theirs: metrics.get(ours, 0.0) for ours, theirs in STOCK_METRICS.items()}
+        with self.flat.replaced_by(self.best_weights if best else self.optimizer.averaged_weights):
+            return checkpoint_from_model(self.model, epoch - 1, named)
+
+    def snapshot(self) -> dict[str, Any]:
+        """Tensors go by parameter name, so that the flat buffer's layout is free to change."""
+        shared = self.optimizer.tensors() | self._shared_tensors()
+        return {"progress": json.dumps(dataclasses.asdict(self.progress)), **self._pack(shared)}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self.progress = Progress(**json.loads(snapshot["progress"]))
+        self._unpack(snapshot, self.optimizer.tensors() | self._shared_tensors())
+
+    def host_snapshot(self) -> dict[str, Any] | None:
+        """What the slow-link options let differ from host to host."""
+        own = self._host_tensors()
+        return self._pack(own) if own else None
+
+    def restore_host(self, snapshots: list[dict[str, Any]], host: int, hosts: int) -> None:
+        """On another number of hosts, all take host 0's optimizer, and it takes all residuals."""
+        if len(snapshots) == hosts:
+            self._unpack(snapshots[host], self._host_tensors())
+        elif host == 0 and len(self.wire_residual):
+            for snapshot in snapshots:
+                self.wire_residual += self.flat.joined(snapshot["tensors"]["wire_residual"])
+
+    def _shared_tensors(self) -> dict[str, Tensor]:
+        tensors = {"best_weights": self.best_weights, "outer_momentum": self.outer_momentum}
+        return {kind: flat for kind, flat in tensors.items() if len(flat)}
+
+    def _host_tensors(self) -> dict[str, Tensor]:
+        tensors = {"wire_residual": self.wire_residual} if len(self.wire_residual) else {}
+        if self.config.sync_every > 1:
+            tensors |= {"mean": self.optimizer.mean, "mean_square": self.optimizer.mean_square}
+        return tensors
+
+    def _pack(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
+        return {
+            "loss_scale": dataclasses.asdict(self.loss_scale),
+            "updates": self.optimizer.updates,
+            "tensors": {kind: self.flat.by_name(flat.cpu()) for kind, flat in tensors.items()},
+        }
+
+    def _unpack(self, packed: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        self.loss_scale = LossScale(**packed["loss_scale"])
+        self.optimizer.updates = packed["updates"]
+        for kind, flat in tensors.items():
+            flat.copy_(self.flat.joined(packed["tensors"][kind]))
