@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# Installs mpi_train and its test tools into .venv, and runs the tests. Arguments go to pytest.
+
+# shellcheck source=scripts/environment.sh
+source "$(dirname "$0")/environment.sh"
+install_into_venv openmpi,dev
+# The oracle. Its own requirements would replace torch, and the dev extra has those that it imports.
+pip install --quiet --no-deps mattersim==1.2.3
+
+python -m pytest "$@"

@@ -1,0 +1,133 @@
+import json
+import sys
+
+import ase.io
+import pytest
+import torch
+from ase.calculators.singlepoint import SinglePointCalculator
+
+from mpi_train.benchmark import measuring, scenarios
+from mpi_train.benchmark.counting import OperationCounter
+from mpi_train.benchmark.floor import operations_per_edge
+from mpi_train.benchmark.memory import peak_since_restart, restart_peak
+from mpi_train.benchmark.runners import OwnRunner
+from mpi_train.benchmark.stock import StockRunner
+from mpi_train.cli import bench
+from mpi_train.config.bench import BenchConfig
+from mpi_train.devices.device import Device
+from mpi_train.errors import InputError
+from mpi_train.model.predictors import make_predictor
+from mpi_train.model.shape import ModelShape
+from tests.structures import SMALL, relative_error, skewed_crystal
+
+QUICK = {"device": "cpu", "shapes": ("1M",), "batch_size": 2, "repeats": 1, "water_atoms": 24}
+
+
+@pytest.fixture
+def report_of(tmp_path, monkeypatch):
+    monkeypatch.setitem(scenarios.SHAPES, "1M", SMALL)
+    monkeypatch.setattr(bench, "keep_freed_memory", lambda: None)  # would outlast the test
+
+    def run(**settings):
+        bench.run(BenchConfig(**QUICK | settings, output=str(tmp_path / "bench.json")))
+        return json.loads((tmp_path / "bench.json").read_text())
+
+    return run
+
+
+def test_every_scenario_without_stock(report_of, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "mattersim.forcefield.potential", None)
+    report = report_of()
+    rows = {(row["scenario"], row["path"], row["precision"][:4]): row for row in report["results"]}
+    assert set(rows) == {
+        (scenario, path, precision)
+        for scenario in ("molecules", "cells", "water")
+        for path in ("plain", "fused")
+        for precision in ("fp32", "bf16")
+    }
+    printed = capsys.readouterr().out
+    for row in rows.values():
+        assert row["speedup_over_stock"] is None
+        assert row["synchronisations"] == 0
+        assert row["structures_per_second"] == pytest.approx(2 / row["step_seconds"])
+        assert f" {row['edges_per_second']:,.0f} " in printed
+
+
+@pytest.mark.parametrize("task", ["train", "predict"])
+def test_beside_stock(stock, report_of, task):
+    settings = {
+        "paths": ("stock", "portable"),
+        "precisions": ("fp32",),
+        "scenarios": ("molecules",),
+    }
+    theirs, ours = report_of(task=task, **settings)["results"]
+    assert ours["speedup_over_stock"] == pytest.approx(
+        theirs["step_seconds"] / ours["step_seconds"]
+    )
+    assert theirs["synchronisations"] > 0
+    assert theirs["operations"] > ours["operations"]
+
+
+def test_both_sides_do_the_same_training(stock):
+    (scenario,) = scenarios.scenarios_for(BenchConfig(scenarios=("cells",), batch_size=2))
+    model, device = scenarios.random_model(SMALL), Device()
+    before = model.edge_encoder.detach().clone()
+    theirs = StockRunner(scenario, model, device)
+    ours = OwnRunner(scenario, model, make_predictor(model, device), device, micro_batch_edges=100)
+    for runner in (theirs, ours):
+        runner.train([0, 1])
+    expected = theirs.potential.model.state_dict()["edge_encoder.mlp.0.linear.weight"]
+    assert relative_error(model.edge_encoder.detach() - before, expected - before) < 1e-2
+
+
+def test_a_file_is_repeated_to_fill_the_steps(report_of, tmp_path, capsys):
+    atoms = skewed_crystal()
+    atoms.calc = SinglePointCalculator(atoms, energy=-1.0, forces=atoms.positions)
+    ase.io.write(tmp_path / "three.xyz", [atoms] * 3)
+    report_of(data_path=(str(tmp_path / "three.xyz"),), steps=4, paths=("fused",))
+    assert "three.xyz, 1M shape: 4 steps of 2 structures, 8 atoms" in capsys.readouterr().out
+
+
+def test_a_path_that_runs_out_of_memory_is_left_out(report_of, monkeypatch):
+    def too_large(*arguments):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(measuring, "PlainPredictor", too_large)
+    report = report_of(paths=("plain", "fused"), scenarios=("water",))
+    assert {row["path"] for row in report["results"]} == {"fused"}
+
+
+def test_bad_settings_are_named(tmp_path):
+    with pytest.raises(InputError, match="--shapes takes any of 1M, 5M"):
+        BenchConfig(shapes=("2M",))
+    with pytest.raises(InputError, match="no folder"):
+        bench.run(BenchConfig(output=str(tmp_path / "absent" / "bench.json")))
+
+
+def test_the_counter_skips_views_and_sees_waits():
+    values = torch.ones(4)
+    with OperationCounter() as counter:
+        values.view(2, 2).t().sum().item()
+        values[values > 0]
+    assert (counter.operations, counter.synchronisations) == (4, 2)
+
+
+def test_peak_memory_forgets_earlier_work():
+    torch.ones(75_000_000)
+    before = restart_peak(Device())
+    if before is None:
+        pytest.skip("this system cannot restart a process's peak memory")
+    torch.ones(25_000_000)
+    assert peak_since_restart(Device()) - before == pytest.approx(1e8, rel=0.2)
+
+
+def test_the_floor_counts_the_per_edge_weights():
+    shape = ModelShape()
+    model = scenarios.random_model(shape)
+    per_edge = ("edge_encoder", "three_body_weight", "_update.")
+    weights = [
+        values.numel()
+        for name, values in model.named_parameters()
+        if any(part in name for part in per_edge) and "bias" not in name
+    ]
+    assert operations_per_edge(shape, "train") == 2 * 6 * sum(weights)

@@ -1,0 +1,161 @@
+"""What the trainer makes of the labels that it is given."""
+
+from pathlib import Path
+
+import ase.io
+import numpy as np
+import pytest
+import torch
+
+from mpi_train.data.dataset import dataset_from_frames
+from mpi_train.loss import Loss, label_counts
+from mpi_train.model.derivatives import PlainPredictor
+from tests import jobs
+from tests.structures import amplified_model, assorted, batch_of, labelled_frames, predict
+
+ONE_EPOCH = [*jobs.EXACT, "--epochs", 1]
+
+
+def rewrite(change, source="train.xyz"):
+    frames = ase.io.read(source, ":", parallel=False)
+    for atoms in frames:
+        results = change(atoms.calc.results)
+        atoms.calc.results = results
+        atoms.info, atoms.arrays = {}, {key: atoms.arrays[key] for key in ("numbers", "positions")}
+    ase.io.write("train.xyz", frames, parallel=False)
+
+
+def test_each_frame_counts_for_the_labels_that_it_has_by_its_weights():
+    model, structures = amplified_model(), assorted()
+    frames = labelled_frames(structures)
+    frames[1].energy = frames[2].forces = None
+    frames[4].weights = (2.0, 3.0, 5.0)
+    terms = [[], [], []]
+    for atoms, frame in zip(structures, frames, strict=True):
+        energy, forces, stress = predict(model, atoms)
+        energy = energy + model.reference_energies[atoms.numbers].sum()
+        pairs = [
+            (energy, frame.energy, 1 / len(atoms)),
+            (forces, frame.forces, 1),
+            (stress, frame.stress, 160.21766208),
+        ]
+        for kind, (predicted, label, unit) in enumerate(pairs):
+            if label is not None:
+                error = torch.tensor(unit * (predicted - label)).flatten()
+                huber = torch.nn.functional.huber_loss(error, 0 * error, "none", delta=0.01)
+                terms[kind] += (frame.weights[kind] * huber).tolist()
+    expected = np.mean(terms[0]) + np.mean(terms[1]) + 0.1 * np.mean(terms[2])
+
+    counts = label_counts(dataset_from_frames(frames, 5.0), np.arange(len(frames)))
+    batch = batch_of(model, frames, Loss().coefficient(counts))
+    loss, sums = Loss()(PlainPredictor(model)(batch.graphs, train=False), batch.targets)
+    assert loss.item() == pytest.approx(expected, rel=1e-10)
+    assert Loss().metrics(sums.numpy(), counts)["loss"] == pytest.approx(expected, rel=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("label", "flags", "way_out"),
+    [
+        ("energy", [], "--no-include_energy"),
+        ("forces", [], "--no-include_forces"),
+        ("stress", ["--include_stresses"], "--no-include_stresses"),
+    ],
+)
+def test_a_label_that_is_wanted_and_nowhere_is_refused(cli, workspace, label, flags, way_out):
+    rewrite(lambda results: {key: value for key, value in results.items() if key != label})
+    output = cli(*ONE_EPOCH, *flags, status=2)
+    assert f"no training frame has {label}" in output and way_out in output
+    cli(*ONE_EPOCH, way_out)
+    assert f"train_mae_{label[0]}" not in jobs.history("results")[0]
+
+
+def test_labels_under_other_keys_are_pointed_out(cli, workspace):
+    text = Path("train.xyz").read_text()
+    for key in ("energy=", "forces:", "stress="):
+        text = text.replace(key, f"dft_{key}")
+    Path("train.xyz").write_text(text)
+    output = cli(*ONE_EPOCH, status=2)
+    assert "no labels" in output and "dft_energy" in output
+
+
+@pytest.mark.parametrize(
+    ("label", "factor", "expected"),
+    [
+        ("stress", 1.1, None),
+        ("stress", 160.2, "suggests the unit GPa"),
+        ("stress", -1602, "the wrong sign and the unit kbar"),
+        ("stress", -1, "suggests the wrong sign."),
+        ("forces", -1, "suggests the wrong sign."),
+        ("forces", 1 / 51.42, "Hartree/Bohr"),
+        ("energy", 23.06, "kcal/mol"),
+    ],
+)
+def test_a_wrong_sign_or_unit_shows_against_the_starting_model(
+    cli, reference, workspace, label, factor, expected
+):
+    model = ["--load_model_path", reference / "results"]
+    cli("predict", *model, "--data_path", "train.xyz")
+    rewrite(
+        lambda found: {
+            key: value * (factor if key == label else 1) for key, value in found.items()
+        },
+        "predictions.xyz",
+    )
+    output = cli(*model, "--epochs", 1, "--train_data_path", "train.xyz")
+    assert output.count("times the starting model's") == (expected is not None)
+    assert expected is None or (f"train.xyz: the {label} labels" in output and expected in output)
+
+
+def test_a_constant_pressure_on_single_point_files_is_no_wrong_sign(cli, reference, workspace):
+    model = ["--load_model_path", reference / "results"]
+    cli("predict", *model, "--data_path", "train.xyz")
+    Path("points").mkdir()
+    frames = [
+        atoms for atoms in ase.io.read("predictions.xyz", ":", parallel=False) if atoms.pbc.all()
+    ]
+    offset = -3 * np.mean([atoms.get_stress() for atoms in frames], axis=0)
+    for index, atoms in enumerate(frames):
+        atoms.calc.results["stress"] += offset
+        atoms.info = {}
+        del atoms.arrays["REF_forces"]
+        ase.io.write(f"points/{index}.xyz", atoms, parallel=False)
+    assert "times the starting" not in cli(*model, "--epochs", 1, "--train_data_path", "points")
+
+
+def test_an_offset_between_codes_changes_only_the_reference_energies(cli, reference, workspace):
+    arguments = [
+        "--load_model_path",
+        reference / "results",
+        "--epochs",
+        1,
+        "--train_data_path",
+        "train.xyz",
+    ]
+    cli(*arguments, "--no-use_amp", "--save_path", "plain")
+    frames = ase.io.read("train.xyz", ":", parallel=False)
+    for atoms in frames:
+        atoms.calc.results["energy"] -= (14.0 * atoms.numbers**2.4).sum()
+    ase.io.write("train.xyz", frames, parallel=False)
+    cli(*arguments, "--no-use_amp")
+    offset, plain = (jobs.history(folder)[0]["train_mae_e"] for folder in ("results", "plain"))
+    assert offset == pytest.approx(plain, abs=1e-4)
+
+
+def test_the_summary(cli, workspace):
+    lone = "1\nenergy=-1.0 config_type=IsolatedAtom\nH 0 0 0\n"
+    overlapping = "2\nenergy=1\nO 0 0 0\nO 0 0 0\n"
+    Path("extra.xyz").write_text(Path("test.xyz").read_text() * 2 + lone + overlapping)
+    data = ["--train_data_path", "train.xyz", "extra.xyz", "--valid_data_path", "test.xyz"]
+    output = cli(*ONE_EPOCH, *data, "--skip_bad_frames")
+    for expected in (
+        "Training data: 24 frames (20 periodic)",
+        "elements: H O Cu Au",
+        "stress: 20 frames",
+        "read from forces\n",
+        "duplicates: 5 frames repeat another",
+        "5 of 5 validation frames are in the training data too",
+        "Isolated atoms serve the reference energies, and are not trained on: H",
+        "Left out (1): extra.xyz",
+    ):
+        assert expected in output
+    assert cli(*ONE_EPOCH, *data, "--skip_bad_frames").count("Left out (1)") == 1  # from the store

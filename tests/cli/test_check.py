@@ -1,0 +1,46 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from mpi_train.devices.precision import Precision
+from mpi_train.model.fused import predictor
+from tests import jobs, sabotage
+from tests.devices.stand_in import stand_in_device
+
+
+def test_check_reports_ranks_self_test_link_data_and_speed_and_writes_no_run(workspace):
+    output = jobs.run(
+        workspace, ["check", *jobs.TINY], ranks=2, **sabotage.options(ranks_per_host=1)
+    )
+    assert len(re.findall(r"^  [01]( +ok \(\S+\)){4}$", output, re.MULTILINE)) == 2
+    assert re.search(r"Link between the 2 hosts: [\d,]+ µs, [\d,]+ Mbit/s", output)
+    assert "Training data: 14 frames" in output
+    assert 0 < int(re.search(r"efficiency (\d+)%", output)[1]) <= 100
+    assert not (workspace / "results").exists()
+
+
+def test_check_needs_neither_data_nor_a_model(cli, workspace):
+    Path("train.xyz").unlink()
+    output = cli("check", "--load_model_path", "absent.pth")
+    assert "`train` will stop at this" in output and output.count("ok (") == 4
+
+
+@pytest.mark.parametrize("command", ["train", "check"])
+@pytest.mark.parametrize("flag", ["--no-enable_op_fusion", "--no-use_amp"])
+def test_a_path_that_fails_on_the_device_is_named(cli, workspace, monkeypatch, command, flag):
+    if flag == "--no-use_amp":
+        operand = Precision.operand
+        monkeypatch.setattr(
+            Precision,
+            "operand",
+            lambda self, x: operand(self, x * (2 if self.operand_dtype else 1)),
+        )
+    else:  # as where an operator lacks a second derivative
+        derive = predictor.prediction_from
+        monkeypatch.setattr(
+            predictor, "prediction_from", lambda e, g, at: derive(e, g.detach(), at)
+        )
+    with stand_in_device():
+        assert f"Pass {flag}, and" in cli(command, *jobs.TINY, "--epochs", 1, status=1)
+        cli(command, *jobs.TINY, "--epochs", 1, flag)

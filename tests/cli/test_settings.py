@@ -1,0 +1,99 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from mpi_train.cli.settings import read_settings
+from mpi_train.config.toml_file import to_toml
+from mpi_train.config.train import TrainConfig
+from mpi_train.errors import InputError
+from tests.jobs import REPOSITORY
+
+
+def settings(flags="", toml=None, encoding="utf-8"):
+    if toml is not None:
+        Path("mpi_train.toml").write_text(toml, encoding)
+    return read_settings("train", flags.split())
+
+
+def test_a_flag_beats_the_file_which_beats_the_default(workspace):
+    config = settings("--batch-size=8 --no-use-amp", "batch_size = 2\nuse-amp = true\nepochs = 5")
+    assert (config.batch_size, config.use_amp, config.epochs, config.seed) == (8, False, 5, 42)
+    Path("other.toml").write_text("seed = 1")
+    assert (settings("--config other.toml").seed, settings("--config other.toml").epochs) == (
+        1,
+        1000,
+    )
+
+
+def test_a_flag_replaces_its_alternative_in_the_file(workspace):
+    assert not settings("--load_model_path m.pth", "from_scratch = true").from_scratch
+    assert settings("--valid_fraction 0.1", "valid_data_path = 'a.xyz'").valid_data_path == ()
+
+
+def test_neps_files_are_the_default_data(workspace):
+    assert (settings().train_data_path, settings().valid_data_path) == (
+        ("train.xyz",),
+        ("test.xyz",),
+    )
+    assert settings("--train_data_path a b").valid_data_path == ()
+    assert settings("--test_data_path ./test.xyz").valid_data_path == ()
+    Path("train.xyz").unlink()
+    with pytest.raises(InputError, match=r"no train\.xyz"):
+        settings()
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("90s", 90), ("30m", 1800), ("1.5h", 5400), ("7", 7)]
+)
+def test_times(workspace, text, seconds):
+    assert settings(f"--max_time {text}").max_time == seconds
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_from_windows(workspace, encoding):
+    assert settings(toml="# Å\r\nlr = 1e-3\r\n", encoding=encoding).lr == 1e-3
+
+
+@pytest.mark.parametrize(
+    ("flags", "toml", "expected"),
+    [
+        ("--no-use_ampp", None, "nearest known one is --no-use_amp"),
+        ("--epochs", None, "--epochs needs a value"),
+        ("--epochs 2.5", None, "a whole number"),
+        ("--epochs 1 2", None, "takes one value"),
+        ("--lr nan", None, "a finite number"),
+        ("--batch_size 0", None, "at least 1"),
+        ("--max_time 1:30:00", None, "a time such as"),
+        ("--device gpu", None, "one of auto, npu, cuda"),
+        ("--use_amp maybe", None, "true or false"),
+        ("--use_amp --dtype float64", None, "exclude each other"),
+        ("--config absent.toml", None, "absent.toml"),
+        ("", "batchsize = 4", "nearest known one is batch_size"),
+        ("", "epochs = true", "mpi_train.toml: epochs needs a whole number"),
+        ("", "save_path = 3", "needs text"),
+        ("", "overwrite = true", "command line only"),
+        ("", "[train]\nlr = 1", "starts a table"),
+        ("", "step_size = 1\nstep-size = 2", "set twice"),
+        ("", "\nlr = 0,001", "line 2"),
+        ("", "lr =\u00a00.1\nseed = 1", r"'lr =\\xa00\.1'"),
+    ],
+)
+def test_mistakes_are_explained(workspace, flags, toml, expected):
+    with pytest.raises(InputError, match=expected):
+        settings(flags, toml)
+
+
+def test_settings_survive_being_written(workspace):
+    config = TrainConfig(train_data_path=['a "b".xyz', Path("Å")], max_time="2h", use_amp=False)
+    assert settings(toml=to_toml(config)) == config
+
+
+def test_help_needs_neither_mpi_nor_torch():
+    script = (
+        "import sys; from mpi_train.cli.main import main; main(['--help']);"
+        "assert not {'torch', 'mpi4py', 'numpy'} & set(sys.modules)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=REPOSITORY, text=True)
+    assert all(name in output for name in TrainConfig.__dataclass_fields__)

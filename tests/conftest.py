@@ -1,0 +1,73 @@
+import importlib.util
+import os
+
+import pytest
+import torch
+
+torch.set_num_threads(1)
+
+
+def require(is_available, reason):
+    """Skips on a user's machine, but fails in CI, which must run every test."""
+    if not is_available:
+        (pytest.fail if os.environ.get("MPI_TRAIN_NO_SKIPS") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def stock():
+    """MatterSim 1.2.3, the oracle."""
+    require(importlib.util.find_spec("mattersim"), "mattersim is not installed")
+    from tests.stock import oracle
+
+    require(oracle.VERSION == "1.2.3", "mattersim 1.2.4 and 1.2.5 miscompute batches")
+    return oracle
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keeps stores and compiled kernels out of the user's own cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    """The working directory, with a small train.xyz and test.xyz."""
+    from tests.jobs import write_data
+
+    monkeypatch.chdir(write_data(tmp_path))
+    return tmp_path
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs a command in this process, which is much quicker than a new one. Returns its output."""
+    from loguru import logger
+
+    from mpi_train.cli.main import main
+    from mpi_train.stop_signals import StopRequest
+
+    monkeypatch.setattr(StopRequest, "listen", lambda self: None)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        returned = main([str(argument) for argument in arguments])
+        output = "".join(capsys.readouterr())
+        assert returned == status, output
+        assert status == 1 or "Traceback" not in output
+        return output
+
+    yield run
+    logger.remove()
+
+
+@pytest.fixture(scope="session")
+def reference(tmp_path_factory):
+    """A folder with data, and in `results`, three unbroken epochs of `EXACT` without a launcher."""
+    from tests import jobs
+
+    folder = jobs.write_data(tmp_path_factory.mktemp("reference"))
+    jobs.run(folder, [*jobs.EXACT, "--epochs", 3])
+    return folder

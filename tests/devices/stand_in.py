@@ -1,0 +1,94 @@
+"""A device that is not the CPU, on a machine that has only that.
+
+Its tensors are torch's meta tensors, whose values are kept aside in host memory. Like a real
+card's, they cannot be mixed with host tensors, and neither NumPy nor MPI can read them.
+"""
+
+import contextlib
+import weakref
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from mpi_train.devices.device import Device
+
+META, CPU = torch.device("meta"), torch.device("cpu")
+aten = torch.ops.aten
+
+
+class StandIn(Device):
+    kind = "npu"
+    has_float64 = False
+
+    def __init__(self):
+        self.torch_device = META
+
+    def multiplies_natively(self, dtype):
+        return True
+
+    def free_memory(self):
+        return 1 << 30
+
+
+class StandInMemory(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.values = weakref.WeakKeyDictionary()  # by meta storage
+        self.reads_by_host = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        target = kwargs.get("device")
+        if operation.is_view or not (target == META or any(part.is_meta for part in tensors)):
+            return operation(*args, **kwargs)
+        if operation is aten._unsafe_view.default:
+            return operation(*args, **kwargs)
+        has_host_tensor = any(not part.is_meta and part.dim() for part in tensors)
+        if has_host_tensor and operation not in (aten.copy_.default, aten._to_copy.default):
+            raise RuntimeError(f"{operation} mixes tensors of the host and of the device")
+        self.reads_by_host += (
+            target == CPU
+            or operation is aten._local_scalar_dense.default
+            or (operation is aten.copy_.default and not args[0].is_meta)
+        )
+
+        originals = {}
+
+        def to_host(leaf):
+            if isinstance(leaf, torch.Tensor):
+                shadow = self._shadow(leaf) if leaf.is_meta else leaf
+                originals[id(shadow)] = leaf
+                return shadow
+            return CPU if isinstance(leaf, torch.device) else leaf
+
+        def to_device(leaf):
+            if not isinstance(leaf, torch.Tensor) or target == CPU:
+                return leaf
+            if id(leaf) in originals:
+                return originals[id(leaf)]
+            if leaf.dtype == torch.float64:
+                raise RuntimeError(f"{operation} puts float64 on the device")
+            made = torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device=META)
+            self.values[made.untyped_storage()] = (leaf.untyped_storage(), leaf.storage_offset())
+            return made
+
+        host_args, host_kwargs = tree_map(to_host, (args, kwargs))
+        return tree_map(to_device, operation(*host_args, **host_kwargs))
+
+    def _shadow(self, tensor):
+        storage, offset = self.values[tensor.untyped_storage()]
+        shadow = torch.empty(0, dtype=tensor.dtype)
+        return shadow.set_(storage, offset + tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+@contextlib.contextmanager
+def stand_in_device():
+    """Within it, every job gets the stand-in, whatever --device says."""
+    with (
+        mock.patch("mpi_train.devices.select._open", lambda *_: StandIn()),
+        StandInMemory() as memory,
+    ):
+        yield memory

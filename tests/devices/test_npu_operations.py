@@ -1,0 +1,81 @@
+"""A whole training step, traced on the CPU, holds only what an NPU runs without the host."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from mpi_train.benchmark.counting import OperationCounter
+from mpi_train.data.batching import Batcher
+from mpi_train.data.dataset import dataset_from_frames
+from mpi_train.devices.device import Device
+from mpi_train.devices.precision import AMP_DTYPES, Precision
+from mpi_train.loss import Loss
+from mpi_train.model.predictors import make_predictor
+from mpi_train.model.shape import ModelShape
+from mpi_train.training.flat import FlatParameters
+from mpi_train.training.optimizer import Optimizer
+from tests.devices.npu_registry import RefusingLostDerivatives, Trace, host_fallbacks
+from tests.structures import amplified_model, assorted, labelled_frames
+
+STOCK_OPERATIONS = 6100  # in a step of the 1M shape
+each_precision = pytest.mark.parametrize("precision", ["fp32", *AMP_DTYPES])
+each_path = pytest.mark.parametrize("fusion", [False, None], ids=["plain", "fused"])
+
+
+class NpuInName(Device):
+    """Gets an accelerator's path, with its tensors on the CPU."""
+
+    kind = "npu"
+
+
+def whole_step(fusion, precision):
+    # The 1M shape's operations, on narrower tensors.
+    model = amplified_model(ModelShape(units=8), torch.float32).requires_grad_()
+    device, frames = NpuInName(), labelled_frames(assorted())
+    dataset = dataset_from_frames(frames, model.shape.cutoff)
+    batcher = Batcher(dataset, 4.0, model.reference_energies, device, torch.float32)
+    host_batch = batcher(np.arange(len(frames)), np.ones(3))
+    predictor = make_predictor(model, device, Precision(AMP_DTYPES.get(precision)), fusion)
+    flat = FlatParameters(model)
+    optimizer = Optimizer(flat, max_gradient_norm=1.0, ema_decay=0.99)
+
+    def step():
+        flat.gradient.zero_()
+        graphs, targets = host_batch.to(device)
+        loss, _ = Loss()(predictor(graphs, train=True), targets)
+        (loss * 2.0).backward()
+        optimizer.update(1e-3)
+
+    return step
+
+
+@each_path
+@each_precision
+def test_every_operation_has_an_npu_kernel(fusion, precision):
+    step = whole_step(fusion, precision)
+    with Trace() as trace:
+        step()
+    assert {"mm", "smooth_l1_loss_backward", "lerp_.Scalar"} <= trace.names
+    assert not host_fallbacks(trace.names)
+
+
+@each_path
+@each_precision
+def test_no_float64_no_waiting_and_few_operations(fusion, precision):
+    step = whole_step(fusion, precision)
+    with RefusingLostDerivatives(), Trace() as trace, OperationCounter() as counter:
+        step()
+    assert trace.dtypes == {torch.int64, torch.float32, AMP_DTYPES.get(precision, torch.float32)}
+    assert counter.synchronisations == 0
+    assert counter.operations <= STOCK_OPERATIONS / (2 if fusion is False else 4)
+
+
+def test_the_checks_see_what_stock_does_wrong():
+    values = torch.eye(3, requires_grad=True)
+    with Trace() as trace:
+        functional.huber_loss(values, values.detach()) + torch.linalg.det(values)
+        values.detach().clone().index_add_(0, torch.tensor([0]), torch.ones(1, 3))
+    with pytest.raises(AssertionError, match="second derivative"), RefusingLostDerivatives():
+        values.repeat_interleave(torch.tensor([1, 2, 3]), dim=0)
+    assert host_fallbacks(trace.names) == {"huber_loss", "_linalg_det"}

@@ -1,0 +1,58 @@
+import pytest
+import torch
+
+from tests import jobs, sabotage
+from tests.devices.stand_in import StandIn, stand_in_device
+
+SHORT = [*jobs.TINY, "--epochs", 2, "--no-use_amp", "--trainable_shift"]
+
+
+def test_the_stand_in_catches_what_a_card_would():
+    with stand_in_device():
+        on_device = torch.arange(3.0).to("meta")
+        assert (on_device * 2).cpu().tolist() == [0, 2, 4]
+        with pytest.raises(RuntimeError, match="mixes"):
+            on_device + torch.ones(3)
+        with pytest.raises(RuntimeError, match="float64"):
+            on_device.double()
+        with pytest.raises(TypeError):
+            on_device.numpy()
+
+
+@pytest.mark.parametrize("fusion", ["--enable_op_fusion", "--no-enable_op_fusion"])
+def test_training_resuming_and_predicting_give_the_cpus_result(cli, workspace, fusion):
+    cli(*SHORT, "--save_path", "cpu")
+    with stand_in_device():
+        cli(*SHORT, fusion, "--max_time", "0.001s", status=75)
+        cli(*SHORT, fusion, "--test_data_path", "train.xyz")
+        cli("predict", "--load_model_path", "results", "--data_path", "test.xyz", fusion)
+    jobs.assert_same_run("results", "cpu", tolerance=2e-3)
+
+
+def test_two_ranks_never_hand_mpi_a_device_tensor(cli, workspace):
+    cli(*SHORT, "--save_path", "cpu")
+    output = jobs.run(workspace, SHORT, ranks=2, **sabotage.options(stand_in=True))
+    assert "MPI is given pinned host memory, because rank 0" in output
+    jobs.assert_same_run("results", "cpu", tolerance=2e-3)
+
+
+def test_a_step_waits_for_the_device_once(cli, workspace):
+    reads = []
+    for batch_size in (14, 2):
+        with stand_in_device() as memory:
+            cli(*jobs.TINY, "--epochs", 1, "--batch_size", batch_size, "--overwrite")
+        reads.append(memory.reads_by_host)
+    assert reads[1] - reads[0] == 7 - 1
+
+
+def test_padded_batches_give_the_same_run(cli, workspace, monkeypatch):
+    cli(*SHORT, "--save_path", "cpu")
+    monkeypatch.setattr(StandIn, "wants_fixed_shapes", True)
+    with stand_in_device():
+        cli(*SHORT)
+    jobs.assert_same_run("results", "cpu", tolerance=2e-3)
+
+
+def test_float64_is_refused_where_the_device_lacks_it(cli, workspace):
+    with stand_in_device():
+        assert "has no float64" in cli(*jobs.EXACT, status=2)

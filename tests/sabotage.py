@@ -1,0 +1,115 @@
+"""The real program with something done to it: `python -m tests.sabotage ...`, and $SABOTAGE.
+
+$SABOTAGE is JSON. "action" happens on "rank" while it computes the step numbered "step", from 0.
+"ranks_per_host" makes ranks on this machine behave as if they were spread over several.
+"""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from mpi_train.cli.main import main
+from mpi_train.launcher import launched_as
+
+
+def options(**plan):
+    """For `tests.jobs.run`."""
+    return {"module": "tests.sabotage", "environment": {"SABOTAGE": json.dumps(plan)}}
+
+
+def act(action, stepper):
+    if action == "raise":
+        raise ZeroDivisionError("sabotage")
+    if action == "nan":
+        stepper.state.flat.gradient[0] = float("nan")
+    elif action == "hang":
+        time.sleep(200)
+    elif action == "busy":
+        end = time.monotonic() + 5
+        while time.monotonic() < end:
+            pass
+    else:
+        os.kill(os.getpid(), signal.Signals[action])
+
+
+def sabotage_step(plan):
+    from mpi_train.training.step import Stepper
+
+    step = Stepper.step
+
+    def sabotaged(stepper, *arguments):
+        if stepper.state.steps_taken != plan["step"]:
+            return step(stepper, *arguments)
+        device = stepper.local.passes.device
+        device.mark_step = lambda: (vars(device).pop("mark_step"), act(plan["action"], stepper))
+        return step(stepper, *arguments)
+
+    Stepper.step = sabotaged
+
+
+def record_weights():
+    """Each rank writes its weights as it leaves."""
+    from mpi_train.training.job import Job
+
+    run = Job.run
+
+    def recorded(job):
+        run(job)
+        Path(f"weights.{job.world.rank}").write_bytes(
+            job.state.flat.weights.cpu().numpy().tobytes()
+        )
+
+    Job.run = recorded
+
+
+def round_differently():
+    from mpi_train.training.optimizer import Optimizer
+
+    update = Optimizer.update
+
+    def perturbed(optimizer, *arguments):
+        update(optimizer, *arguments)
+        if optimizer.updates == 2:
+            optimizer.flat.weights.mul_(1.01)
+
+    Optimizer.update = perturbed
+
+
+def sabotage(plan):
+    from mpi_train.cli import ranks
+    from mpi_train.parallel.world import World
+
+    is_victim = launched_as()[0] == plan.get("rank")
+    if "ranks_per_host" in plan:
+        World._ranks_of_this_host = lambda w: w.comm.Split(w.rank // plan["ranks_per_host"])
+    if plan.get("record_weights"):
+        record_weights()
+    if is_victim and plan.get("round_differently"):
+        round_differently()
+    if is_victim and "step" in plan:
+        sabotage_step(plan)
+    if is_victim and "early_signal" in plan:
+        join = ranks.join_world
+        ranks.join_world = lambda: (
+            os.kill(os.getpid(), signal.Signals[plan["early_signal"]]),
+            join(),
+        )[1]
+    if is_victim and "version" in plan:
+        sys.modules[World.__module__].__version__ = plan["version"]
+    if plan.get("stand_in"):
+        from tests.devices.stand_in import stand_in_device
+
+        return stand_in_device()
+    return None
+
+
+if __name__ == "__main__":
+    plan = json.loads(os.environ["SABOTAGE"])
+    if launched_as()[0] == plan.get("rank"):
+        os.environ.update(plan.get("environment", {}))
+    if (context := sabotage(plan)) is not None:
+        context.__enter__()
+    sys.exit(main())

@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mpi_train.data.shares import share_batch, share_in_order, split_into_passes
+from mpi_train.training.schedule import Schedule
+from mpi_train.training.speeds import Speeds
+
+COSTS = st.lists(st.integers(1, 5000), max_size=40).map(lambda costs: np.array(costs, np.int64))
+SPEEDS = st.lists(st.floats(0.01, 1), min_size=1, max_size=6).map(np.array)
+repeatable = settings(derandomize=True, deadline=None, database=None)
+
+
+@repeatable
+@given(COSTS, SPEEDS)
+def test_no_rank_finishes_later_than_the_fastest_would_alone(costs, speeds):
+    loads = np.bincount(share_batch(costs, speeds), costs, minlength=len(speeds))
+    assert loads.sum() == costs.sum()
+    assert (loads / speeds).max() <= costs.sum() / speeds.max() * (1 + 1e-9)
+
+
+def test_shares_follow_edges_and_speeds_and_not_counts():
+    costs = np.array([100] * 9 + [900])
+    assert np.bincount(share_batch(costs, np.ones(2)), costs).tolist() == [900, 900]
+    assert np.bincount(share_batch(costs, np.array([1, 0.5])), costs).tolist() == [1200, 600]
+
+
+@repeatable
+@given(COSTS, SPEEDS, st.integers(1, 8000))
+def test_runs_and_passes_hold_each_structure_once_in_order(costs, speeds, limit):
+    rows = np.arange(len(costs))
+    passes = split_into_passes(rows, costs, limit)
+    assert all(len(part) == 1 or costs[part].sum() <= limit for part in passes)
+    for parts in (passes, [rows[run] for run in share_in_order(costs, speeds)]):
+        assert [row for part in parts for row in part] == rows.tolist()
+
+
+def test_speeds_ignore_the_first_step_and_give_an_idle_rank_another_chance():
+    speeds, work = Speeds(2, is_measured=True), np.array([100.0, 100.0])
+    speeds.note_step(work, np.array([1.0, 500.0]))
+    speeds.note_step(work, np.array([1.0, 4.0]))
+    assert speeds.relative.tolist() == [1, 0.25]
+    for _ in range(100):
+        speeds.note_step(np.array([100.0, 0.0]), np.array([1.0, 0.0]))
+    assert 0.9 < speeds.relative[1] <= 1
+
+
+@pytest.mark.parametrize("kind", ["linear", "cosine"])
+def test_a_decaying_rate_warms_up_to_its_peak_and_ends_near_zero(kind):
+    schedule = Schedule(kind, peak=2.0, steps_per_epoch=10, epochs=10, step_size=1)
+    rates = np.array([schedule.rate(step) for step in range(100)])
+    assert rates.argmax() == 10 and rates[10] == 2
+    assert (np.diff(rates[:11]) > 0).all() and (np.diff(rates[10:]) < 0).all()
+    assert rates[55] == pytest.approx(1) and 0 < rates[-1] < 0.03

@@ -1,0 +1,47 @@
+"""What checkpoints and the watchdog cost a run. It takes `train`'s flags:
+
+    mpirun -np 2 python -m tools.benchmark_upkeep --train_data_path data.xyz --from_scratch ...
+
+They are timed inside the run, since the difference of two runs would drown in a machine's noise.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from mpi_train.cli.main import main
+from mpi_train.launcher import launched_as
+from mpi_train.parallel.watchdog import Watchdog
+from mpi_train.training.keeper import Keeper
+from mpi_train.training.loop import Loop
+
+seconds: Counter[str] = Counter()
+calls: Counter[str] = Counter()
+
+
+def time_calls(owner: type, name: str, clock: Callable[[], float]) -> None:
+    method = getattr(owner, name)
+
+    def timed(*arguments: Any) -> Any:
+        start = clock()
+        try:
+            return method(*arguments)
+        finally:
+            seconds[name] += clock() - start
+            calls[name] += 1
+
+    setattr(owner, name, timed)
+
+
+if __name__ == "__main__":
+    time_calls(Loop, "run", time.perf_counter)
+    time_calls(Keeper, "save", time.perf_counter)
+    time_calls(Watchdog, "_watch", time.thread_time)  # its thread sleeps nearly all the time
+    main()
+    if launched_as()[0] == 0:
+        print(
+            f"Of {seconds['run']:.0f} s of training, {calls['save']} checkpoints took "
+            f"{seconds['save'] / seconds['run']:.2%}, and the watchdog "
+            f"{seconds['_watch'] / seconds['run']:.3%}."
+        )
