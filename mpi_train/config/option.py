@@ -19,3 +19,8 @@ class Option:
 def option(default: Any, help: str, **details: Any) -> Any:
     """A dataclass field that is an option. `details` are the fields of `Option`."""
     return field(default=default, metadata={"option": Option(help, **details)})
+
+
+def free_option(default: Any, help: str, **details: Any) -> Any:
+    """An option that may differ when a run is continued."""
+    return option(default, help, changes_result=False, **details)

@@ -5,17 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from mpi_train.config.hardware import HardwareOptions
-from mpi_train.config.option import option
+from mpi_train.config.option import free_option, option
 from mpi_train.config.reading import ReadOptions
+from mpi_train.config.run import RunOptions
+from mpi_train.config.updates import LossOptions, UpdateOptions
 from mpi_train.config.values import check_values
 from mpi_train.errors import InputError
 
 DEFAULT_MODEL = "mattersim-v1.0.0-1m"
-
-
-def free_option(default: Any, help: str, **details: Any) -> Any:
-    """An option that may differ when a run is continued."""
-    return option(default, help, changes_result=False, **details)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,49 +86,6 @@ class ScalingOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LossOptions:
-    """Loss"""
-
-    include_energy: bool = option(True, "Train on energies.")
-    include_forces: bool = option(True, "Train on forces.")
-    include_stresses: bool | None = option(None, "Train on stress. Default: where the data has it.")
-    force_loss_ratio: float = option(1.0, "Weight of the force term, in eV/Å.", at_least=0)
-    stress_loss_ratio: float = option(0.1, "Weight of the stress term, in GPa.", at_least=0)
-    huber_delta: float = option(0.01, "Errors beyond this count linearly.", above=0)
-
-
-@dataclass(frozen=True, kw_only=True)
-class UpdateOptions:
-    """Updates"""
-
-    epochs: int = free_option(1000, "Passes over the data. Raise it to go on.", at_least=1)
-    batch_size: int = option(16, "Structures a step, over all ranks together.", at_least=1)
-    optimizer: str = option("adam", "The update rule.", choices=("adam",))
-    lr: float | None = option(
-        None, "Peak learning rate. Default: 2e-4, or 2e-3 from scratch.", above=0
-    )
-    scheduler: str | None = option(
-        None,
-        "step multiplies the rate by 0.95 every --step_size epochs; the others warm up and then "
-        "decay to 0. Default: step, or linear from scratch.",
-        choices=("step", "linear", "cosine"),
-    )
-    step_size: int = option(10, "Epochs between the drops of --scheduler step.", at_least=1)
-    max_gradient_norm: float | None = option(
-        None,
-        "Clip the gradient to this norm; 0 is off. Default: 1, or 0.01 from scratch.",
-        at_least=0,
-    )
-    ema_decay: float = option(
-        0.99, "Of the averaged weights, which are validated and saved.", at_least=0, below=1
-    )
-    early_stop_patience: int | None = free_option(
-        None, "Stop after this many epochs without a better model. Default: never.", at_least=1
-    )
-    seed: int = option(42, "For new weights and the data's order.", at_least=0, below=2**32)
-
-
-@dataclass(frozen=True, kw_only=True)
 class SpeedOptions:
     """Precision and ranks"""
 
@@ -161,38 +115,6 @@ class SpeedOptions:
     )
     enable_profiling: bool = free_option(False, "Trace a few steps, and log where their time goes.")
     profiler_output_dir: str = free_option("profiles", "Each host's folder for the traces.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunOptions:
-    """The run folder"""
-
-    save_path: str = free_option("results", "The run folder. The same command continues its run.")
-    overwrite: bool = free_option(
-        False, "Move a used run folder's files aside and start afresh.", command_line_only=True
-    )
-    checkpoint_every: float = free_option(
-        600.0, "Longest time between checkpoints.", duration=True, at_least=0
-    )
-    max_time: float | None = free_option(
-        None, "Stop with a checkpoint after this long.", duration=True, above=0
-    )
-    stall_timeout: float = free_option(
-        600.0, "Give up on a silent rank after this long.", duration=True, at_least=1
-    )
-    mirror_path: str | None = free_option(
-        None, "A folder in which every other host keeps a copy of the latest checkpoint."
-    )
-    save_checkpoint: bool = free_option(
-        False, "Also write MatterSim's ckpt_N.pth; N counts from 0."
-    )
-    ckpt_interval: int = free_option(10, "Epochs between those files.", at_least=1)
-    run_name: str = free_option("example", "The run's name in Weights & Biases.")
-    wandb: bool = free_option(False, "Log each epoch to Weights & Biases.")
-    wandb_project: str = free_option("wandb_test", "The project in Weights & Biases.")
-    wandb_api_key: str | None = free_option(
-        None, "Default: $WANDB_API_KEY, or the saved login.", command_line_only=True
-    )
 
 
 @dataclass(frozen=True, kw_only=True)
