@@ -14,15 +14,21 @@ from loguru import logger
 
 from mpi_train.errors import InputError
 from mpi_train.files import PARTIAL_SUFFIX, explaining_write_errors, write_whole
+from mpi_train.run.nep_files import LOSS_FILE, NEP_SET_NAMES, loss_line, prediction_files
 
 BEST_MODEL, LAST_MODEL = "best_model.pth", "last_model.pth"
 CHECKPOINT, PREVIOUS_CHECKPOINT = "checkpoint.pt", "checkpoint.previous.pt"
 HISTORY, SUMMARY, CONFIG, LOG = "history.jsonl", "summary.json", "config.toml", "train.log"
+REPORT, FINDINGS = "report.html", "report.json"
+LINEAGE, SCHEDULE, MEMBERS = "lineage.jsonl", "schedule.jsonl", "members"  # of a population
 LOCK = ".lock"
 OVERWRITE_PENDING = ".overwrite_pending"
 MODEL_FILES = (BEST_MODEL, LAST_MODEL, "ckpt_*.pth")
-RECORDS = (*MODEL_FILES, "checkpoint*.pt", HISTORY, SUMMARY, CONFIG)
+NEP_FILES = (LOSS_FILE, *(file for name in NEP_SET_NAMES for file in prediction_files(name)))
+DERIVED_FILES = (REPORT, FINDINGS, *NEP_FILES, LINEAGE, SCHEDULE, MEMBERS)
+RECORDS = (*MODEL_FILES, "checkpoint*.pt", HISTORY, SUMMARY, CONFIG, *DERIVED_FILES)
 RUN_FILES = (*RECORDS, LOG)
+HISTORY_FILES = {HISTORY: lambda row: json.dumps(row) + "\n", LOSS_FILE: loss_line}
 
 
 class RunFolder:
@@ -107,24 +113,25 @@ class RunFolder:
         logger.info(f"Moved {len(files)} earlier files from {self.path} to {aside}")
 
     def read_summary(self) -> dict[str, Any]:
+        return self.read_json(SUMMARY)
+
+    def read_json(self, name: str) -> dict[str, Any]:
         with contextlib.suppress(OSError, ValueError):
-            return dict(json.loads((self.path / SUMMARY).read_bytes()))
+            return dict(json.loads((self.path / name).read_bytes()))
         return {}
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_whole(self.path / SUMMARY, json.dumps(summary, indent=2).encode() + b"\n")
 
     def write_history(self, rows: list[dict[str, Any]]) -> None:
-        write_whole(self.path / HISTORY, "".join(map(_line, rows)).encode())
+        for name, as_line in HISTORY_FILES.items():
+            write_whole(self.path / name, "".join(map(as_line, rows)).encode())
 
     def append_history(self, row: dict[str, Any]) -> None:
-        path = self.path / HISTORY
-        with explaining_write_errors(path), path.open("ab", buffering=0) as stream:
-            line, end = _line(row).encode(), stream.tell()
-            if stream.write(line) < len(line):
-                stream.truncate(end)
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-
-def _line(row: dict[str, Any]) -> str:
-    return json.dumps(row) + "\n"
+        for name, as_line in HISTORY_FILES.items():
+            path = self.path / name
+            with explaining_write_errors(path), path.open("ab", buffering=0) as stream:
+                line, end = as_line(row).encode(), stream.tell()
+                if stream.write(line) < len(line):
+                    stream.truncate(end)
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

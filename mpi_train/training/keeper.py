@@ -6,7 +6,6 @@ The checkpoint is the record. Models and history follow from it, and are rewritt
 import contextlib
 import io
 import platform
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,15 +20,13 @@ from mpi_train.config.toml_file import to_toml
 from mpi_train.errors import RunError, StoppedEarly
 from mpi_train.files import explaining_write_errors, load_torch_file, torch_bytes, write_whole
 from mpi_train.parallel.world import World, library_name
+from mpi_train.run.allowance import Allowance
 from mpi_train.run.checkpoints import Checkpoint, encode, make_room_for, write_checkpoint
 from mpi_train.run.folder import BEST_MODEL, CONFIG, LAST_MODEL, LOG, RunFolder
 from mpi_train.run.log import RunLog
 from mpi_train.run.mirror import Mirror
 from mpi_train.run.tracker import Tracker
 from mpi_train.training.state import TrainingState
-
-# Where epochs are short, some end without a checkpoint, so that saving takes at most this part.
-LARGEST_SAVING_PART = 0.01
 
 
 class Keeper:
@@ -44,8 +41,7 @@ class Keeper:
         self._latest = origin
         self._began_as_root = world.is_root
         self._tracker: Tracker | None = None
-        self._saved_at = time.monotonic()
-        self._saving_seconds = 0.0
+        self._saving = Allowance()  # where epochs are short, some end without a checkpoint
         self._saved_best_epoch = 0
         self._earlier_summary: dict[str, Any] = {}
 
@@ -70,8 +66,7 @@ class Keeper:
 
     @property
     def is_due(self) -> bool:
-        elapsed = time.monotonic() - self._saved_at
-        return self.world.is_root and elapsed >= self.state.config.checkpoint_every
+        return self.world.is_root and self._saving.waited >= self.state.config.checkpoint_every
 
     def record_epoch(self) -> None:
         """Collective."""
@@ -91,24 +86,32 @@ class Keeper:
         self._tracker.log_epoch(progress.history[-1])
         if config.save_checkpoint and (progress.epoch - 1) % config.ckpt_interval == 0:
             self._write_model(f"ckpt_{progress.epoch - 1}.pth", best=False)
-        return self._saving_seconds <= LARGEST_SAVING_PART * (time.monotonic() - self._saved_at)
+        return self._saving.is_affordable
 
     def save(self) -> None:
         """Collective."""
-        start = time.monotonic()
-        self._latest = self._latest._replace(serial=self._latest.serial + 1)
-        own = self.world.each(lambda: self.world.host.is_root and self.state.host_snapshot())
-        hosts = self.world.gather(torch_bytes(own) if own else b"")
-        content = self.world.on_root(lambda: self._write_files(hosts))
-        if self.mirror is not None:
-            self.mirror.update(content or b"")
-        self._saved_at = time.monotonic()
-        # The first save is small, and must not keep the first epoch from being saved.
-        self._saving_seconds = self._saved_at - start if self.state.progress.epoch else 0.0
+        with self._saving.spending():
+            self._latest = self._latest._replace(serial=self._latest.serial + 1)
+            snapshot = self._snapshot()
+            content = self.world.on_root(lambda: self._write_files(snapshot or {}))
+            if self.mirror is not None:
+                self.mirror.update(content or b"")
+        if not self.state.progress.epoch:
+            self._saving.seconds = 0.0  # this save must not keep the first epoch from being saved
 
-    def _write_files(self, hosts: list[bytes]) -> bytes:
-        snapshots = [load_torch_file(io.BytesIO(part), "a host's state") for part in hosts if part]
-        content = encode(self._latest._replace(state=self.state.snapshot() | {"hosts": snapshots}))
+    def _snapshot(self) -> dict[str, Any] | None:
+        """Collective. The checkpoint's state, on rank 0."""
+        own = self.world.each(lambda: self.world.host.is_root and self.state.host_snapshot())
+        parts = self.world.gather(torch_bytes(own) if own else b"")
+
+        def joined() -> dict[str, Any]:
+            hosts = [load_torch_file(io.BytesIO(part), "a host's state") for part in parts if part]
+            return self.state.snapshot() | {"hosts": hosts}
+
+        return self.world.on_root(joined)
+
+    def _write_files(self, snapshot: dict[str, Any]) -> bytes:
+        content = encode(self._latest._replace(state=snapshot))
         write_checkpoint(self.folder.path, content)
         if self.state.optimizer.updates:
             self._write_model(LAST_MODEL, best=False)

@@ -1,0 +1,168 @@
+"""Plotly figures as plain values. The browser draws them, so they cost the run next to nothing."""
+
+import html
+import math
+from itertools import pairwise
+from typing import Any
+
+from mpi_train.tables import ERROR_UNITS
+
+Figure = dict[str, Any]
+Row = dict[str, Any]
+SET_NAMES = {"train": "training", "valid": "validation", "test": "test"}
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#777777", "#000000")
+SET_COLOURS = dict(zip(SET_NAMES, COLOURS, strict=False))
+PARITY_AXES = {"e": "energy, eV/atom", "f": "force, eV/Å", "s": "stress, GPa"}
+LINEAGE_AXES = {
+    "score": "score",
+    "lr": "learning rate",
+    "force_loss_ratio": "force loss ratio",
+    "stress_loss_ratio": "stress loss ratio",
+}
+GUIDE = {"color": "#888", "width": 1, "dash": "dot"}
+
+
+def learning_curves(history: list[Row], best_epoch: int | None) -> list[Figure]:
+    axes = {f"rmse_{key}": (f"RMSE of {title}", unit) for key, (title, unit) in ERROR_UNITS.items()}
+    figures = []
+    for metric, (title, factor) in (axes | {"loss": ("loss", 1)}).items():
+        traces = [
+            _curve(history, f"{name}_{metric}", SET_NAMES[name], colour, factor)
+            for name, colour in SET_COLOURS.items()
+        ]
+        if any(trace["x"] for trace in traces):
+            figures.append(_over_epochs(traces, title))
+    if history:
+        figures.append(_over_epochs([_curve(history, "lr", "", COLOURS[2])], "learning rate"))
+        seconds = _curve(history, "train_seconds", "", COLOURS[2])
+        figures.append(_figure([seconds], "epoch", "seconds of training", rangemode="tozero"))
+    marker = {"type": "line", "x0": best_epoch, "x1": best_epoch, "yref": "paper", "y0": 0, "y1": 1}
+    for figure in figures if best_epoch else []:
+        figure["layout"]["shapes"] = [marker | {"line": GUIDE}]
+    return figures
+
+
+def parity_plots(sets: dict[str, Row]) -> list[Figure]:
+    figures = []
+    for letter, title in PARITY_AXES.items():
+        shown = {name: found["parity"].get(letter) for name, found in sets.items()}
+        traces = [_scatter(name, shown[name]) for name in SET_NAMES if shown.get(name)]
+        if traces:
+            values = [value for trace in traces for value in trace["x"] + trace["y"]]
+            ends = [min(values), max(values)]
+            diagonal = {"x": ends, "y": ends, "mode": "lines", "line": GUIDE, "hoverinfo": "skip"}
+            traces.append(diagonal | {"showlegend": False})
+            figures.append(_figure(traces, f"reference {title}", f"predicted {title}"))
+    return figures
+
+
+def rank_times(ranks: list[Row]) -> Figure:
+    # Plotly reads tags in any text.
+    names = [html.escape(rank["name"], quote=False) for rank in ranks]
+    traces = [
+        {
+            "type": "bar",
+            "orientation": "h",
+            "name": phase,
+            "y": names,
+            "x": [rank["seconds"][phase] for rank in ranks],
+            "marker": {"color": colour},
+        }
+        for phase, colour in zip(ranks[0]["seconds"], COLOURS, strict=False)
+    ]
+    figure = _figure(traces, "seconds", "", autorange="reversed")
+    figure["layout"] |= {"barmode": "stack", "height": 130 + 24 * len(ranks)}
+    figure["layout"]["legend"]["traceorder"] = "normal"
+    return figure
+
+
+def lineage_plots(lineage: list[Row]) -> list[Figure]:
+    """A line for each member, and a dotted one from its parent to a member that was replaced."""
+    members = sorted({row["member"] for row in lineage})
+    figures = []
+    for key, title in LINEAGE_AXES.items():
+        traces = [_line_of_descent(lineage, member, key) for member in members]
+        if key == "score" or len({row.get(key) for row in lineage}) > 1:
+            figures.append(_over_epochs([trace for pair in traces for trace in pair], title))
+    return figures if lineage else []
+
+
+def member_curves(histories: dict[int, list[Row]]) -> list[Figure]:
+    has_validation = any("valid_loss" in row for rows in histories.values() for row in rows[:1])
+    prefix, figures = "valid" if has_validation else "train", []
+    for letter, (title, factor) in ERROR_UNITS.items():
+        traces = [
+            _curve(rows, f"{prefix}_rmse_{letter}", f"member {member}", _colour(member), factor)
+            for member, rows in histories.items()
+        ]
+        if any(trace["x"] for trace in traces):
+            figures.append(_over_epochs(traces, f"{SET_NAMES[prefix]} RMSE of {title}"))
+    return figures
+
+
+def _line_of_descent(lineage: list[Row], member: int, key: str) -> tuple[Row, Row]:
+    rows = [row for row in lineage if row["member"] == member]
+    own = _curve(rows, key, f"member {member}", _colour(member)) | {"legendgroup": member}
+    values = {(row["epoch"], row["member"]): row.get(key) for row in lineage}
+    epochs, links = list[Any](), list[Any]()
+    for before, row in pairwise(rows):
+        if row["parent"] not in (None, member):
+            epochs += [before["epoch"], row["epoch"], None]
+            links += [values.get((before["epoch"], row["parent"])), row.get(key), None]
+    style = {"line": own["line"] | {"dash": "dot"}, "showlegend": False, "hoverinfo": "skip"}
+    return own, own | {"x": epochs, "y": links, "mode": "lines"} | style
+
+
+def _colour(member: int) -> str:
+    return COLOURS[member % len(COLOURS)]
+
+
+def _curve(rows: list[Row], key: str, name: str, colour: str, factor: float = 1) -> Row:
+    rows = [row for row in rows if row.get(key) is not None]
+    return {
+        "x": [row["epoch"] for row in rows],
+        "y": [float(f"{factor * row[key]:.5g}") for row in rows],
+        "name": name,
+        "showlegend": bool(name),
+        "mode": "lines+markers" if len(rows) < 20 else "lines",
+        "line": {"color": colour},
+    }
+
+
+def _scatter(set_name: str, points: Row) -> Row:
+    files = [html.escape(path, quote=False) for path in points["files"]]
+    places = zip(points["file"], points["frame"], strict=True)
+    opacity = [round(min(1, 0.5 + 0.25 * math.log10(count)), 1) for count in points["counts"]]
+    return {
+        "x": points["labels"],
+        "y": points["predictions"],
+        "text": [f"{files[file]}, frame {frame}" for file, frame in places],
+        "hovertemplate": "%{text}<br>reference %{x}<br>predicted %{y}<extra></extra>",
+        "name": SET_NAMES[set_name],
+        "mode": "markers",
+        "marker": {
+            "color": SET_COLOURS[set_name],
+            "size": 5,
+            "opacity": opacity,
+            "line": {"width": 0},
+        },
+    }
+
+
+def _over_epochs(traces: list[Row], title: str) -> Figure:
+    traces = [trace for trace in traces if trace["x"]]
+    return _figure(traces, "epoch", title, type="log", minorloglabels="complete")
+
+
+def _figure(traces: list[Row], x_title: str, y_title: str, **y_axis: Any) -> Figure:
+    axis = {"automargin": True, "zeroline": False, "showline": True, "exponentformat": "e"}
+    layout = {
+        "xaxis": axis | {"title": {"text": x_title}},
+        "yaxis": axis | {"title": {"text": y_title, "standoff": 8}} | y_axis,
+        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
+        "margin": {"l": 60, "r": 12, "t": 34, "b": 46},
+        "font": {"family": "system-ui, sans-serif", "size": 12},
+        "height": 310,
+    }
+    return {"data": traces, "layout": layout}

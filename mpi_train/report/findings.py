@@ -1,0 +1,134 @@
+"""What a model's predictions say about one data set, gathered a round of frames at a time."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from ase.data import chemical_symbols
+from ase.formula import Formula
+
+from mpi_train.data.dataset import Dataset, Subset
+from mpi_train.evaluation.evaluator import Predicted
+from mpi_train.records import GPA_PER_EV_A3, LABELS, SIX_COMPONENTS, Floats, Integers
+from mpi_train.report.thinning import ThinnedPoints
+
+LETTERS = "efs"  # of LABELS, in the names of metrics
+FORCES = LABELS.index("forces")
+WORST_FRAMES = 10
+
+
+class Pairs(NamedTuple):
+    """One kind of label: eV/atom for each frame, eV/Å for each atom, or GPa for each frame."""
+
+    labels: Floats  # [entries, components]
+    predictions: Floats  # [entries, components]
+    owners: Integers  # [entries], positions among the round's frames
+
+
+class Findings:
+    """A tally is [3]: the number of values, and the sums of their absolute and squared errors."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._data = dataset
+        self._frames_by_type = np.zeros(len(dataset.texts), np.int64)
+        self._by_type = np.zeros((len(dataset.texts), len(LABELS), 3))
+        self._by_element = np.zeros((len(chemical_symbols), len(LABELS), 3))
+        self._parity = [ThinnedPoints() for _ in LABELS]
+        self._worst: list[list[tuple[float, int]]] = [[] for _ in LABELS]  # RMSE, frame
+
+    def add(self, subset: Subset, predicted: Predicted) -> None:
+        data, rows = subset
+        np.add.at(self._frames_by_type, data.config_type[rows], 1)
+        for kind, (labels, predictions, owners) in enumerate(_pairs(subset, predicted)):
+            has_label = data.has_label[rows[owners], kind]
+            labels, predictions = labels[has_label], predictions[has_label]
+            owners, errors = owners[has_label], np.abs(predictions - labels)
+            tallies = np.stack([np.ones_like(errors), errors, errors**2], axis=2).sum(axis=1)
+            np.add.at(self._by_type[:, kind], data.config_type[rows[owners]], tallies)
+            if kind == FORCES:
+                numbers = data.numbers[data.atoms_of(rows)][has_label]
+                np.add.at(self._by_element[:, kind], numbers, tallies)
+            self._note_worst(kind, rows, owners, tallies)
+            if labels.shape[1] == 9:
+                labels, predictions = labels[:, SIX_COMPONENTS], predictions[:, SIX_COMPONENTS]
+            frames = np.repeat(rows[owners], labels.shape[1])
+            self._parity[kind].add(labels.ravel(), predictions.ravel(), frames)
+
+    def as_plain_values(self) -> dict[str, Any]:
+        """For JSON. Errors are in eV/atom, eV/Å and GPa."""
+        types = np.flatnonzero(self._frames_by_type)
+        atoms = self._by_element[:, FORCES, 0] // 3
+        return {
+            "frames": int(self._frames_by_type.sum()),
+            "errors": _metrics(self._by_type.sum(axis=0)),
+            "by_element": {
+                chemical_symbols[number]: {"count": int(atoms[number])}
+                | _metrics(self._by_element[number])
+                for number in np.flatnonzero(atoms)
+            },
+            "by_config_type": {
+                self._data.texts[index]: {"count": int(self._frames_by_type[index])}
+                | _metrics(self._by_type[index])
+                for index in types
+            },
+            "worst": {
+                letter: [self._describe(row) | {"rmse": rmse} for rmse, row in worst]
+                for letter, worst in zip(LETTERS, self._worst, strict=True)
+                if worst
+            },
+            "parity": {
+                letter: self._plotted(thinned)
+                for letter, thinned in zip(LETTERS, self._parity, strict=True)
+                if len(thinned.points)
+            },
+        }
+
+    def _note_worst(self, kind: int, rows: Integers, owners: Integers, tallies: Floats) -> None:
+        count, squared = (np.bincount(owners, tallies[:, column]) for column in (0, 2))
+        labelled = np.flatnonzero(count)
+        rmse = np.nan_to_num(np.sqrt(squared[labelled] / count[labelled]), nan=np.inf)
+        candidates = [*self._worst[kind], *zip(rmse.tolist(), rows[labelled].tolist(), strict=True)]
+        self._worst[kind] = sorted(candidates, reverse=True)[:WORST_FRAMES]
+
+    def _describe(self, row: int) -> dict[str, Any]:
+        data, origin = self._data, self._data.origin(row)
+        numbers = data.numbers[data.atoms_of(np.array([row]))]
+        return {
+            "file": origin.path,
+            "frame": origin.frame,
+            "line": origin.line,
+            "formula": Formula.from_list([chemical_symbols[z] for z in numbers]).format("metal"),
+            "config_type": data.texts[data.config_type[row]],
+        }
+
+    def _plotted(self, thinned: ThinnedPoints) -> dict[str, list[Any]]:
+        places = self._data.place[thinned.frames]
+        files, file_of_point = np.unique(places[:, 0], return_inverse=True)
+        return {
+            "labels": thinned.points[:, 0].round(6).tolist(),
+            "predictions": thinned.points[:, 1].round(6).tolist(),
+            "counts": thinned.counts.tolist(),
+            "files": [self._data.texts[index] for index in files],
+            "file": file_of_point.tolist(),
+            "frame": places[:, 1].tolist(),
+        }
+
+
+def _pairs(subset: Subset, predicted: Predicted) -> Iterator[Pairs]:
+    data, rows = subset
+    atoms, frames = data.atom_count[rows][:, None], np.arange(len(rows))
+    yield Pairs(data.energy[rows][:, None] / atoms, predicted.energy[:, None] / atoms, frames)
+    yield Pairs(data.forces[data.atoms_of(rows)], predicted.forces, data.owners(rows))
+    labels, predictions = data.stress[rows].reshape(-1, 9), predicted.stress.reshape(-1, 9)
+    yield Pairs(labels * GPA_PER_EV_A3, predictions * GPA_PER_EV_A3, frames)
+
+
+def _metrics(tallies: Floats) -> dict[str, float]:
+    metrics = {}
+    for letter, (count, absolute, squared) in zip(LETTERS, tallies.tolist(), strict=True):
+        if count:
+            metrics |= {
+                f"mae_{letter}": absolute / count,
+                f"rmse_{letter}": (squared / count) ** 0.5,
+            }
+    return metrics

@@ -1,0 +1,163 @@
+"""Keeping report.html and NEP's prediction files in step with the best model, at little cost."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from loguru import logger
+
+from mpi_train.data.dataset import Subset
+from mpi_train.data.shares import cost_of
+from mpi_train.errors import RunError, StoppedEarly
+from mpi_train.evaluation.evaluator import Evaluator
+from mpi_train.files import write_whole
+from mpi_train.parallel.world import World
+from mpi_train.report.page import lines_that_load, write_report
+from mpi_train.report.survey import survey
+from mpi_train.run.allowance import Allowance
+from mpi_train.run.folder import FINDINGS, REPORT, RunFolder
+from mpi_train.stop_signals import StopRequest
+from mpi_train.tables import error_table
+from mpi_train.training.phases import Phases
+from mpi_train.training.splits import Splits
+from mpi_train.training.state import TrainingState
+
+PREDICTION_OVER_TRAINING = 1 / 3  # in time, for the same frames
+LONGEST_DELAY_OF_A_STOP = 5.0  # seconds for each set; a scheduler does not wait long
+
+
+class Best(NamedTuple):
+    """The model to report on. Only rank 0's name and row count."""
+
+    name: str  # changes with the model, and follows the words "the model of"
+    row: dict[str, Any]  # its epoch's in the history; empty while there is no model
+    # Collective. Within it, the evaluator's model has the best weights on every rank.
+    in_place: Callable[[], contextlib.AbstractContextManager[None]]
+
+
+def best_of(state: TrainingState) -> Best:
+    epoch = state.progress.best_epoch
+    row = state.progress.history[epoch - 1] if epoch else {}
+    return Best(f"epoch {epoch}", row, lambda: state.flat.replaced_by(state.best_weights))
+
+
+class Reporter:
+    """All methods are collective, but for `showing_the_end`. No failure here ends a run."""
+
+    def __init__(
+        self,
+        world: World,
+        splits: Splits,
+        evaluator: Evaluator,
+        folder: RunFolder,
+        stop: StopRequest,
+    ) -> None:
+        self.world, self.evaluator, self.folder, self.stop = world, evaluator, folder, stop
+        sets = {"valid": splits.valid, "train": splits.train}
+        self._sets = {name: subset for name, subset in sets.items() if subset is not None}
+        self._allowances = {name: Allowance() for name in (*self._sets, REPORT)}
+        self._surveyed: dict[str, str] = {}  # the model's name, by set, in this job
+        self._findings: dict[str, Any] = {}
+        self._has_warned = False
+
+    def open(self) -> None:
+        """After `Keeper.open`, so also after the ranks have changed."""
+        self._surveyed.clear()
+        if self.world.is_root:
+            self._findings = {"sets": {}} | self.folder.read_json(FINDINGS)
+            self._draw()
+
+    def after_epoch(self, best: Best, phases: Phases) -> None:
+        def is_due(name: str) -> bool:
+            is_first_look = not self._findings["sets"] and name == next(iter(self._sets))
+            return is_first_look or self._allowances[name].is_affordable
+
+        has_news = self._refresh(best, phases, is_due, self.stop.raise_if_signalled)
+        if self.world.is_root and (has_news or self._allowances[REPORT].is_affordable):
+            self._draw()
+
+    def before_stopping(self, best: Best, phases: Phases) -> None:
+        self._refresh(
+            best, phases, lambda name: self._allowances[name].seconds <= LONGEST_DELAY_OF_A_STOP
+        )
+
+    def finish(self, best: Best, phases: Phases, test_errors: dict[str, float] | None) -> None:
+        """Logs the run's last words."""
+        self._refresh(best, phases, lambda name: True, self.stop.raise_if_signalled)
+        if self.world.is_root:
+            errors = {
+                name: self._findings["sets"][name]["errors"]
+                for name in reversed(self._sets)
+                if self._surveyed.get(name) == best.name
+            }
+            table = error_table(errors | {"test": test_errors or {}})
+            loading = "\n  ".join(lines_that_load(self.folder.path))
+            logger.info(
+                f"Finished. Curves and parity plots are in {self.folder.path / REPORT}. The best "
+                f"model is that of {best.name}:\n{table}\nTo use it in ASE:\n  {loading}"
+            )
+
+    @contextlib.contextmanager
+    def showing_the_end(self) -> Iterator[None]:
+        """Around `Keeper.recording_the_end`. It needs no other rank, since they may be gone."""
+        try:
+            yield
+        finally:
+            if self._findings:
+                self._draw()
+
+    def _refresh(
+        self,
+        best: Best,
+        phases: Phases,
+        is_due: Callable[[str], bool],
+        between_rounds: Callable[[], None] = lambda: None,
+    ) -> bool:
+        world = self.world
+        ranks = world.gather({"name": world.name_of(world.rank), "seconds": phases.seconds})
+        if world.is_root:
+            self._findings["best_epoch"] = best.row.get("epoch")
+            if phases.steps:
+                self._findings["ranks"] = ranks
+        due = world.from_root(lambda: list(filter(is_due, self._outdated(best))))
+        for name in due:
+            self._surveyed.setdefault(name, "")
+            try:
+                with self._allowances[name].spending(), best.in_place():
+                    found = survey(
+                        world, self.evaluator, name, self._sets[name], self.folder, between_rounds
+                    )
+            except StoppedEarly:
+                raise
+            except RunError as error:
+                self._warn(error)
+                continue
+            self._surveyed[name] = best.name
+            if found is not None:
+                self._findings["sets"][name] = found | {"model": best.name}
+        return bool(due)
+
+    def _outdated(self, best: Best) -> Iterator[str]:
+        for name, subset in self._sets.items() if best.row else ():
+            if name not in self._surveyed:
+                self._allowances[name].seconds = self._guess_seconds(subset, best)
+            if self._surveyed.get(name) != best.name:
+                yield name
+
+    def _guess_seconds(self, subset: Subset, best: Best) -> float:
+        share = cost_of(*subset).sum() / cost_of(*self._sets["train"]).sum()
+        return float(PREDICTION_OVER_TRAINING * share * best.row["train_seconds"])
+
+    def _draw(self) -> None:
+        try:
+            with self._allowances[REPORT].spending():
+                write_whole(self.folder.path / FINDINGS, json.dumps(self._findings).encode())
+                write_report(self.folder, self._findings)
+        except Exception as error:
+            self._warn(error)
+
+    def _warn(self, error: Exception) -> None:
+        if self.world.is_root and not self._has_warned:
+            logger.warning(f"The report or NEP's files are not up to date. {error}")
+        self._has_warned = True
