@@ -103,7 +103,8 @@ def member_curves(histories: dict[int, list[Row]]) -> list[Figure]:
 
 def _line_of_descent(lineage: list[Row], member: int, key: str) -> tuple[Row, Row]:
     rows = [row for row in lineage if row["member"] == member]
-    own = _curve(rows, key, f"member {member}", _colour(member)) | {"legendgroup": member}
+    own = _curve(rows, key, f"member {member}", _colour(member))
+    own["legendgroup"] = member
     values = {(row["epoch"], row["member"]): row.get(key) for row in lineage}
     epochs, links = list[Any](), list[Any]()
     for before, row in pairwise(rows):

@@ -56,7 +56,7 @@ class Findings:
 
     def as_plain_values(self) -> dict[str, Any]:
         """For JSON. Errors are in eV/atom, eV/Å and GPa."""
-        types = np.flatnonzero(self._frames_by_type)
+        types = np.flatnonzero(self._frames_by_type).tolist()
         atoms = self._by_element[:, FORCES, 0] // 3
         return {
             "frames": int(self._frames_by_type.sum()),
@@ -124,7 +124,7 @@ def _pairs(subset: Subset, predicted: Predicted) -> Iterator[Pairs]:
 
 
 def _metrics(tallies: Floats) -> dict[str, float]:
-    metrics = {}
+    metrics: dict[str, float] = {}
     for letter, (count, absolute, squared) in zip(LETTERS, tallies.tolist(), strict=True):
         if count:
             metrics |= {

@@ -1,0 +1,138 @@
+"""The ASE calculator. Nothing that it imports needs MPI."""
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from ase import Atoms
+from ase.calculators import calculator as ase_calculator
+from ase.data import chemical_symbols
+from ase.stress import full_3x3_to_voigt_6_stress
+
+from mpi_train.config.hardware import HardwareOptions
+from mpi_train.config.values import check_values
+from mpi_train.data.batching import Batcher
+from mpi_train.data.dataset import Dataset, columns_from
+from mpi_train.data.moving_neighbours import MovingNeighbours
+from mpi_train.devices.device import Device
+from mpi_train.devices.select import open_device
+from mpi_train.errors import InputError
+from mpi_train.model.m3gnet import M3GNet
+from mpi_train.model.predictors import make_predictor
+from mpi_train.model.pretrained import find_model
+from mpi_train.model.stock_files import read_model
+from mpi_train.records import Floats, Frame, Origin
+from mpi_train.tensors import Predictor
+
+ModelPath = str | os.PathLike[str]
+SKIN = 1.0  # Å
+ONLY_STRUCTURE = np.zeros(1, np.int64)
+
+
+class Calculator(ase_calculator.Calculator):
+    """Energy, forces and stress from one model, or their mean and spread over several.
+
+    A model is a checkpoint, a run folder, or the name of a MatterSim release. `device` may name a
+    card, as in "npu:1". The other arguments mean what the flags of the same names do.
+    """
+
+    implemented_properties = ["energy", "free_energy", "forces", "stress"]  # noqa: RUF012
+
+    def __init__(
+        self,
+        path_or_paths: ModelPath | Sequence[ModelPath],
+        device: str = "auto",
+        *,
+        dtype: str = "float32",
+        enable_op_fusion: bool | None = None,
+    ) -> None:
+        super().__init__()
+        kind, _, card = str(device).partition(":")
+        if card and not card.isdecimal():
+            raise InputError(f"device needs a name such as npu or npu:1, but got {device!r}.")
+        self._options = HardwareOptions(device=kind, dtype=dtype, enable_op_fusion=enable_op_fusion)
+        check_values(self._options)
+        self._card = int(card or 0)
+        names = [path_or_paths] if isinstance(path_or_paths, str | os.PathLike) else path_or_paths
+        self._models = [read_model(find_model(os.fspath(name))) for name in names]
+        if not self._models:
+            raise InputError("Calculator needs at least one model.")
+        if len(self._models) > 1:
+            spreads = ["energy_spread", "force_spread", "atom_force_spread"]
+            self.implemented_properties = [*self.implemented_properties, *spreads]
+        cutoffs = {model.shape.cutoff for model in self._models}
+        self._neighbours = {cutoff: MovingNeighbours(cutoff, SKIN) for cutoff in cutoffs}
+        _ = self._predictors  # a device that cannot be used is refused now
+
+    def calculate(
+        self,
+        atoms: Atoms | None = None,
+        properties: Sequence[str] = ("energy",),
+        system_changes: Sequence[str] = tuple(ase_calculator.all_changes),
+    ) -> None:
+        super().calculate(atoms, properties, system_changes)
+        frame = self._frame_of(self.atoms)
+        datasets = {}
+        for cutoff, neighbours in self._neighbours.items():
+            columns = columns_from([frame], [neighbours.edges(frame)], texts={})
+            datasets[cutoff] = Dataset(**columns, texts=())
+        by_model = [
+            self._predict(model, predictor, datasets[model.shape.cutoff])
+            for model, predictor in zip(self._models, self._predictors, strict=True)
+        ]
+        energies, forces, stresses = map(np.stack, zip(*by_model, strict=True))
+        energy = float(energies.mean())
+        self.results = {"energy": energy, "free_energy": energy, "forces": forces.mean(axis=0)}
+        if np.linalg.matrix_rank(frame.cell) == 3:
+            self.results["stress"] = full_3x3_to_voigt_6_stress(stresses.mean(axis=0))
+        if len(by_model) > 1:
+            by_atom = np.sqrt(forces.var(axis=0).sum(axis=1))
+            self.results["energy_spread"] = float(energies.std())
+            self.results["force_spread"] = float(by_atom.max())
+            self.results["atom_force_spread"] = by_atom
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For copies and other processes, which load the device and the kernels again."""
+        return {
+            key: own for key, own in vars(self).items() if key not in ("_device", "_predictors")
+        }
+
+    def _get_name(self) -> str:
+        return "mpi_train"
+
+    @cached_property
+    def _device(self) -> Device:
+        return open_device(self._options.device, self._card, self._options.dtype)
+
+    @cached_property
+    def _predictors(self) -> list[Predictor]:
+        options, device = self._options, self._device
+        for model in self._models:
+            model.to(getattr(torch, options.dtype)).to(device.torch_device)
+        return [make_predictor(m, device, fusion=options.enable_op_fusion) for m in self._models]
+
+    def _frame_of(self, atoms: Atoms | None) -> Frame:
+        if not atoms:
+            raise InputError("The structure has no atoms.")
+        max_z = min(model.shape.max_z for model in self._models)
+        unknown = atoms.numbers[(atoms.numbers < 1) | (atoms.numbers > max_z)]
+        if len(unknown):
+            raise InputError(
+                f"The structure has {chemical_symbols[unknown[0]]}, but the model knows only the "
+                f"elements from H to {chemical_symbols[max_z]}."
+            )
+        origin = Origin("The calculator's structure", 0)
+        return Frame(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, origin)
+
+    def _predict(self, model: M3GNet, predictor: Predictor, data: Dataset) -> list[Floats]:
+        """Energy [], forces [atoms, 3] and stress [3, 3]."""
+        device, references = self._device, model.reference_energies
+        batcher = Batcher(data, model.shape.threebody_cutoff, references, device, model.scale.dtype)
+        found = predictor(batcher(ONLY_STRUCTURE).to(device).graphs, train=False)
+        device.mark_step()
+        # These are longer where the device pads its batches.
+        energy, forces, stress = (part.cpu().numpy().astype(np.float64) for part in found)
+        return [energy[0] + references[data.numbers].sum(), forces[: len(data.numbers)], stress[0]]
