@@ -22,7 +22,7 @@ from mpi_train.tables import format_table
 from tests import jobs
 from tests.cluster.rig import Rig
 
-NEW_MODEL = ["--from_scratch", "--no-use_amp", "--overwrite"]
+NEW_MODEL = ["--from_scratch", "--optimizer", "adam", "--no-use_amp", "--overwrite"]
 GRADIENT_BITS = 32 * 890_034
 
 
@@ -79,14 +79,14 @@ def link(rig: Rig, folder: Path, data: Path, frames: int, epochs: int) -> None:
     structures = ase.io.read(data, f":{frames}")
     ase.io.write(folder / "train.xyz", structures[: frames * 9 // 10])
     ase.io.write(folder / "test.xyz", structures[frames * 9 // 10 :])
-    trials = Trials(rig, folder, ["--batch_size", 16, "--epochs", epochs])
+    trials = Trials(rig, folder, ["--batch_size", 32, "--epochs", epochs])
     alone = trials.train(1, "--epochs", 2)[0]
     # Between two hosts, an exchange sends one gradient's worth each way.
     megabits = GRADIENT_BITS / (alone / 2) / 1e6
     rig.throttle(f"{megabits:.0f}mbit")
     print(f"One host: {1e3 * alone:.0f} ms a step. Link: {megabits:.0f} Mbit/s.")
     rows = []
-    for flags in ("", "--exchange_dtype bf16", "--exchange_dtype bf16 --sync_every 4"):
+    for flags in ("", "--exchange_dtype bf16", "--exchange_dtype bf16 --sync_every 8"):
         predicted = trials.predicted(*flags.split())
         seconds, error = trials.train(2, *flags.split())
         times = [f"{1e3 * seconds:.0f}", f"{1e3 * predicted:.0f}"]
@@ -103,7 +103,7 @@ def main() -> None:
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, Rig() as rig:
         if given.kind == "balance":
-            balance(rig, Path(folder), given.data, given.frames or 96)
+            balance(rig, Path(folder), given.data, given.frames or 192)
         else:
             link(rig, Path(folder), given.data, given.frames or 500, given.epochs)
 
