@@ -18,6 +18,10 @@ class InputError(RunError):
     exit_status = EXIT_BAD_INPUT
 
 
+class Diverged(RunError):
+    """The weights no longer give finite numbers."""
+
+
 class StoppedEarly(RunError):
     """The job was asked to stop, and the same command continues it."""
 

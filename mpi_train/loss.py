@@ -34,7 +34,7 @@ class Loss:
             predicted, targets.values, beta=self.huber_delta, reduction="none"
         )
         huber = self.huber_delta * targets.weight * smooth_l1
-        loss = (huber * (targets.coefficient.unsqueeze(1) * targets.present).sum(dim=0)).sum()
+        loss = (huber * targets.coefficient).sum()
         error = predicted.detach() - targets.values
         terms = torch.stack([huber.detach(), error.abs(), error * error])
         return loss, (terms.unsqueeze(1) * targets.present).sum(dim=2)

@@ -24,8 +24,8 @@ class Targets(NamedTuple):
     values: Tensor  # [entries], eV/atom less the reference energies, eV/Å, GPa; 0 where absent
     unit: Tensor  # [entries], the factor from a Prediction's units to those of `values`
     weight: Tensor  # [entries], the frame's weight for that label
-    present: Tensor  # [3, entries], 1 where the entry is a label of that row's kind
-    coefficient: Tensor  # [3], a kind's loss ratio over its count in the batch of all ranks
+    present: Tensor  # [3, entries], 1 where the entry counts in the errors of that row's kind
+    coefficient: Tensor  # [entries], its kind's loss ratio over its count in all ranks' batch
 
 
 class Batch(NamedTuple):

@@ -20,6 +20,7 @@ REPOSITORY = Path(__file__).resolve().parents[1]
 TIMEOUT_SECONDS = 240
 # A model and a schedule that train in a moment, with results that repeat to rounding.
 TINY = ["--from_scratch", "--units", "8", "--num_blocks", "1", "--batch_size", "4"]
+TINY += ["--optimizer", "adam"]
 EXACT = [*TINY, "--dtype", "float64", "--balance", "edges"]
 
 

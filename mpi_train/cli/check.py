@@ -16,7 +16,6 @@ from mpi_train.devices.select import choose_precision
 from mpi_train.errors import InputError
 from mpi_train.evaluation.evaluator import batcher_for
 from mpi_train.evaluation.placement import evaluator_on, place_ranks
-from mpi_train.loss import Loss
 from mpi_train.model.predictors import make_predictor
 from mpi_train.model.pretrained import find_model
 from mpi_train.model.shape import ModelShape
@@ -30,6 +29,7 @@ from mpi_train.stop_signals import StopRequest
 from mpi_train.tables import format_table
 from mpi_train.training.forecast import Forecast, forecast
 from mpi_train.training.gradient import LocalGradient
+from mpi_train.training.recipe import with_recipe
 from mpi_train.training.self_test import SelfTest
 from mpi_train.training.splits import load_splits
 from mpi_train.training.starting_model import shape_for
@@ -39,7 +39,7 @@ POOR_BALANCE = 0.8
 
 
 def run(world: World, config: TrainConfig, log: RunLog, stop: StopRequest) -> None:
-    config = config.with_recipe()
+    config = config.with_starting_model()
     logger.info(
         f"mpi_train {__version__}, Python {platform.python_version()}, {platform.platform()}"
     )
@@ -111,10 +111,9 @@ def _check_data_and_speed(
     def build() -> tuple[TrainingState, LocalGradient]:
         model = new_model(shape, draw_sample(train), config.seed)
         evaluator = evaluator_on(device, model, config)
-        state = TrainingState(model, config, len(train.rows))
+        state = TrainingState(model, with_recipe(config, train), len(train.rows))
         predictor = make_predictor(model, device, precision, config.enable_op_fusion)
-        loss = Loss(config.loss_ratios, config.huber_delta)
-        return state, LocalGradient(state.flat, predictor, loss, evaluator.passes)
+        return state, LocalGradient(state.flat, predictor, state.loss, evaluator.passes)
 
     state, local = world.each(build)
     batcher = batcher_for(state.model, train.dataset, device)

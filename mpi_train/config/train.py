@@ -2,13 +2,12 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
 
 from mpi_train.config.hardware import HardwareOptions
 from mpi_train.config.option import free_option, option
 from mpi_train.config.reading import ReadOptions
 from mpi_train.config.run import RunOptions
-from mpi_train.config.updates import LossOptions, UpdateOptions
+from mpi_train.config.updates import ForgettingOptions, LossOptions, UpdateOptions
 from mpi_train.config.values import check_values
 from mpi_train.errors import InputError
 
@@ -125,6 +124,7 @@ class TrainConfig(
     ScalingOptions,
     LossOptions,
     UpdateOptions,
+    ForgettingOptions,
     HardwareOptions,
     SpeedOptions,
     RunOptions,
@@ -136,6 +136,9 @@ class TrainConfig(
         conflicts = {
             "--from_scratch and --load_model_path": self.from_scratch and self.load_model_path,
             "--valid_fraction and --valid_data_path": self.valid_fraction and self.valid_data_path,
+            "--from_scratch and --freeze_blocks": self.from_scratch and self.freeze_blocks,
+            "--from_scratch and --replay_data_path": self.from_scratch and self.replay_data_path,
+            "--re_normalize and --replay_data_path": self.re_normalize and self.replay_data_path,
             "--use_amp and --dtype float64": self.use_amp and self.dtype == "float64",
         }
         for pair, is_conflict in conflicts.items():
@@ -148,7 +151,8 @@ class TrainConfig(
     def loss_ratios(self) -> tuple[float, float, float]:
         """Of energy, forces and stress."""
         return (
-            float(self.include_energy),
+            (1.0 if self.energy_loss_ratio is None else self.energy_loss_ratio)
+            * self.include_energy,
             self.force_loss_ratio * self.include_forces,
             self.stress_loss_ratio * (self.include_stresses is not False),
         )
@@ -157,11 +161,7 @@ class TrainConfig(
     def wants_amp(self) -> bool | None:
         return self.use_amp if self.dtype == "float32" else False
 
-    def with_recipe(self) -> "TrainConfig":
-        """With the defaults filled in that depend on whether the weights are new."""
-        recipe: dict[str, Any] = {"lr": 2e-3, "scheduler": "linear", "max_gradient_norm": 0.01}
-        if not self.from_scratch:
-            recipe = {"lr": 2e-4, "scheduler": "step", "max_gradient_norm": 1.0}
-            recipe["load_model_path"] = DEFAULT_MODEL
-        unset = {name: value for name, value in recipe.items() if getattr(self, name) is None}
-        return dataclasses.replace(self, **unset)
+    def with_starting_model(self) -> "TrainConfig":
+        if self.from_scratch or self.load_model_path:
+            return self
+        return dataclasses.replace(self, load_model_path=DEFAULT_MODEL)

@@ -12,9 +12,28 @@ class LossOptions:
     include_energy: bool = option(True, "Train on energies.")
     include_forces: bool = option(True, "Train on forces.")
     include_stresses: bool | None = option(None, "Train on stress. Default: where the data has it.")
+    energy_loss_ratio: float | None = option(
+        None, "Weight of the energy term, in eV/atom. Default: by the optimizer.", at_least=0
+    )
     force_loss_ratio: float = option(1.0, "Weight of the force term, in eV/Å.", at_least=0)
     stress_loss_ratio: float = option(0.1, "Weight of the stress term, in GPa.", at_least=0)
     huber_delta: float = option(0.01, "Errors beyond this count linearly.", above=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForgettingOptions:
+    """Against forgetting"""
+
+    replay_data_path: tuple[str, ...] = free_option(
+        (), "General structures to mix in. The starting model supplies the labels that they lack."
+    )
+    replay_ratio: float = option(
+        1.0, "Replayed structures a step, for each one of the training data.", above=0, below=100
+    )
+    replay_loss_ratio: float = option(1.0, "Weight of the replayed structures' loss.", at_least=0)
+    freeze_blocks: int = option(
+        0, "Leave this many of the first blocks, and the embeddings, as they are.", at_least=0
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,22 +41,32 @@ class UpdateOptions:
     """Updates"""
 
     epochs: int = free_option(1000, "Passes over the data. Raise it to go on.", at_least=1)
-    batch_size: int = option(16, "Structures a step, over all ranks together.", at_least=1)
-    optimizer: str = option("adam", "The update rule.", choices=("adam",))
+    batch_size: int | None = option(
+        None, "Structures a step, over all ranks together. Default: from the data.", at_least=1
+    )
+    optimizer: str | None = option(
+        None,
+        "The update rule. Default: soap. adam brings MatterSim's defaults for fine-tuning.",
+        choices=("soap", "muon", "adamw", "adam", "snes"),
+    )
     lr: float | None = option(
-        None, "Peak learning rate. Default: 2e-4, or 2e-3 from scratch.", above=0
+        None, "Peak learning rate. Default: by the optimizer and the batch size.", above=0
     )
     scheduler: str | None = option(
         None,
-        "step multiplies the rate by 0.95 every --step_size epochs; the others warm up and then "
-        "decay to 0. Default: step, or linear from scratch.",
-        choices=("step", "linear", "cosine"),
+        "linear and cosine warm up and decay to 0. step multiplies the rate by 0.95 every "
+        "--step_size epochs; plateau halves it after as many without a better model. "
+        "Default: linear.",
+        choices=("linear", "cosine", "step", "plateau"),
     )
-    step_size: int = option(10, "Epochs between the drops of --scheduler step.", at_least=1)
+    step_size: int = option(10, "Epochs, for --scheduler step and plateau.", at_least=1)
     max_gradient_norm: float | None = option(
         None,
-        "Clip the gradient to this norm; 0 is off. Default: 1, or 0.01 from scratch.",
+        "Clip the gradient to this norm; 0 is off. Default: by the optimizer.",
         at_least=0,
+    )
+    weight_decay: float | None = option(
+        None, "Decoupled decay of the weight matrices. Default: by the optimizer.", at_least=0
     )
     ema_decay: float = option(
         0.99, "Of the averaged weights, which are validated and saved.", at_least=0, below=1

@@ -48,11 +48,11 @@ class Batcher:
     dtype: torch.dtype
 
     def __call__(self, structures: Integers, coefficient: Floats = NO_LOSS) -> HostBatch:
-        """`coefficient` is that of `Targets`."""
+        """`coefficient` is [LABELS], or [2, LABELS] with a second row for replayed structures."""
         graphs = self._graphs(structures)
         if self.device.wants_fixed_shapes:
             graphs = _padded(graphs, self.threebody_cutoff)
-        arrays = graphs | self._targets(structures, graphs) | {"coefficient": coefficient}
+        arrays = graphs | self._targets(structures, graphs, coefficient)
         indices = {name: array for name, array in arrays.items() if array.dtype.kind in "iu"}
         reals = {name: array for name, array in arrays.items() if name not in indices}
         return HostBatch(
@@ -95,7 +95,7 @@ class Batcher:
             "inverse_volume": np.divide(1, volume, out=np.zeros_like(volume), where=volume > 1e-9),
         }
 
-    def _targets(self, structures: Integers, graphs: Arrays) -> Arrays:
+    def _targets(self, structures: Integers, graphs: Arrays, coefficient: Floats) -> Arrays:
         data = self.dataset
         slots, atom_slots = len(graphs["inverse_volume"]), len(graphs["numbers"])
         atom_count = data.atom_count[structures]
@@ -109,15 +109,20 @@ class Batcher:
         entries_per_structure = (1, 3 * atom_count, 9)
         starts = (0, slots, slots + 3 * atom_slots)
 
-        values, unit, weight = np.zeros((3, starts[2] + 9 * slots))
+        has_label, is_replayed = data.has_label[structures], data.is_replayed(structures)[:, None]
+        own, replayed = np.broadcast_to(coefficient, (2, 3))
+        coefficients = np.where(is_replayed, replayed, own) * has_label
+
+        values, unit, weight, factor = np.zeros((4, starts[2] + 9 * slots))
         present = np.zeros((3, len(values)))
         for kind, (start, label) in enumerate(zip(starts, labels, strict=True)):
             span, repeats = slice(start, start + len(label)), entries_per_structure[kind]
-            present[kind, span] = np.repeat(data.has_label[structures, kind], repeats)
+            present[kind, span] = np.repeat((has_label & ~is_replayed)[:, kind], repeats)
             weight[span] = np.repeat(data.weights[structures, kind], repeats)
-            values[span] = label * present[kind, span]
+            factor[span] = np.repeat(coefficients[:, kind], repeats)
+            values[span] = label * np.repeat(has_label[:, kind], repeats)
             unit[span] = units[kind]
-        return {"values": values, "unit": unit, "weight": weight, "present": present}
+        return dict(zip(Targets._fields, (values, unit, weight, present, factor), strict=True))
 
 
 def _padded(graphs: Arrays, threebody_cutoff: float) -> Arrays:

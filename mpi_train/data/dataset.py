@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -58,6 +58,7 @@ class Dataset:
     neighbour: Integers  # [edges], counted within the structure
     shift: Integers  # [edges, 3]
     texts: Sequence[str]
+    replay_rows: Integers = field(default_factory=lambda: np.zeros(0, np.int64))  # ascending
 
     def __len__(self) -> int:
         return len(self.atom_count)
@@ -96,6 +97,10 @@ class Dataset:
         counts = np.zeros((len(structures), len(elements)))
         np.add.at(counts, (self.owners(structures), column), 1)
         return counts
+
+    def is_replayed(self, structures: Integers) -> Flags:
+        """For rows that a batch may have. Replayed structures follow all others."""
+        return structures >= (self.replay_rows[0] if len(self.replay_rows) else len(self))
 
     def origin(self, structure: int) -> Origin:
         path, frame, line = self.place[structure].tolist()

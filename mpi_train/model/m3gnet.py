@@ -152,10 +152,21 @@ class M3GNet(nn.Module):
         scale = self.scale.index_select(0, graphs.numbers)
         return self.energy_from(scale * self.readout(atoms), graphs)
 
+    def freeze(self, blocks: int) -> None:
+        """Keeps the first `blocks` blocks, and with them what they read, from being trained."""
+        self.blocks[:blocks].requires_grad_(False)
+        self.embedding.requires_grad_(not blocks)
+        self.edge_encoder.requires_grad_(not blocks)
+
     def energy_from(self, per_atom: Tensor, graphs: Graphs) -> Tensor:
         """Energies [structures] from the atoms' scaled outputs [atoms]."""
         per_atom = per_atom + self.shift_correction.index_select(0, graphs.numbers)
         return torch.zeros_like(graphs.inverse_volume).index_add(0, graphs.structure, per_atom)
+
+
+def is_matrix(name: str) -> bool:
+    """Whether a parameter's last two axes are a layer's outputs and inputs."""
+    return name.endswith("weight") or name == "edge_encoder"
 
 
 def names_by_block(names: Iterable[str]) -> list[list[str]]:

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from mpi_train.model.m3gnet import names_by_block
 
+Kinds = dict[str, dict[str, Tensor]]  # by what the tensors are, and then by parameter name
+
 
 class FlatParameters:
     """Makes each trained parameter, and its gradient, a view of `weights` and of `gradient`."""

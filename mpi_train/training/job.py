@@ -14,7 +14,6 @@ from mpi_train.errors import StoppedEarly
 from mpi_train.evaluation.evaluator import batcher_for
 from mpi_train.evaluation.placement import evaluator_on, place_ranks
 from mpi_train.files import load_torch_file, torch_bytes
-from mpi_train.loss import Loss
 from mpi_train.model.predictors import make_predictor
 from mpi_train.model.stock_files import model_from_checkpoint
 from mpi_train.parallel.buffers import uses_device_buffers
@@ -32,6 +31,7 @@ from mpi_train.training.keeper import Keeper
 from mpi_train.training.loop import Loop
 from mpi_train.training.opening import Opening
 from mpi_train.training.phases import Phases
+from mpi_train.training.resume import settings_in_force
 from mpi_train.training.self_test import SelfTest
 from mpi_train.training.state import TrainingState
 from mpi_train.training.teamwork import organise_steps
@@ -39,7 +39,7 @@ from mpi_train.training.teamwork import organise_steps
 
 def run_job(world: World, config: TrainConfig, log: RunLog, stop: StopRequest) -> None:
     """Collective. Raises the same RunError on every rank."""
-    config = config.with_recipe()
+    config = config.with_starting_model()
     stop.max_time = config.max_time
     folder = RunFolder(Path(config.save_path).expanduser())
     with contextlib.ExitStack() as stack:
@@ -85,6 +85,7 @@ class Job:
         watchdog.activity = "the reading of the data and the model"
         opening = Opening(world, self.device, config, folder, self._stop_if_asked)
         origin, self.splits = opening.open()
+        self.config = settings_in_force(config, origin)
         self.is_new = not origin.state
         world.each(lambda: self._put_on_device(origin))
         self.keeper = Keeper(world, self.state, origin._replace(state={}), folder, log)
@@ -105,8 +106,8 @@ class Job:
         predictor = self.evaluator.predictor
         if self.precision != FULL_PRECISION:
             predictor = make_predictor(model, device, self.precision, config.enable_op_fusion)
-        loss = Loss(config.loss_ratios, config.huber_delta)
-        self.local = LocalGradient(self.state.flat, predictor, loss, self.evaluator.passes)
+        state = self.state
+        self.local = LocalGradient(state.flat, predictor, state.loss, self.evaluator.passes)
         traces = Path(config.profiler_output_dir).expanduser() if config.enable_profiling else None
         self.phases = Phases(device, traces)
 
@@ -135,7 +136,7 @@ class Job:
 
     def _loop(self) -> Loop:
         world, state = self.world, self.state
-        batcher = batcher_for(state.model, self.splits.train.dataset, self.device)
+        batcher = batcher_for(state.model, self.splits.stepped_on, self.device)
         steps = organise_steps(
             world, state, batcher, self.local, self.precision, self.phases, self.has_device_buffers
         )
@@ -150,7 +151,8 @@ class Job:
         logger.info(
             f"M3GNet with {shape.units} units, {shape.num_blocks} blocks and "
             f"{len(state.flat.weights):,} trained parameters; {arithmetic} products; "
-            f"{state.steps_per_epoch:,} steps an epoch; lr {config.lr:g} ({config.scheduler})"
+            f"{state.steps_per_epoch:,} steps an epoch at batch {state.batch_size}; "
+            f"{config.optimizer} at lr {config.lr:g} ({config.scheduler})"
         )
         if state.is_finished:
             logger.info(
@@ -159,9 +161,9 @@ class Job:
             )
         elif state.steps_taken:
             logger.info(f"Continuing after {progress.epoch} epochs and {progress.step} steps")
-        if self.world.size > config.batch_size:
+        if self.world.size > state.batch_size:
             logger.warning(
-                f"A batch of {config.batch_size} leaves some of the {self.world.size} ranks idle."
+                f"A batch of {state.batch_size} leaves some of the {self.world.size} ranks idle."
             )
 
     def _stop_if_asked(self) -> None:

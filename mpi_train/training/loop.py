@@ -99,9 +99,10 @@ class Loop:
 
     def _batches(self) -> list[Integers]:
         """The same on any number of ranks. RandomState's stream never changes between versions."""
-        config, epoch = self.state.config, self.state.progress.epoch
-        order = np.random.RandomState([config.seed, epoch]).permutation(self.splits.train.rows)
-        return np.split(order, range(config.batch_size, len(order), config.batch_size))
+        state = self.state
+        random = np.random.RandomState([state.config.seed, state.progress.epoch])
+        order = random.permutation(self.splits.train.rows)
+        return np.split(order, range(state.batch_size, len(order), state.batch_size))
 
     def _close_epoch(self) -> None:
         state, progress = self.state, self.state.progress
@@ -124,7 +125,16 @@ class Loop:
                 )
             row |= {f"valid_{name}": value for name, value in metrics.items()}
             logger.info(_stock_line("val", metrics, time.perf_counter() - start, lr))
+        if self.splits.replay is not None:
+            row |= self._drift(self.splits.replay.held_out, lr)
         state.close_epoch(row)
+
+    def _drift(self, held_out: Subset, lr: float) -> dict[str, float]:
+        state, start = self.state, time.perf_counter()
+        with state.flat.replaced_by(state.optimizer.averaged_weights):
+            metrics = self.score(held_out)
+        logger.info(_stock_line("replay", metrics, time.perf_counter() - start, lr))
+        return {f"replay_{name}": value for name, value in metrics.items()}
 
     def score(self, subset: Subset) -> dict[str, float]:
         loss, speeds = self.steps.stepper.local.loss, self.steps.stepper.speeds.relative

@@ -19,6 +19,8 @@ from mpi_train.run.checkpoints import Checkpoint, RunIdentity
 from mpi_train.run.folder import RECORDS, RunFolder
 from mpi_train.run.mirror import Mirror
 from mpi_train.training import resume
+from mpi_train.training.baseline import consult_starting_model
+from mpi_train.training.recipe import unset_options, with_recipe
 from mpi_train.training.splits import Splits, load_splits
 from mpi_train.training.starting_model import shape_for, starting_model
 
@@ -43,12 +45,14 @@ class Opening(NamedTuple):
         opened = self._saved_run(saved) if saved else None
         if opened is None:
             opened, owns_folder = self._new_run(), False
+        origin = opened[0]
+        splits = consult_starting_model(world, self.device, config, *opened)
         if not owns_folder:
             # A train.log on its own is where the user has sent this job's output.
             world.on_root(lambda: folder.move_aside() if folder.holding(RECORDS) else None)
         if config.mirror_path:
-            Mirror(world, config.mirror_path).clear_for(opened[0].identity.run_id)
-        return opened
+            Mirror(world, config.mirror_path).clear_for(origin.identity.run_id)
+        return origin, splits
 
     def _saved_run(self, saved: Checkpoint) -> tuple[Checkpoint, Splits] | None:
         changes = self.world.from_root(lambda: resume.setting_changes(saved, self.config))
@@ -68,7 +72,9 @@ class Opening(NamedTuple):
         splits = self._splits(shape)
         model = starting_model(world, self.device, config, splits, shape, loaded)
         digests = splits.digests | {"load_model_path": digest}
-        identity = world.broadcast(RunIdentity(uuid.uuid4().hex, storable_values(config), digests))
+        settings = storable_values(with_recipe(config, splits.train))
+        settings[resume.BY_RECIPE] = unset_options(config)
+        identity = world.broadcast(RunIdentity(uuid.uuid4().hex, settings, digests))
         return Checkpoint(identity, checkpoint_from_model(model), state={}, serial=0), splits
 
     def _load_model(self) -> tuple[M3GNet, str] | None:

@@ -25,6 +25,9 @@ class Progress:
     # Where --epochs was last raised.
     raised_at_step: int = 0
     raised_at_factor: float = 0.0
+    # On the rate and on the loss ratios of LABELS, for a member of a population.
+    lr_factor: float = 1.0
+    loss_factors: list[float] = field(default_factory=lambda: [1.0] * 3)
 
     @property
     def epoch(self) -> int:

@@ -13,7 +13,16 @@ from mpi_train.parallel.world import World
 from mpi_train.run.checkpoints import Checkpoint, decode, encode, read_checkpoint
 from mpi_train.run.folder import BEST_MODEL, MODEL_FILES, RunFolder
 from mpi_train.run.mirror import Mirror
+from mpi_train.training.recipe import RECIPE_OPTIONS, STOCK_RECIPE, filled_from, unset_options
+from mpi_train.training.schedule import DECAYING_TO_THE_END
 from mpi_train.training.starting_model import SHAPE_OPTIONS
+
+BY_RECIPE = "by_recipe"  # among a run's stored settings: those that the user left unset
+
+
+def settings_in_force(config: TrainConfig, checkpoint: Checkpoint) -> TrainConfig:
+    """With the recipe that the run began with."""
+    return filled_from(config, STOCK_RECIPE | checkpoint.identity.settings)
 
 
 def find_checkpoint(
@@ -57,12 +66,15 @@ def setting_changes(checkpoint: Checkpoint, config: TrainConfig) -> list[str]:
         for name, field in fields_of(TrainConfig).items()
         if option_of(field).changes_result
     }
+    # What was left to the recipe then and now stays as it was, whatever the recipe has become.
+    for name in set(unset_options(config)) & set(stored.get(BY_RECIPE, RECIPE_OPTIONS)):
+        del before[name]
     shape = ModelShape(**checkpoint.start["model_args"])
     before |= {
         name: getattr(shape, name) for name in SHAPE_OPTIONS if getattr(config, name) is not None
     }
     planned = json.loads(checkpoint.state["progress"])["planned_epochs"]
-    if config.epochs < planned and config.scheduler != "step":
+    if config.epochs < planned and stored["scheduler"] in DECAYING_TO_THE_END:
         before["epochs"] = planned  # the rate has been decaying towards that end
     changes = [
         f"--{name} was {_in_words(value)} and is now {_in_words(getattr(config, name))}"
@@ -96,7 +108,7 @@ def data_changes(checkpoint: Checkpoint, digests: dict[str, str | None]) -> list
     return [
         f"the data of --{name} has changed"
         for name, digest in digests.items()
-        if digest != checkpoint.identity.digests[name]
+        if digest != checkpoint.identity.digests.get(name)
     ]
 
 

@@ -1,11 +1,15 @@
-"""The learning rate, as a function of the step alone."""
+"""The learning rate, as a function of the step and of the finished epochs' scores."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 STEP_DECAY = 0.95  # MatterSim's
+PLATEAU_DECAY = 0.5
 WARM_UP_PART = 0.1
 LONGEST_WARM_UP = 500  # steps
+PLATEAU_WARM_UP = 100  # steps; it must not depend on --epochs, which may change
+DECAYING_TO_THE_END = ("linear", "cosine")
 
 
 @dataclass(frozen=True)
@@ -18,11 +22,14 @@ class Schedule:
     # When --epochs is raised, a decaying rate warms up anew, from this step and part of the peak.
     first_step: int = 0
     first_factor: float = 0.0
+    plateaus: int = 0  # so far
 
     def rate(self, step: int) -> float:
         """`step` counts from 0, over the whole run."""
         if self.kind == "step":
             return self.peak * STEP_DECAY ** (step // self.steps_per_epoch // self.step_size)
+        if self.kind == "plateau":
+            return self.peak * min(1, (step + 1) / PLATEAU_WARM_UP) * PLATEAU_DECAY**self.plateaus
         done, total = step - self.first_step, self.epochs * self.steps_per_epoch - self.first_step
         warm_up = min(int(WARM_UP_PART * total), LONGEST_WARM_UP)
         if done < warm_up:
@@ -32,3 +39,13 @@ class Schedule:
         if self.kind == "cosine":
             return self.peak * (1 + math.cos(math.pi * decayed)) / 2
         return self.peak * (1 - decayed)
+
+
+def count_plateaus(scores: Iterable[float], patience: int) -> int:
+    """How often `patience` epochs in a row have failed to beat the best score."""
+    best, waited, plateaus = math.inf, 0, 0
+    for score in scores:
+        best, waited = (score, 0) if score < best else (best, waited + 1)
+        if waited == patience:
+            waited, plateaus = 0, plateaus + 1
+    return plateaus

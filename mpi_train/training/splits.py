@@ -1,15 +1,17 @@
 """The training, validation and test sets of a run."""
 
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
 from loguru import logger
 
 from mpi_train.config.train import TrainConfig
-from mpi_train.data.dataset import Subset
+from mpi_train.data.dataset import Dataset, Subset
 from mpi_train.data.loading import DataLoader, LoadedData
 from mpi_train.data.summary import describe, report_notes, report_overlap, symbols
 from mpi_train.errors import InputError
+from mpi_train.training.replay import Replay
 
 
 class Splits(NamedTuple):
@@ -18,6 +20,13 @@ class Splits(NamedTuple):
     valid: Subset | None
     test: Subset | None
     digests: dict[str, str | None]  # by option, of the files that decide the run's result
+    general: Subset | None = None  # --replay_data_path, as it was read
+    replay: Replay | None = None  # once the starting model has labelled that
+
+    @property
+    def stepped_on(self) -> Dataset:
+        """The data set whose rows make up the batches."""
+        return self.replay.mixed if self.replay else self.train.dataset
 
 
 def load_splits(loader: DataLoader, config: TrainConfig) -> Splits:
@@ -27,6 +36,11 @@ def load_splits(loader: DataLoader, config: TrainConfig) -> Splits:
         for name in ("train_data_path", "valid_data_path", "test_data_path")
         if (patterns := getattr(config, name))
     }
+    if config.replay_data_path:
+        graphs = dataclasses.replace(loader.graphs, needs_labels=False)
+        loaded["replay_data_path"] = dataclasses.replace(loader, graphs=graphs).load(
+            config.replay_data_path, require_keys=False
+        )
     subsets = {name: _usable(data, name, loader.world.is_root) for name, data in loaded.items()}
     train, valid = subsets["train_data_path"], subsets.get("valid_data_path")
     if config.valid_fraction:
@@ -38,11 +52,12 @@ def load_splits(loader: DataLoader, config: TrainConfig) -> Splits:
     lone = np.flatnonzero(train.dataset.isolated_atom)
     digests = {
         name: loaded[name].digest if name in loaded else None
-        for name in ("train_data_path", "valid_data_path")
+        for name in ("train_data_path", "valid_data_path", "replay_data_path")
     }
-    splits = Splits(
-        train, Subset(train.dataset, lone), valid, subsets.get("test_data_path"), digests
-    )
+    test, general = subsets.get("test_data_path"), subsets.get("replay_data_path")
+    if general is not None and len(general.rows) < 2:
+        raise InputError("--replay_data_path has one frame. Give many, of varied composition.")
+    splits = Splits(train, Subset(train.dataset, lone), valid, test, digests, general)
     loader.world.on_root(lambda: _report(splits, loaded))
     return splits
 
@@ -121,6 +136,8 @@ def _report(splits: Splits, loaded: dict[str, LoadedData]) -> None:
         report_overlap(splits.train, subset, name)
         if data and data.dataset.isolated_atom.any():
             logger.info(f"The {name} data's isolated atoms are not scored.")
+    if splits.general is not None:
+        logger.info(describe("Replay data", splits.general, loaded["replay_data_path"].notes))
     if splits.valid is None:
         logger.warning(
             "No validation data, so the best model follows the training loss. "

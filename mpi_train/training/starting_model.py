@@ -40,6 +40,11 @@ def shape_for(config: TrainConfig, loaded: ModelShape | None) -> ModelShape:
                 )
             return dataclasses.replace(shape, threebody_cutoff=shape.cutoff)
         return shape
+    if config.freeze_blocks > loaded.num_blocks:
+        raise InputError(
+            f"--freeze_blocks is {config.freeze_blocks}, but {config.load_model_path} has "
+            f"{loaded.num_blocks} blocks. With that many frozen, the readout alone is trained."
+        )
     for name, value in asked.items():
         if value != getattr(loaded, name):
             raise InputError(

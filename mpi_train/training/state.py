@@ -4,17 +4,19 @@ import dataclasses
 import json
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mpi_train.config.train import TrainConfig
+from mpi_train.loss import Loss
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.model.stock_files import checkpoint_from_model
-from mpi_train.training.flat import FlatParameters
+from mpi_train.training.flat import FlatParameters, Kinds
 from mpi_train.training.loss_scale import LossScale
 from mpi_train.training.optimizer import Optimizer
 from mpi_train.training.progress import Progress
-from mpi_train.training.schedule import Schedule
+from mpi_train.training.schedule import Schedule, count_plateaus
 
 # The keys of MatterSim's validation_metrics, by ours.
 STOCK_METRICS = {"loss": "loss", "mae_e": "MAE_energy", "mae_f": "MAE_force", "mae_s": "MAE_stress"}
@@ -24,21 +26,31 @@ class TrainingState:
     """The data's order and the learning rate follow from the step, so they need no state."""
 
     def __init__(self, model: M3GNet, config: TrainConfig, frames: int) -> None:
-        assert config.max_gradient_norm is not None
-        self.model, self.config = model, config
-        self.steps_per_epoch = -(-frames // config.batch_size)
-        model.scale.requires_grad_(config.trainable_scale)
-        model.shift_correction.requires_grad_(config.trainable_shift)
+        """`config` has its recipe filled in."""
+        assert config.batch_size is not None
+        self.model, self.config, self.batch_size = model, config, config.batch_size
+        self.steps_per_epoch = -(-frames // self.batch_size)
+        self._choose_trained()
         self.flat = FlatParameters(model)
-        self.optimizer = Optimizer(self.flat, config.max_gradient_norm, config.ema_decay)
+        self.optimizer = self._new_optimizer()
         self.best_weights = self.flat.weights.clone()
         weights = self.flat.weights
         self.outer_momentum = weights.new_zeros(len(weights) * (config.sync_every > 1))
-        self.wire_residual = torch.zeros(
-            len(weights) * (config.exchange_dtype == "bf16")
-        )  # on host
+        rounds_on_the_wire = config.exchange_dtype == "bf16"
+        self.wire_residual = torch.zeros(len(weights) * rounds_on_the_wire)  # on the host
         self.loss_scale = LossScale()
         self.progress = Progress(planned_epochs=config.epochs)
+
+    def _choose_trained(self) -> None:
+        self.model.freeze(self.config.freeze_blocks)
+        self.model.scale.requires_grad_(self.config.trainable_scale)
+        self.model.shift_correction.requires_grad_(self.config.trainable_shift)
+
+    def _new_optimizer(self) -> Optimizer:
+        config = self.config
+        assert config.optimizer is not None
+        clip, decay = config.max_gradient_norm or 0.0, config.weight_decay or 0.0
+        return Optimizer(self.flat, clip, config.ema_decay, config.optimizer, decay)
 
     @property
     def steps_taken(self) -> int:
@@ -60,17 +72,25 @@ class TrainingState:
         return self.progress.epoch >= self.config.epochs or self.has_stalled
 
     @property
+    def loss(self) -> Loss:
+        """The one that is trained on."""
+        energy, forces, stress = np.multiply(self.config.loss_ratios, self.progress.loss_factors)
+        return Loss((energy, forces, stress), self.config.huber_delta)
+
+    @property
     def schedule(self) -> Schedule:
         config, progress = self.config, self.progress
         assert config.scheduler is not None and config.lr is not None
+        scores = (progress.metrics_of(epoch + 1)["loss"] for epoch in range(progress.epoch))
         return Schedule(
             config.scheduler,
-            config.lr,
+            config.lr * progress.lr_factor,
             self.steps_per_epoch,
             progress.planned_epochs,
             config.step_size,
             progress.raised_at_step,
             progress.raised_at_factor,
+            count_plateaus(scores, config.step_size) if config.scheduler == "plateau" else 0,
         )
 
     def plan_for(self, epochs: int) -> None:
@@ -100,12 +120,12 @@ class TrainingState:
 
     def snapshot(self) -> dict[str, Any]:
         """Tensors go by parameter name, so that the flat buffer's layout is free to change."""
-        shared = self.optimizer.tensors() | self._shared_tensors()
-        return {"progress": json.dumps(dataclasses.asdict(self.progress)), **self._pack(shared)}
+        progress = json.dumps(dataclasses.asdict(self.progress))
+        return {"progress": progress, **self._pack(self._shared_tensors())}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         self.progress = Progress(**json.loads(snapshot["progress"]))
-        self._unpack(snapshot, self.optimizer.tensors() | self._shared_tensors())
+        self._unpack(snapshot, self._shared_tensors())
 
     def host_snapshot(self) -> dict[str, Any] | None:
         """What the slow-link options let differ from host to host."""
@@ -120,25 +140,30 @@ class TrainingState:
             for snapshot in snapshots:
                 self.wire_residual += self.flat.joined(snapshot["tensors"]["wire_residual"])
 
-    def _shared_tensors(self) -> dict[str, Tensor]:
-        tensors = {"best_weights": self.best_weights, "outer_momentum": self.outer_momentum}
-        return {kind: flat for kind, flat in tensors.items() if len(flat)}
+    def _shared_tensors(self) -> Kinds:
+        own = self._by_name(best_weights=self.best_weights, outer_momentum=self.outer_momentum)
+        return self.optimizer.tensors() | own
 
-    def _host_tensors(self) -> dict[str, Tensor]:
-        tensors = {"wire_residual": self.wire_residual} if len(self.wire_residual) else {}
-        if self.config.sync_every > 1:
-            tensors |= {"mean": self.optimizer.mean, "mean_square": self.optimizer.mean_square}
-        return tensors
+    def _host_tensors(self) -> Kinds:
+        tensors = self._by_name(wire_residual=self.wire_residual)
+        return tensors | self.optimizer.rule.tensors() if self.config.sync_every > 1 else tensors
 
-    def _pack(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    def _by_name(self, **flats: Tensor) -> Kinds:
+        return {kind: self.flat.by_name(flat) for kind, flat in flats.items() if len(flat)}
+
+    def _pack(self, tensors: Kinds) -> dict[str, Any]:
         return {
             "loss_scale": dataclasses.asdict(self.loss_scale),
             "updates": self.optimizer.updates,
-            "tensors": {kind: self.flat.by_name(flat.cpu()) for kind, flat in tensors.items()},
+            "tensors": {
+                kind: {name: part.cpu() for name, part in parts.items()}
+                for kind, parts in tensors.items()
+            },
         }
 
-    def _unpack(self, packed: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    def _unpack(self, packed: dict[str, Any], tensors: Kinds) -> None:
         self.loss_scale = LossScale(**packed["loss_scale"])
         self.optimizer.updates = packed["updates"]
-        for kind, flat in tensors.items():
-            flat.copy_(self.flat.joined(packed["tensors"][kind]))
+        for kind, parts in tensors.items():
+            for name, part in parts.items():
+                part.copy_(packed["tensors"][kind][name])

@@ -11,7 +11,7 @@ from loguru import logger
 
 from mpi_train.data.batching import Batcher, HostBatch
 from mpi_train.data.shares import cost_of, share_batch
-from mpi_train.errors import RunError
+from mpi_train.errors import Diverged
 from mpi_train.evaluation.passes import Share
 from mpi_train.loss import label_counts
 from mpi_train.parallel.exchange import Exchange
@@ -20,6 +20,7 @@ from mpi_train.parallel.replicas import Replicas
 from mpi_train.records import Floats, Integers
 from mpi_train.training.gradient import NO_WORK, LocalGradient
 from mpi_train.training.phases import Phases
+from mpi_train.training.replay import replayed_at
 from mpi_train.training.speeds import Speeds
 from mpi_train.training.state import TrainingState
 
@@ -36,7 +37,7 @@ class Wishes(NamedTuple):
 
 class Plan(NamedTuple):
     batch: Integers  # of the ranks that exchange gradients
-    counts: Floats  # [LABELS], of that batch
+    counts: Floats  # [LABELS], of that batch without its replayed structures
     share: Share
     prepared: Future[list[HostBatch]]
 
@@ -73,8 +74,8 @@ class Stepper:
     def plans(self, batches: Sequence[Integers]) -> Iterator[Plan]:
         """Each batch's tensors are being built by the time the one before it is handed out."""
         previous = None
-        for batch in batches:
-            upcoming = self._plan(batch)
+        for step, batch in enumerate(batches, self.state.steps_taken):
+            upcoming = self._plan(self._with_replay(batch, step))
             if previous is not None:
                 yield previous
             previous = upcoming
@@ -97,14 +98,25 @@ class Stepper:
     def _loss_scale(self) -> float:
         return self.state.loss_scale.value if self.scales_loss else 1.0
 
+    def _with_replay(self, batch: Integers, step: int) -> Integers:
+        config, rows = self.state.config, self.batcher.dataset.replay_rows
+        if not len(rows):
+            return batch
+        per_step = config.replay_ratio * self.state.batch_size
+        return np.concatenate([batch, replayed_at(step, rows, per_step, config.seed)])
+
     def _plan(self, batch: Integers) -> Plan:
         with self.phases("data"):
             dataset = self.batcher.dataset
             ranks = share_batch(cost_of(dataset, batch), self.speeds.relative)
             own = batch[ranks == self.members[self.exchange.group.rank]]
             batch = batch[np.isin(ranks, self.members)]
-            counts = label_counts(dataset, batch)
-            share = Share(self.batcher, own, self.local.loss.coefficient(counts))
+            is_replayed, loss = dataset.is_replayed(batch), self.state.loss
+            counts = label_counts(dataset, batch[~is_replayed])
+            # A mean of their own, so that large general cells cannot drown small molecules.
+            for_replay = loss.coefficient(label_counts(dataset, batch[is_replayed]))
+            for_replay *= self.state.config.replay_loss_ratio
+            share = Share(self.batcher, own, np.stack([loss.coefficient(counts), for_replay]))
             return Plan(batch, counts, share, self.local.passes.prepare(share))
 
     def _compute(self, plan: Plan, wishes: Callable[[], Wishes]) -> Reports:
@@ -171,8 +183,8 @@ class Stepper:
             raise divergence(f"{progress.skipped_in_a_row} steps in a row had no finite gradient")
 
 
-def divergence(finding: str) -> RunError:
-    return RunError(
+def divergence(finding: str) -> Diverged:
+    return Diverged(
         f"Training has diverged: {finding}. The last checkpoint is intact. Check any frames named "
         "above, or start again with a lower --lr or --no-use_amp."
     )

@@ -29,7 +29,7 @@ class NpuInName(Device):
     kind = "npu"
 
 
-def whole_step(fusion, precision):
+def whole_step(fusion, precision, rule="adam"):
     # The 1M shape's operations, on narrower tensors.
     model = amplified_model(ModelShape(units=8), torch.float32).requires_grad_()
     device, frames = NpuInName(), labelled_frames(assorted())
@@ -38,7 +38,7 @@ def whole_step(fusion, precision):
     host_batch = batcher(np.arange(len(frames)), np.ones(3))
     predictor = make_predictor(model, device, Precision(AMP_DTYPES.get(precision)), fusion)
     flat = FlatParameters(model)
-    optimizer = Optimizer(flat, max_gradient_norm=1.0, ema_decay=0.99)
+    optimizer = Optimizer(flat, max_gradient_norm=1.0, ema_decay=0.99, rule=rule)
 
     def step():
         flat.gradient.zero_()
@@ -69,6 +69,18 @@ def test_no_float64_no_waiting_and_few_operations(fusion, precision):
     assert trace.dtypes == {torch.int64, torch.float32, AMP_DTYPES.get(precision, torch.float32)}
     assert counter.synchronisations == 0
     assert counter.operations <= STOCK_OPERATIONS / (2 if fusion is False else 4)
+
+
+@pytest.mark.parametrize("rule", ["muon", "soap"])
+def test_between_searches_for_axes_the_matrix_rules_stay_on_the_npu(rule):
+    step = whole_step(None, "fp32", rule)
+    for _ in range(4):
+        step()
+    with Trace() as trace, OperationCounter() as counter:
+        step()
+    assert not host_fallbacks(trace.names) and torch.float64 not in trace.dtypes
+    assert counter.synchronisations == 0
+    assert counter.operations <= STOCK_OPERATIONS / 4
 
 
 def test_the_checks_see_what_stock_does_wrong():

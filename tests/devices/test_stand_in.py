@@ -29,6 +29,17 @@ def test_training_resuming_and_predicting_give_the_cpus_result(cli, workspace, f
     jobs.assert_same_run("results", "cpu", tolerance=2e-3)
 
 
+@pytest.mark.parametrize("rule", ["muon", "soap"])
+def test_the_matrix_rules_resume_on_the_device_and_learn_as_on_the_cpu(cli, workspace, rule):
+    arguments = [*SHORT, "--optimizer", rule]
+    cli(*arguments, "--save_path", "cpu")
+    with stand_in_device():
+        cli(*arguments, "--max_time", "0.001s", status=75)
+        cli(*arguments)
+    found, expected = (jobs.history(folder)[-1]["valid_loss"] for folder in ("results", "cpu"))
+    assert found == pytest.approx(expected, rel=0.05)
+
+
 def test_two_ranks_never_hand_mpi_a_device_tensor(cli, workspace):
     cli(*SHORT, "--save_path", "cpu")
     output = jobs.run(workspace, SHORT, ranks=2, **sabotage.options(stand_in=True))

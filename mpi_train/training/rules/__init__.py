@@ -1,0 +1,1 @@
+"""Update rules: each turns a gradient into the step that the weights take."""

@@ -1,0 +1,95 @@
+"""SOAP (Vyas et al., arXiv:2409.11321): Adam along the principal axes of each matrix's gradients.
+
+A step is batched products and pointwise work, which any device has. The axes are found on the
+host, at intervals that grow as the run settles. Libraries loop over tensors and factorise on the
+device, which an NPU cannot.
+"""
+
+import torch
+from torch import Tensor
+
+from mpi_train.training.flat import FlatParameters, Kinds
+from mpi_train.training.rules.adam import Moments
+from mpi_train.training.rules.stacks import Regrouping, Stack
+
+BETAS = (0.95, 0.99)
+COVARIANCE_DECAY = 0.99
+EPSILON = 1e-12
+# Of a matrix's mean spread. Along axes that no gradient has, Adam would blow up rounding errors.
+SMALLEST_SPREAD = 1e-3
+LONGEST_INTERVAL = 32  # updates between two searches for the axes
+TIE_BREAK = 1e-6  # of the mean variance
+
+
+class Side:
+    """The covariance of the rows of a stack's gradients, and its eigenvectors as columns."""
+
+    def __init__(self, like: Tensor) -> None:
+        count, size, _ = like.shape
+        self.covariance = like.new_zeros(count, size, size)
+        self.axes = torch.eye(size).to(like).repeat(count, 1, 1)
+
+    def absorb(self, gradient: Tensor) -> None:
+        self.covariance.baddbmm_(gradient, gradient.mT, beta=COVARIANCE_DECAY)
+
+    def realign(self) -> Tensor:
+        """Finds the axes anew. Returns [matrices, new axis, old axis], the cosines between them."""
+        covariance = self.covariance.to("cpu", copy=True)
+        variances = covariance.diagonal(dim1=1, dim2=2)
+        covariance /= variances.mean(dim=1).clamp(min=1e-30)[:, None, None]
+        # Among equal eigenvalues, rounding would otherwise choose the axes.
+        variances += torch.linspace(0, TIE_BREAK, variances.shape[1])
+        axes = torch.linalg.eigh(covariance).eigenvectors.to(self.axes.device)
+        turn = torch.bmm(axes.mT, self.axes)
+        self.axes.copy_(axes)
+        return turn
+
+
+class Soap:
+    """Both moments of a matrix are kept along its axes."""
+
+    def __init__(self, flat: FlatParameters) -> None:
+        self.layout = Regrouping(flat)
+        self.moments = Moments(flat.weights, BETAS, EPSILON)
+        stacked = [(stack, stack.of(self.layout.buffer)) for stack in self.layout.stacks]
+        self.parts = [(stack, Side(like), Side(like.mT)) for stack, like in stacked]
+
+    def step(self, factor: Tensor | float, lr: float, updates: int) -> Tensor:
+        buffer = self.layout.gradient().mul_(factor)
+        for stack, left, right in self.parts:
+            gradient = stack.of(buffer)
+            left.absorb(gradient)
+            right.absorb(gradient.mT)
+            if is_time_to_realign(updates):
+                self._carry_moments(stack, left.realign(), right.realign())
+            torch.bmm(torch.bmm(left.axes.mT, gradient), right.axes, out=gradient)
+        spread = self.moments.absorb(buffer, 1.0)
+        for stack, _, _ in self.parts:
+            own = stack.of(spread)
+            own.add_(own.mean(dim=(1, 2), keepdim=True), alpha=SMALLEST_SPREAD)
+        self.moments.step(spread, lr, updates)
+        for stack, left, right in self.parts:
+            step = stack.of(buffer)
+            torch.bmm(torch.bmm(left.axes, step), right.axes.mT, out=step)
+        return self.layout.step()
+
+    def _carry_moments(self, stack: Stack, left: Tensor, right: Tensor) -> None:
+        """To the new axes. Mean squares mix by the squared cosines, as independent variances do."""
+        mean, mean_square = stack.of(self.moments.mean), stack.of(self.moments.mean_square)
+        torch.bmm(torch.bmm(left, mean), right.mT, out=mean)
+        torch.bmm(torch.bmm(left * left, mean_square), (right * right).mT, out=mean_square)
+
+    def tensors(self) -> Kinds:
+        moments = {"mean": self.moments.mean, "mean_square": self.moments.mean_square}
+        kinds = {kind: self.layout.by_name(values) for kind, values in moments.items()}
+        for stack, *sides in self.parts:
+            for name, side in zip(("left", "right"), sides, strict=True):
+                kinds.setdefault(f"{name}_covariance", {}).update(stack.by_name(side.covariance))
+                kinds.setdefault(f"{name}_axes", {}).update(stack.by_name(side.axes))
+        return kinds
+
+
+def is_time_to_realign(updates: int) -> bool:
+    """At 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on, until the interval is the longest."""
+    interval = 1 << max(updates.bit_length() - 2, 0)
+    return updates % min(interval, LONGEST_INTERVAL) == 0

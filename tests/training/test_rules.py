@@ -1,0 +1,139 @@
+"""The update rules and schedules, against torch's own and against what defines them."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from mpi_train.training.flat import FlatParameters
+from mpi_train.training.optimizer import Optimizer
+from mpi_train.training.rules import soap
+from mpi_train.training.schedule import Schedule, count_plateaus
+
+SHAPES = {"wide_weight": (2, 4, 6), "bias": (5,), "tall_weight": (6, 3), "other_weight": (4, 6)}
+
+
+def small_layers():
+    """Small enough for every relative rate to be 1."""
+    torch.manual_seed(0)
+    layers = {name: 0.1 * torch.randn(shape, dtype=torch.float64) for name, shape in SHAPES.items()}
+    return nn.ParameterDict(layers)
+
+
+def random_gradients(steps):
+    torch.manual_seed(1)
+    return [
+        {name: torch.randn(shape, dtype=torch.float64) for name, shape in SHAPES.items()}
+        for _ in range(steps)
+    ]
+
+
+def change_after(gradients, rule, layers=None, **options):
+    layers = layers or small_layers()
+    before, flat = copy.deepcopy(layers), FlatParameters(layers)
+    optimizer = Optimizer(flat, max_gradient_norm=0, ema_decay=0, rule=rule, **options)
+    for gradient in gradients:
+        flat.gradient.copy_(flat.joined(gradient))
+        optimizer.update(lr=0.01)
+    return {name: (layers[name] - before[name]).detach() for name in SHAPES}
+
+
+def torchs_change(gradients, name, make_optimizer, index=...):
+    start = small_layers()[name].detach()[index]
+    parameter = nn.Parameter(start.clone())
+    optimizer = make_optimizer([parameter])
+    for gradient in gradients:
+        parameter.grad = gradient[name][index].clone()
+        optimizer.step()
+    return parameter.detach() - start
+
+
+@pytest.mark.parametrize(("name", "decay"), [("wide_weight", 0.5), ("bias", 0.0)])
+def test_adamw_is_torchs_and_spares_what_is_no_matrix(name, decay):
+    gradients = random_gradients(7)
+    expected = torchs_change(
+        gradients, name, lambda own: torch.optim.AdamW(own, 0.01, eps=1e-7, weight_decay=decay)
+    )
+    torch.testing.assert_close(change_after(gradients, "adamw", weight_decay=0.5)[name], expected)
+
+
+@pytest.mark.parametrize(("name", "index"), [("wide_weight", 1), ("tall_weight", ...)])
+def test_muon_is_torchs_to_the_rounding_of_its_bf16(name, index):
+    def muon(own):
+        return torch.optim.Muon(own, 0.01, weight_decay=0, adjust_lr_fn="match_rms_adamw")
+
+    gradients = random_gradients(7)
+    expected = torchs_change(gradients, name, muon, index)
+    found = change_after(gradients, "muon")[name][index]
+    assert (found - expected).norm() < 0.03 * expected.norm()
+
+
+def papers_soap(gradients):
+    """Algorithm 3 of arXiv:2409.11321, with the momentum in the weights' own coordinates."""
+    (first, second), change = soap.BETAS, 0
+    rows, columns = gradients[0].shape
+    mean = square = np.zeros((rows, columns))
+    covariances, axes = [np.zeros((rows, rows)), np.zeros((columns, columns))], None
+    for step, gradient in enumerate(gradients, 1):
+        for side, part in enumerate((gradient, gradient.T)):
+            covariances[side] = soap.COVARIANCE_DECAY * covariances[side] + part @ part.T
+        if soap.is_time_to_realign(step):
+            old, axes = axes, [np.linalg.eigh(covariance)[1] for covariance in covariances]
+            if old:
+                square = (axes[0].T @ old[0]) ** 2 @ square @ (old[1].T @ axes[1]) ** 2
+        left, right = axes
+        mean = first * mean + (1 - first) * gradient
+        square = second * square + (1 - second) * (left.T @ gradient @ right) ** 2
+        spread = np.sqrt(square / (1 - second**step))
+        spread += soap.SMALLEST_SPREAD * spread.mean()
+        change -= 0.01 * left @ (left.T @ mean @ right / (1 - first**step) / spread) @ right.T
+    return change
+
+
+def test_soap_follows_the_paper(monkeypatch):
+    monkeypatch.setattr(soap, "TIE_BREAK", 0.0)
+    gradients = random_gradients(20)
+    found = change_after(gradients, "soap")
+    for name, index in (("wide_weight", 1), ("other_weight", ...)):
+        expected = papers_soap([gradient[name][index].numpy() for gradient in gradients])
+        # At first there are fewer rows than axes, and the spare axes are arbitrary.
+        assert np.linalg.norm(found[name][index].numpy() - expected) < 0.02 * np.linalg.norm(
+            expected
+        )
+
+
+def test_soap_leaves_alone_the_inputs_that_no_gradient_has():
+    """Such as the embeddings of elements that a fine-tuning set lacks."""
+    gradients = random_gradients(20)
+    unseen = nn.functional.normalize(torch.randn(6, dtype=torch.float64), dim=0)
+    for gradient in gradients:
+        gradient["other_weight"] -= torch.outer(gradient["other_weight"] @ unseen, unseen)
+    single = [{name: part.float() for name, part in gradient.items()} for gradient in gradients]
+    change = change_after(single, "soap", small_layers().float())["other_weight"]
+    assert (change @ unseen.float()).norm() < 0.01 * change.norm()
+
+
+@pytest.mark.parametrize("rule", ["muon", "soap"])
+def test_a_layer_that_starts_large_moves_as_much_further(rule):
+    changes = []
+    for size in (10, 30):
+        layers = small_layers()
+        layers["tall_weight"].data *= size
+        changes.append(change_after(random_gradients(3), rule, layers))
+    torch.testing.assert_close(changes[1]["tall_weight"], 3 * changes[0]["tall_weight"])
+    torch.testing.assert_close(changes[1]["other_weight"], changes[0]["other_weight"])
+
+
+def test_plateaus_are_counted_as_torch_does():
+    scores = np.random.RandomState(0).uniform(size=60) + np.linspace(1, 0, 60)
+    optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr=1.0)
+    theirs = torch.optim.lr_scheduler.ReduceLROnPlateau(
+        optimizer, factor=0.5, patience=2, threshold=0, eps=0
+    )
+    for epoch, score in enumerate(scores, 1):
+        theirs.step(score)
+        ours = Schedule("plateau", 1.0, 100, 60, 3, plateaus=count_plateaus(scores[:epoch], 3))
+        assert ours.rate(100 * epoch) == optimizer.param_groups[0]["lr"]
+    assert ours.plateaus > 3
