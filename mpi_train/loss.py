@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from mpi_train.data.dataset import Dataset
-from mpi_train.records import Floats, Integers
+from mpi_train.records import LABELS, Floats, Integers
 from mpi_train.tensors import Prediction, Targets
 
-# Error sums are [SUM_KINDS, LABELS].
-SUM_KINDS = WEIGHTED_HUBER, ABSOLUTE, SQUARED = range(3)
+SUM_KINDS = WEIGHTED_HUBER, ABSOLUTE, SQUARED, SQUARED_VIRIAL = range(4)
+SUMS_SHAPE = (len(SUM_KINDS), len(LABELS))  # of error sums
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,8 @@ class Loss:
         huber = self.huber_delta * targets.weight * smooth_l1
         loss = (huber * targets.coefficient).sum()
         error = predicted.detach() - targets.values
-        terms = torch.stack([huber.detach(), error.abs(), error * error])
+        squared = error * error
+        terms = torch.stack([huber.detach(), error.abs(), squared, squared * targets.to_virial])
         return loss, (terms.unsqueeze(1) * targets.present).sum(dim=2)
 
     def metrics(self, sums: Floats, counts: Floats) -> dict[str, float]:
@@ -46,6 +47,8 @@ class Loss:
             if counts[kind]:
                 metrics[f"mae_{letter}"] = float(sums[ABSOLUTE, kind] / counts[kind])
                 metrics[f"rmse_{letter}"] = float(np.sqrt(sums[SQUARED, kind] / counts[kind]))
+        if counts[2]:  # NEP's measure, in eV/atom, over six of the nine components
+            metrics["rmse_v"] = float(np.sqrt(sums[SQUARED_VIRIAL, 2] / (counts[2] * 6 / 9)))
         return metrics
 
 

@@ -24,6 +24,7 @@ class Targets(NamedTuple):
     values: Tensor  # [entries], eV/atom less the reference energies, eV/Å, GPa; 0 where absent
     unit: Tensor  # [entries], the factor from a Prediction's units to those of `values`
     weight: Tensor  # [entries], the frame's weight for that label
+    to_virial: Tensor  # [entries], from GPa² to (eV/atom)² for six stress components; else 0
     present: Tensor  # [3, entries], 1 where the entry counts in the errors of that row's kind
     coefficient: Tensor  # [entries], its kind's loss ratio over its count in all ranks' batch
 

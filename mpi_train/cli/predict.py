@@ -21,7 +21,7 @@ from mpi_train.evaluation.placement import evaluator_on, place_ranks
 from mpi_train.evaluation.prediction_file import annotate, as_extended_xyz, error_sums
 from mpi_train.evaluation.shipping import ship_model
 from mpi_train.files import explaining_write_errors, replacing
-from mpi_train.loss import Loss
+from mpi_train.loss import SUMS_SHAPE, Loss
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.model.pretrained import find_model
 from mpi_train.model.stock_files import read_model
@@ -48,7 +48,7 @@ class Output:
     def __init__(self, path: Path, notes: ReadNotes, open_files: contextlib.ExitStack) -> None:
         self.path, self.notes, self._open_files = path, notes, open_files
         self._stream = open_files.enter_context(replacing(path))
-        self.frames, self.sums, self.counts = 0, np.zeros((3, 3)), np.zeros(3)
+        self.frames, self.sums, self.counts = 0, np.zeros(SUMS_SHAPE), np.zeros(3)
 
     def add(self, parts: list[Part]) -> None:
         for part in parts:

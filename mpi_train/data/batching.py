@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mpi_train.data.dataset import Dataset
 from mpi_train.devices.device import Device
-from mpi_train.records import GPA_PER_EV_A3, Floats, Integers
+from mpi_train.records import GPA_PER_EV_A3, SIX_COMPONENTS, Floats, Integers
 from mpi_train.tensors import Batch, Graphs, Targets
 
 Arrays = dict[str, NDArray[Any]]
@@ -113,7 +113,7 @@ class Batcher:
         own, replayed = np.broadcast_to(coefficient, (2, 3))
         coefficients = np.where(is_replayed, replayed, own) * has_label
 
-        values, unit, weight, factor = np.zeros((4, starts[2] + 9 * slots))
+        values, unit, weight, to_virial, factor = np.zeros((5, starts[2] + 9 * slots))
         present = np.zeros((3, len(values)))
         for kind, (start, label) in enumerate(zip(starts, labels, strict=True)):
             span, repeats = slice(start, start + len(label)), entries_per_structure[kind]
@@ -122,7 +122,10 @@ class Batcher:
             factor[span] = np.repeat(coefficients[:, kind], repeats)
             values[span] = label * np.repeat(has_label[:, kind], repeats)
             unit[span] = units[kind]
-        return dict(zip(Targets._fields, (values, unit, weight, present, factor), strict=True))
+        per_gpa = np.abs(np.linalg.det(data.cell[structures])) / atom_count / GPA_PER_EV_A3
+        to_virial[span].reshape(-1, 9)[:, SIX_COMPONENTS] = per_gpa[:, None] ** 2
+        columns = (values, unit, weight, to_virial, present, factor)
+        return dict(zip(Targets._fields, columns, strict=True))
 
 
 def _padded(graphs: Arrays, threebody_cutoff: float) -> Arrays:

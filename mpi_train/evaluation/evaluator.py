@@ -13,7 +13,7 @@ from mpi_train.data.dataset import Dataset, Subset
 from mpi_train.data.shares import cost_of, share_in_order
 from mpi_train.devices.device import Device
 from mpi_train.evaluation.passes import Passes, Share
-from mpi_train.loss import Loss, label_counts
+from mpi_train.loss import SUMS_SHAPE, Loss, label_counts
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.parallel.group import Group
 from mpi_train.records import Floats
@@ -90,7 +90,7 @@ class Evaluator:
                 between_passes()
                 batch = host_batch.to(self.passes.device)
                 sums.append(loss(self.predictor(batch.graphs, train=False), batch.targets)[1])
-            return on_host(torch.stack(sums)).sum(axis=0) if sums else np.zeros((3, 3))
+            return on_host(torch.stack(sums)).sum(axis=0) if sums else np.zeros(SUMS_SHAPE)
 
         batcher = batcher_for(self.model, subset.dataset, self.passes.device)
         share = Share(batcher, _own_part(group, subset, speeds).rows)

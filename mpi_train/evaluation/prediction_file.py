@@ -11,7 +11,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from mpi_train.evaluation.evaluator import Predicted
-from mpi_train.loss import ABSOLUTE, SQUARED
+from mpi_train.loss import ABSOLUTE, SQUARED, SUMS_SHAPE
 from mpi_train.records import GPA_PER_EV_A3, Floats, Frame
 
 # An earlier prediction's keys give way to this one's.
@@ -56,7 +56,7 @@ def as_extended_xyz(annotated: list[Atoms]) -> bytes:
 
 def error_sums(frames: Sequence[Frame], annotated: Sequence[Atoms]) -> tuple[Floats, Floats]:
     """Sums [SUM_KINDS, LABELS] and counts [LABELS], in the units of training."""
-    sums, counts = np.zeros((3, 3)), np.zeros(3)
+    sums, counts = np.zeros(SUMS_SHAPE), np.zeros(3)
     for frame, atoms in zip(frames, annotated, strict=True):
         results, errors = atoms.calc.results, dict[int, Any]()
         if frame.energy is not None:

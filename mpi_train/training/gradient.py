@@ -9,7 +9,7 @@ import torch
 from mpi_train.data.batching import HostBatch
 from mpi_train.evaluation.evaluator import on_host
 from mpi_train.evaluation.passes import Passes, Share
-from mpi_train.loss import Loss
+from mpi_train.loss import SUMS_SHAPE, Loss
 from mpi_train.records import Floats
 from mpi_train.tensors import Predictor
 from mpi_train.training.flat import FlatParameters
@@ -24,7 +24,7 @@ class LocalResult(NamedTuple):
         return bool(np.isfinite(self.sums).all() and np.isfinite(self.norm))
 
 
-NO_WORK = LocalResult(np.zeros((3, 3)), 0.0)
+NO_WORK = LocalResult(np.zeros(SUMS_SHAPE), 0.0)
 
 
 class LocalGradient(NamedTuple):
@@ -58,7 +58,7 @@ class LocalGradient(NamedTuple):
             # The step's one wait for the device, which the exchange would need anyway.
             norm = torch.linalg.vector_norm(gradient, keepdim=True)
             values = on_host(torch.cat([total.flatten(), norm]))
-            return LocalResult(values[:-1].reshape(3, 3), values[-1])
+            return LocalResult(values[:-1].reshape(SUMS_SHAPE), values[-1])
 
         return self.passes.run(share, work, prepared)
 

@@ -21,16 +21,16 @@ from mpi_train.parallel.group import RanksLost
 from mpi_train.parallel.watchdog import Watchdog
 from mpi_train.parallel.world import World
 from mpi_train.run.checkpoints import Checkpoint
-from mpi_train.run.folder import BEST_MODEL, RunFolder
+from mpi_train.run.folder import RunFolder
 from mpi_train.run.log import RunLog
 from mpi_train.run.tracker import require_tracker
 from mpi_train.stop_signals import StopRequest
-from mpi_train.tables import error_table
 from mpi_train.training.gradient import LocalGradient
 from mpi_train.training.keeper import Keeper
 from mpi_train.training.loop import Loop
 from mpi_train.training.opening import Opening
 from mpi_train.training.phases import Phases
+from mpi_train.training.reporter import Reporter, best_of
 from mpi_train.training.resume import settings_in_force
 from mpi_train.training.self_test import SelfTest
 from mpi_train.training.state import TrainingState
@@ -47,7 +47,7 @@ def run_job(world: World, config: TrainConfig, log: RunLog, stop: StopRequest) -
         stack.callback(folder.release)
         world.on_root(lambda: _check_early(config, folder))
         job = Job(world, config, folder, log, watchdog, stop)
-        with job.keeper.recording_the_end():
+        with job.reporter.showing_the_end(), job.keeper.recording_the_end():
             job.run()
 
 
@@ -89,6 +89,7 @@ class Job:
         self.is_new = not origin.state
         world.each(lambda: self._put_on_device(origin))
         self.keeper = Keeper(world, self.state, origin._replace(state={}), folder, log)
+        self.reporter = Reporter(world, self.splits, self.evaluator, folder, stop)
         watchdog.report = self.keeper.report_stall
 
     def _put_on_device(self, origin: Checkpoint) -> None:
@@ -113,6 +114,7 @@ class Job:
 
     def run(self) -> None:
         self.keeper.open()
+        self.reporter.open()
         self._announce()
         if self.is_new:
             self.keeper.save()  # so that a restart need not adapt the model again
@@ -141,7 +143,15 @@ class Job:
             world, state, batcher, self.local, self.precision, self.phases, self.has_device_buffers
         )
         return Loop(
-            world, state, self.splits, steps, self.evaluator, self.keeper, self.stop, self.watchdog
+            world,
+            state,
+            self.splits,
+            steps,
+            self.evaluator,
+            self.keeper,
+            self.reporter,
+            self.stop,
+            self.watchdog,
         )
 
     def _announce(self) -> None:
@@ -186,28 +196,22 @@ class Job:
         received = io.BytesIO(world.broadcast_bytes(content, source))
         state.restore(load_torch_file(received, "the survivors' state"))
         self.keeper.open()
+        self.reporter.open()
         if world.is_root:
             logger.warning(f"Lost {', '.join(lost)}. Going on with {world.size} ranks.")
         self.keeper.save()
 
     def _finish(self, loop: Loop) -> None:
-        state, progress = self.state, self.state.progress
+        state = self.state
         if state.has_stalled:
             patience = self.config.early_stop_patience
             logger.info(f"Early stopping: no better model in the last {patience} epochs")
-        errors = {"train": progress.metrics_of(progress.best_epoch, "train")}
-        errors["valid"] = progress.metrics_of(progress.best_epoch, "valid")
-        details = {}
+        best, details = best_of(state), {}
         if self.splits.test is not None:
             self.watchdog.activity = "the scoring of the test data"
-            with state.flat.replaced_by(state.best_weights):
-                errors["test"] = details["test"] = loop.score(self.splits.test)
+            with best.in_place():
+                details["test"] = loop.score(self.splits.test)
         self.keeper.log.relay_warnings()
+        self.watchdog.activity = "the predictions for the report"
+        self.reporter.finish(best, self.phases, details.get("test"))
         self.world.on_root(lambda: self.keeper.write_summary("finished", **details))
-        best = str(self.keeper.folder.path / BEST_MODEL)
-        logger.info(
-            f"Finished. The best model is that of epoch {progress.best_epoch}:\n"
-            f"{error_table(errors)}\nTo use it in ASE:\n"
-            "  from mattersim.forcefield import MatterSimCalculator\n"
-            f"  atoms.calc = MatterSimCalculator.from_checkpoint({best!r})"
-        )

@@ -19,6 +19,7 @@ from mpi_train.records import Integers
 from mpi_train.stop_signals import StopRequest
 from mpi_train.training.keeper import Keeper
 from mpi_train.training.local_steps import LocalSteps
+from mpi_train.training.reporter import Reporter, best_of
 from mpi_train.training.shared_steps import SharedSteps
 from mpi_train.training.splits import Splits
 from mpi_train.training.state import TrainingState
@@ -37,20 +38,24 @@ class Loop:
     steps: SharedSteps | LocalSteps
     evaluator: Evaluator
     keeper: Keeper
+    reporter: Reporter
     stop: StopRequest
     watchdog: Watchdog
 
     def run(self) -> None:
+        phases = self.steps.stepper.phases
         try:
             while not self.state.is_finished:
                 self._take_steps()
                 self._close_epoch()
                 self.keeper.record_epoch()
+                self.reporter.after_epoch(best_of(self.state), phases)
         except StoppedEarly:
             self.keeper.save()
+            self.reporter.before_stopping(best_of(self.state), phases)
             raise
         self.keeper.save()
-        self.steps.stepper.phases.finish_trace(self.world)
+        phases.finish_trace(self.world)
 
     def _take_steps(self) -> None:
         state, progress, stepper = self.state, self.state.progress, self.steps.stepper

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mpi_train.loss import SUMS_SHAPE
 from mpi_train.records import Floats
 
 
@@ -18,7 +19,7 @@ class Progress:
     # Of the epoch under way.
     step: int = 0
     seconds: float = 0.0
-    sums: list[list[float]] = field(default_factory=lambda: np.zeros((3, 3)).tolist())
+    sums: list[list[float]] = field(default_factory=lambda: np.zeros(SUMS_SHAPE).tolist())
     counts: list[float] = field(default_factory=lambda: [0.0] * 3)
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
@@ -28,6 +29,10 @@ class Progress:
     # On the rate and on the loss ratios of LABELS, for a member of a population.
     lr_factor: float = 1.0
     loss_factors: list[float] = field(default_factory=lambda: [1.0] * 3)
+
+    def __post_init__(self) -> None:
+        if len(self.sums) < SUMS_SHAPE[0]:  # format 1 had no sums of the virial
+            self.sums.append([0.0] * SUMS_SHAPE[1])
 
     @property
     def epoch(self) -> int:
@@ -43,8 +48,9 @@ class Progress:
         return np.concatenate([np.ravel(self.sums), self.counts, [self.skipped_steps]])
 
     def set_tallies(self, tallies: Floats) -> None:
-        self.sums, self.counts = tallies[:9].reshape(3, 3).tolist(), tallies[9:12].tolist()
-        self.skipped_steps = round(tallies[12])
+        sums, counts, skipped = np.split(tallies, [np.size(self.sums), -1])
+        self.sums, self.counts = sums.reshape(SUMS_SHAPE).tolist(), counts.tolist()
+        self.skipped_steps = round(skipped[0])
 
     def metrics_of(self, epoch: int, prefix: str | None = None) -> dict[str, float]:
         """Of "train" or "valid", or by default of the one that chooses the best model."""

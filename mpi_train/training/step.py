@@ -13,7 +13,7 @@ from mpi_train.data.batching import Batcher, HostBatch
 from mpi_train.data.shares import cost_of, share_batch
 from mpi_train.errors import Diverged
 from mpi_train.evaluation.passes import Share
-from mpi_train.loss import label_counts
+from mpi_train.loss import SUMS_SHAPE, label_counts
 from mpi_train.parallel.exchange import Exchange
 from mpi_train.parallel.group import as_run_error
 from mpi_train.parallel.replicas import Replicas
@@ -137,7 +137,7 @@ class Stepper:
         scalars = [failure is not None, result.norm, checksum, cost, seconds, *wishes()]
         with self.phases("waiting"):
             rows = exchange.group.stack(np.concatenate([scalars, result.sums.ravel()]))
-        sums = rows[:, len(scalars) :].reshape(-1, 3, 3)
+        sums = rows[:, len(scalars) :].reshape(-1, *SUMS_SHAPE)
         reports = Reports._make([*rows.T[: len(scalars)], sums])
         if reports.failed.any() or not reports.is_finite or not len(plan.batch):
             exchange.abandon()
