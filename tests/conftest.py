@@ -6,6 +6,16 @@ import torch
 
 torch.set_num_threads(1)
 
+# These set short time-outs or start many processes, so one worker runs them one after another.
+ONE_AT_A_TIME = ("tests/cluster/", "test_processes.py", "test_disk.py", "test_sixteen_ranks")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(name in item.nodeid for name in ONE_AT_A_TIME):
+            item.add_marker(pytest.mark.xdist_group("one_at_a_time"))
+
 
 def require(is_available, reason):
     """Skips on a user's machine, but fails in CI, which must run every test."""
@@ -28,6 +38,8 @@ def private_cache(tmp_path_factory):
     """Keeps stores and compiled kernels out of the user's own cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        # Open MPI removes a folder there as it ends, which another worker's job may be entering.
+        patch.setenv("TMPDIR", str(tmp_path_factory.mktemp("tmp")))
         yield
 
 

@@ -66,7 +66,7 @@ def why_unavailable():
         return "only root can make hosts of namespaces"
     missing = [name for name in ("unshare", "nsenter", "ip", "tc") if not shutil.which(name)]
     if missing:
-        return f"{', '.join(missing)} not found: run .ci/cluster_packages"
+        return f"{', '.join(missing)} not found: run .ci/system_packages"
     try:
         with Rig():
             return None

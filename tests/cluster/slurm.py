@@ -37,7 +37,7 @@ ENDED = "COMPLETED|FAILED|CANCELLED|TIMEOUT|NODE_FAIL"
 class Slurm:
     def __init__(self, rig):
         programs = ("mungekey", "munged", "slurmctld", "slurmd", "sbatch")
-        require(all(map(shutil.which, programs)), "Slurm is missing: run .ci/cluster_packages")
+        require(all(map(shutil.which, programs)), "Slurm is missing: run .ci/system_packages")
         self.rig = rig
         state = rig.path("n1", STATE)
         for name in ("controller", "spool-n1", "spool-n2"):

@@ -47,7 +47,7 @@ def test_scripts_pass_shellcheck():
     shellcheck = shutil.which("shellcheck", path=jobs.job_environment()["PATH"])
     require(shellcheck, "shellcheck is not installed")
     scripts = [*LAUNCH.glob("*.sh"), *SLURM.iterdir(), *jobs.REPOSITORY.glob("tests/cluster/bin/*")]
-    command = [shellcheck, "--external-sources", *scripts, ".ci/cluster_packages"]
+    command = [shellcheck, "--external-sources", *scripts, ".ci/system_packages"]
     done = subprocess.run(command, cwd=jobs.REPOSITORY, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 
