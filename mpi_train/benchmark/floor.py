@@ -15,7 +15,7 @@ from mpi_train.model.predictors import checked_library
 from mpi_train.model.shape import ModelShape
 from mpi_train.tensors import Graphs
 
-PRODUCTS_PER_WEIGHT = {"train": 6, "predict": 2}  # see `kernels/tape.py`
+PRODUCTS_PER_WEIGHT = {"train": 6, "predict": 2, "dynamics": 2}  # see `kernels/tape.py`
 TRIES = 64
 
 

@@ -9,6 +9,7 @@ import torch
 from loguru import logger
 
 from mpi_train.benchmark.counting import OperationCounter
+from mpi_train.benchmark.dynamics import dynamics
 from mpi_train.benchmark.floor import matrix_rate, operations_per_edge
 from mpi_train.benchmark.memory import peak_since_restart, restart_peak
 from mpi_train.benchmark.runners import OwnRunner, Runner
@@ -82,7 +83,7 @@ class Comparison:
     def _start(self, path: str, precision: Precision) -> Trial | None:
         before = restart_peak(self.device)
         try:
-            run = getattr(self._runner(path, precision), self.config.task)
+            run = self._task(path, precision)
             run([self.scenario.largest_batch])
             self.device.synchronize()
         except Exception as error:
@@ -97,6 +98,12 @@ class Comparison:
             return None
         peak = None if before is None else peak_since_restart(self.device) - before
         return Trial(path, precision, run, peak)
+
+    def _task(self, path: str, precision: Precision) -> Callable[[Sequence[int]], None]:
+        if self.config.task == "dynamics":
+            model = random_model(SHAPES[self.shape])
+            return dynamics(self.scenario.frames[0], model, path, self.device)
+        return getattr(self._runner(path, precision), self.config.task)
 
     def _runner(self, path: str, precision: Precision) -> Runner:
         device, model = self.device, random_model(SHAPES[self.shape])

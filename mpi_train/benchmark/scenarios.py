@@ -31,7 +31,7 @@ CRYSTALS = (
     ("MgO", "rocksalt", 4.21),
 )
 WATER_VOLUME = 29.9  # Å³ a molecule, at 1 g/cm³
-BATCH_SIZE, STEPS = 16, 2
+BATCH_SIZE, STEPS, DYNAMICS_STEPS = 16, 2, 10
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,14 @@ class Scenario:
 
 
 def scenarios_for(config: BenchConfig) -> Iterator[Scenario]:
+    for scenario in _data_sets(config):
+        if config.task == "dynamics":
+            steps = config.steps or DYNAMICS_STEPS
+            scenario = _scenario(scenario.name, scenario.frames[:1] * steps, batch_size=1)
+        yield scenario
+
+
+def _data_sets(config: BenchConfig) -> Iterator[Scenario]:
     if config.data_path:
         yield _from_files(config)
         return

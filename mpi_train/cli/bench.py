@@ -13,7 +13,6 @@ from mpi_train.benchmark.scenarios import scenarios_for
 from mpi_train.benchmark.stock import stock_version
 from mpi_train.benchmark.table import LEGEND, table_for
 from mpi_train.config.bench import BenchConfig
-from mpi_train.devices.allocator import keep_freed_memory
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.devices.select import choose_precision, open_device
@@ -25,7 +24,6 @@ from mpi_train.model.predictors import checked_library
 def run(config: BenchConfig) -> None:
     if config.output and not Path(config.output).parent.is_dir():
         raise InputError(f"--output: there is no folder {Path(config.output).parent}.")
-    keep_freed_memory()
     if config.threads:
         torch.set_num_threads(config.threads)
     device = open_device(config.device)

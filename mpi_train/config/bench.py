@@ -19,7 +19,11 @@ class BenchConfig:
 
     device: str = option("auto", "Where to run.", choices=("auto", "npu", "cuda", "hpu", "cpu"))
     threads: int | None = option(None, "CPU threads. Default: one for each core.", at_least=1)
-    task: str = option("train", "What to time.", choices=("train", "predict"))
+    task: str = option(
+        "train",
+        "What to time. Dynamics moves each scenario's first structure with ASE.",
+        choices=("train", "predict", "dynamics"),
+    )
     scenarios: tuple[str, ...] = option(
         LISTED_CHOICES["scenarios"], "Generated data: any of molecules, cells and water."
     )
@@ -29,7 +33,8 @@ class BenchConfig:
     )
     steps: int | None = option(
         None,
-        "Steps an epoch; data is repeated or cut to fit. Default: 2, or all of --data_path.",
+        "Steps an epoch; data is repeated or cut to fit. Default: 2, all of --data_path, "
+        "or 10 of dynamics.",
         at_least=1,
     )
     water_atoms: int = option(192, "Atoms in a cell of the water scenario.", at_least=24)
@@ -39,7 +44,7 @@ class BenchConfig:
         "Any of stock, plain, fused, and portable: the fused path of accelerators, on any device.",
     )
     precisions: tuple[str, ...] = option(
-        LISTED_CHOICES["precisions"], "fp32, amp or both. Stock and prediction use fp32."
+        LISTED_CHOICES["precisions"], "fp32, amp or both. Only our training has amp."
     )
     amp_dtype: str | None = option(
         None, "Default: bf16 unless a card lacks it.", choices=("bf16", "fp16")
@@ -60,3 +65,5 @@ class BenchConfig:
                 )
             chosen = dict.fromkeys(by_lower_case[word.lower()] for word in given)
             object.__setattr__(self, name, tuple(chosen))
+        if self.task == "dynamics" and "portable" in self.paths:
+            raise InputError("--task dynamics has no path portable. Leave it out of --paths.")

@@ -26,7 +26,6 @@ QUICK = {"device": "cpu", "shapes": ("1M",), "batch_size": 2, "repeats": 1, "wat
 @pytest.fixture
 def report_of(tmp_path, monkeypatch):
     monkeypatch.setitem(scenarios.SHAPES, "1M", SMALL)
-    monkeypatch.setattr(bench, "keep_freed_memory", lambda: None)  # would outlast the test
 
     def run(**settings):
         bench.run(BenchConfig(**QUICK | settings, output=str(tmp_path / "bench.json")))
@@ -53,10 +52,10 @@ def test_every_scenario_without_stock(report_of, monkeypatch, capsys):
         assert f" {row['edges_per_second']:,.0f} " in printed
 
 
-@pytest.mark.parametrize("task", ["train", "predict"])
+@pytest.mark.parametrize("task", ["train", "predict", "dynamics"])
 def test_beside_stock(stock, report_of, task):
     settings = {
-        "paths": ("stock", "portable"),
+        "paths": ("stock", "fused" if task == "dynamics" else "portable"),
         "precisions": ("fp32",),
         "scenarios": ("molecules",),
     }
