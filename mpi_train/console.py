@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from loguru import logger
@@ -30,6 +30,20 @@ def log_to_console(is_speaker: Callable[[], bool] = lambda: True) -> None:
         # An error that another rank logs is one that it could not tell the others.
         filter=lambda record: is_speaker() or record["level"].name == "ERROR",
     )
+
+
+@contextlib.contextmanager
+def borrowing_the_log(is_speaker: Callable[[], bool]) -> Iterator[None]:
+    """Sets the caller's sinks aside, since they would repeat each line for every rank."""
+    # Loguru has no public way to put a removed sink back.
+    private: Any = logger
+    callers = private._core
+    private._core = type(callers)()
+    try:
+        log_to_console(is_speaker)
+        yield
+    finally:
+        private._core = callers
 
 
 def _print(message: Any) -> None:

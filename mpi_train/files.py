@@ -50,6 +50,17 @@ def write_whole(path: Path, content: bytes, keep_old_as: Path | None = None) -> 
         stream.write(content)
 
 
+def write_new_files(folder: Path, files: dict[str, bytes]) -> None:
+    """Writes none of them if one would replace a file with other content."""
+    with explaining_write_errors(folder):
+        for name, content in files.items():
+            if (folder / name).exists() and (folder / name).read_bytes() != content:
+                raise InputError(f"{folder / name} exists and would be lost. Name another folder.")
+        for name, content in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            write_whole(folder / name, content)
+
+
 def _sync_folder(folder: Path) -> None:
     """Makes a rename survive a power cut. Some network file systems refuse this, harmlessly."""
     with contextlib.suppress(OSError):

@@ -1,7 +1,10 @@
 """Signals that ask a run to stop. Nothing slow is imported, so that this is in place early."""
 
+import contextlib
 import signal
+import threading
 import time
+from collections.abc import Iterator
 from types import FrameType
 
 from mpi_train.errors import StoppedEarly
@@ -24,6 +27,17 @@ class StopRequest:
         """For the rest of the process: a signal during its exit must not change its status."""
         for number in STOP_SIGNALS:
             signal.signal(number, self._note)
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """For a caller that owns the process, and gets its handlers back."""
+        has_signals = threading.current_thread() is threading.main_thread()
+        # A handler that was installed outside Python could not be put back.
+        numbers = [n for n in STOP_SIGNALS if has_signals and signal.getsignal(n) is not None]
+        with contextlib.ExitStack() as handlers:
+            for number in numbers:
+                handlers.callback(signal.signal, number, signal.signal(number, self._note))
+            yield
 
     @property
     def reason(self) -> str | None:

@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from mpi_train.cli.main import main
+from mpi_train.cli.main import run_program
 from mpi_train.launcher import launched_as
 
 
@@ -112,4 +112,4 @@ if __name__ == "__main__":
         os.environ.update(plan.get("environment", {}))
     if (context := sabotage(plan)) is not None:
         context.__enter__()
-    sys.exit(main())
+    sys.exit(run_program())

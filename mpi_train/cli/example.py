@@ -13,8 +13,7 @@ from loguru import logger
 
 from mpi_train.config.example import ExampleConfig
 from mpi_train.config.toml_file import DEFAULT_FILE
-from mpi_train.errors import InputError
-from mpi_train.files import explaining_write_errors, write_whole
+from mpi_train.files import write_new_files
 
 LATTICE_CONSTANTS = {"Cu": 3.6, "Au": 4.06}  # Å
 SETTINGS = """\
@@ -40,13 +39,7 @@ def run(config: ExampleConfig) -> None:
         "test.xyz": _as_xyz([_alloy(random) for _ in range(24)]),
         DEFAULT_FILE: SETTINGS.encode(),
     }
-    with explaining_write_errors(folder):
-        for name, content in files.items():
-            if (folder / name).exists() and (folder / name).read_bytes() != content:
-                raise InputError(f"{folder / name} exists and would be lost. Name another folder.")
-        folder.mkdir(parents=True, exist_ok=True)
-    for name, content in files.items():
-        write_whole(folder / name, content)
+    write_new_files(folder, files)
     logger.info(
         f"Wrote {', '.join(files)} to {folder}. To train:\n"
         f"  cd {shlex.quote(str(folder))} && mpirun -np 2 --bind-to none python -m mpi_train"

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import os
 import warnings
+from collections.abc import Callable
 
 from loguru import logger
 
@@ -18,38 +19,49 @@ from mpi_train.stop_signals import StopRequest
 
 def run_command(name: str, words: list[str], stop: StopRequest) -> int:
     world = join_world()
-    # ASE notices mpi4py even though every call of ours says parallel=False.
-    warnings.filterwarnings("ignore", "MPI was initialized in ase.parallel")
     log_to_console(is_speaker=lambda: world.is_root)
-    status = _run(world, name, words, stop)
+    try:
+        run_together(world, name, lambda: read_settings(name, words), stop)
+        status = EXIT_FINISHED
+    except RunError as error:
+        if world.is_root:
+            logger.log("INFO" if isinstance(error, StoppedEarly) else "ERROR", str(error))
+        meet(world)  # a launcher ends all ranks once one has left with an error
+        status = error.exit_status
+    except (Exception, KeyboardInterrupt) as error:
+        end_the_others(world, error)
+        status = EXIT_FAILED
     if world.has_lost_ranks:
-        # MPI_Finalize would wait for ever for a host that has lost all its ranks.
-        with contextlib.suppress(RanksLost):
-            world.any(False)
-        os._exit(status)
+        meet(world)
+        os._exit(status)  # MPI_Finalize would wait for ever for a host that has lost all its ranks
     return status
 
 
-def _run(world: World, name: str, words: list[str], stop: StopRequest) -> int:
+def run_together(
+    world: World, name: str, settings: Callable[[], object], stop: StopRequest
+) -> None:
+    """Collective. A RunError is raised on every rank, and anything else perhaps on one alone."""
     try:
-        try:
-            with RunLog(world).recording() as log:
-                config = world.from_root(lambda: read_settings(name, words))
-                command = world.each(lambda: importlib.import_module(f"mpi_train.cli.{name}"))
-                command.run(world, config, log, stop)
-            return EXIT_FINISHED
-        except RanksLost:
-            world.interrupt()
-            raise RunError(f"Lost {', '.join(world.regroup())}. Repeat the command.") from None
-    except RunError as error:  # raised on every rank
-        if world.is_root:
-            logger.log("INFO" if isinstance(error, StoppedEarly) else "ERROR", str(error))
-        with contextlib.suppress(RanksLost):
-            world.any(False)  # a launcher ends all ranks once one has left with an error
-        return error.exit_status
-    except KeyboardInterrupt:
-        logger.error("Interrupted.")
-    except Exception as error:  # raised on this rank alone, as far as it knows
+        with warnings.catch_warnings(), RunLog(world).recording() as log:
+            # ASE notices mpi4py even though every call of ours says parallel=False.
+            warnings.filterwarnings("ignore", "MPI was initialized in ase.parallel")
+            config = world.from_root(settings)
+            command = world.each(lambda: importlib.import_module(f"mpi_train.cli.{name}"))
+            command.run(world, config, log, stop)
+    except RanksLost:
+        world.interrupt()
+        raise RunError(f"Lost {', '.join(world.regroup())}. Repeat the command.") from None
+
+
+def end_the_others(world: World, error: BaseException) -> None:
+    """They would wait for ever for a rank that has failed alone."""
+    if isinstance(error, Exception):
         logger.error(f"On {world.name_of(world.rank)}: {as_run_error(error)}")
+    else:
+        logger.error("Interrupted.")
     world.abort(EXIT_FAILED)
-    return EXIT_FAILED
+
+
+def meet(world: World) -> None:
+    with contextlib.suppress(RanksLost):
+        world.any(False)

@@ -29,7 +29,7 @@ def read_settings(command: str, words: list[str]) -> TrainConfig | PredictConfig
     values |= given
     if command == "check" and not Path("train.xyz").exists():
         return TrainConfig(**values)  # devices and links can be checked without data
-    return TrainConfig(**values | _default_data(values))
+    return TrainConfig(**values | default_data(values))
 
 
 def _values_from_file(named: list[str] | None) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def _values_from_file(named: list[str] | None) -> dict[str, Any]:
     return values
 
 
-def _default_data(values: dict[str, Any]) -> dict[str, Any]:
+def default_data(values: dict[str, Any]) -> dict[str, Any]:
     """The files that `nep` would read."""
     if values.get("train_data_path"):
         return {}

@@ -1,4 +1,4 @@
-"""The options of `example`."""
+"""The options of `example` and `templates`."""
 
 from dataclasses import dataclass
 
@@ -10,3 +10,10 @@ class ExampleConfig:
     """Example"""
 
     folder: str = option("demo", "Where to write it. The word --folder may be left out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TemplatesConfig:
+    """Templates"""
+
+    folder: str = option(".", "Where to write them. The word --folder may be left out.")

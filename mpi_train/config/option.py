@@ -18,7 +18,11 @@ class Option:
 
 def option(default: Any, help: str, **details: Any) -> Any:
     """A dataclass field that is an option. `details` are the fields of `Option`."""
-    return field(default=default, metadata={"option": Option(help, **details)})
+    declared = Option(help, **details)
+    # A printed config must not show a key.
+    return field(
+        default=default, repr=not declared.command_line_only, metadata={"option": declared}
+    )
 
 
 def free_option(default: Any, help: str, **details: Any) -> Any:

@@ -29,6 +29,7 @@ class RunOptions:
         False, "Also write MatterSim's ckpt_N.pth; N counts from 0."
     )
     ckpt_interval: int = free_option(10, "Epochs between those files.", at_least=1)
+    tensorboard: bool = free_option(False, "Log each epoch to tensorboard/ in the run folder.")
     run_name: str = free_option("example", "The run's name in Weights & Biases.")
     wandb: bool = free_option(False, "Log each epoch to Weights & Biases.")
     wandb_project: str = free_option("wandb_test", "The project in Weights & Biases.")

@@ -108,9 +108,9 @@ def _line_of_descent(lineage: list[Row], member: int, key: str) -> tuple[Row, Ro
     values = {(row["epoch"], row["member"]): row.get(key) for row in lineage}
     epochs, links = list[Any](), list[Any]()
     for before, row in pairwise(rows):
-        if row["parent"] not in (None, member):
+        if before["parent"] not in (None, member):
             epochs += [before["epoch"], row["epoch"], None]
-            links += [values.get((before["epoch"], row["parent"])), row.get(key), None]
+            links += [values.get((before["epoch"], before["parent"])), row.get(key), None]
     style = {"line": own["line"] | {"dash": "dot"}, "showlegend": False, "hoverinfo": "skip"}
     return own, own | {"x": epochs, "y": links, "mode": "lines"} | style
 

@@ -19,13 +19,13 @@ from mpi_train.run.nep_files import LOSS_FILE, NEP_SET_NAMES, loss_line, predict
 BEST_MODEL, LAST_MODEL = "best_model.pth", "last_model.pth"
 CHECKPOINT, PREVIOUS_CHECKPOINT = "checkpoint.pt", "checkpoint.previous.pt"
 HISTORY, SUMMARY, CONFIG, LOG = "history.jsonl", "summary.json", "config.toml", "train.log"
-REPORT, FINDINGS = "report.html", "report.json"
+REPORT, FINDINGS, TENSORBOARD = "report.html", "report.json", "tensorboard"
 LINEAGE, SCHEDULE, MEMBERS = "lineage.jsonl", "schedule.jsonl", "members"  # of a population
 LOCK = ".lock"
 OVERWRITE_PENDING = ".overwrite_pending"
 MODEL_FILES = (BEST_MODEL, LAST_MODEL, "ckpt_*.pth")
 NEP_FILES = (LOSS_FILE, *(file for name in NEP_SET_NAMES for file in prediction_files(name)))
-DERIVED_FILES = (REPORT, FINDINGS, *NEP_FILES, LINEAGE, SCHEDULE, MEMBERS)
+DERIVED_FILES = (REPORT, FINDINGS, TENSORBOARD, *NEP_FILES, LINEAGE, SCHEDULE, MEMBERS)
 RECORDS = (*MODEL_FILES, "checkpoint*.pt", HISTORY, SUMMARY, CONFIG, *DERIVED_FILES)
 RUN_FILES = (*RECORDS, LOG)
 HISTORY_FILES = {HISTORY: lambda row: json.dumps(row) + "\n", LOSS_FILE: loss_line}

@@ -1,59 +1,122 @@
-"""Weights & Biases, under MatterSim's flags and keys. Its failure never stops training."""
+"""Weights & Biases and TensorBoard, under MatterSim's keys. Their failure never stops training."""
 
 import contextlib
 import importlib
 import importlib.util
-from collections.abc import Iterator
-from typing import Any
+import os
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Protocol
 
 from loguru import logger
 
 from mpi_train.config.toml_file import storable_values
 from mpi_train.config.train import TrainConfig
 from mpi_train.errors import InputError
+from mpi_train.run.folder import TENSORBOARD
+
+LONGEST_CLOSING_SECONDS = 60.0
+
+
+class Service(Protocol):
+    def log(self, values: dict[str, float], step: int) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class WeightsAndBiases:
+    def __init__(self, config: TrainConfig, run_id: str, first_step: int) -> None:
+        wandb = importlib.import_module("wandb")
+        self._run = wandb.init(
+            project=config.wandb_project,
+            name=config.run_name,
+            id=run_id,
+            resume="allow",
+            config=storable_values(config),
+            # login() would write the key to ~/.netrc, and metadata holds the command line.
+            settings=wandb.Settings(api_key=config.wandb_api_key, x_disable_meta=True),
+        )
+
+    def log(self, values: dict[str, float], step: int) -> None:
+        self._run.log(values, step=step)
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+class TensorBoard:
+    def __init__(self, config: TrainConfig, run_id: str, first_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        folder = Path(config.save_path).expanduser() / TENSORBOARD
+        # The purge hides the epochs that a killed job logged after its last checkpoint.
+        self._writer = SummaryWriter(str(folder), purge_step=first_step, flush_secs=10)
+
+    def log(self, values: dict[str, float], step: int) -> None:
+        for name, value in values.items():
+            self._writer.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+# By the name of the flag, which is also that of the package and of our extra.
+SERVICES: dict[str, Callable[[TrainConfig, str, int], Service]] = {
+    "wandb": WeightsAndBiases,
+    "tensorboard": TensorBoard,
+}
 
 
 def require_tracker(config: TrainConfig) -> None:
-    if config.wandb and importlib.util.find_spec("wandb") is None:
-        raise InputError("--wandb needs the wandb package on rank 0's host: pip install wandb")
+    for name in SERVICES:
+        if getattr(config, name) and importlib.util.find_spec(name) is None:
+            raise InputError(f"--{name} needs its package on rank 0's host: pip install {name}")
 
 
 class Tracker:
-    def __init__(self, config: TrainConfig, run_id: str) -> None:
-        self._key = config.wandb_api_key
-        self._run: Any = None
-        if config.wandb:
-            with self._shielded():
-                wandb = importlib.import_module("wandb")
-                self._run = wandb.init(
-                    project=config.wandb_project,
-                    name=config.run_name,
-                    id=run_id,
-                    resume="allow",
-                    config=storable_values(config),
-                    # login() would write the key to ~/.netrc, and metadata holds the command line.
-                    settings=wandb.Settings(api_key=self._key, x_disable_meta=True),
-                )
+    """Steps are epochs counted from 0, as in MatterSim."""
+
+    def __init__(self, config: TrainConfig, run_id: str, finished_epochs: int) -> None:
+        self._keys = [config.wandb_api_key, os.environ.get("WANDB_API_KEY")]
+        self._services: dict[str, Service] = {}
+        self._failed: set[str] = set()
+        for name, service in SERVICES.items():
+            if getattr(config, name):
+                with self._shielded(name):
+                    self._services[name] = service(config, run_id, finished_epochs)
 
     def log_epoch(self, row: dict[str, Any]) -> None:
-        if self._run is not None:
-            named = {
-                key.replace("valid_", "val/").replace("train_", "train/"): value
-                for key, value in row.items()
-            }
-            with self._shielded():
-                self._run.log(named | {"train/lr": row["lr"]}, step=row["epoch"] - 1)
+        values = {
+            key.replace("valid_", "val/").replace("train_", "train/"): value
+            for key, value in row.items()
+        }
+        for name, service in self._services.items():
+            if name not in self._failed:
+                with self._shielded(name):
+                    service.log(values | {"train/lr": row["lr"]}, step=row["epoch"] - 1)
 
     def close(self) -> None:
-        if self._run is not None:
-            with self._shielded():
-                self._run.finish()
+        for name in self._services:
+            # An upload over a dead link would keep the job, and its nodes, for ever.
+            closing = threading.Thread(target=self._close, args=(name,), daemon=True)
+            closing.start()
+            closing.join(LONGEST_CLOSING_SECONDS)
+            if closing.is_alive():
+                logger.warning(f"--{name} does not answer, and may lack the last epochs.")
+
+    def _close(self, name: str) -> None:
+        with self._shielded(name):
+            self._services[name].close()
 
     @contextlib.contextmanager
-    def _shielded(self) -> Iterator[None]:
+    def _shielded(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self._run = None
-            reason = str(error).replace(self._key, "***") if self._key else error
-            logger.warning(f"Training goes on without Weights & Biases, which failed: {reason}")
+            reason = str(error)
+            for key in filter(None, self._keys):
+                reason = reason.replace(key, "***")
+            if name not in self._failed:
+                logger.warning(f"Training goes on without --{name}, which failed: {reason}")
+            self._failed.add(name)

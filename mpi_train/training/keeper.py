@@ -60,7 +60,7 @@ class Keeper:
             with explaining_write_errors(path / LOG):
                 self.log.open(path / LOG)
             write_whole(path / CONFIG, to_toml(config).encode(errors="replace"))
-            self._tracker = Tracker(config, self._latest.identity.run_id)
+            self._tracker = Tracker(config, self._latest.identity.run_id, self.state.progress.epoch)
         self.folder.write_history(self.state.progress.history)
         self.write_summary("running")
 

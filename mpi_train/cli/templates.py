@@ -1,0 +1,31 @@
+"""The `templates` command: the launch scripts and Slurm templates, for those without a checkout."""
+
+import shlex
+from pathlib import Path
+
+from loguru import logger
+
+import mpi_train
+from mpi_train.config.example import TemplatesConfig
+from mpi_train.files import write_new_files
+
+# In a checkout, its folders are links to launch/ and slurm/. A wheel holds their files.
+SOURCE = Path(mpi_train.__file__).parent / "templates"
+USUAL_HOME = "$HOME/mpi_train"
+
+
+def run(config: TemplatesConfig) -> None:
+    folder = Path(config.folder).expanduser()
+    home = shlex.quote(str(folder.resolve()))
+    files = {
+        str(path.relative_to(SOURCE)): path.read_text("utf-8").replace(USUAL_HOME, home).encode()
+        for path in sorted(SOURCE.glob("*/*"))
+    }
+    write_new_files(folder, files)
+    for name, content in files.items():
+        if content.startswith(b"#!"):
+            (folder / name).chmod(0o755)
+    logger.info(
+        f"Wrote launch/ and slurm/ to {folder}. Every host needs them at that path. Start with:\n"
+        f"  {shlex.quote(str(folder / 'launch/tcp.sh'))} --help"
+    )

@@ -1,0 +1,91 @@
+"""report.html, in a browser."""
+
+import json
+from pathlib import Path
+
+import ase.io
+import pytest
+
+from mpi_train.training import reporter
+from tests import jobs
+from tests.report.browser import chromium, open_report
+
+TAGS = "<script>alert(1)</script><b>"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as opened:
+        yield opened
+
+
+def test_a_finished_run_shows_everything_and_users_text_as_text(browser, cli, workspace):
+    frames = ase.io.read("train.xyz", ":", parallel=False)
+    for atoms in frames[::2]:
+        atoms.info["config_type"] = TAGS
+    frames[6].calc.results["forces"][0, 0] += 500  # a bad label
+    name = "<script><b>钛.xyz"
+    ase.io.write(name, frames, format="extxyz", parallel=False)
+    data = ["--train_data_path", name, "--valid_data_path", "test.xyz"]
+    cli(*jobs.EXACT, *data, "--epochs", 2, "--save_path", "<i>", "--run_name", "</pre><b>")
+
+    text = open_report(browser, workspace / "<i>")
+    best = jobs.summary("<i>")["best"]
+    for expected in ("<i> finished", TAGS, f"{1e3 * best['valid_rmse_f']:.3f}", "Au", "torch 2."):
+        assert expected in text
+    worst_training_frame = text.split("forces, meV/Å: training")[1].strip().splitlines()[1]
+    assert worst_training_frame.split("\t")[1:3] == [name, "6"]
+    drawn = browser.execute_script(
+        "return [...document.querySelectorAll('svg text')].map(t => t.textContent)"
+    )
+    assert {"predicted stress, GPa", "RMSE of forces, meV/Å", "waiting", "exchange"} <= set(drawn)
+
+    hover = """
+        Plotly.Fx.hover(document.querySelector('.plot'), [{curveNumber: 0, pointNumber: 3}]);
+        setTimeout(() => arguments[0](document.querySelector('.hovertext').textContent), 200)"""
+    assert browser.execute_async_script(hover).startswith(f"{name}, frame 3")
+    assert not browser.execute_script("return document.querySelectorAll('body b, body i').length")
+
+
+def test_a_stopped_run_has_its_report(browser, cli, workspace):
+    cli(*jobs.EXACT, "--epochs", 3, "--max_time", "0.001s", status=75)
+    text = open_report(browser, workspace / "results")
+    assert "stopped" in text and "Stopped by --max_time" in text and "Learning curves" not in text
+    for _ in range(4):
+        cli(*jobs.EXACT, "--epochs", 3, "--max_time", "0.001s", status=75)
+    text = open_report(browser, workspace / "results")
+    assert "14 training frames, scored with the model of epoch 1" in text
+
+
+def test_the_report_is_there_while_the_run_goes_on(cli, workspace, monkeypatch):
+    pages, after_epoch = [], reporter.Reporter.after_epoch
+
+    def watched(*arguments):
+        after_epoch(*arguments)
+        pages.append(Path("results/report.html").read_text()[:100_000])
+
+    monkeypatch.setattr(reporter.Reporter, "after_epoch", watched)
+    cli(*jobs.EXACT, "--epochs", 2)
+    assert ">running<" in pages[0] and "5 validation frames, scored with the model of" in pages[0]
+
+
+def test_a_refresh_waits_until_it_is_affordable(cli, workspace, monkeypatch):
+    surveyed, survey = [], reporter.survey
+    monkeypatch.setattr(reporter, "survey", lambda *a: surveyed.append(a[2]) or survey(*a))
+    monkeypatch.setattr("mpi_train.run.allowance.LARGEST_PART", 0)
+    cli(*jobs.EXACT, "--epochs", 4)
+    assert surveyed == ["valid", "valid", "train"]  # a first look, and the end
+
+    surveyed.clear()
+    monkeypatch.setattr("mpi_train.run.allowance.LARGEST_PART", 1e9)
+    cli(*jobs.EXACT, "--epochs", 4, "--overwrite")
+    losses = [row["valid_loss"] for row in jobs.history("results")]
+    records = sum(loss == min(losses[: index + 1]) for index, loss in enumerate(losses))
+    assert surveyed == ["valid", "train"] * records
+
+
+def test_a_report_that_cannot_be_written_costs_one_warning(cli, workspace, monkeypatch):
+    monkeypatch.setattr(reporter, "write_report", lambda *_: 1 / 0)
+    assert cli(*jobs.EXACT, "--epochs", 2).count("are not up to date") == 1
+    assert jobs.summary("results")["status"] == "finished"
+    assert json.loads(Path("results/report.json").read_text())["sets"]["train"]["frames"] == 14

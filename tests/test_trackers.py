@@ -1,0 +1,53 @@
+"""The real Weights & Biases, offline, and the real TensorBoard."""
+
+import importlib.util
+from pathlib import Path
+
+import pytest
+
+from mpi_train import TrainConfig
+from mpi_train.run import tracker
+from tests import jobs
+from tests.conftest import require
+
+KEY = "5ec2e7" * 6 + "abcd"
+
+
+@pytest.fixture(autouse=True)
+def installed():
+    for name in tracker.SERVICES:
+        require(importlib.util.find_spec(name), f"{name} is not installed")
+
+
+def test_tensorboard_has_each_epoch_once_after_a_continued_run(cli, workspace):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    for epochs in (2, 3):
+        cli(*jobs.EXACT, "--epochs", epochs, "--tensorboard")
+    events = EventAccumulator("results/tensorboard").Reload().Scalars("val/mae_f")
+    expected = [row["valid_mae_f"] for row in jobs.history("results")]
+    assert [event.step for event in events] == [0, 1, 2]
+    assert [event.value for event in events] == pytest.approx(expected)
+
+
+def test_the_key_reaches_no_file(workspace, tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    environment = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(home)}
+    flags = ["--epochs", 1, "--save_path", ".", "--wandb", "--wandb_api_key", KEY]
+    output = jobs.run(workspace, [*jobs.EXACT, *flags], environment=environment)
+    assert b"val/mae_f" in next(workspace.glob("wandb/offline-run-*/*.wandb")).read_bytes()
+    files = [path for folder in (workspace, home) for path in folder.rglob("*") if path.is_file()]
+    assert [path for path in files if KEY.encode() in path.read_bytes()] == []
+    assert KEY not in output + repr(TrainConfig(wandb_api_key=KEY))
+
+
+def test_one_that_fails_leaves_the_run_and_the_other_alone(cli, workspace, monkeypatch):
+    def refuse(*_):
+        raise ConnectionError(f"bad key {KEY}")
+
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    monkeypatch.setitem(tracker.SERVICES, "wandb", refuse)
+    output = cli(*jobs.EXACT, "--epochs", 1, "--wandb", "--tensorboard")
+    assert "without --wandb, which failed: bad key ***" in output
+    assert KEY not in Path("results/train.log").read_text()
+    assert b"val/mae_f" in next(Path("results/tensorboard").iterdir()).read_bytes()
