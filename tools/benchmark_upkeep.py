@@ -1,4 +1,4 @@
-"""What checkpoints and the watchdog cost a run. It takes `train`'s flags:
+"""What checkpoints, the report and the watchdog cost a run. It takes `train`'s flags:
 
     mpirun -np 2 python -m tools.benchmark_upkeep --train_data_path data.xyz --from_scratch ...
 
@@ -15,6 +15,7 @@ from mpi_train.launcher import launched_as
 from mpi_train.parallel.watchdog import Watchdog
 from mpi_train.training.keeper import Keeper
 from mpi_train.training.loop import Loop
+from mpi_train.training.reporter import Reporter
 
 seconds: Counter[str] = Counter()
 calls: Counter[str] = Counter()
@@ -37,11 +38,15 @@ def time_calls(owner: type, name: str, clock: Callable[[], float]) -> None:
 if __name__ == "__main__":
     time_calls(Loop, "run", time.perf_counter)
     time_calls(Keeper, "save", time.perf_counter)
+    time_calls(Reporter, "after_epoch", time.perf_counter)
+    time_calls(Reporter, "finish", time.perf_counter)
     time_calls(Watchdog, "_watch", time.thread_time)  # its thread sleeps nearly all the time
     main()
     if launched_as()[0] == 0:
         print(
             f"Of {seconds['run']:.0f} s of training, {calls['save']} checkpoints took "
-            f"{seconds['save'] / seconds['run']:.2%}, and the watchdog "
-            f"{seconds['_watch'] / seconds['run']:.3%}."
+            f"{seconds['save'] / seconds['run']:.2%}, the report "
+            f"{seconds['after_epoch'] / seconds['run']:.2%}, and the watchdog "
+            f"{seconds['_watch'] / seconds['run']:.3%}. "
+            f"The last report took {seconds['finish']:.1f} s more."
         )

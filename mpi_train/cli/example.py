@@ -54,6 +54,7 @@ def _alloy(random: np.random.RandomState) -> Atoms:
     atoms.set_chemical_symbols(symbols)
     atoms.set_cell(atoms.cell @ (np.eye(3) + random.normal(0, 0.02, (3, 3))), scale_atoms=True)
     atoms.rattle(0.08, rng=random)
+    atoms.info["config_type"] = "alloy" if len(set(symbols)) > 1 else "pure"
     atoms.calc = EMT()
     atoms.get_stress()
     labels = atoms.calc.results

@@ -9,7 +9,7 @@ from mpi_train.tables import ERROR_UNITS
 
 Figure = dict[str, Any]
 Row = dict[str, Any]
-SET_NAMES = {"train": "training", "valid": "validation", "test": "test"}
+SET_NAMES = {"train": "training", "valid": "validation", "replay": "replay", "test": "test"}
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#777777", "#000000")
 SET_COLOURS = dict(zip(SET_NAMES, COLOURS, strict=False))
@@ -153,7 +153,10 @@ def _scatter(set_name: str, points: Row) -> Row:
 
 def _over_epochs(traces: list[Row], title: str) -> Figure:
     traces = [trace for trace in traces if trace["x"]]
-    return _figure(traces, "epoch", title, type="log", minorloglabels="complete")
+    values = [value for trace in traces for value in trace["y"] if value and value > 0] or [1]
+    # Over a few decades, Plotly would label every digit, one on top of another.
+    ticks = {"dtick": "D2"} if 8 < max(values) / min(values) < 1000 else {}
+    return _figure(traces, "epoch", title, type="log", minorloglabels="complete", **ticks)
 
 
 def _figure(traces: list[Row], x_title: str, y_title: str, **y_axis: Any) -> Figure:

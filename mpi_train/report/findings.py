@@ -33,6 +33,7 @@ class Findings:
         self._frames_by_type = np.zeros(len(dataset.texts), np.int64)
         self._by_type = np.zeros((len(dataset.texts), len(LABELS), 3))
         self._by_element = np.zeros((len(chemical_symbols), len(LABELS), 3))
+        self._squared_forces = 0.0  # of the labels
         self._parity = [ThinnedPoints() for _ in LABELS]
         self._worst: list[list[tuple[float, int]]] = [[] for _ in LABELS]  # RMSE, frame
 
@@ -46,6 +47,7 @@ class Findings:
             tallies = np.stack([np.ones_like(errors), errors, errors**2], axis=2).sum(axis=1)
             np.add.at(self._by_type[:, kind], data.config_type[rows[owners]], tallies)
             if kind == FORCES:
+                self._squared_forces += float(np.square(labels).sum())
                 numbers = data.numbers[data.atoms_of(rows)][has_label]
                 np.add.at(self._by_element[:, kind], numbers, tallies)
             self._note_worst(kind, rows, owners, tallies)
@@ -61,6 +63,7 @@ class Findings:
         return {
             "frames": int(self._frames_by_type.sum()),
             "errors": _metrics(self._by_type.sum(axis=0)),
+            "force_rms": (self._squared_forces / max(1, 3 * int(atoms.sum()))) ** 0.5,
             "by_element": {
                 chemical_symbols[number]: {"count": int(atoms[number])}
                 | _metrics(self._by_element[number])

@@ -88,7 +88,9 @@ class Tracker:
 
     def log_epoch(self, row: dict[str, Any]) -> None:
         values = {
-            key.replace("valid_", "val/").replace("train_", "train/"): value
+            key.replace("valid_", "val/")
+            .replace("train_", "train/")
+            .replace("replay_", "replay/"): value
             for key, value in row.items()
         }
         for name, service in self._services.items():

@@ -66,6 +66,9 @@ def test_loss_out_and_the_findings_agree_with_them(reference):
     found = json.loads((folder / "report.json").read_text())["sets"]["valid"]
     for metric, value in found["errors"].items():
         assert value == pytest.approx(best[f"valid_{metric}"])
+    assert found["force_rms"] == pytest.approx(
+        np.sqrt(np.mean(columns(folder, "force", "test")[1] ** 2)), 1e-4
+    )
     symbols = np.concatenate(
         [a.symbols for a in ase.io.read(reference / "test.xyz", ":", parallel=False)]
     )

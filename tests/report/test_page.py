@@ -54,7 +54,7 @@ def test_a_stopped_run_has_its_report(browser, cli, workspace):
     for _ in range(4):
         cli(*jobs.EXACT, "--epochs", 3, "--max_time", "0.001s", status=75)
     text = open_report(browser, workspace / "results")
-    assert "14 training frames, scored with the model of epoch 1" in text
+    assert "Training: 14 frames, model of epoch 1" in text
 
 
 def test_the_report_is_there_while_the_run_goes_on(cli, workspace, monkeypatch):
@@ -66,7 +66,7 @@ def test_the_report_is_there_while_the_run_goes_on(cli, workspace, monkeypatch):
 
     monkeypatch.setattr(reporter.Reporter, "after_epoch", watched)
     cli(*jobs.EXACT, "--epochs", 2)
-    assert ">running<" in pages[0] and "5 validation frames, scored with the model of" in pages[0]
+    assert ">running<" in pages[0] and "Validation: 5 frames, model of epoch 1" in pages[0]
 
 
 def test_a_refresh_waits_until_it_is_affordable(cli, workspace, monkeypatch):
