@@ -15,6 +15,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if any(name in item.nodeid for name in ONE_AT_A_TIME):
             item.add_marker(pytest.mark.xdist_group("one_at_a_time"))
+        elif "trained_example" in item.fixturenames:  # so that only one worker trains it
+            item.add_marker(pytest.mark.xdist_group("trained_example"))
 
 
 def require(is_available, reason):
@@ -82,4 +84,15 @@ def reference(tmp_path_factory):
 
     folder = jobs.write_data(tmp_path_factory.mktemp("reference"))
     jobs.run(folder, [*jobs.EXACT, "--epochs", 3])
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained_example(tmp_path_factory):
+    """The example's folder, after enough epochs for a potential that holds copper together."""
+    from tests import jobs
+
+    folder = tmp_path_factory.mktemp("example")
+    jobs.run(folder, ["example", "."])
+    jobs.run(folder, ["--epochs", 8])
     return folder

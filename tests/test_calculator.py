@@ -84,12 +84,9 @@ def test_dynamics_conserves_energy(models):
     assert abs(atoms.get_total_energy() - start) < 0.01 * atoms.get_kinetic_energy()
 
 
-def test_a_trained_model_relaxes_a_cell_to_its_teachers(cli, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    cli("example", ".")
-    cli("--epochs", 8)
+def test_a_trained_model_relaxes_a_cell_to_its_teachers(trained_example):
     constants = []
-    for calculator in (Calculator("results"), EMT()):
+    for calculator in (Calculator(trained_example / "results"), EMT()):
         atoms = rattled(bulk("Cu", a=3.68, cubic=True))
         atoms.calc = calculator
         assert BFGS(FrechetCellFilter(atoms), logfile=None).run(fmax=0.01, steps=100)

@@ -16,4 +16,6 @@ class ExampleConfig:
 class TemplatesConfig:
     """Templates"""
 
-    folder: str = option(".", "Where to write them. The word --folder may be left out.")
+    folder: str = option(
+        ".", "Where to write them. The word --folder may be left out. Default: here."
+    )
