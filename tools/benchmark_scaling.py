@@ -28,7 +28,7 @@ GRADIENT_BITS = 32 * 890_034
 
 class Trials:
     def __init__(self, rig: Rig, folder: Path, settings: list[object]) -> None:
-        self.rig, self.folder, self.settings = rig, folder, [*NEW_MODEL, *settings]
+        self.rig, self.folder, self.settings = rig, folder, settings
         rig.pin("n1", 0)
         rig.pin("n2", 1)
 
@@ -63,7 +63,7 @@ def balance(rig: Rig, folder: Path, data: Path, frames: int) -> None:
     structures = ase.io.read(data, f":{frames}")
     ase.io.write(folder / "train.xyz", structures)
     print(f"{min(map(len, structures))} to {max(map(len, structures))} atoms a frame")
-    trials = Trials(rig, folder, ["--batch_size", 32, "--epochs", 2])
+    trials = Trials(rig, folder, [*NEW_MODEL, "--batch_size", 32, "--epochs", 2])
     alone, pair = trials.train(1)[0], trials.train(2)[0]
     with sharing_core(1):
         unequal = trials.train(2)[0]
@@ -79,7 +79,7 @@ def link(rig: Rig, folder: Path, data: Path, frames: int, epochs: int) -> None:
     structures = ase.io.read(data, f":{frames}")
     ase.io.write(folder / "train.xyz", structures[: frames * 9 // 10])
     ase.io.write(folder / "test.xyz", structures[frames * 9 // 10 :])
-    trials = Trials(rig, folder, ["--batch_size", 32, "--epochs", epochs])
+    trials = Trials(rig, folder, [*NEW_MODEL, "--batch_size", 32, "--epochs", epochs])
     alone = trials.train(1, "--epochs", 2)[0]
     # Between two hosts, an exchange sends one gradient's worth each way.
     megabits = GRADIENT_BITS / (alone / 2) / 1e6

@@ -1,0 +1,1 @@
+"""The figures of docs/accuracy.md and docs/fine_tuning.md."""

@@ -1,0 +1,47 @@
+"""Repeats the accuracy tables, and plots error against wall time.
+
+    python -m tools.accuracy DATA OUTPUT [case ...]
+
+docs/accuracy.md says what DATA holds. Runs in OUTPUT are continued or reused, so cases can be
+added one by one. `cluster` needs root and two idle cores; the others use one core.
+"""
+
+import argparse
+from pathlib import Path
+
+from mpi_train.tables import format_table
+from tools.accuracy import fine_tuning, from_scratch, race
+from tools.accuracy.plot import write_plot
+from tools.accuracy.runs import Workshop
+
+CASES = {
+    "acac": race.against_stock,
+    "silicon": from_scratch.silicon,
+    "pbte": from_scratch.lead_telluride,
+    "water": from_scratch.water,
+    "cluster": race.two_hosts,
+    "fine_tuning": fine_tuning.against_scratch,
+    "replay": fine_tuning.forgetting,
+    "dynamics": from_scratch.dynamics,
+    "seeds": from_scratch.seeds,
+    "batches": from_scratch.batches,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("cases", nargs="*", help=", ".join(CASES))
+    parser.add_argument("--stock_epochs", type=int, default=race.STOCK_EPOCHS, help="to time")
+    given = parser.parse_args()
+    if unknown := set(given.cases) - set(CASES):
+        parser.error(f"unknown cases: {', '.join(unknown)}")
+    shop = Workshop(given.data.resolve(), given.output.resolve(), given.stock_epochs)
+    for name in given.cases or CASES:
+        print(format_table([name, ""], list(CASES[name](shop))), flush=True)
+    print(f"Wrote {write_plot(shop.output)}")
+
+
+if __name__ == "__main__":
+    main()
