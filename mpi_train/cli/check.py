@@ -1,5 +1,6 @@
 """The `check` command: all that can be known before a long job, as text for a bug report."""
 
+import math
 import platform
 
 from loguru import logger
@@ -21,12 +22,13 @@ from mpi_train.model.pretrained import find_model
 from mpi_train.model.shape import ModelShape
 from mpi_train.model.stock_files import read_model
 from mpi_train.parallel.buffers import uses_device_buffers
-from mpi_train.parallel.link_model import Link, slow_link_advice
+from mpi_train.parallel.link_model import Link, slow_link_flags
 from mpi_train.parallel.link_probe import measure_link
 from mpi_train.parallel.world import World
 from mpi_train.run.log import RunLog
 from mpi_train.stop_signals import StopRequest
 from mpi_train.tables import format_table
+from mpi_train.training.batch_advice import advised_batch_size
 from mpi_train.training.forecast import Forecast, forecast
 from mpi_train.training.gradient import LocalGradient
 from mpi_train.training.recipe import with_recipe
@@ -35,7 +37,7 @@ from mpi_train.training.splits import load_splits
 from mpi_train.training.starting_model import shape_for
 from mpi_train.training.state import TrainingState
 
-POOR_BALANCE = 0.8
+POOR_EFFICIENCY = 0.6
 
 
 def run(world: World, config: TrainConfig, log: RunLog, stop: StopRequest) -> None:
@@ -117,24 +119,26 @@ def _check_data_and_speed(
 
     state, local = world.each(build)
     batcher = batcher_for(state.model, train.dataset, device)
-    _report_forecast(forecast(world, state, local, batcher, train.rows, link), state)
+    advised = max(state.batch_size, advised_batch_size(world, device, train))
+    for batch_size in sorted({state.batch_size, advised}):
+        expected = forecast(world, state, local, batcher, train.rows, batch_size, link)
+        _report_forecast(expected, batch_size, len(train.rows))
+
+    flags = [f"--batch_size {advised}"] * (advised != state.batch_size)
+    is_bf16, link_seconds = config.exchange_dtype == "bf16", expected.step - expected.compute
+    flags += slow_link_flags(expected.compute, link_seconds, is_bf16, config.sync_every)
+    if flags:
+        logger.info(f"Recommended for these hosts: {' '.join(flags)}")
+    elif expected.efficiency < POOR_EFFICIENCY:
+        logger.warning("These ranks are poorly used. Try a larger --batch_size, or fewer ranks.")
 
 
-def _report_forecast(expected: Forecast, state: TrainingState) -> None:
-    config = state.config
+def _report_forecast(expected: Forecast, batch_size: int, frames: int) -> None:
     speeds = ", ".join(f"{speed:,.0f}" for speed in expected.speeds)
     logger.info(
-        f"Expected at --batch_size {config.batch_size}: {1e3 * expected.step:,.0f} ms a step, "
-        f"{expected.step * state.steps_per_epoch:,.1f} s an epoch, "
+        f"Expected at --batch_size {batch_size}: {1e3 * expected.step:,.0f} ms a step, "
+        f"{expected.step * math.ceil(frames / batch_size):,.1f} s an epoch, "
         f"efficiency {expected.efficiency:.0%}\n"
         f"  compute {1e3 * expected.compute:,.0f} ms, exchange {1e3 * expected.exchange:,.0f} ms\n"
         f"  edges a second, by rank: {speeds}"
     )
-    if expected.ideal < POOR_BALANCE * expected.compute:
-        logger.warning("A batch has too few structures to keep all ranks busy. Raise --batch_size.")
-    is_bf16, link_seconds = config.exchange_dtype == "bf16", expected.step - expected.compute
-    advice = slow_link_advice(expected.compute, link_seconds, is_bf16, config.sync_every)
-    if advice:
-        logger.warning(
-            f"The link takes {link_seconds / expected.step:.0%} of a step. Try {advice}."
-        )

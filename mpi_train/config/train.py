@@ -151,8 +151,7 @@ class TrainConfig(
     def loss_ratios(self) -> tuple[float, float, float]:
         """Of energy, forces and stress."""
         return (
-            (1.0 if self.energy_loss_ratio is None else self.energy_loss_ratio)
-            * self.include_energy,
+            float(self.include_energy),
             self.force_loss_ratio * self.include_forces,
             self.stress_loss_ratio * (self.include_stresses is not False),
         )

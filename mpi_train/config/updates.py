@@ -12,9 +12,6 @@ class LossOptions:
     include_energy: bool = option(True, "Train on energies.")
     include_forces: bool = option(True, "Train on forces.")
     include_stresses: bool | None = option(None, "Train on stress. Default: where the data has it.")
-    energy_loss_ratio: float | None = option(
-        None, "Weight of the energy term, in eV/atom. Default: by the optimizer.", at_least=0
-    )
     force_loss_ratio: float = option(1.0, "Weight of the force term, in eV/Å.", at_least=0)
     stress_loss_ratio: float = option(0.1, "Weight of the stress term, in GPa.", at_least=0)
     huber_delta: float = option(0.01, "Errors beyond this count linearly.", above=0)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 # a fifth is left when the first gradients are final, and on a CPU the two share the cores.
 OVERLAP_WINDOW = 0.12
 TOLERABLE_LINK_PART = 0.1  # of the compute
+BURDENSOME_LINK_PART = 0.25
 LONGEST_ADVISED_SYNC = 32
 
 
@@ -31,14 +32,22 @@ def step_seconds(
     return compute + exchange - min(OVERLAP_WINDOW * last_pass, exchange * (1 - 1 / buckets))
 
 
-def slow_link_advice(compute: float, exchange: float, is_bf16: bool, sync_every: int) -> str | None:
-    """Flags to try, given a step's seconds with the present ones, if the link is a burden."""
-    if exchange <= 2.5 * TOLERABLE_LINK_PART * compute:
-        return None
+def slow_link_flags(compute: float, exchange: float, is_bf16: bool, sync_every: int) -> list[str]:
+    """Those to add, given a step's seconds with the present ones."""
+    if exchange <= BURDENSOME_LINK_PART * compute:
+        return []
     with_bf16 = exchange if is_bf16 else exchange / 2
     flags = [] if is_bf16 else ["--exchange_dtype bf16"]
-    if with_bf16 > 2.5 * TOLERABLE_LINK_PART * compute:
+    if with_bf16 > BURDENSOME_LINK_PART * compute:
         needed = sync_every * with_bf16 / (TOLERABLE_LINK_PART * compute)
         steps = min(2 ** math.ceil(math.log2(needed)), LONGEST_ADVISED_SYNC)
         flags += [f"--sync_every {steps}"] * (steps > sync_every)
+    return flags
+
+
+def slow_link_advice(compute: float, exchange: float, is_bf16: bool, sync_every: int) -> str | None:
+    """What to try, if the link is a burden."""
+    if exchange <= BURDENSOME_LINK_PART * compute:
+        return None
+    flags = slow_link_flags(compute, exchange, is_bf16, sync_every)
     return " ".join(flags) + ", or a larger --batch_size" if flags else "a larger --batch_size"

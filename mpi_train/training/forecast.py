@@ -41,11 +41,12 @@ def forecast(
     local: LocalGradient,
     batcher: Batcher,
     rows: Integers,
+    batch_size: int,
     link: Link | None,
 ) -> Forecast:
     """Collective. It changes the state, which must be a spare one."""
     config, dataset = state.config, batcher.dataset
-    random, batch_size = np.random.RandomState(0), min(state.batch_size, len(rows))
+    random, batch_size = np.random.RandomState(0), min(batch_size, len(rows))
     order = np.array([random.choice(rows, batch_size) for _ in range(PLANNED_BATCHES)])
     # Every rank times shares of the usual size, all at once, as they would run.
     shares = order[: MOST_TIMED_STEPS + 1, : -(-batch_size // world.size)]

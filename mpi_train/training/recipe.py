@@ -4,36 +4,65 @@ docs/accuracy.md has the experiments behind them. A run keeps those that it bega
 """
 
 import dataclasses
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
+from mpi_train.data.shares import cost_of
+from mpi_train.model.shape import ModelShape
 
-RECIPE_OPTIONS = (
-    "optimizer",
-    "batch_size",
-    "lr",
-    "scheduler",
-    "max_gradient_norm",
-    "weight_decay",
-    "energy_loss_ratio",
-)
-STOCK_RECIPE = {
-    "batch_size": 16,
-    "lr": 2e-4,
-    "scheduler": "step",
-    "max_gradient_norm": 1.0,
-    "weight_decay": 0.0,
-    "energy_loss_ratio": 1.0,
+DEFAULT_OPTIMIZER = "soap"
+BATCH_COST_FACTOR = 3.0  # times the root of an epoch's edges
+LARGEST_RATE_FACTOR = 2.0
+
+
+class Recipe(NamedTuple):
+    lr: float  # without `batch_size`: for the natural batch and the 1M model's width
+    batch_size: int | None = None
+    scheduler: str = "linear"
+    max_gradient_norm: float = 0.01
+    weight_decay: float = 0.0
+
+
+SNES = Recipe(1.0, batch_size=32, max_gradient_norm=0.0)
+FROM_SCRATCH = {
+    "soap": Recipe(4e-3),
+    "muon": Recipe(4e-3),
+    "adamw": Recipe(1e-3, weight_decay=0.01),
+    "adam": Recipe(2e-3, batch_size=16),
+    "snes": SNES,
 }
+FINE_TUNING = {
+    "soap": Recipe(1e-3),
+    "muon": Recipe(1e-3),
+    "adamw": Recipe(2e-4, weight_decay=0.01),
+    "adam": Recipe(2e-4, batch_size=16, scheduler="step", max_gradient_norm=1.0),  # MatterSim's
+    "snes": SNES,
+}
+RECIPE_OPTIONS = ("optimizer", *Recipe._fields)
 
 
 def with_recipe(config: TrainConfig, train: Subset) -> TrainConfig:
     """With a value for each of RECIPE_OPTIONS."""
-    recipe: dict[str, Any] = STOCK_RECIPE | {"optimizer": "adam"}
-    if config.from_scratch:
-        recipe |= {"lr": 2e-3, "scheduler": "linear", "max_gradient_norm": 0.01}
-    return filled_from(config, recipe)
+    optimizer = config.optimizer or DEFAULT_OPTIMIZER
+    recipe = (FROM_SCRATCH if config.from_scratch else FINE_TUNING)[optimizer]
+    if recipe.batch_size is None:
+        natural = natural_batch_size(train)
+        factor = math.sqrt(min(config.batch_size or natural, len(train.rows)) / natural)
+        factor = min(factor, LARGEST_RATE_FACTOR)
+        if config.from_scratch and config.units:
+            factor *= math.sqrt(ModelShape.units / config.units)
+        lr = float(f"{recipe.lr * factor:.2g}")
+        recipe = recipe._replace(lr=lr, batch_size=natural)
+    return filled_from(config, recipe._asdict() | {"optimizer": optimizer})
+
+
+def natural_batch_size(train: Subset) -> int:
+    """The best for one core. Small sets need many steps; large ones can afford quieter ones."""
+    costs = cost_of(*train)
+    size = round(BATCH_COST_FACTOR * math.sqrt(costs.sum()) / costs.mean())
+    return min(max(size, 1), len(costs))
 
 
 def filled_from(config: TrainConfig, values: dict[str, Any]) -> TrainConfig:

@@ -13,7 +13,7 @@ from mpi_train.parallel.world import World
 from mpi_train.run.checkpoints import Checkpoint, decode, encode, read_checkpoint
 from mpi_train.run.folder import BEST_MODEL, MODEL_FILES, RunFolder
 from mpi_train.run.mirror import Mirror
-from mpi_train.training.recipe import RECIPE_OPTIONS, STOCK_RECIPE, filled_from, unset_options
+from mpi_train.training.recipe import RECIPE_OPTIONS, filled_from, unset_options
 from mpi_train.training.schedule import DECAYING_TO_THE_END
 from mpi_train.training.starting_model import SHAPE_OPTIONS
 
@@ -22,7 +22,7 @@ BY_RECIPE = "by_recipe"  # among a run's stored settings: those that the user le
 
 def settings_in_force(config: TrainConfig, checkpoint: Checkpoint) -> TrainConfig:
     """With the recipe that the run began with."""
-    return filled_from(config, STOCK_RECIPE | checkpoint.identity.settings)
+    return filled_from(config, checkpoint.identity.settings)
 
 
 def find_checkpoint(

@@ -12,7 +12,7 @@ from mpi_train.training.flat import FlatParameters, Kinds
 from mpi_train.training.rules.adam import Moments
 from mpi_train.training.rules.stacks import Regrouping, Stack
 
-BETAS = (0.95, 0.99)
+BETAS = (0.9, 0.99)
 COVARIANCE_DECAY = 0.99
 EPSILON = 1e-12
 # Of a matrix's mean spread. Along axes that no gradient has, Adam would blow up rounding errors.

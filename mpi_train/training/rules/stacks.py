@@ -67,13 +67,16 @@ class Regrouping:
 def _relative_rates(weights: dict[str, Tensor]) -> Tensor:
     """[weights]. Layers that act on small basis values start large, and must move as much further.
 
-    The unit is the size of a matrix that keeps the size of its input. It is measured on the
-    weights that the run started from, so a continued run finds the same.
+    Those are the oblong ones. Their size is taken against that of a square layer which keeps the
+    size of its input, on the weights that the run started from, so a continued run finds the same.
     """
     rates = [_rate(values) if is_matrix(name) else 1.0 for name, values in weights.items()]
     return torch.from_numpy(np.repeat(rates, [values.numel() for values in weights.values()]))
 
 
 def _rate(matrices: Tensor) -> float:
+    narrow, wide = sorted(matrices.shape[-2:])
+    if narrow == wide:
+        return 1.0
     mean_square = np.square(matrices.cpu().numpy().astype(np.float64)).mean()
-    return max(1.0, float(np.sqrt(mean_square * matrices.shape[-1])))
+    return max(1.0, float(np.sqrt(mean_square * wide)))

@@ -1,0 +1,23 @@
+"""The batch size that keeps the ranks of a job busy."""
+
+import math
+
+from mpi_train.data.dataset import Subset
+from mpi_train.data.shares import cost_of
+from mpi_train.devices.device import Device
+from mpi_train.parallel.group import Group
+from mpi_train.training.recipe import natural_batch_size
+
+# An estimate: a card takes some 20 ms to launch a step's operations, and 1 µs for an edge.
+EDGES_THAT_FILL_A_CARD = 20_000
+LARGEST_GROWTH = 16  # over the natural batch; the rule for the rate is tested that far
+FEWEST_STEPS_AN_EPOCH = 8
+
+
+def advised_batch_size(group: Group, device: Device, train: Subset) -> int:
+    """Collective. A multiple of the ranks, unless the data has fewer frames than that."""
+    natural, frames = natural_batch_size(train), len(train.rows)
+    filling = math.ceil(EDGES_THAT_FILL_A_CARD / cost_of(*train).mean())
+    wanted = sum(group.all_gather(max(natural, filling * device.is_accelerator)))
+    bearable = max(natural, min(LARGEST_GROWTH * natural, frames // FEWEST_STEPS_AN_EPOCH))
+    return min(group.size * max(min(wanted, bearable) // group.size, 1), frames)
