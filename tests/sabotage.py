@@ -50,6 +50,13 @@ def sabotage_step(plan):
     Stepper.step = sabotaged
 
 
+def slow_down(seconds):
+    from mpi_train.training.step import Stepper
+
+    step = Stepper.step
+    Stepper.step = lambda *arguments: (time.sleep(seconds), step(*arguments))[1]
+
+
 def record_weights():
     """Each rank writes its weights as it leaves."""
     from mpi_train.training.job import Job
@@ -91,6 +98,8 @@ def sabotage(plan):
         round_differently()
     if is_victim and "step" in plan:
         sabotage_step(plan)
+    if seconds := plan.get("seconds_a_step", {}).get(str(launched_as()[0])):
+        slow_down(seconds)
     if is_victim and "early_signal" in plan:
         join = ranks.join_world
         ranks.join_world = lambda: (

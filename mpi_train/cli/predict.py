@@ -1,6 +1,7 @@
 """The `predict` command. Frames stream through in rounds, so any amount fits the memory."""
 
 import contextlib
+import tempfile
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -16,14 +17,15 @@ from mpi_train.data.readers import ReadNotes, find_sources, read_frames
 from mpi_train.data.rounds import GraphBuilder, work_in_rounds
 from mpi_train.data.summary import report_notes
 from mpi_train.errors import InputError
+from mpi_train.evaluation.committee import find_models
 from mpi_train.evaluation.evaluator import Evaluator
+from mpi_train.evaluation.likeness import signature_of
 from mpi_train.evaluation.placement import evaluator_on, place_ranks
 from mpi_train.evaluation.prediction_file import annotate, as_extended_xyz, error_sums
+from mpi_train.evaluation.selection import Candidate, Selection, candidate_from
 from mpi_train.evaluation.shipping import ship_model
 from mpi_train.files import explaining_write_errors, replacing
 from mpi_train.loss import SUMS_SHAPE, Loss
-from mpi_train.model.m3gnet import M3GNet
-from mpi_train.model.pretrained import find_model
 from mpi_train.model.stock_files import read_model
 from mpi_train.parallel.world import World
 from mpi_train.records import Floats, Frame
@@ -36,6 +38,7 @@ class Part(NamedTuple):
     """One rank's results for one round."""
 
     text: bytes
+    candidates: list[Candidate]  # instead of the text, for --select
     frames: int
     sums: Floats
     counts: Floats
@@ -45,15 +48,22 @@ class Part(NamedTuple):
 class Output:
     """On rank 0. The file takes its name only when all of it has been written."""
 
-    def __init__(self, path: Path, notes: ReadNotes, open_files: contextlib.ExitStack) -> None:
-        self.path, self.notes, self._open_files = path, notes, open_files
+    def __init__(
+        self, config: PredictConfig, notes: ReadNotes, open_files: contextlib.ExitStack
+    ) -> None:
+        self.config, self.notes, self._open_files = config, notes, open_files
+        self.path = path = Path(config.output).expanduser()
         self._stream = open_files.enter_context(replacing(path))
+        with explaining_write_errors(path):
+            spool = open_files.enter_context(tempfile.TemporaryFile(dir=path.parent))  # noqa: SIM115
+        self._selection = Selection(spool)
         self.frames, self.sums, self.counts = 0, np.zeros(SUMS_SHAPE), np.zeros(3)
 
     def add(self, parts: list[Part]) -> None:
         for part in parts:
             with explaining_write_errors(self.path):
                 self._stream.write(part.text)
+                self._selection.add(part.candidates)
             self.frames += part.frames
             self.sums += part.sums
             self.counts += part.counts
@@ -63,23 +73,31 @@ class Output:
         report_notes(self.notes)
         if not self.frames:
             raise InputError("--data_path has no frame that can be used.")
+        written = self._write_selection(self.config.select) if self.config.select else self.frames
         self._open_files.close()
-        logger.info(f"Wrote {self.frames:,} frames to {self.path}")
+        logger.info(f"Wrote {written:,} frames to {self.path}")
         if self.counts.any():
             logger.info("Errors:\n" + error_table({"data": Loss().metrics(self.sums, self.counts)}))
+
+    def _write_selection(self, count: int) -> int:
+        with explaining_write_errors(self.path):
+            chosen = self._selection.choose(count, self.config.select_distance)
+            self._stream.writelines(candidate.text for candidate in chosen)
+        return len(chosen)
 
 
 def run(world: World, config: PredictConfig, log: RunLog, stop: StopRequest) -> None:
     notes, path = ReadNotes(), Path(config.output).expanduser()
-    sources = world.from_root(lambda: _sources(config, path, notes))
+    model_files = world.from_root(lambda: _model_files(config))
+    sources = world.from_root(lambda: _sources(config, model_files, path, notes))
     device = place_ranks(world, config)
-    models = [ship_model(world, partial(_read, name)) for name in config.load_model_path]
+    models = [ship_model(world, partial(read_model, file)) for file in model_files]
     evaluators = world.each(lambda: [evaluator_on(device, model, config) for model in models])
     log.relay_warnings()
 
     frames = read_frames(sources, config, notes, keep_extras=True)
     with contextlib.ExitStack() as open_files:
-        output = world.on_root(lambda: Output(path, notes, open_files))
+        output = world.on_root(lambda: Output(config, notes, open_files))
         work = partial(_predict, evaluators=evaluators, config=config)
         for parts in work_in_rounds(world, frames, work, "Predicting"):
             world.each(partial(output.add, parts) if output else lambda: None)
@@ -87,13 +105,21 @@ def run(world: World, config: PredictConfig, log: RunLog, stop: StopRequest) -> 
     log.relay_warnings()
 
 
-def _read(name_or_path: str) -> M3GNet:
-    return read_model(find_model(name_or_path))
+def _model_files(config: PredictConfig) -> list[Path]:
+    files = find_models(config.load_model_path)
+    if config.select and len({file.resolve() for file in files}) < 2:
+        raise InputError(
+            "--select needs the spread of several models. Give --load_model_path two or more, or "
+            "the folder of a run with --population_mode committee."
+        )
+    return files
 
 
-def _sources(config: PredictConfig, output: Path, notes: ReadNotes) -> list[Path]:
+def _sources(
+    config: PredictConfig, model_files: list[Path], output: Path, notes: ReadNotes
+) -> list[Path]:
     sources = find_sources(config.data_path, notes)
-    inputs = [*sources, *map(find_model, config.load_model_path)]
+    inputs = [*sources, *model_files]
     if output.exists() and any(output.samefile(path) for path in inputs):
         raise InputError(f"--output {output} is one of the inputs, and would replace it.")
     if output.suffix not in (".xyz", ".extxyz"):
@@ -121,4 +147,12 @@ def _predict(frames: Sequence[Frame], evaluators: list[Evaluator], config: Predi
         for evaluator in evaluators
     ]
     annotated = annotate(frames, by_model, f"mpi_train-{__version__}")
-    return Part(as_extended_xyz(annotated), len(frames), *error_sums(frames, annotated), refusals)
+    tallies = (len(frames), *error_sums(frames, annotated), refusals)
+    if not config.select:
+        return Part(as_extended_xyz(annotated), [], *tallies)
+    cutoff = min(datasets)  # the last to be built, so its rows are `frames`
+    candidates = [
+        candidate_from(atoms, frame.origin, signature_of(datasets[cutoff], row, cutoff))
+        for row, (frame, atoms) in enumerate(zip(frames, annotated, strict=True))
+    ]
+    return Part(b"", candidates, *tallies)

@@ -1,5 +1,5 @@
 """The `train` command."""
 
-from mpi_train.training.job import run_job as run
+from mpi_train.population.choice import run_training as run
 
 __all__ = ["run"]

@@ -14,14 +14,32 @@ class PredictFiles:
     """Files"""
 
     load_model_path: tuple[str, ...] = option(
-        (DEFAULT_MODEL,), "Checkpoints or run folders. Several give their mean and spread."
+        (DEFAULT_MODEL,),
+        "Checkpoints or run folders. Several, or a committee's folder, give their mean and spread.",
     )
     data_path: tuple[str, ...] = option((), "Files, folders or globs with the structures.")
     output: str = option("predictions.xyz", "The extended XYZ file to write.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictConfig(PredictFiles, ReadOptions, HardwareOptions):
+class SelectOptions:
+    """Active learning"""
+
+    select: int | None = option(
+        None,
+        "Write only this many structures, those with the largest spread, ready for DFT.",
+        at_least=1,
+    )
+    select_distance: float = option(
+        0.03,
+        "Pass over a structure whose interatomic distances are this close to a selected one's, "
+        "as an RMS in Å.",
+        at_least=0,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictConfig(PredictFiles, SelectOptions, ReadOptions, HardwareOptions):
     """Predict energies, forces and stress, and print errors where the data has labels."""
 
     def __post_init__(self) -> None:

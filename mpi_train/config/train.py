@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from mpi_train.config.hardware import HardwareOptions
 from mpi_train.config.option import free_option, option
+from mpi_train.config.population import PopulationOptions
 from mpi_train.config.reading import ReadOptions
 from mpi_train.config.run import RunOptions
 from mpi_train.config.updates import ForgettingOptions, LossOptions, UpdateOptions
@@ -125,6 +126,7 @@ class TrainConfig(
     LossOptions,
     UpdateOptions,
     ForgettingOptions,
+    PopulationOptions,
     HardwareOptions,
     SpeedOptions,
     RunOptions,
@@ -133,6 +135,8 @@ class TrainConfig(
 
     def __post_init__(self) -> None:
         check_values(self)
+        is_snes = self.optimizer == "snes"
+        self.check_population(is_snes)
         conflicts = {
             "--from_scratch and --load_model_path": self.from_scratch and self.load_model_path,
             "--valid_fraction and --valid_data_path": self.valid_fraction and self.valid_data_path,
@@ -140,6 +144,10 @@ class TrainConfig(
             "--from_scratch and --replay_data_path": self.from_scratch and self.replay_data_path,
             "--re_normalize and --replay_data_path": self.re_normalize and self.replay_data_path,
             "--use_amp and --dtype float64": self.use_amp and self.dtype == "float64",
+            "--optimizer snes and --population_mode": is_snes and self.population_mode,
+            "--optimizer snes and --replay_data_path": is_snes and self.replay_data_path,
+            "--optimizer snes and --sync_every": is_snes and self.sync_every > 1,
+            "--optimizer snes and --use_amp": is_snes and self.use_amp,
         }
         for pair, is_conflict in conflicts.items():
             if is_conflict:
@@ -158,7 +166,7 @@ class TrainConfig(
 
     @property
     def wants_amp(self) -> bool | None:
-        return self.use_amp if self.dtype == "float32" else False
+        return self.use_amp if self.dtype == "float32" and self.optimizer != "snes" else False
 
     def with_starting_model(self) -> "TrainConfig":
         if self.from_scratch or self.load_model_path:

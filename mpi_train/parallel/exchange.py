@@ -1,6 +1,5 @@
 """Summing a flat tensor over ranks, beginning while the rest of it is still being computed."""
 
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
@@ -11,9 +10,7 @@ from torch import Tensor
 
 from mpi_train.devices.device import Device
 from mpi_train.parallel.wire import Vector, Wire
-from mpi_train.parallel.world import World
-
-ULFM_VARIABLE = "OMPI_MCA_mpi_ft_enable"  # which mpirun --with-ft ulfm sets
+from mpi_train.parallel.world import World, is_fault_tolerant
 
 
 class ExchangeOptions(NamedTuple):
@@ -93,5 +90,4 @@ class Exchange:
 
 def _allows_threads() -> bool:
     # A rank that dies must find the others in one place from which they can regroup.
-    is_fault_tolerant = os.environ.get(ULFM_VARIABLE, "0").lower() in ("1", "true")
-    return MPI.Query_thread() == MPI.THREAD_MULTIPLE and not is_fault_tolerant
+    return MPI.Query_thread() == MPI.THREAD_MULTIPLE and not is_fault_tolerant()

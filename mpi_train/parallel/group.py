@@ -30,6 +30,7 @@ class Group:
         self.rank = comm.Get_rank()
         self.size = comm.Get_size()
         self.is_root = self.rank == 0
+        self.rank_in_job = self.rank
 
     @contextlib.contextmanager
     def communicating(self) -> Iterator[MPI.Intracomm]:
@@ -88,6 +89,18 @@ class Group:
         self.broadcast_array(array, root)
         return content if is_source else array.tobytes()
 
+    def pass_bytes(self, content: bytes, source: int, target: int) -> bytes:
+        """`source`'s content on `target`, and nothing elsewhere. No other rank waits for it."""
+        if source == target or self.rank not in (source, target):
+            return content if self.rank == target else b""
+        with self.communicating() as comm:
+            if self.rank == target:
+                return b"".join(iter(lambda: comm.recv(source=source), b""))
+            for start in range(0, len(content), PIECE_BYTES):
+                comm.send(content[start : start + PIECE_BYTES], target)
+            comm.send(b"", target)
+        return b""
+
     def each(self, work: Callable[[], T]) -> T:
         """This rank's result of `work`. If it fails on any rank, all raise the same error."""
         failure = None
@@ -111,9 +124,8 @@ class Group:
 
     def raise_together(self, failure: RunError | None) -> None:
         """Raises the first rank's failure. At least one rank must have one."""
-        failures = self.all_gather((failure, socket.gethostname()))
-        failed = [(rank, *entry) for rank, entry in enumerate(failures) if entry[0] is not None]
-        rank, first, host = failed[0]
+        failures = self.all_gather((self.rank_in_job, failure, socket.gethostname()))
+        rank, first, host = next(entry for entry in failures if entry[1] is not None)
         assert first is not None
         if rank > 0:
             first = type(first)(f"On rank {rank} ({host}): {first}")

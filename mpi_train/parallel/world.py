@@ -1,6 +1,7 @@
 """All ranks of the job, and how they are spread over hosts."""
 
 import contextlib
+import os
 import socket
 
 from mpi4py import MPI
@@ -9,6 +10,8 @@ from mpi_train import __version__
 from mpi_train.errors import InputError
 from mpi_train.launcher import launched_as
 from mpi_train.parallel.group import Group
+
+ULFM_VARIABLE = "OMPI_MCA_mpi_ft_enable"  # which mpirun --with-ft ulfm sets
 
 
 class World(Group):
@@ -19,6 +22,7 @@ class World(Group):
     def _form(self, comm: MPI.Intracomm) -> None:
         super().__init__(comm)
         self._parts: list[MPI.Intracomm] = []
+        self._teams: list[World] = []
         with self.communicating():
             self.host = self._part(self._ranks_of_this_host())
             # The first rank of each host speaks for it. The others form a group that is not used.
@@ -41,6 +45,13 @@ class World(Group):
         self._parts.append(part)
         return Group(part)
 
+    def team(self, colour: int) -> "World":
+        """Like `split`, for ranks that will work as a job of their own."""
+        team = World(self.split(colour).comm)
+        team.rank_in_job = self.rank
+        self._teams.append(team)
+        return team
+
     def name_of(self, rank: int) -> str:
         return f"rank {rank} ({self.host_names[rank]})"
 
@@ -49,6 +60,8 @@ class World(Group):
         for comm in (self.comm, *self._parts):
             with contextlib.suppress(MPI.Exception):
                 comm.Revoke()
+        for team in self._teams:
+            team.interrupt()
 
     def regroup(self) -> list[str]:
         """After `interrupt`: the survivors become the world. Returns who was lost."""
@@ -78,6 +91,10 @@ def join_world() -> World:
         found = ", ".join(f"{version} on {host}" for version, host in sorted(set(versions)))
         raise InputError(f"The ranks run different versions of mpi_train: {found}. Install one.")
     return World(MPI.COMM_WORLD.Dup())
+
+
+def is_fault_tolerant() -> bool:
+    return os.environ.get(ULFM_VARIABLE, "0").lower() in ("1", "true")
 
 
 def library_name() -> str:

@@ -4,6 +4,7 @@ import contextlib
 import io
 from pathlib import Path
 
+import numpy as np
 from loguru import logger
 
 from mpi_train.config.train import TrainConfig
@@ -14,6 +15,7 @@ from mpi_train.errors import StoppedEarly
 from mpi_train.evaluation.evaluator import batcher_for
 from mpi_train.evaluation.placement import evaluator_on, place_ranks
 from mpi_train.files import load_torch_file, torch_bytes
+from mpi_train.model.m3gnet import M3GNet
 from mpi_train.model.predictors import make_predictor
 from mpi_train.model.stock_files import model_from_checkpoint
 from mpi_train.parallel.buffers import uses_device_buffers
@@ -27,17 +29,19 @@ from mpi_train.run.tracker import require_tracker
 from mpi_train.stop_signals import StopRequest
 from mpi_train.training.gradient import LocalGradient
 from mpi_train.training.keeper import Keeper
-from mpi_train.training.loop import Loop
+from mpi_train.training.loop import Loop, Steps, scoring_loss
 from mpi_train.training.opening import Opening
 from mpi_train.training.phases import Phases
-from mpi_train.training.reporter import Reporter, best_of
+from mpi_train.training.reporter import Best, Reporter, best_of
 from mpi_train.training.resume import settings_in_force
 from mpi_train.training.self_test import SelfTest
 from mpi_train.training.state import TrainingState
 from mpi_train.training.teamwork import organise_steps
 
 
-def run_job(world: World, config: TrainConfig, log: RunLog, stop: StopRequest) -> None:
+def run_job(
+    job_class: type["Job"], world: World, config: TrainConfig, log: RunLog, stop: StopRequest
+) -> None:
     """Collective. Raises the same RunError on every rank."""
     config = config.with_starting_model()
     stop.max_time = config.max_time
@@ -46,7 +50,7 @@ def run_job(world: World, config: TrainConfig, log: RunLog, stop: StopRequest) -
         watchdog = stack.enter_context(Watchdog(world, config.stall_timeout).watching())
         stack.callback(folder.release)
         world.on_root(lambda: _check_early(config, folder))
-        job = Job(world, config, folder, log, watchdog, stop)
+        job = job_class(world, config, folder, log, watchdog, stop)
         with job.reporter.showing_the_end(), job.keeper.recording_the_end():
             job.run()
 
@@ -61,7 +65,9 @@ def _check_early(config: TrainConfig, folder: RunFolder) -> None:
 
 
 class Job:
-    """All methods are collective."""
+    """One model, trained by its gradients. Populations extend it. All methods are collective."""
+
+    keeper_class = Keeper
 
     def __init__(
         self,
@@ -88,7 +94,7 @@ class Job:
         self.config = settings_in_force(config, origin)
         self.is_new = not origin.state
         world.each(lambda: self._put_on_device(origin))
-        self.keeper = Keeper(world, self.state, origin._replace(state={}), folder, log)
+        self.keeper = self.keeper_class(world, self.state, origin._replace(state={}), folder, log)
         self.reporter = Reporter(world, self.splits, self.evaluator, folder, stop)
         watchdog.report = self.keeper.report_stall
 
@@ -98,7 +104,7 @@ class Job:
         if device.is_accelerator:
             SelfTest(model.shape, device).require(self.precision, config.enable_op_fusion)
         self.evaluator = evaluator_on(device, model, config, self.watchdog)
-        self.state = TrainingState(model, config, len(self.splits.train.rows))
+        self.state = self._new_state(model)
         if origin.state:
             self.state.restore(origin.state)
             host = self.world.host_of_rank[self.world.rank]
@@ -112,6 +118,9 @@ class Job:
         traces = Path(config.profiler_output_dir).expanduser() if config.enable_profiling else None
         self.phases = Phases(device, traces)
 
+    def _new_state(self, model: M3GNet) -> TrainingState:
+        return TrainingState(model, self.config, len(self.splits.train.rows))
+
     def run(self) -> None:
         self.keeper.open()
         self.reporter.open()
@@ -123,39 +132,44 @@ class Job:
             try:
                 if has_lost_ranks:
                     self._regroup()
-                loop = self._loop()
-                loop.run()
-                return self._finish(loop)
+                self._train()
+                return self._finish()
             except RanksLost:
                 has_lost_ranks = True
             except StoppedEarly as stopped:
-                progress = self.state.progress
                 command = "same command" + ", without --overwrite," * self.config.overwrite
                 raise StoppedEarly(
-                    f"{stopped} A checkpoint was saved after {progress.epoch} epochs and "
-                    f"{progress.step} steps. The {command} continues the run."
+                    f"{stopped} A checkpoint was saved after {self._position()}. The {command} "
+                    "continues the run."
                 ) from None
 
-    def _loop(self) -> Loop:
-        world, state = self.world, self.state
+    def _train(self) -> None:
+        self._announce_progress(self.state.is_finished, bool(self.state.steps_taken))
+        self._loop(self.world).run(self.keeper, self.reporter)
+
+    def _loop(self, ranks: World) -> Loop:
+        parts = (self.evaluator, self.phases, self.stop, self.watchdog)
+        return Loop(ranks, self.state, self.splits, self._steps(ranks), *parts)
+
+    def _steps(self, ranks: World) -> Steps:
+        state = self.state
+        if ranks.size > state.batch_size:
+            logger.warning(
+                f"A batch of {state.batch_size} leaves some of the {ranks.size} ranks idle."
+            )
         batcher = batcher_for(state.model, self.splits.stepped_on, self.device)
-        steps = organise_steps(
-            world, state, batcher, self.local, self.precision, self.phases, self.has_device_buffers
-        )
-        return Loop(
-            world,
-            state,
-            self.splits,
-            steps,
-            self.evaluator,
-            self.keeper,
-            self.reporter,
-            self.stop,
-            self.watchdog,
+        return organise_steps(
+            ranks, state, batcher, self.local, self.precision, self.phases, self.has_device_buffers
         )
 
+    def _position(self) -> str:
+        return f"{self.state.progress.epoch} epochs and {self.state.progress.step} steps"
+
+    def _best(self) -> Best:
+        return best_of(self.state)
+
     def _announce(self) -> None:
-        state, config, progress = self.state, self.config, self.state.progress
+        state, config = self.state, self.config
         shape, amp_dtype = state.model.shape, self.precision.operand_dtype
         arithmetic = str(amp_dtype or config.dtype).removeprefix("torch.")
         logger.info(
@@ -164,17 +178,16 @@ class Job:
             f"{state.steps_per_epoch:,} steps an epoch at batch {state.batch_size}; "
             f"{config.optimizer} at lr {config.lr:g} ({config.scheduler})"
         )
-        if state.is_finished:
+
+    def _announce_progress(self, is_finished: bool, has_begun: bool) -> None:
+        if is_finished:
             logger.info(
-                f"The run in {config.save_path} has already finished, after {progress.epoch} "
-                "epochs. Raise --epochs to go on, or pass --overwrite to start afresh."
+                f"The run in {self.config.save_path} has already finished, after "
+                f"{self.state.progress.epoch} epochs. Raise --epochs to go on, or pass --overwrite "
+                "to start afresh."
             )
-        elif state.steps_taken:
-            logger.info(f"Continuing after {progress.epoch} epochs and {progress.step} steps")
-        if self.world.size > state.batch_size:
-            logger.warning(
-                f"A batch of {state.batch_size} leaves some of the {self.world.size} ranks idle."
-            )
+        elif has_begun:
+            logger.info(f"Continuing after {self._position()}")
 
     def _stop_if_asked(self) -> None:
         reasons = [reason for reason in self.world.all_gather(self.stop.signal_name) if reason]
@@ -182,35 +195,41 @@ class Job:
             raise StoppedEarly(f"Stopped by {reasons[0]} while reading the data.")
 
     def _regroup(self) -> None:
-        """Survivors may be a step apart, so all take the state of the one that is furthest."""
-        world, state = self.world, self.state
+        world = self.world
         world.interrupt()
         self.watchdog.stop(with_farewell=False)
         lost = world.regroup()
         self.watchdog.start()
         # Its count of steps decides when tracing and the link's advice call collectives.
         self.phases = Phases(self.device)
-        positions = world.all_gather((state.steps_taken, state.progress.epoch))
-        source = positions.index(max(positions))
-        content = torch_bytes(state.snapshot()) if world.rank == source else b""
-        received = io.BytesIO(world.broadcast_bytes(content, source))
-        state.restore(load_torch_file(received, "the survivors' state"))
+        self._recover()
         self.keeper.open()
         self.reporter.open()
         if world.is_root:
             logger.warning(f"Lost {', '.join(lost)}. Going on with {world.size} ranks.")
         self.keeper.save()
 
-    def _finish(self, loop: Loop) -> None:
-        state = self.state
-        if state.has_stalled:
+    def _recover(self) -> None:
+        """Survivors may be a step apart, so all take the state of the one that is furthest."""
+        world, state = self.world, self.state
+        positions = world.all_gather((state.steps_taken, state.progress.epoch))
+        source = positions.index(max(positions))
+        content = torch_bytes(state.snapshot()) if world.rank == source else b""
+        received = io.BytesIO(world.broadcast_bytes(content, source))
+        state.restore(load_torch_file(received, "the survivors' state"))
+
+    def _finish(self) -> None:
+        if self.state.has_stalled:
             patience = self.config.early_stop_patience
             logger.info(f"Early stopping: no better model in the last {patience} epochs")
-        best, details = best_of(state), {}
+        best, details = self._best(), {}
         if self.splits.test is not None:
             self.watchdog.activity = "the scoring of the test data"
+            loss, speeds = scoring_loss(self.config), np.ones(self.world.size)
             with best.in_place():
-                details["test"] = loop.score(self.splits.test)
+                details["test"] = self.evaluator.score(
+                    self.world, self.splits.test, loss, speeds, self.stop.raise_if_signalled
+                )
         self.keeper.log.relay_warnings()
         self.watchdog.activity = "the predictions for the report"
         self.reporter.finish(best, self.phases, details.get("test"))

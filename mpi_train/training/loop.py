@@ -2,15 +2,19 @@
 
 import math
 import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any, Protocol
 
 import numpy as np
 from loguru import logger
 
+from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.errors import StoppedEarly
 from mpi_train.evaluation.evaluator import Evaluator
+from mpi_train.loss import Loss
 from mpi_train.parallel.link_model import slow_link_advice
 from mpi_train.parallel.watchdog import Watchdog
 from mpi_train.parallel.world import World
@@ -18,14 +22,34 @@ from mpi_train.progress_bar import ProgressBar
 from mpi_train.records import Integers
 from mpi_train.stop_signals import StopRequest
 from mpi_train.training.keeper import Keeper
-from mpi_train.training.local_steps import LocalSteps
+from mpi_train.training.phases import Phases
 from mpi_train.training.reporter import Reporter, best_of
-from mpi_train.training.shared_steps import SharedSteps
+from mpi_train.training.speeds import Speeds
 from mpi_train.training.splits import Splits
 from mpi_train.training.state import TrainingState
 from mpi_train.training.step import Wishes, divergence
 
 STEPS_BEFORE_LINK_ADVICE = 10
+
+
+class Planner(Protocol):
+    @property
+    def speeds(self) -> Speeds: ...
+
+    def plans(self, batches: Sequence[Integers]) -> Iterator[Any]: ...
+
+
+class Steps(Protocol):
+    """A way to turn batches into updates."""
+
+    @property
+    def stepper(self) -> Planner: ...
+
+    @property
+    def length(self) -> int:
+        """Steps between the moments at which all ranks agree."""
+
+    def take(self, plans: Iterable[Any], wishes: Callable[[], Wishes]) -> Wishes: ...
 
 
 @dataclass(frozen=True)
@@ -35,55 +59,66 @@ class Loop:
     world: World
     state: TrainingState
     splits: Splits
-    steps: SharedSteps | LocalSteps
+    steps: Steps
     evaluator: Evaluator
-    keeper: Keeper
-    reporter: Reporter
+    phases: Phases
     stop: StopRequest
     watchdog: Watchdog
+    member: int | None = None  # of a population, which logs its members' epochs itself
 
-    def run(self) -> None:
-        phases = self.steps.stepper.phases
+    def run(self, keeper: Keeper, reporter: Reporter) -> None:
         try:
             while not self.state.is_finished:
-                self._take_steps()
-                self._close_epoch()
-                self.keeper.record_epoch()
-                self.reporter.after_epoch(best_of(self.state), phases)
+                while not self.finish_epoch(wants_pause=lambda: keeper.is_due):
+                    keeper.save()
+                keeper.record_epoch()
+                reporter.after_epoch(best_of(self.state), self.phases)
         except StoppedEarly:
-            self.keeper.save()
-            self.reporter.before_stopping(best_of(self.state), phases)
+            keeper.save()
+            reporter.before_stopping(best_of(self.state), self.phases)
             raise
-        self.keeper.save()
-        phases.finish_trace(self.world)
+        keeper.save()
+        self.phases.finish_trace(self.world)
 
-    def _take_steps(self) -> None:
-        state, progress, stepper = self.state, self.state.progress, self.steps.stepper
-        plans = stepper.plans(self._batches()[progress.step :])
+    def finish_epoch(self, wants_pause: Callable[[], bool]) -> bool:
+        """False if a rank wanted a pause first. The next call then goes on from there."""
+        state, progress, phases = self.state, self.state.progress, self.phases
+        plans = self.steps.stepper.plans(self._batches()[progress.step :])
+
+        def wishes() -> Wishes:
+            return Wishes(stop=self.stop.reason is not None, save=wants_pause())
+
         with self._progress_bar() as bar:
             while progress.step < state.steps_per_epoch:
-                self.watchdog.activity = f"step {progress.step + 1} of epoch {progress.epoch + 1}"
-                stepper.phases.before_step(self.world, state.steps_left)
+                self.watchdog.activity = f"step {progress.step + 1} of {self._epoch_name}"
+                phases.before_step(self.world, state.steps_left)
                 start = time.perf_counter()
-                agreed = self.steps.take(islice(plans, self.steps.length), self._wishes)
+                agreed = self.steps.take(islice(plans, self.steps.length), wishes)
                 progress.seconds += time.perf_counter() - start
                 bar.advance(progress.step - bar.done)
                 if agreed.stop:
                     self._stop_together()
-                if agreed.save and not progress.skipped_in_a_row:
-                    self.keeper.save()
-                if stepper.phases.steps == STEPS_BEFORE_LINK_ADVICE:
+                if phases.steps == STEPS_BEFORE_LINK_ADVICE and state.config.optimizer != "snes":
                     self._advise_on_the_link()
+                if agreed.save and not progress.skipped_in_a_row:
+                    return False
+        self._close_epoch()
+        return True
+
+    @property
+    def _epoch_name(self) -> str:
+        of_member = "" if self.member is None else f" of member {self.member}"
+        return f"epoch {self.state.progress.epoch + 1}{of_member}"
 
     def _progress_bar(self) -> ProgressBar:
         state, progress = self.state, self.state.progress
-        title, total = f"Epoch {progress.epoch + 1}/{state.config.epochs}", state.steps_per_epoch
-        return ProgressBar(
-            title, "steps", is_shown=self.world.is_root, total=total, done=progress.step
-        )
+        title = f"Epoch {progress.epoch + 1}/{state.config.epochs}"
+        title += "" if self.member is None else f", member {self.member}"
+        is_shown, total = self.world.rank_in_job == 0, state.steps_per_epoch
+        return ProgressBar(title, "steps", is_shown=is_shown, total=total, done=progress.step)
 
     def _advise_on_the_link(self) -> None:
-        config, seconds = self.state.config, self.steps.stepper.phases.seconds
+        config, seconds = self.state.config, self.phases.seconds
         spent = self.world.stack(np.array([seconds["compute"], seconds["exchange"]]))
         compute, exchange = spent[:, 0].max(), spent[:, 1].min()
         advice = slow_link_advice(
@@ -94,9 +129,6 @@ class Loop:
                 f"The link between the hosts takes {exchange / (compute + exchange):.0%} of a "
                 f"step. In a new run, try {advice}."
             )
-
-    def _wishes(self) -> Wishes:
-        return Wishes(stop=self.stop.reason is not None, save=self.keeper.is_due)
 
     def _stop_together(self) -> None:
         reason = next(filter(None, self.world.all_gather(self.stop.reason)))
@@ -110,40 +142,46 @@ class Loop:
         return np.split(order, range(state.batch_size, len(order), state.batch_size))
 
     def _close_epoch(self) -> None:
-        state, progress = self.state, self.state.progress
+        state, progress, splits = self.state, self.state.progress, self.splits
         lr = state.schedule.rate(state.steps_taken - 1)
-        metrics = self.steps.stepper.local.loss.metrics(
+        metrics = scoring_loss(state.config).metrics(
             np.array(progress.sums), np.array(progress.counts)
         )
         row = {"epoch": progress.epoch + 1, "train_seconds": progress.seconds, "lr": lr}
         row |= {f"train_{name}": value for name, value in metrics.items()}
-        logger.info(f"Epoch: {progress.epoch + 1} / {state.config.epochs}")
-        logger.info(_stock_line("train", metrics, progress.seconds, lr))
-        if self.splits.valid is not None:
-            self.watchdog.activity = f"the validation after epoch {progress.epoch + 1}"
-            start = time.perf_counter()
-            with state.flat.replaced_by(state.optimizer.averaged_weights):
-                metrics = self.score(self.splits.valid)
-            if not math.isfinite(metrics["loss"]):
+        self._say(f"Epoch: {progress.epoch + 1} / {state.config.epochs}")
+        self._say(_stock_line("train", metrics, progress.seconds, lr))
+        self.watchdog.activity = f"the validation after {self._epoch_name}"
+        if splits.valid is not None:
+            row |= self._scores("valid", splits.valid, lr)
+            if not math.isfinite(row["valid_loss"]):
                 raise divergence(
                     f"the validation loss after epoch {progress.epoch + 1} is not finite"
                 )
-            row |= {f"valid_{name}": value for name, value in metrics.items()}
-            logger.info(_stock_line("val", metrics, time.perf_counter() - start, lr))
-        if self.splits.replay is not None:
-            row |= self._drift(self.splits.replay.held_out, lr)
+        if splits.replay is not None:
+            row |= self._scores("replay", splits.replay.held_out, lr)
         state.close_epoch(row)
 
-    def _drift(self, held_out: Subset, lr: float) -> dict[str, float]:
+    def _scores(self, name: str, subset: Subset, lr: float) -> dict[str, float]:
+        """Of the averaged weights, under the history's keys."""
         state, start = self.state, time.perf_counter()
+        loss, speeds = scoring_loss(state.config), self.steps.stepper.speeds.relative
         with state.flat.replaced_by(state.optimizer.averaged_weights):
-            metrics = self.score(held_out)
-        logger.info(_stock_line("replay", metrics, time.perf_counter() - start, lr))
-        return {f"replay_{name}": value for name, value in metrics.items()}
+            metrics = self.evaluator.score(
+                self.world, subset, loss, speeds, self.stop.raise_if_signalled
+            )
+        label = "val" if name == "valid" else name
+        self._say(_stock_line(label, metrics, time.perf_counter() - start, lr))
+        return {f"{name}_{key}": value for key, value in metrics.items()}
 
-    def score(self, subset: Subset) -> dict[str, float]:
-        loss, speeds = self.steps.stepper.local.loss, self.steps.stepper.speeds.relative
-        return self.evaluator.score(self.world, subset, loss, speeds, self.stop.raise_if_signalled)
+    def _say(self, line: str) -> None:
+        if self.member is None:
+            logger.info(line)
+
+
+def scoring_loss(config: TrainConfig) -> Loss:
+    """With the user's weights, whichever ones a member of a population is trained with."""
+    return Loss(config.loss_ratios, config.huber_delta)
 
 
 def _stock_line(name: str, metrics: dict[str, float], seconds: float, lr: float) -> str:

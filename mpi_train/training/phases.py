@@ -49,7 +49,7 @@ class Phases:
         if self._profiler is not None and self.steps - self._first_traced >= TRACED_STEPS:
             self.finish_trace(world)
         elif self._trace_folder is not None and self._profiler is None and is_due:
-            world.each(lambda: self._start_trace(world.rank))
+            world.each(lambda: self._start_trace(world.rank_in_job))
         self.steps += 1
 
     def finish_trace(self, world: World) -> None:

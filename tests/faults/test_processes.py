@@ -53,13 +53,17 @@ def test_a_killed_job_leaves_no_lock_and_continues_bit_for_bit(cli, reference, w
     jobs.assert_same_run("results", reference / "results", tolerance=0)
 
 
-@pytest.mark.parametrize("victim", [0, 2])
-def test_survivors_regroup_under_ulfm(reference, workspace, victim):
+def require_ulfm():
     version = subprocess.run(
         ["mpirun", "--version"], env=jobs.job_environment(), capture_output=True, text=True
     )
     if "(Open MPI) 5" not in version.stdout:
         pytest.skip("only Open MPI 5 has ULFM")
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_survivors_regroup_under_ulfm(reference, workspace, victim):
+    require_ulfm()
     plan = sabotage.options(rank=victim, step=5, action="SIGKILL")
     output = jobs.run(workspace, THREE_EPOCHS, ranks=3, launcher_flags=ULFM, **plan)
     assert f"Lost rank {victim} " in output

@@ -1,0 +1,66 @@
+"""Options of a population: tuned settings, a committee, or the individuals of SNES."""
+
+from dataclasses import dataclass
+
+from mpi_train.config.option import option
+from mpi_train.errors import InputError
+
+DEFAULT_MEMBERS = 4
+DEFAULT_INDIVIDUALS = 50  # NEP's
+NEEDED_BY_OPTION = {
+    "pbt_interval": "--population_mode pbt",
+    "pbt_lr_range": "--population_mode pbt",
+    "resample": "--population_mode committee",
+    "snes_sigma": "--optimizer snes",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PopulationOptions:
+    """Populations"""
+
+    population: int | None = option(
+        None,
+        f"Members, on any number of ranks. Default: {DEFAULT_MEMBERS} with --population_mode, "
+        f"and {DEFAULT_INDIVIDUALS} individuals with --optimizer snes.",
+        at_least=1,
+    )
+    population_mode: str | None = option(
+        None,
+        "pbt tunes the rate and the loss weights as it trains. A committee's spread shows where "
+        "the model is unsure.",
+        choices=("pbt", "committee"),
+    )
+    pbt_interval: int | None = option(
+        None,
+        "Epochs between replacements. Default: those of 500 steps, at most a tenth of the run.",
+        at_least=1,
+    )
+    pbt_lr_range: float | None = option(
+        None,
+        "Members start with rates from --lr divided by this to --lr times this. Default: 2 for "
+        "two members, 4 for three, and 8 for more.",
+        at_least=1,
+    )
+    resample: bool | None = option(
+        None,
+        "Each member of a committee draws its frames with replacement. Default: on, but off "
+        "from scratch, where the initial weights differ.",
+    )
+    snes_sigma: float = option(
+        0.03, "The first spread of the individuals, as a part of the parameters' size.", above=0
+    )
+
+    def check_population(self, is_snes: bool) -> None:
+        mode = self.population_mode
+        if (is_snes or mode) and self.population == 1:
+            raise InputError(f"{mode or 'snes'} needs a --population of at least 2.")
+        if not (is_snes or mode) and (self.population or 1) > 1:
+            raise InputError(
+                "--population needs a purpose. Add --population_mode pbt to tune the settings, "
+                "--population_mode committee for uncertainties, or --optimizer snes."
+            )
+        chosen = "--optimizer snes" if is_snes else f"--population_mode {mode}"
+        for name, needed in NEEDED_BY_OPTION.items():
+            if getattr(self, name) != getattr(PopulationOptions, name) and chosen != needed:
+                raise InputError(f"--{name} has no effect without {needed}.")

@@ -1,0 +1,39 @@
+"""The models that make up a committee, and how far they disagree."""
+
+import contextlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from mpi_train.errors import InputError
+from mpi_train.model.pretrained import find_model
+from mpi_train.records import Floats
+
+
+def find_models(names: Iterable[str]) -> list[Path]:
+    """The files that `names` mean. A committee's run folder stands for all of its members."""
+    return [path for name in names for path in _members(name) or [find_model(name)]]
+
+
+def force_spreads(forces: Floats) -> Floats:
+    """[models, atoms, 3] to [atoms]: the RMS distance of the models' forces from their mean."""
+    return np.sqrt(forces.var(axis=0).sum(axis=1))
+
+
+def _members(name: str) -> list[Path]:
+    folder, population = Path(name).expanduser(), {}
+    with contextlib.suppress(OSError, ValueError):
+        population = json.loads((folder / "summary.json").read_bytes()).get("population", {})
+    if population.get("mode") != "committee":
+        return []
+    members = range(population["members"])
+    paths = [folder / "members" / str(member) / "best_model.pth" for member in members]
+    for path in paths:
+        if not path.is_file():
+            raise InputError(
+                f"The committee in {folder} lacks {path}. Let its run finish an epoch, or name "
+                "the models one by one."
+            )
+    return paths

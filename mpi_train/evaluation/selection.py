@@ -1,0 +1,72 @@
+"""Choosing the structures that are most worth labelling."""
+
+import pickle
+from collections.abc import Iterator
+from typing import IO, NamedTuple
+
+import numpy as np
+from ase import Atoms
+from loguru import logger
+
+from mpi_train.evaluation.likeness import Collection, Signature
+from mpi_train.evaluation.prediction_file import as_extended_xyz
+from mpi_train.records import Origin
+
+
+class Candidate(NamedTuple):
+    spread: float  # eV/Å
+    signature: Signature
+    text: bytes  # the frame, as it would be written
+
+
+def candidate_from(annotated: Atoms, origin: Origin, signature: Signature) -> Candidate:
+    """Its frame has no predictions, which might later be taken for the results of DFT."""
+    atoms = annotated.copy()
+    del atoms.info["predicted_by"], atoms.info["predicted_energy"]
+    atoms.info |= {"source_file": origin.path, "source_frame": origin.frame}
+    return Candidate(atoms.info["force_spread"], signature, as_extended_xyz([atoms]))
+
+
+class Selection:
+    """Candidates wait in `spool`, an empty file, so that any number of them fits the memory."""
+
+    def __init__(self, spool: IO[bytes]) -> None:
+        self._spool = spool
+        self._offsets: list[int] = []
+        self._spreads: list[float] = []
+
+    def add(self, candidates: list[Candidate]) -> None:
+        for candidate in candidates:
+            self._offsets.append(self._spool.tell())
+            self._spreads.append(candidate.spread)
+            pickle.dump(candidate, self._spool)
+
+    def choose(self, count: int, least_distance: float) -> list[Candidate]:
+        """By falling spread, less any within `least_distance` (Å) of one that is already chosen."""
+        chosen, known, passed_over = list[Candidate](), None, 0
+        for candidate in self._by_falling_spread():
+            signature = candidate.signature
+            known = known or Collection(min(count, len(self._offsets)), len(signature.density))
+            if (known.distances_to(signature) < least_distance).any():
+                passed_over += 1
+                continue
+            known.add(signature)
+            chosen.append(candidate)
+            if len(chosen) == count:
+                break
+        logger.info(
+            f"Selected {len(chosen):,} of {len(self._spreads):,} frames, with force spreads from "
+            f"{chosen[0].spread:.3g} down to {chosen[-1].spread:.3g} eV/Å (the median of all is "
+            f"{np.median(self._spreads):.3g}). Near-duplicates passed over: {passed_over:,}"
+        )
+        if len(chosen) < count:
+            logger.warning(
+                f"--select asks for {count:,}, but only {len(chosen):,} frames are distinct. "
+                "Add structures, or lower --select_distance."
+            )
+        return chosen
+
+    def _by_falling_spread(self) -> Iterator[Candidate]:
+        for index in np.argsort(-np.array(self._spreads), kind="stable"):
+            self._spool.seek(self._offsets[index])
+            yield pickle.load(self._spool)

@@ -1,0 +1,1 @@
+"""Training several models at once: tuned settings, committees and an evolution strategy."""

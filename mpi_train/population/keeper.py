@@ -1,0 +1,119 @@
+"""The run folder of a population. At the top it looks like a single run of the best member."""
+
+import json
+from typing import Any
+
+from mpi_train.files import explaining_write_errors, torch_bytes, write_whole
+from mpi_train.parallel.world import is_fault_tolerant
+from mpi_train.population.ledger import Row
+from mpi_train.population.members import Members
+from mpi_train.population.team import unpack
+from mpi_train.run.folder import BEST_MODEL, LAST_MODEL, LINEAGE, MEMBERS, SCHEDULE, RunFolder
+from mpi_train.training.keeper import Keeper
+
+
+class PopulationKeeper(Keeper):
+    """Rank 0 has the members' tensors only while it saves, so only then does it write models."""
+
+    members: Members | None = None  # until they are born, the checkpoint is a single run's
+    spare = (0, b"")  # the last checkpoint's number and population, where ranks may be lost
+
+    def follow(self, members: Members) -> None:
+        """Collective."""
+        self.members = members
+        self._histories: dict[str, list[Row]] = {}  # as written, by folder
+        self._lineage_length = -1
+        self.world.on_root(self._write_records)
+
+    def record_epoch(self) -> None:
+        members = self.members
+        assert members is not None
+        self.log.relay_warnings()
+        is_wanted = self.world.from_root(self._record_epoch)
+        if is_wanted and not members.is_finished and not members.ledger.is_skipping:
+            self.save()
+
+    def _record_epoch(self) -> bool:
+        assert self._tracker is not None
+        self._write_records()
+        self._tracker.log_epoch(self.state.progress.history[-1])
+        return self._saving.is_affordable or self._numbered_model() is not None
+
+    def _write_records(self) -> None:
+        assert self.members is not None
+        ledger = self.members.ledger
+        self._write_history(self.folder, ledger.members[ledger.best].history)
+        for member, progress in enumerate(ledger.members):
+            self._write_history(self._folder_of(member), progress.history)
+        if len(ledger.lineage) != self._lineage_length:
+            self._lineage_length = len(ledger.lineage)
+            files = {LINEAGE: ledger.lineage}
+            if self.state.config.population_mode == "pbt":
+                files[SCHEDULE] = ledger.winning_schedule()
+            for name, rows in files.items():
+                text = "".join(json.dumps(row) + "\n" for row in rows)
+                write_whole(self.folder.path / name, text.encode())
+
+    def _write_history(self, folder: RunFolder, rows: list[Row]) -> None:
+        written = self._histories.get(str(folder.path))
+        if rows and rows[:-1] == written:
+            folder.append_history(rows[-1])
+        elif rows != written:
+            folder.write_history(rows)
+        self._histories[str(folder.path)] = rows.copy()
+
+    def _folder_of(self, member: int) -> RunFolder:
+        path = self.folder.path / MEMBERS / str(member)
+        with explaining_write_errors(path):
+            path.mkdir(parents=True, exist_ok=True)
+        return RunFolder(path)
+
+    def _snapshot(self) -> dict[str, Any] | None:
+        if self.members is None:
+            return super()._snapshot()
+        population = self.members.snapshot()
+        if is_fault_tolerant():
+            content = self.world.broadcast_bytes(torch_bytes(population))
+            self.spare = (self._latest.serial, content)
+        if not self.world.is_root:
+            return None
+        return population["members"][self.members.ledger.best] | {"population": population}
+
+    def _write_files(self, snapshot: dict[str, Any]) -> bytes:
+        members = self.members
+        if members is None:
+            return super()._write_files(snapshot)
+        members.team.vacate()
+        unpack(self.state, snapshot)
+        members.show_best()
+        content = super()._write_files(snapshot)
+        if self.state.progress.best_epoch:
+            self._write_model(BEST_MODEL, best=True)
+        if name := self._numbered_model():
+            self._write_model(name, best=False)
+        for member, packed in enumerate(snapshot["population"]["members"]):
+            unpack(self.state, packed)
+            with members.viewing(member) as state:
+                if state.progress.best_epoch and member not in members.ledger.diverged:
+                    for name in (LAST_MODEL, BEST_MODEL):
+                        model = torch_bytes(state.stock_checkpoint(best=name == BEST_MODEL))
+                        write_whole(self._folder_of(member).path / name, model)
+        self._write_records()
+        return content
+
+    def _numbered_model(self) -> str | None:
+        assert self.members is not None
+        config, ledger = self.state.config, self.members.ledger
+        is_due = ledger.epoch and (ledger.epoch - 1) % config.ckpt_interval == 0
+        if config.save_checkpoint and is_due and ledger.is_between_epochs:
+            return f"ckpt_{ledger.epoch - 1}.pth"
+        return None
+
+    def _write_best_model(self) -> None:
+        """Not on its own: the state may have another member's tensors."""
+
+    def write_summary(self, status: str, **details: Any) -> None:
+        config = self.state.config
+        population = {"mode": config.population_mode, "members": config.population}
+        population["best_member"] = self.members.ledger.best if self.members else None
+        super().write_summary(status, population=population, **details)

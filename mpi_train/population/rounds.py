@@ -1,0 +1,126 @@
+"""A population's run. Teams take their members through an epoch apart, and then all meet."""
+
+import dataclasses
+from typing import NamedTuple
+
+from loguru import logger
+
+from mpi_train.errors import Diverged, RunError, StoppedEarly
+from mpi_train.parallel.summons import Summons
+from mpi_train.population import pbt
+from mpi_train.population.birth import frames_of
+from mpi_train.population.keeper import PopulationKeeper
+from mpi_train.population.members import Members
+from mpi_train.population.tables import member_table, replacement_line
+from mpi_train.training.loop import Loop
+from mpi_train.training.progress import Progress
+from mpi_train.training.reporter import Reporter
+
+
+class News(NamedTuple):
+    """What a rank brings to a meeting. The first rank of a team speaks for its members."""
+
+    progress: dict[int, Progress]  # by member
+    diverged: list[int]
+    failure: RunError | None
+    stop_reason: str | None
+    wants_save: bool
+
+
+class Rounds:
+    """All methods are collective."""
+
+    def __init__(self, members: Members, loop: Loop, keeper: PopulationKeeper) -> None:
+        """`loop` is that of this rank's team."""
+        self.members, self.loop, self.keeper = members, loop, keeper
+        self.world, self.ledger, self.config = members.world, members.ledger, members.config
+        self._summons = Summons(self.world, [ranks[0] for ranks in members.team.layout.teams])
+
+    def run(self, reporter: Reporter) -> None:
+        members, ledger, keeper, phases = self.members, self.ledger, self.keeper, self.loop.phases
+        while not members.is_finished:
+            news = self._meet(self._take_turns())
+            if not any(map(ledger.has_work, range(len(ledger.members)))):
+                self._close_epoch()
+                keeper.record_epoch()
+                reporter.after_epoch(members.best(), phases)
+            reason = next(filter(None, (own.stop_reason for own in news)), None)
+            if reason and not members.is_finished:
+                keeper.save()
+                reporter.before_stopping(members.best(), phases)
+                raise StoppedEarly(f"Stopped by {reason}.")
+            if any(own.wants_save for own in news) and not ledger.is_skipping:
+                keeper.save()
+        keeper.save()
+        phases.finish_trace(self.loop.world)
+
+    def _take_turns(self) -> RunError | None:
+        """Until the team's members have finished the epoch, or a meeting cannot wait."""
+        for member in filter(self.ledger.has_work, self.members.team.members):
+            try:
+                if not self._take_turn(member):
+                    break
+            except StoppedEarly:
+                break
+            except RunError as error:  # raised on all of the team's ranks
+                if not isinstance(error, Diverged) or self.config.population_mode != "pbt":
+                    return type(error)(f"Member {member}: {error}")
+                self.ledger.diverged.append(member)
+        return None
+
+    def _take_turn(self, member: int) -> bool:
+        splits = self.loop.splits._replace(
+            train=frames_of(member, self.config, self.loop.splits.train)
+        )
+        self.members.team.bring(member)
+        with self.members.viewing(member):
+            loop = dataclasses.replace(self.loop, splits=splits, member=member)
+            return loop.finish_epoch(lambda: self.keeper.is_due or self._summons.is_heard())
+
+    def _meet(self, failure: RunError | None) -> list[News]:
+        ledger, team, stop = self.ledger, self.members.team, self.loop.stop
+        self.loop.watchdog.activity = f"the members' meeting in epoch {ledger.epoch + 1}"
+        with self.loop.phases("waiting"):
+            self._summons.meet(lambda: bool(failure or stop.reason or self.keeper.is_due))
+        progress = {member: ledger.news_of(member) for member in team.members if team.ranks.is_root}
+        news = self.world.all_gather(
+            News(progress, ledger.diverged, failure, stop.reason, self.keeper.is_due)
+        )
+        for own in news:
+            for member, member_news in own.progress.items():
+                ledger.take_news(member, member_news)
+        ledger.diverged = sorted({member for own in news for member in own.diverged})
+        self.members.show_best()
+        for own in news:
+            if own.failure is not None:
+                raise own.failure
+        return news
+
+    def _close_epoch(self) -> None:
+        config, ledger, members = self.config, self.ledger, self.members
+        size, diverged = len(ledger.members), ledger.diverged
+        if len(diverged) == size:
+            raise Diverged(
+                f"Every member has diverged in epoch {ledger.epoch + 1}. The last checkpoint is "
+                "intact. Check any frames named above, or start again with a lower --lr."
+            )
+        ledger.epoch += 1
+        holders = ledger.holders_of_the_best_model()
+        ledger.best = holders[0]
+        logger.info(f"Epoch: {ledger.epoch} / {config.epochs}\n{member_table(ledger)}")
+        is_last = members.is_out_of_epochs
+        is_due = ledger.epoch % pbt.interval_of(config, members.state.steps_per_epoch) == 0
+        replacements = []
+        if config.population_mode == "pbt":
+            scores = [ledger.score(member) for member in range(size)]
+            seed = [config.seed, ledger.epoch, 5]
+            replacements = pbt.choose_replacements(
+                scores, is_due and not is_last, spared=holders[:1], seed=seed
+            )
+        if is_due or is_last or diverged:
+            ledger.record_interval(config, replacements)
+        for replacement in replacements:
+            logger.info(replacement_line(replacement, replacement.child in diverged))
+            members.replace(replacement)
+        ledger.diverged = []
+        members.show_best()

@@ -1,0 +1,27 @@
+"""A job whose steps are the generations of SNES."""
+
+from loguru import logger
+
+from mpi_train.model.m3gnet import M3GNet
+from mpi_train.parallel.world import World
+from mpi_train.population.snes.generations import Generations
+from mpi_train.population.snes.state import SnesState
+from mpi_train.training.job import Job
+from mpi_train.training.loop import Steps
+
+
+class SnesJob(Job):
+    state: SnesState
+
+    def _new_state(self, model: M3GNet) -> SnesState:
+        return SnesState(model, self.config, self.splits.train)
+
+    def _steps(self, ranks: World) -> Steps:
+        train = self.splits.train
+        steps = Generations(ranks, self.state, train, self.evaluator, self.phases)
+        kept = sum(ranks.all_gather(len(steps.objective.kept_rows)))
+        logger.info(
+            f"SNES evolves {self.state.rule.dimension} parameters with {self.config.population} "
+            f"individuals. It keeps the features of {kept:,} of the {len(train.rows):,} frames."
+        )
+        return steps
