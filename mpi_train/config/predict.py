@@ -27,7 +27,7 @@ class SelectOptions:
 
     select: int | None = option(
         None,
-        "Write only this many structures, those with the largest spread, ready for DFT.",
+        "Write only this many structures, those with the least certain atoms, ready for DFT.",
         at_least=1,
     )
     select_distance: float = option(

@@ -22,6 +22,16 @@ def force_spreads(forces: Floats) -> Floats:
     return np.sqrt(forces.var(axis=0).sum(axis=1))
 
 
+def frame_spreads(energies: Floats, forces: Floats) -> dict[str, float]:
+    """Of one structure, in eV and eV/Å, from energies [models] and forces [models, atoms, 3]."""
+    by_atom = force_spreads(forces)
+    return {
+        "energy_spread": float(energies.std()),
+        "force_spread": float(np.sqrt(np.square(by_atom).mean())),
+        "max_force_spread": float(by_atom.max()),
+    }
+
+
 def _members(name: str) -> list[Path]:
     folder, population = Path(name).expanduser(), {}
     with contextlib.suppress(OSError, ValueError):

@@ -10,7 +10,7 @@ from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.stress import full_3x3_to_voigt_6_stress
 
-from mpi_train.evaluation.committee import force_spreads
+from mpi_train.evaluation.committee import frame_spreads
 from mpi_train.evaluation.evaluator import Predicted
 from mpi_train.loss import ABSOLUTE, SQUARED, SUMS_SHAPE
 from mpi_train.records import GPA_PER_EV_A3, Floats, Frame
@@ -22,6 +22,7 @@ OWN_KEYS = (
     "forces",
     "stress",
     "force_spread",
+    "max_force_spread",
     "energy_spread",
     "predicted_by",
     "predicted_energy",
@@ -44,9 +45,7 @@ def annotate(frames: Sequence[Frame], by_model: Sequence[Predicted], stamp: str)
         atoms.info["predicted_by"] = stamp
         atoms.info["predicted_energy"] = results["energy"]  # shows if `energy` is replaced later
         if len(by_model) > 1:
-            # The most uncertain atom decides, since one bad force can break a simulation.
-            atoms.info["force_spread"] = force_spreads(own_forces).max()
-            atoms.info["energy_spread"] = energy[:, index].std() / len(atoms)
+            atoms.info |= frame_spreads(energy[:, index], own_forces)
         annotated.append(atoms)
     return annotated
 

@@ -24,7 +24,8 @@ def candidate_from(annotated: Atoms, origin: Origin, signature: Signature) -> Ca
     atoms = annotated.copy()
     del atoms.info["predicted_by"], atoms.info["predicted_energy"]
     atoms.info |= {"source_file": origin.path, "source_frame": origin.frame}
-    return Candidate(atoms.info["force_spread"], signature, as_extended_xyz([atoms]))
+    # The least certain atom decides. An average would hide a new defect in a large cell.
+    return Candidate(atoms.info["max_force_spread"], signature, as_extended_xyz([atoms]))
 
 
 class Selection:
@@ -55,7 +56,7 @@ class Selection:
             if len(chosen) == count:
                 break
         logger.info(
-            f"Selected {len(chosen):,} of {len(self._spreads):,} frames, with force spreads from "
+            f"Selected {len(chosen):,} of {len(self._spreads):,} frames, with a max_force_spread from "
             f"{chosen[0].spread:.3g} down to {chosen[-1].spread:.3g} eV/Å (the median of all is "
             f"{np.median(self._spreads):.3g}). Near-duplicates passed over: {passed_over:,}"
         )

@@ -80,9 +80,9 @@ def test_several_models_give_their_mean_and_spread(predict, reference):
     for both, one, two in zip(predict("test.xyz", *models), *alone, strict=True):
         half = (one.get_forces() - two.get_forces()) / 2
         np.testing.assert_allclose(both.get_forces(), two.get_forces() + half, atol=1e-6)
-        assert both.info["force_spread"] == pytest.approx(
-            np.linalg.norm(half, axis=1).max(), abs=1e-6
-        )
+        by_atom = np.linalg.norm(half, axis=1)
+        assert both.info["max_force_spread"] == pytest.approx(by_atom.max(), abs=1e-6)
+        assert both.info["force_spread"] == pytest.approx(np.mean(by_atom**2) ** 0.5, abs=1e-6)
 
 
 def test_neither_the_input_nor_an_earlier_output_is_lost(cli, predict, reference):

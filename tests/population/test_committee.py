@@ -91,7 +91,7 @@ def test_select_takes_the_least_certain_and_passes_over_their_copies(predict):
         atoms.info["cell_number"] = seed
     ase.io.write("distinct.xyz", cells, parallel=False)
     predict("distinct.xyz")
-    by_spread = np.argsort([-atoms.info["force_spread"] for atoms in read("out.xyz")]).tolist()
+    by_spread = np.argsort([-atoms.info["max_force_spread"] for atoms in read("out.xyz")]).tolist()
 
     turned = [atoms[::-1] for atoms in cells]
     for atoms in turned:
