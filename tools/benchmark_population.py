@@ -104,7 +104,7 @@ def committee(trials: Trials) -> None:
         run = trials.train(*new, "--population_mode", "committee")
         predicted = trials.predict(run)
         spreads, gaps = [atoms.info["force_spread"] for atoms in predicted], force_gaps(predicted)
-        errors = np.linalg.norm(gaps, axis=2).max(axis=1), np.abs(gaps).mean(axis=(1, 2))
+        errors = np.sqrt((gaps**2).mean(axis=(1, 2))), np.abs(gaps).mean(axis=(1, 2))
         correlations = [f"{spearmanr(spreads, error)[0]:.2f}" for error in errors]
 
         selected = [
@@ -120,17 +120,23 @@ def committee(trials: Trials) -> None:
         left = [force_gaps(trials.predict(model))[remaining] for model in models]
         cells = [f"{np.abs(gaps).mean():.1f} / {np.sqrt((gaps**2).mean()):.1f}" for gaps in left]
         rows.append([seed, *correlations, *cells])
-    header = ["seed", "Spearman: worst atom", "MAE", "MAE / RMSE before", "+ random", "+ selected"]
+    header = [
+        "seed",
+        "Spearman with RMSE",
+        "with MAE",
+        "MAE / RMSE before",
+        "+ random",
+        "+ selected",
+    ]
     print(format_table(header, rows))
 
 
 def snes(trials: Trials) -> None:
-    start = trials.train(*SMALL_MODEL, *trials.cold)
+    start = trials.train(*SMALL_MODEL, *trials.cold) / "last_model.pth"
     tuning = ["--load_model_path", start, *trials.split("hot", trials.given.hot, 100)]
     ways = {
         "no training": ["--optimizer", "adam", "--lr", 1e-30, "--epochs", 1],
-        "snes, 30 epochs": ["--optimizer", "snes", "--epochs", 30],
-        "snes, 300 epochs": ["--optimizer", "snes", "--epochs", 300],
+        "snes, 200 epochs": ["--optimizer", "snes", "--epochs", 200],
         "gradients, readout alone": ["--freeze_blocks", 2],
         "gradients, whole model": [],
     }
@@ -174,13 +180,14 @@ def link(trials: Trials) -> None:
         for core, host in enumerate(rig.hosts):
             rig.pin(host, core)
         apart = list(readers.map(training_seconds, [start([host]) for host in rig.hosts]))
-        rows = [["two unconnected jobs", " and ".join(f"{own:.1f}" for own in apart), ""]]
+        rows = [["two unconnected jobs", " and ".join(f"{own:.1f}" for own in apart), "", ""]]
         for mode in ("committee", "pbt"):
-            seconds = training_seconds(
-                start(rig.hosts, "--population", 2, "--population_mode", mode)
-            )
-            rows.append([mode, f"{seconds:.1f}", f"{np.mean(apart) / seconds:.1%}"])
-    print(format_table(["", "seconds", "speed"], rows))
+            before = sum(map(rig.tx_bytes, rig.hosts))
+            job = start(rig.hosts, "--population", 2, "--population_mode", mode)
+            seconds = training_seconds(job)
+            busy = 8e-6 * (sum(map(rig.tx_bytes, rig.hosts)) - before) / megabits
+            rows.append([mode, f"{seconds:.1f}", f"{np.mean(apart) / seconds:.1%}", f"{busy:.2f}"])
+    print(format_table(["", "seconds", "speed", "seconds on the wire"], rows))
 
 
 def main() -> None:
