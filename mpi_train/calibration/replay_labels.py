@@ -43,8 +43,8 @@ def _predicted(group: Group, evaluator: Evaluator, subset: Subset) -> Predicted:
 
 
 def _with_labels(data: Dataset, bare: Subset, predicted: Predicted) -> Dataset:
-    columns = (data.energy, data.forces, data.stress, data.has_label)
-    energy, forces, stress, has_label = (np.array(column) for column in columns)
+    energy, forces, stress = map(np.array, (data.energy, data.forces, data.stress))
+    has_label = np.array(data.has_label)
     energy[bare.rows], stress[bare.rows] = predicted.energy, predicted.stress
     forces[data.atoms_of(bare.rows)] = predicted.forces
     has_label[bare.rows, :2] = True
