@@ -47,13 +47,13 @@ class UpdateOptions:
         choices=("soap", "muon", "adamw", "adam", "snes"),
     )
     lr: float | None = option(
-        None, "Peak learning rate. Default: by the optimizer and the batch size.", above=0
+        None, "Peak learning rate. Default: by the optimizer, the batch and the width.", above=0
     )
     scheduler: str | None = option(
         None,
         "linear and cosine warm up and decay to 0. step multiplies the rate by 0.95 every "
         "--step_size epochs; plateau halves it after as many without a better model. "
-        "Default: linear.",
+        "Default: linear, or step for fine-tuning with adam.",
         choices=("linear", "cosine", "step", "plateau"),
     )
     step_size: int = option(10, "Epochs, for --scheduler step and plateau.", at_least=1)

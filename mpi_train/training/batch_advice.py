@@ -2,6 +2,8 @@
 
 import math
 
+from loguru import logger
+
 from mpi_train.data.dataset import Subset
 from mpi_train.data.shares import cost_of
 from mpi_train.devices.device import Device
@@ -21,3 +23,16 @@ def advised_batch_size(group: Group, device: Device, train: Subset) -> int:
     wanted = sum(group.all_gather(max(natural, filling * device.is_accelerator)))
     bearable = max(natural, min(LARGEST_GROWTH * natural, frames // FEWEST_STEPS_AN_EPOCH))
     return min(group.size * max(min(wanted, bearable) // group.size, 1), frames)
+
+
+def advise_on_the_batch(group: Group, device: Device, train: Subset, batch_size: int) -> None:
+    """Collective."""
+    advised = advised_batch_size(group, device, train)
+    advice = f"For these ranks, start the run with --batch_size {advised}."
+    if not group.is_root:
+        return
+    if batch_size < group.size:
+        idle = f"A batch of {batch_size} leaves some of the {group.size} ranks idle."
+        logger.warning(f"{idle} {advice}" if advised > batch_size else idle)
+    elif 2 * batch_size <= advised and (group.size > 1 or device.is_accelerator):
+        logger.info(f"A batch of {batch_size} gives a rank little to do. {advice}")

@@ -27,6 +27,7 @@ from mpi_train.run.folder import RunFolder
 from mpi_train.run.log import RunLog
 from mpi_train.run.tracker import require_tracker
 from mpi_train.stop_signals import StopRequest
+from mpi_train.training.batch_advice import advise_on_the_batch
 from mpi_train.training.gradient import LocalGradient
 from mpi_train.training.keeper import Keeper
 from mpi_train.training.loop import Loop, Steps, scoring_loss
@@ -153,10 +154,7 @@ class Job:
 
     def _steps(self, ranks: World) -> Steps:
         state = self.state
-        if ranks.size > state.batch_size:
-            logger.warning(
-                f"A batch of {state.batch_size} leaves some of the {ranks.size} ranks idle."
-            )
+        advise_on_the_batch(ranks, self.device, self.splits.train, state.batch_size)
         batcher = batcher_for(state.model, self.splits.stepped_on, self.device)
         return organise_steps(
             ranks, state, batcher, self.local, self.precision, self.phases, self.has_device_buffers

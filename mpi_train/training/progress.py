@@ -30,10 +30,6 @@ class Progress:
     lr_factor: float = 1.0
     loss_factors: list[float] = field(default_factory=lambda: [1.0] * 3)
 
-    def __post_init__(self) -> None:
-        if len(self.sums) < SUMS_SHAPE[0]:  # format 1 had no sums of the virial
-            self.sums.append([0.0] * SUMS_SHAPE[1])
-
     @property
     def epoch(self) -> int:
         """Finished epochs."""

@@ -13,7 +13,7 @@ from mpi_train.parallel.world import World
 from mpi_train.run.checkpoints import Checkpoint, decode, encode, read_checkpoint
 from mpi_train.run.folder import BEST_MODEL, MODEL_FILES, RunFolder
 from mpi_train.run.mirror import Mirror
-from mpi_train.training.recipe import RECIPE_OPTIONS, filled_from, unset_options
+from mpi_train.training.recipe import filled_from, unset_options
 from mpi_train.training.schedule import DECAYING_TO_THE_END
 from mpi_train.training.starting_model import SHAPE_OPTIONS
 
@@ -67,7 +67,7 @@ def setting_changes(checkpoint: Checkpoint, config: TrainConfig) -> list[str]:
         if option_of(field).changes_result
     }
     # What was left to the recipe then and now stays as it was, whatever the recipe has become.
-    for name in set(unset_options(config)) & set(stored.get(BY_RECIPE, RECIPE_OPTIONS)):
+    for name in set(unset_options(config)) & set(stored[BY_RECIPE]):
         del before[name]
     shape = ModelShape(**checkpoint.start["model_args"])
     before |= {
@@ -108,7 +108,7 @@ def data_changes(checkpoint: Checkpoint, digests: dict[str, str | None]) -> list
     return [
         f"the data of --{name} has changed"
         for name, digest in digests.items()
-        if digest != checkpoint.identity.digests.get(name)
+        if digest != checkpoint.identity.digests[name]
     ]
 
 

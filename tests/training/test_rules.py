@@ -137,3 +137,17 @@ def test_plateaus_are_counted_as_torch_does():
         ours = Schedule("plateau", 1.0, 100, 60, 3, plateaus=count_plateaus(scores[:epoch], 3))
         assert ours.rate(100 * epoch) == optimizer.param_groups[0]["lr"]
     assert ours.plateaus > 3
+
+
+def test_soap_survives_a_failure_of_the_eigensolver(monkeypatch):
+    eigh, gradients = torch.linalg.eigh, random_gradients(8)
+    expected = change_after(gradients, "soap", small_layers().float())
+
+    def fragile(matrices):
+        if matrices.dtype == torch.float32:
+            raise torch.linalg.LinAlgError("The algorithm failed to converge")
+        return eigh(matrices)
+
+    monkeypatch.setattr(torch.linalg, "eigh", fragile)
+    found = change_after(gradients, "soap", small_layers().float())["other_weight"]
+    assert (found - expected["other_weight"]).norm() < 0.1 * found.norm()

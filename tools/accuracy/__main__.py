@@ -10,7 +10,7 @@ import argparse
 from pathlib import Path
 
 from mpi_train.tables import format_table
-from tools.accuracy import fine_tuning, from_scratch, race
+from tools.accuracy import choices, fine_tuning, from_scratch, race
 from tools.accuracy.plot import write_plot
 from tools.accuracy.runs import Workshop
 
@@ -24,7 +24,10 @@ CASES = {
     "replay": fine_tuning.forgetting,
     "dynamics": from_scratch.dynamics,
     "seeds": from_scratch.seeds,
-    "batches": from_scratch.batches,
+    "batches": choices.batches,
+    "optimizers": choices.optimizers,
+    "amp": choices.mixed_precision,
+    "tuning_rates": fine_tuning.rates,
 }
 
 

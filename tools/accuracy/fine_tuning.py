@@ -51,3 +51,11 @@ def forgetting(shop: Workshop) -> Rows:
             run = _on_fifty_frames(shop, target, name, *flags)
             general = shop.errors(run, unseen)["forces"][0]
             yield f"{target}, {name}", f"{general:.0f} meV/Å; on its own set {_describe(run)}"
+
+
+def rates(shop: Workshop) -> Rows:
+    loaded = ("--load_model_path", _stand_in(shop).folder)
+    for target in TARGETS:
+        for rate in (3e-4, 1e-3, 3e-3, 6e-3):
+            run = _on_fifty_frames(shop, target, str(rate), *loaded, "--lr", rate)
+            yield f"{target}, --lr {rate:g}", _describe(run)

@@ -9,7 +9,7 @@ from ase.md.verlet import VelocityVerlet
 
 from mpi_train import Calculator
 from tests import jobs
-from tools.accuracy.runs import SMALL, Rows, Run, Workshop
+from tools.accuracy.runs import Rows, Run, Workshop
 
 SILICON_EPOCHS, LEAD_TELLURIDE_EPOCHS, WATER_EPOCHS = 60, 20, 30
 TIME_STEP, DURATION = 2, 10_000  # fs
@@ -73,19 +73,3 @@ def seeds(shop: Workshop) -> Rows:
         errors = ", ".join(f"{1e3 * run.history[-1]['valid_mae_f']:.0f}" for run in runs)
         skipped = sum(jobs.summary(run.folder)["skipped_steps"] for run in runs)
         yield f"{name}: validation force MAE", f"{errors} meV/Å; {skipped} steps skipped"
-
-
-def batches(shop: Workshop) -> Rows:
-    """The rule for the rate at larger batches, beside half and twice that rate."""
-    train, valid = shop.part("acac", 0, 450), shop.part("acac", 450, 500)
-    flags = ["--from_scratch", *SMALL, "--valid_data_path", valid]
-    base = shop.train("batches/default", train, 8, *flags)
-    yield "default batch", f"{1e3 * base.history[-1]['valid_mae_f']:.1f} meV/Å"
-    for times in (4, 16):
-        size = ["--batch_size", times * base.settings["batch_size"]]
-        runs = [shop.train(f"batches/{times}", train, 8, *flags, *size)]
-        for factor in (0.5, 2):
-            rate = ["--lr", factor * runs[0].settings["lr"]]
-            runs.append(shop.train(f"batches/{times}_{factor}", train, 8, *flags, *size, *rate))
-        errors = ", ".join(f"{1e3 * run.history[-1]['valid_mae_f']:.1f}" for run in runs)
-        yield f"{times} times the batch: at the rule's rate, half, twice", f"{errors} meV/Å"

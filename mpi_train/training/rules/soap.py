@@ -39,7 +39,7 @@ class Side:
         covariance /= variances.mean(dim=1).clamp(min=1e-30)[:, None, None]
         # Among equal eigenvalues, rounding would otherwise choose the axes.
         variances += torch.linspace(0, TIE_BREAK, variances.shape[1])
-        axes = torch.linalg.eigh(covariance).eigenvectors.to(self.axes.device)
+        axes = _eigenvectors(covariance).to(self.axes.device)
         turn = torch.bmm(axes.mT, self.axes)
         self.axes.copy_(axes)
         return turn
@@ -87,6 +87,13 @@ class Soap:
                 kinds.setdefault(f"{name}_covariance", {}).update(stack.by_name(side.covariance))
                 kinds.setdefault(f"{name}_axes", {}).update(stack.by_name(side.axes))
         return kinds
+
+
+def _eigenvectors(matrices: Tensor) -> Tensor:
+    try:
+        return torch.linalg.eigh(matrices).eigenvectors
+    except torch.linalg.LinAlgError:  # LAPACK now and then fails to converge in single precision
+        return torch.linalg.eigh(matrices.double().nan_to_num()).eigenvectors.to(matrices.dtype)
 
 
 def is_time_to_realign(updates: int) -> bool:

@@ -1,0 +1,76 @@
+"""Defaults that follow from the data, and the advice on the batch size."""
+
+import re
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from mpi_train.config.toml_file import values_from_toml
+from mpi_train.config.train import TrainConfig
+from mpi_train.data.dataset import Subset
+from mpi_train.training import recipe
+from mpi_train.training.batch_advice import advised_batch_size
+from tests import jobs
+
+NEW = ["--from_scratch", "--units", 8, "--num_blocks", 1, "--epochs", 2]
+
+
+def frames_of(count, edges):
+    sizes = SimpleNamespace(edge_count=np.full(count, edges), atom_count=np.zeros(count, int))
+    return Subset(sizes, np.arange(count))
+
+
+def test_the_batch_grows_with_the_set_and_shrinks_with_the_cells():
+    sizes = [(450, 200), (45_000, 200), (450, 9000), (2, 1)]
+    assert [recipe.natural_batch_size(frames_of(*size)) for size in sizes] == [4, 45, 1, 2]
+
+
+def test_the_rate_follows_the_batch_unless_it_is_given():
+    def rate(**given):
+        return recipe.with_recipe(TrainConfig(from_scratch=True, **given), frames_of(450, 200)).lr
+
+    assert rate(batch_size=1) == rate() / 2 and rate(batch_size=16) == 2 * rate()
+    assert rate(batch_size=400) == recipe.LARGEST_RATE_FACTOR * rate()
+    assert rate(batch_size=16, lr=0.123) == 0.123
+
+
+@pytest.mark.parametrize(
+    ("ranks", "has_cards", "frames", "advised"),
+    [
+        (1, False, 450, 4),
+        (2, False, 450, 8),
+        (4, True, 450, 56),
+        (4, True, 45000, 400),
+        (3, True, 20, 3),
+        (8, False, 5, 5),
+    ],
+)
+def test_advice_fills_the_ranks_and_leaves_enough_steps(ranks, has_cards, frames, advised):
+    group = SimpleNamespace(size=ranks, all_gather=lambda value: [value] * ranks)
+    device = SimpleNamespace(is_accelerator=has_cards)
+    assert advised_batch_size(group, device, frames_of(frames, 200)) == advised
+
+
+def test_check_and_the_log_recommend_the_same_batch(workspace):
+    checked = jobs.run(workspace, ["check", *NEW], ranks=3)
+    advised = re.search(r"Recommended for these hosts: (--batch_size 3)", checked)[1]
+    assert f"ranks idle. For these ranks, start the run with {advised}." in jobs.run(
+        workspace, NEW, ranks=3
+    )
+
+
+def test_a_run_keeps_the_defaults_that_it_began_with(cli, workspace, monkeypatch):
+    cli(*NEW, "--save_path", "whole")
+    assert values_from_toml(TrainConfig, workspace / "whole/config.toml")["optimizer"] == "soap"
+    cli(*NEW, "--max_time", "0.001s", status=75)
+    monkeypatch.setattr(recipe, "DEFAULT_OPTIMIZER", "muon")
+    monkeypatch.setattr(recipe, "BATCH_COST_FACTOR", 100)
+    assert "--optimizer was soap and is now muon" in cli(*NEW, "--optimizer", "muon", status=2)
+    cli(*NEW)
+    jobs.assert_same_run("results", "whole", tolerance=0)
+
+
+def test_leaving_out_a_setting_that_was_given_is_a_change(cli, workspace):
+    cli(*NEW, "--lr", 0.01, "--max_time", "0.001s", status=75)
+    assert "--lr was 0.01 and is now unset" in cli(*NEW, status=2)
