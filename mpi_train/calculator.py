@@ -1,6 +1,7 @@
 """The ASE calculator. Nothing that it imports needs MPI."""
 
 import os
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -20,9 +21,9 @@ from mpi_train.data.moving_neighbours import MovingNeighbours
 from mpi_train.devices.device import Device
 from mpi_train.devices.select import open_device
 from mpi_train.errors import InputError
+from mpi_train.evaluation.committee import find_models, force_spreads, frame_spreads
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.model.predictors import make_predictor
-from mpi_train.model.pretrained import find_model
 from mpi_train.model.stock_files import read_model
 from mpi_train.records import Floats, Frame, Origin
 from mpi_train.tensors import Predictor
@@ -35,8 +36,9 @@ ONLY_STRUCTURE = np.zeros(1, np.int64)
 class Calculator(ase_calculator.Calculator):
     """Energy, forces and stress from one model, or their mean and spread over several.
 
-    A model is a checkpoint, a run folder, or the name of a MatterSim release. `device` may name a
-    card, as in "npu:1". The other arguments mean what the flags of the same names do.
+    A model is a checkpoint, a run folder, or the name of a MatterSim release. A committee's
+    folder stands for its members. `device` may name a card, as in "npu:1". The other arguments
+    mean what the flags of the same names do.
     """
 
     implemented_properties = ["energy", "free_energy", "forces", "stress"]  # noqa: RUF012
@@ -57,11 +59,11 @@ class Calculator(ase_calculator.Calculator):
         check_values(self._options)
         self._card = int(card or 0)
         names = [path_or_paths] if isinstance(path_or_paths, str | os.PathLike) else path_or_paths
-        self._models = [read_model(find_model(os.fspath(name))) for name in names]
+        self._models = [read_model(path) for path in find_models(str(name) for name in names)]
         if not self._models:
             raise InputError("Calculator needs at least one model.")
         if len(self._models) > 1:
-            spreads = ["energy_spread", "force_spread", "atom_force_spread"]
+            spreads = ["energy_spread", "force_spread", "max_force_spread", "atom_force_spread"]
             self.implemented_properties = [*self.implemented_properties, *spreads]
         cutoffs = {model.shape.cutoff for model in self._models}
         self._neighbours = {cutoff: MovingNeighbours(cutoff, SKIN) for cutoff in cutoffs}
@@ -75,10 +77,7 @@ class Calculator(ase_calculator.Calculator):
     ) -> None:
         super().calculate(atoms, properties, system_changes)
         frame = self._frame_of(self.atoms)
-        datasets = {}
-        for cutoff, neighbours in self._neighbours.items():
-            columns = columns_from([frame], [neighbours.edges(frame)], texts={})
-            datasets[cutoff] = Dataset(**columns, texts=())
+        datasets = {cutoff: self._graph_of(frame, cutoff) for cutoff in self._neighbours}
         by_model = [
             self._predict(model, predictor, datasets[model.shape.cutoff])
             for model, predictor in zip(self._models, self._predictors, strict=True)
@@ -89,10 +88,8 @@ class Calculator(ase_calculator.Calculator):
         if np.linalg.matrix_rank(frame.cell) == 3:
             self.results["stress"] = full_3x3_to_voigt_6_stress(stresses.mean(axis=0))
         if len(by_model) > 1:
-            by_atom = np.sqrt(forces.var(axis=0).sum(axis=1))
-            self.results["energy_spread"] = float(energies.std())
-            self.results["force_spread"] = float(by_atom.max())
-            self.results["atom_force_spread"] = by_atom
+            self.results |= frame_spreads(energies, forces)
+            self.results["atom_force_spread"] = force_spreads(forces)
 
     def __getstate__(self) -> dict[str, Any]:
         """For copies and other processes, which load the device and the kernels again."""
@@ -126,6 +123,13 @@ class Calculator(ase_calculator.Calculator):
             )
         origin = Origin("The calculator's structure", 0)
         return Frame(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, origin)
+
+    def _graph_of(self, frame: Frame, cutoff: float) -> Dataset:
+        try:
+            edges = self._neighbours[cutoff].edges(frame)
+        except InputError as error:  # its advice may name a flag, which does not help here
+            raise InputError(re.sub(r", or pass --.*", ".", str(error))) from None
+        return Dataset(**columns_from([frame], [edges], texts={}), texts=())
 
     def _predict(self, model: M3GNet, predictor: Predictor, data: Dataset) -> list[Floats]:
         """Energy [], forces [atoms, 3] and stress [3, 3]."""

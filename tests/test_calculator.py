@@ -103,9 +103,10 @@ def test_several_models_give_the_mean_and_the_spread_that_predict_gives(cli, mod
     atoms.calc = Calculator(models)
     assert_allclose(atoms.get_forces(), expected.get_forces(), atol=1e-4)
     assert_allclose(atoms.get_stress(), expected.get_stress(), atol=1e-5)
-    spread = atoms.calc.get_property("force_spread", atoms)
-    assert spread == pytest.approx(expected.info["force_spread"], rel=1e-4)
-    assert atoms.calc.get_property("atom_force_spread", atoms).max() == spread
+    for name in ("force_spread", "max_force_spread"):
+        assert atoms.calc.get_property(name, atoms) == pytest.approx(expected.info[name], rel=1e-4)
+    by_atom = atoms.calc.get_property("atom_force_spread", atoms)
+    assert by_atom.max() == atoms.calc.get_property("max_force_spread", atoms)
     first, second = (Calculator(path).get_potential_energy(atoms) for path in models)
     assert atoms.calc.get_property("energy_spread", atoms) == pytest.approx(abs(first - second) / 2)
     for name in ("md.xyz", "md.traj"):
@@ -133,7 +134,12 @@ def test_bad_input_is_refused(models):
         with pytest.raises(InputError, match=message):
             Calculator(*arguments)
     lost = Atoms("H2", [[0, 0, 0], [np.nan, 0, 0]])
-    for atoms, message in [(Atoms(), "no atoms"), (Atoms("Cf"), "has Cf"), (lost, "not a finite")]:
+    for atoms, message in [
+        (Atoms(), "no atoms"),
+        (Atoms("Cf"), "has Cf"),
+        (lost, "not a finite"),
+        (Atoms("H2"), r"overlap.*atom\.$"),
+    ]:
         with pytest.raises(InputError, match=message):
             Calculator(models[0]).get_forces(atoms)
 

@@ -9,6 +9,7 @@ from mpi_train.cli.main import COMMANDS
 from mpi_train.config.flags import split_flags, values_from_flags
 from mpi_train.config.toml_file import values_from_toml
 from mpi_train.config.train import TrainConfig
+from mpi_train.config.values import fields_of
 from tests import jobs
 from tools import option_reference
 
@@ -40,6 +41,13 @@ def test_every_command_is_accepted():
         flags.pop("config", None)
         config_class = COMMANDS[name].config_class
         config_class(**values_from_flags(config_class, flags))
+
+
+def test_every_flag_in_the_text_exists():
+    known = {name for command in COMMANDS.values() for name in fields_of(command.config_class)}
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    named = set(re.findall(r"`--(?:no-)?([a-z]+_\w+)", text))
+    assert named and named <= known
 
 
 def test_every_settings_file_is_accepted(tmp_path):

@@ -2,7 +2,6 @@
 
 import html
 import math
-from itertools import pairwise
 from typing import Any
 
 from mpi_train.tables import ERROR_UNITS
@@ -14,12 +13,6 @@ SET_NAMES = {"train": "training", "valid": "validation", "replay": "replay", "te
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#777777", "#000000")
 SET_COLOURS = dict(zip(SET_NAMES, COLOURS, strict=False))
 PARITY_AXES = {"e": "energy, eV/atom", "f": "force, eV/Å", "s": "stress, GPa"}
-LINEAGE_AXES = {
-    "score": "score",
-    "lr": "learning rate",
-    "force_loss_ratio": "force loss ratio",
-    "stress_loss_ratio": "stress loss ratio",
-}
 GUIDE = {"color": "#888", "width": 1, "dash": "dot"}
 
 
@@ -28,14 +21,14 @@ def learning_curves(history: list[Row], best_epoch: int | None) -> list[Figure]:
     figures = []
     for metric, (title, factor) in (axes | {"loss": ("loss", 1)}).items():
         traces = [
-            _curve(history, f"{name}_{metric}", SET_NAMES[name], colour, factor)
+            curve(history, f"{name}_{metric}", SET_NAMES[name], colour, factor)
             for name, colour in SET_COLOURS.items()
         ]
         if any(trace["x"] for trace in traces):
-            figures.append(_over_epochs(traces, title))
+            figures.append(over_epochs(traces, title))
     if history:
-        figures.append(_over_epochs([_curve(history, "lr", "", COLOURS[2])], "learning rate"))
-        seconds = _curve(history, "train_seconds", "", COLOURS[2])
+        figures.append(over_epochs([curve(history, "lr", "", COLOURS[2])], "learning rate"))
+        seconds = curve(history, "train_seconds", "", COLOURS[2])
         figures.append(_figure([seconds], "epoch", "seconds of training", rangemode="tozero"))
     marker = {"type": "line", "x0": best_epoch, "x1": best_epoch, "yref": "paper", "y0": 0, "y1": 1}
     for figure in figures if best_epoch else []:
@@ -77,49 +70,7 @@ def rank_times(ranks: list[Row]) -> Figure:
     return figure
 
 
-def lineage_plots(lineage: list[Row]) -> list[Figure]:
-    """A line for each member, and a dotted one from its parent to a member that was replaced."""
-    members = sorted({row["member"] for row in lineage})
-    figures = []
-    for key, title in LINEAGE_AXES.items():
-        traces = [_line_of_descent(lineage, member, key) for member in members]
-        if key == "score" or len({row.get(key) for row in lineage}) > 1:
-            figures.append(_over_epochs([trace for pair in traces for trace in pair], title))
-    return figures if lineage else []
-
-
-def member_curves(histories: dict[int, list[Row]]) -> list[Figure]:
-    has_validation = any("valid_loss" in row for rows in histories.values() for row in rows[:1])
-    prefix, figures = "valid" if has_validation else "train", []
-    for letter, (title, factor) in ERROR_UNITS.items():
-        traces = [
-            _curve(rows, f"{prefix}_rmse_{letter}", f"member {member}", _colour(member), factor)
-            for member, rows in histories.items()
-        ]
-        if any(trace["x"] for trace in traces):
-            figures.append(_over_epochs(traces, f"{SET_NAMES[prefix]} RMSE of {title}"))
-    return figures
-
-
-def _line_of_descent(lineage: list[Row], member: int, key: str) -> tuple[Row, Row]:
-    rows = [row for row in lineage if row["member"] == member]
-    own = _curve(rows, key, f"member {member}", _colour(member))
-    own["legendgroup"] = member
-    values = {(row["epoch"], row["member"]): row.get(key) for row in lineage}
-    epochs, links = list[Any](), list[Any]()
-    for before, row in pairwise(rows):
-        if before["parent"] not in (None, member):
-            epochs += [before["epoch"], row["epoch"], None]
-            links += [values.get((before["epoch"], before["parent"])), row.get(key), None]
-    style = {"line": own["line"] | {"dash": "dot"}, "showlegend": False, "hoverinfo": "skip"}
-    return own, own | {"x": epochs, "y": links, "mode": "lines"} | style
-
-
-def _colour(member: int) -> str:
-    return COLOURS[member % len(COLOURS)]
-
-
-def _curve(rows: list[Row], key: str, name: str, colour: str, factor: float = 1) -> Row:
+def curve(rows: list[Row], key: str, name: str, colour: str, factor: float = 1) -> Row:
     rows = [row for row in rows if row.get(key) is not None]
     return {
         "x": [row["epoch"] for row in rows],
@@ -151,7 +102,7 @@ def _scatter(set_name: str, points: Row) -> Row:
     }
 
 
-def _over_epochs(traces: list[Row], title: str) -> Figure:
+def over_epochs(traces: list[Row], title: str) -> Figure:
     traces = [trace for trace in traces if trace["x"]]
     values = [value for trace in traces for value in trace["y"] if value and value > 0] or [1]
     # Over a few decades, Plotly would label every digit, one on top of another.

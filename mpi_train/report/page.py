@@ -13,6 +13,7 @@ from plotly.offline import get_plotlyjs
 from mpi_train.files import write_whole
 from mpi_train.report import figures
 from mpi_train.report.figures import SET_NAMES, Row
+from mpi_train.report.member_figures import lineage_plots, member_curves
 from mpi_train.run.folder import (
     BEST_MODEL,
     CONFIG,
@@ -27,11 +28,11 @@ from mpi_train.tables import ERROR_UNITS
 MOST_ROWS = 200  # some files give each frame a config_type of its own
 
 
-def lines_that_load(folder: Path) -> list[str]:
-    return [
-        "from mpi_train import Calculator",
-        f"atoms.calc = Calculator({str(folder.resolve() / BEST_MODEL)!r})",
-    ]
+def lines_that_load(folder: RunFolder) -> list[str]:
+    path = folder.path.resolve()
+    is_committee = folder.read_summary().get("population", {}).get("mode") == "committee"
+    source = path if is_committee else path / BEST_MODEL
+    return ["from mpi_train import Calculator", f"atoms.calc = Calculator({str(source)!r})"]
 
 
 def write_report(folder: RunFolder, findings: dict[str, Any]) -> None:
@@ -53,14 +54,14 @@ def write_report(folder: RunFolder, findings: dict[str, Any]) -> None:
         epochs=len(history),
         sets=sets,
         scores=scores | ({"test": summary["test"]} if "test" in summary else {}),
-        loading=lines_that_load(path) if (path / BEST_MODEL).exists() else None,
+        loading=lines_that_load(folder) if (path / BEST_MODEL).exists() else None,
         curves=figures.learning_curves(history, findings.get("best_epoch")),
         parity=figures.parity_plots(sets),
         by_element=_groups(sets, "by_element"),
         by_config_type=_groups(sets, "by_config_type"),
         rank_times=[figures.rank_times(ranks)] if ranks else [],
-        lineage=figures.lineage_plots(lineage),
-        members=figures.member_curves(dict(sorted(members.items()))),
+        lineage=lineage_plots(lineage),
+        members=member_curves(dict(sorted(members.items()))),
         settings=_text(path / CONFIG),
     )
     write_whole(path / REPORT, page.encode(errors="replace"))

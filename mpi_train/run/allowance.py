@@ -4,11 +4,10 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-LARGEST_PART = 0.01
-
 
 class Allowance:
-    def __init__(self) -> None:
+    def __init__(self, largest_part: float) -> None:
+        self._largest_part = largest_part
         self.seconds = 0.0  # that the chore is expected to take
         self._done_at = time.monotonic()
 
@@ -19,7 +18,7 @@ class Allowance:
 
     @property
     def is_affordable(self) -> bool:
-        return self.seconds <= LARGEST_PART * self.waited
+        return self.seconds <= self._largest_part * self.waited
 
     @contextlib.contextmanager
     def spending(self) -> Iterator[None]:

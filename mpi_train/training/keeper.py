@@ -4,15 +4,12 @@ The checkpoint is the record. Models and history follow from it, and are rewritt
 """
 
 import contextlib
+import importlib
 import io
 import platform
 from collections.abc import Iterator
 from typing import Any
 
-import ase
-import mpi4py
-import numpy as np
-import torch
 from loguru import logger
 
 from mpi_train import __version__
@@ -28,6 +25,10 @@ from mpi_train.run.mirror import Mirror
 from mpi_train.run.tracker import Tracker
 from mpi_train.training.state import TrainingState
 
+# Where epochs are short, some end without a checkpoint, so that saving takes at most this part.
+LARGEST_SAVING_PART = 0.01
+LIBRARIES = ("torch", "numpy", "ase", "mpi4py")  # whose versions the summary gives
+
 
 class Keeper:
     """Exists on every rank, since any may become rank 0. Only rank 0 writes."""
@@ -41,7 +42,7 @@ class Keeper:
         self._latest = origin
         self._began_as_root = world.is_root
         self._tracker: Tracker | None = None
-        self._saving = Allowance()  # where epochs are short, some end without a checkpoint
+        self._saving = Allowance(LARGEST_SAVING_PART)
         self._saved_best_epoch = 0
         self._earlier_summary: dict[str, Any] = {}
 
@@ -174,6 +175,6 @@ class Keeper:
 
 
 def _versions() -> dict[str, str]:
-    libraries = {module.__name__: str(module.__version__) for module in (torch, np, ase, mpi4py)}
+    libraries = {name: str(importlib.import_module(name).__version__) for name in LIBRARIES}
     ours = {"mpi_train": __version__, "python": platform.python_version(), "mpi": library_name()}
     return ours | libraries

@@ -23,6 +23,7 @@ from mpi_train.training.phases import Phases
 from mpi_train.training.splits import Splits
 from mpi_train.training.state import TrainingState
 
+LARGEST_PART = 0.005  # of the time, for the page and for each set
 PREDICTION_OVER_TRAINING = 1 / 3  # in time, for the same frames
 LONGEST_DELAY_OF_A_STOP = 5.0  # seconds for each set; a scheduler does not wait long
 
@@ -56,7 +57,7 @@ class Reporter:
         self.world, self.evaluator, self.folder, self.stop = world, evaluator, folder, stop
         sets = {"valid": splits.valid, "train": splits.train}
         self._sets = {name: subset for name, subset in sets.items() if subset is not None}
-        self._allowances = {name: Allowance() for name in (*self._sets, REPORT)}
+        self._allowances = {name: Allowance(LARGEST_PART) for name in (*self._sets, REPORT)}
         self._surveyed: dict[str, str] = {}  # the model's name, by set, in this job
         self._findings: dict[str, Any] = {}
         self._has_warned = False
@@ -92,7 +93,7 @@ class Reporter:
                 if self._surveyed.get(name) == best.name
             }
             table = error_table(errors | {"test": test_errors or {}})
-            loading = "\n  ".join(lines_that_load(self.folder.path))
+            loading = "\n  ".join(lines_that_load(self.folder))
             logger.info(
                 f"Finished. Curves and parity plots are in {self.folder.path / REPORT}. The best "
                 f"model is that of {best.name}:\n{table}\nTo use it in ASE:\n  {loading}"

@@ -1,6 +1,7 @@
 """report.html, in a browser."""
 
 import json
+import textwrap
 from pathlib import Path
 
 import ase.io
@@ -57,6 +58,27 @@ def test_a_stopped_run_has_its_report(browser, cli, workspace):
     assert "Training: 14 frames, model of epoch 1" in text
 
 
+def test_a_population_shows_its_lineage(browser, cli, workspace):
+    cli(*jobs.EXACT, "--epochs", 3, "--population_mode", "pbt", "--pbt_interval", 1)
+    assert "model of member" in open_report(browser, workspace / "results")
+    rows = [json.loads(line) for line in Path("results/lineage.jsonl").read_text().splitlines()]
+    scores = {(row["epoch"], row["member"]): row["score"] for row in rows}
+    heir = next(row for row in rows if row["parent"] is not None)
+    traces = browser.execute_script(
+        "return figures.find(([, f]) => f.layout.yaxis.title.text == 'score')[1].data"
+    )
+    (link,) = [t for t in traces if t["line"].get("dash") and t["name"] == str(heir["member"])]
+    expected = [scores[heir["epoch"], heir["parent"]], scores[heir["epoch"] + 1, heir["member"]]]
+    assert link["y"][:2] == pytest.approx(expected)
+
+
+def test_the_lines_that_end_a_committees_log_load_all_of_it(cli, workspace):
+    output = cli(*jobs.EXACT, "--epochs", 1, "--population_mode", "committee", "--population", 2)
+    atoms = ase.io.read("test.xyz", 0, parallel=False)
+    exec(textwrap.dedent(output.split("To use it in ASE:\n")[1]), {"atoms": atoms})
+    assert atoms.calc.get_property("force_spread", atoms) > 0
+
+
 def test_the_report_is_there_while_the_run_goes_on(cli, workspace, monkeypatch):
     pages, after_epoch = [], reporter.Reporter.after_epoch
 
@@ -72,12 +94,12 @@ def test_the_report_is_there_while_the_run_goes_on(cli, workspace, monkeypatch):
 def test_a_refresh_waits_until_it_is_affordable(cli, workspace, monkeypatch):
     surveyed, survey = [], reporter.survey
     monkeypatch.setattr(reporter, "survey", lambda *a: surveyed.append(a[2]) or survey(*a))
-    monkeypatch.setattr("mpi_train.run.allowance.LARGEST_PART", 0)
+    monkeypatch.setattr(reporter, "LARGEST_PART", 0)
     cli(*jobs.EXACT, "--epochs", 4)
     assert surveyed == ["valid", "valid", "train"]  # a first look, and the end
 
     surveyed.clear()
-    monkeypatch.setattr("mpi_train.run.allowance.LARGEST_PART", 1e9)
+    monkeypatch.setattr(reporter, "LARGEST_PART", 1e9)
     cli(*jobs.EXACT, "--epochs", 4, "--overwrite")
     losses = [row["valid_loss"] for row in jobs.history("results")]
     records = sum(loss == min(losses[: index + 1]) for index, loss in enumerate(losses))
