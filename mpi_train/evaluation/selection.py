@@ -56,8 +56,8 @@ class Selection:
             if len(chosen) == count:
                 break
         logger.info(
-            f"Selected {len(chosen):,} of {len(self._spreads):,} frames, with a max_force_spread from "
-            f"{chosen[0].spread:.3g} down to {chosen[-1].spread:.3g} eV/Å (the median of all is "
+            f"Selected {len(chosen):,} of {len(self._spreads):,} frames; max_force_spread is "
+            f"{chosen[-1].spread:.3g} to {chosen[0].spread:.3g} eV/Å (the median of all is "
             f"{np.median(self._spreads):.3g}). Near-duplicates passed over: {passed_over:,}"
         )
         if len(chosen) < count:
