@@ -19,6 +19,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import ase.io
 import numpy as np
@@ -31,6 +32,7 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.tables import format_table
 from tests import jobs
 from tests.cluster.rig import Rig
+from tests.population.in_turn import DRAWING
 
 SMALL_MODEL = ["--from_scratch", "--units", 32, "--num_blocks", 2]
 VALIDATION_FRAMES = 50
@@ -68,7 +70,7 @@ class Trials:
 
 
 def quietly(*words: object) -> None:
-    with contextlib.redirect_stdout(io.StringIO()):
+    with contextlib.redirect_stdout(io.StringIO()), mock.patch(DRAWING):
         mpi_train(list(map(str, words)))
 
 

@@ -160,6 +160,9 @@ class Job:
             ranks, state, batcher, self.local, self.precision, self.phases, self.has_device_buffers
         )
 
+    def _trained_count(self) -> int:
+        return len(self.state.flat.weights)
+
     def _position(self) -> str:
         return f"{self.state.progress.epoch} epochs and {self.state.progress.step} steps"
 
@@ -172,7 +175,7 @@ class Job:
         arithmetic = str(amp_dtype or config.dtype).removeprefix("torch.")
         logger.info(
             f"M3GNet with {shape.units} units, {shape.num_blocks} blocks and "
-            f"{len(state.flat.weights):,} trained parameters; {arithmetic} products; "
+            f"{self._trained_count():,} trained parameters; {arithmetic} products; "
             f"{state.steps_per_epoch:,} steps an epoch at batch {state.batch_size}; "
             f"{config.optimizer} at lr {config.lr:g} ({config.scheduler})"
         )

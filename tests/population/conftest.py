@@ -13,6 +13,7 @@ def no_report(monkeypatch):
 def unbroken(tmp_path_factory):
     """A folder with data, and each of `runs.COMMANDS` on one rank in a folder of its name."""
     folder = jobs.write_data(tmp_path_factory.mktemp("populations"))
-    commands = [[*words, "--save_path", name] for name, words in runs.COMMANDS.items()]
-    in_turn.run(folder, commands, ranks=None)
+    in_turn.run(
+        folder, [(1, [*words, "--save_path", name]) for name, words in runs.COMMANDS.items()]
+    )
     return folder

@@ -9,7 +9,7 @@ from tests import jobs
 
 PBT = [*jobs.EXACT, "--epochs", 3, "--population", 4, "--population_mode", "pbt"]
 COMMITTEE = [*jobs.EXACT, "--epochs", 3, "--population", 4, "--population_mode", "committee"]
-SNES = [*jobs.EXACT, "--epochs", 3, "--population", 6, "--optimizer", "snes", "--lr", 1]
+SNES = [*jobs.EXACT, "--epochs", 3, "--population", 6, "--optimizer", "snes"]
 COMMANDS = {"pbt": PBT, "committee": COMMITTEE, "snes": SNES}
 
 

@@ -39,6 +39,13 @@ def test_members_are_independent_runs(unbroken, reference):
     )
 
 
+def test_members_that_take_turns_leave_no_trace_in_each_others_optimizer(cli, workspace):
+    arguments = [*jobs.TINY, "--epochs", 4, "--optimizer", "soap"]
+    cli(*arguments, "--save_path", "alone")
+    cli(*arguments, "--population_mode", "committee", "--population", 2)
+    jobs.assert_same_run("results/members/0", "alone", tolerance=0)
+
+
 def test_each_members_file_gives_the_errors_of_its_history(predict, unbroken):
     for member in (unbroken / "committee" / "members").iterdir():
         predict("test.xyz", "--dtype", "float64", models=[member / "last_model.pth"])

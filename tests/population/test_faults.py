@@ -1,13 +1,20 @@
 """A population stops, continues and fails as a single run does."""
 
 import itertools
+import shutil
+from pathlib import Path
 
 import pytest
+import torch
 
+from mpi_train.population.members import FORMAT
 from mpi_train.stop_signals import StopRequest
 from tests import jobs, sabotage
+from tests.devices.stand_in import stand_in_device
 from tests.faults.test_processes import ULFM, require_ulfm
 from tests.population import runs
+
+SAMPLES = Path(__file__).parent / "samples"
 
 
 @pytest.mark.parametrize(("name", "steps"), [("pbt", 10), ("committee", 10), ("snes", 3)])
@@ -22,6 +29,25 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(cli, unbroken, workspace, na
     runs.assert_same_population("results", unbroken / name)
     assert "has already finished" in cli(*runs.COMMANDS[name])
     runs.assert_same_population("results", unbroken / name)
+
+
+@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+def test_every_format_continues(cli, tmp_path, monkeypatch, number):
+    """Each sample was stopped inside its second epoch, and records how its writer went on."""
+    monkeypatch.chdir(shutil.copytree(SAMPLES / f"format_{number}", tmp_path / "run"))
+    assert "Continuing after 1 epochs and a part of the next" in cli()
+    actual, expected = runs.lines("results/lineage.jsonl"), runs.lines("expected_lineage.jsonl")
+    torch.testing.assert_close(actual, expected, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["--population_mode pbt", "--optimizer snes"])
+def test_a_run_on_an_accelerator_continues_and_learns_as_on_the_cpu(cli, workspace, kind):
+    arguments = [*jobs.TINY, "--epochs", 2, "--no-use_amp", "--population", 2, *kind.split()]
+    cli(*arguments, "--save_path", "cpu")
+    with stand_in_device():
+        cli(*arguments, "--max_time", "0.001s", status=75)
+        cli(*arguments)
+    jobs.assert_same_run("results", "cpu", tolerance=2e-3)
 
 
 def test_a_signal_to_one_member_stops_the_others_within_their_epoch(cli, workspace):

@@ -5,25 +5,20 @@ import re
 import pytest
 
 from mpi_train.population.layout import lay_out
+from tests import jobs
 from tests.population import in_turn, runs
 
+RANK_COUNTS = {"pbt": (3, 4, 6), "committee": (3, 4, 6), "snes": (3, 8)}
 
-@pytest.mark.parametrize(
-    ("ranks", "names"),
-    [
-        (3, ["pbt", "committee", "snes"]),
-        (4, ["pbt", "committee"]),
-        (6, ["pbt", "committee"]),
-        (8, ["snes"]),
-    ],
-)
-def test_the_rank_count_does_not_change_the_result(unbroken, workspace, ranks, names):
-    commands = [[*runs.COMMANDS[name], "--save_path", name] for name in names]
-    output = in_turn.run(workspace, commands, ranks)
-    for name in names:
-        runs.assert_same_population(workspace / name, unbroken / name)
-    if ranks == 6:
-        assert re.search(r"\n +1 +2, 3 ", output), "member 1 should have two ranks"
+
+def test_the_rank_count_does_not_change_the_result(unbroken, workspace):
+    cases = [(name, count) for name, counts in RANK_COUNTS.items() for count in counts]
+    commands = [(n, [*runs.COMMANDS[name], "--save_path", f"{name}{n}"]) for name, n in cases]
+    output = in_turn.run(workspace, commands)
+    for name, count in cases:
+        assert jobs.summary(f"{name}{count}")["ranks"] == count
+        runs.assert_same_population(f"{name}{count}", unbroken / name)
+    assert re.search(r"\n +1 +2, 3 ", output), "of six ranks, member 1 should have two"
 
 
 @pytest.mark.parametrize(

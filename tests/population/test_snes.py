@@ -71,11 +71,11 @@ def test_it_finds_the_output_layer_that_made_the_labels(cli, reference, workspac
         atoms.calc = SinglePointCalculator(atoms, **labels)
     ase.io.write("taught.xyz", frames, parallel=False)
 
-    arguments = ["--load_model_path", start, "--train_data_path", "taught.xyz", "--lr", 1]
+    arguments = ["--load_model_path", start, "--train_data_path", "taught.xyz"]
     output = cli(
         *arguments, "--optimizer", "snes", "--epochs", 100, "--population", 20, "--dtype", "float64"
     )
-    assert "evolves 17 parameters" in output and "features of 14 of the 14 frames" in output
+    assert "17 trained parameters" in output and "features of 14 of the 14 frames" in output
     rows = jobs.history("results")
     assert rows[-1]["train_mae_f"] < 0.5 * rows[0]["train_mae_f"]
     before, after = jobs.weights(reference / "results"), jobs.weights("results")

@@ -16,12 +16,15 @@ class SnesJob(Job):
     def _new_state(self, model: M3GNet) -> SnesState:
         return SnesState(model, self.config, self.splits.train)
 
+    def _trained_count(self) -> int:
+        return self.state.rule.dimension
+
     def _steps(self, ranks: World) -> Steps:
         train = self.splits.train
         steps = Generations(ranks, self.state, train, self.evaluator, self.phases)
         kept = sum(ranks.all_gather(len(steps.objective.kept_rows)))
         logger.info(
-            f"SNES evolves {self.state.rule.dimension} parameters with {self.config.population} "
-            f"individuals. It keeps the features of {kept:,} of the {len(train.rows):,} frames."
+            f"SNES has {self.config.population} individuals, and keeps the features of {kept:,} "
+            f"of the {len(train.rows):,} frames"
         )
         return steps
