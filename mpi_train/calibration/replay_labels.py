@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+from loguru import logger
 
 from mpi_train.calibration.references import refit_correction
 from mpi_train.calibration.sample import draw_sample
@@ -15,20 +16,23 @@ from mpi_train.parallel.group import Group
 def labelled_for_replay(group: Group, evaluator: Evaluator, general: Subset) -> Dataset:
     """Collective. `evaluator` has the starting model, with the training data's reference energies.
 
-    A frame with no label takes that model's predictions. The others may come from another DFT
-    code, so their energies move by one value an element, to where that model has them.
+    Energies that the frames have may come from another DFT code, so they move by one value an
+    element, to where that model has them. It then fills in frames that lack energy or forces.
     """
     data, rows = general
-    is_bare = ~data.has_label[rows].any(axis=1)
-    bare, labelled = Subset(data, rows[is_bare]), Subset(data, rows[~is_bare])
-    if len(labelled.having("energy")):
+    labelled = Subset(data, general.having("energy"))
+    if len(labelled.rows):
         sample = Subset(data, group.from_root(lambda: draw_sample(labelled).rows))
         modelled = _predicted(group, evaluator, sample).energy
         size = len(evaluator.model.reference_energies)
         offsets = group.from_root(lambda: refit_correction(labelled, sample, modelled, size))
         moved = data.energy - data.sum_by_element(np.arange(len(data)), offsets)
         data = dataclasses.replace(data, energy=moved)
-    return _with_labels(data, bare, _predicted(group, evaluator, bare)) if is_bare.any() else data
+    lacking = Subset(data, rows[~data.has_label[rows, :2].all(axis=1)])
+    if not len(lacking.rows):
+        return data
+    logger.info(f"The starting model labels {len(lacking.rows):,} of {len(rows):,} replay frames")
+    return _filled_in(lacking, _predicted(group, evaluator, lacking))
 
 
 def _predicted(group: Group, evaluator: Evaluator, subset: Subset) -> Predicted:
@@ -42,13 +46,16 @@ def _predicted(group: Group, evaluator: Evaluator, subset: Subset) -> Predicted:
     return predicted
 
 
-def _with_labels(data: Dataset, bare: Subset, predicted: Predicted) -> Dataset:
+def _filled_in(lacking: Subset, predicted: Predicted) -> Dataset:
+    data, rows = lacking
     energy, forces, stress = map(np.array, (data.energy, data.forces, data.stress))
+    no_energy, no_forces, no_stress = ~data.has_label[rows].T
+    energy[rows[no_energy]] = predicted.energy[no_energy]
+    forces[data.atoms_of(rows[no_forces])] = predicted.forces[no_forces[data.owners(rows)]]
+    stress[rows[no_stress]] = predicted.stress[no_stress]
     has_label = np.array(data.has_label)
-    energy[bare.rows], stress[bare.rows] = predicted.energy, predicted.stress
-    forces[data.atoms_of(bare.rows)] = predicted.forces
-    has_label[bare.rows, :2] = True
-    has_label[bare.rows, 2] = data.pbc[bare.rows].all(axis=1)
+    has_label[rows, :2] = True
+    has_label[rows, 2] |= data.pbc[rows].all(axis=1)
     return dataclasses.replace(
         data, energy=energy, forces=forces, stress=stress, has_label=has_label
     )

@@ -10,6 +10,7 @@ from mpi_train.calibration.initial_weights import new_model
 from mpi_train.calibration.sample import draw_sample
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.loading import DataLoader
+from mpi_train.data.mixing import mixed_with
 from mpi_train.data.rounds import GraphBuilder
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import FULL_PRECISION, Precision
@@ -31,7 +32,9 @@ from mpi_train.tables import format_table
 from mpi_train.training.batch_advice import advised_batch_size
 from mpi_train.training.forecast import Forecast, forecast
 from mpi_train.training.gradient import LocalGradient
-from mpi_train.training.recipe import with_recipe
+from mpi_train.training.optimizer import RULES
+from mpi_train.training.recipe import DEFAULT_OPTIMIZER, with_recipe
+from mpi_train.training.rule_test import require_working_rule
 from mpi_train.training.self_test import SelfTest
 from mpi_train.training.splits import load_splits
 from mpi_train.training.starting_model import shape_for
@@ -61,6 +64,9 @@ def run(world: World, config: TrainConfig, log: RunLog, stop: StopRequest) -> No
         else "All ranks are on one host, so no link is in use"
     )
     world.each(lambda: test.require(precision, config.enable_op_fusion))
+    if (rule := config.optimizer or DEFAULT_OPTIMIZER) in RULES:
+        error = max(world.all_gather(world.each(lambda: require_working_rule(rule, device))))
+        logger.info(f"Updates with {rule} against the CPU's in float64: relative error {error:.0e}")
     if config.train_data_path:
         _check_data_and_speed(world, config, device, precision, shape, link)
     else:
@@ -108,7 +114,12 @@ def _check_data_and_speed(
     link: Link | None,
 ) -> None:
     graphs = GraphBuilder(shape.cutoff, shape.max_z, True, config.skip_bad_frames)
-    train = load_splits(DataLoader(world, config, graphs, config.cache_path), config).train
+    splits = load_splits(DataLoader(world, config, graphs, config.cache_path), config)
+    if config.optimizer == "snes" or config.population_mode:
+        logger.info("A population hardly uses the link, so no step time is forecast")
+        return
+    train = splits.train
+    stepped_on = mixed_with(train.dataset, splits.general) if splits.general else train.dataset
 
     def build() -> tuple[TrainingState, LocalGradient]:
         model = new_model(shape, draw_sample(train), config.seed)
@@ -118,7 +129,7 @@ def _check_data_and_speed(
         return state, LocalGradient(state.flat, predictor, state.loss, evaluator.passes)
 
     state, local = world.each(build)
-    batcher = batcher_for(state.model, train.dataset, device)
+    batcher = batcher_for(state.model, stepped_on, device)
     advised = max(state.batch_size, advised_batch_size(world, device, train))
     for batch_size in sorted({state.batch_size, advised}):
         expected = forecast(world, state, local, batcher, train.rows, batch_size, link)

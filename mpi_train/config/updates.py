@@ -53,10 +53,12 @@ class UpdateOptions:
         None,
         "linear and cosine warm up and decay to 0. step multiplies the rate by 0.95 every "
         "--step_size epochs; plateau halves it after as many without a better model. "
-        "Default: linear, or step for fine-tuning with adam.",
+        "Default: linear, or step with --step_size or for fine-tuning with adam.",
         choices=("linear", "cosine", "step", "plateau"),
     )
-    step_size: int = option(10, "Epochs, for --scheduler step and plateau.", at_least=1)
+    step_size: int | None = option(
+        None, "Epochs, for --scheduler step and plateau. Default: 10.", at_least=1
+    )
     max_gradient_norm: float | None = option(
         None,
         "Clip the gradient to this norm; 0 is off. Default: by the optimizer.",

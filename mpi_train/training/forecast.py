@@ -14,11 +14,13 @@ from mpi_train.parallel.link_model import Link, step_seconds
 from mpi_train.parallel.world import World
 from mpi_train.records import Floats, Integers
 from mpi_train.training.gradient import LocalGradient
+from mpi_train.training.replay import with_replay
 from mpi_train.training.state import TrainingState
 
 TIMED_SECONDS = 5.0
 MOST_TIMED_STEPS = 20
 PLANNED_BATCHES = 200
+SETTLED_UPDATES = 1024  # by when SOAP seldom searches for its axes
 
 
 class Forecast(NamedTuple):
@@ -47,9 +49,13 @@ def forecast(
     """Collective. It changes the state, which must be a spare one."""
     config, dataset = state.config, batcher.dataset
     random, batch_size = np.random.RandomState(0), min(batch_size, len(rows))
-    order = np.array([random.choice(rows, batch_size) for _ in range(PLANNED_BATCHES)])
+    per_step = config.replay_ratio * batch_size
+    order = [
+        with_replay(random.choice(rows, batch_size), step, dataset, per_step, config.seed)
+        for step in range(PLANNED_BATCHES)
+    ]
     # Every rank times shares of the usual size, all at once, as they would run.
-    shares = order[: MOST_TIMED_STEPS + 1, : -(-batch_size // world.size)]
+    shares = [batch[:: world.size] for batch in order[: MOST_TIMED_STEPS + 1]]
     cost, seconds, updating = _time_steps(world, state, local, batcher, shares)
     speeds, update = cost.sum() / seconds.sum(axis=0), np.median(updating, axis=0).max()
     # Ranks are never quite in step, and each step lasts as long as its slowest.
@@ -65,13 +71,19 @@ def forecast(
     size = value_size * len(state.flat.weights)
     exchange = link.exchange_seconds(size, world.host_count) if link else 0.0
     # Only a rank's last pass yields final gradients.
-    last_pass = min(compute, max(local.passes.limit / 2, np.mean(costs)) / speeds.max())
+    last_pass = min(
+        compute, max(local.passes.limit / 2, np.concatenate(costs).mean()) / speeds.max()
+    )
     step = step_seconds(compute, exchange, config.sync_every, len(state.flat.buckets), last_pass)
     return Forecast(speeds, ideal, compute, exchange, step)
 
 
 def _time_steps(
-    world: World, state: TrainingState, local: LocalGradient, batcher: Batcher, shares: Integers
+    world: World,
+    state: TrainingState,
+    local: LocalGradient,
+    batcher: Batcher,
+    shares: list[Integers],
 ) -> tuple[Floats, Floats, Floats]:
     """Each step's cost [steps], and the seconds [steps, ranks] of its gradient and its update."""
 
@@ -84,6 +96,7 @@ def _time_steps(
         local.passes.device.synchronize()
         return np.array([computed - start, time.perf_counter() - computed])
 
+    state.optimizer.updates = SETTLED_UPDATES
     world.each(partial(time_one, shares[0]))  # it loads and compiles
     costs, timings = [], list[Floats]()
     for structures in shares[1:]:

@@ -32,9 +32,12 @@ from mpi_train.training.gradient import LocalGradient
 from mpi_train.training.keeper import Keeper
 from mpi_train.training.loop import Loop, Steps, scoring_loss
 from mpi_train.training.opening import Opening
+from mpi_train.training.optimizer import RULES
 from mpi_train.training.phases import Phases
 from mpi_train.training.reporter import Best, Reporter, best_of
 from mpi_train.training.resume import settings_in_force
+from mpi_train.training.rule_test import require_working_rule
+from mpi_train.training.schedule import DECAYING_TO_THE_END
 from mpi_train.training.self_test import SelfTest
 from mpi_train.training.state import TrainingState
 from mpi_train.training.teamwork import organise_steps
@@ -59,7 +62,8 @@ def run_job(
 def _check_early(config: TrainConfig, folder: RunFolder) -> None:
     """What can be refused before a download or a long read."""
     require_tracker(config)
-    for patterns in (config.train_data_path, config.valid_data_path, config.test_data_path):
+    held_out = (config.valid_data_path, config.test_data_path)
+    for patterns in (config.train_data_path, config.replay_data_path, *held_out):
         if patterns:
             find_sources(patterns)
     folder.claim()
@@ -104,6 +108,8 @@ class Job:
         model = model_from_checkpoint(origin.start, "the checkpoint")
         if device.is_accelerator:
             SelfTest(model.shape, device).require(self.precision, config.enable_op_fusion)
+            if config.optimizer in RULES:
+                require_working_rule(config.optimizer, device)
         self.evaluator = evaluator_on(device, model, config, self.watchdog)
         self.state = self._new_state(model)
         if origin.state:
@@ -179,6 +185,11 @@ class Job:
             f"{state.steps_per_epoch:,} steps an epoch at batch {state.batch_size}; "
             f"{config.optimizer} at lr {config.lr:g} ({config.scheduler})"
         )
+        if config.early_stop_patience and config.scheduler in DECAYING_TO_THE_END:
+            logger.warning(
+                f"The rate decays over all {config.epochs} epochs, so an early stop loses the gain "
+                "of that. Set --epochs to what you can afford, or use --scheduler plateau."
+            )
 
     def _announce_progress(self, is_finished: bool, has_begun: bool) -> None:
         if is_finished:

@@ -15,6 +15,8 @@ from mpi_train.model.shape import ModelShape
 DEFAULT_OPTIMIZER = "soap"
 BATCH_COST_FACTOR = 3.0  # times the root of an epoch's edges
 LARGEST_RATE_FACTOR = 2.0
+# With more, a batch says less about each, and the full rate shuts a new model's last gate for good.
+FEW_ELEMENTS = 4
 
 
 class Recipe(NamedTuple):
@@ -23,6 +25,7 @@ class Recipe(NamedTuple):
     scheduler: str = "linear"
     max_gradient_norm: float = 0.01
     weight_decay: float = 0.0
+    step_size: int = 10
 
 
 SNES = Recipe(1.0, batch_size=32, max_gradient_norm=0.0)
@@ -51,10 +54,13 @@ def with_recipe(config: TrainConfig, train: Subset) -> TrainConfig:
         natural = natural_batch_size(train)
         factor = math.sqrt(min(config.batch_size or natural, len(train.rows)) / natural)
         factor = min(factor, LARGEST_RATE_FACTOR)
-        if config.from_scratch and config.units:
-            factor *= math.sqrt(ModelShape.units / config.units)
+        if config.from_scratch:
+            factor *= math.sqrt(ModelShape.units / (config.units or ModelShape.units))
+            factor *= math.sqrt(FEW_ELEMENTS / max(len(train.elements()), FEW_ELEMENTS))
         lr = float(f"{recipe.lr * factor:.2g}")
         recipe = recipe._replace(lr=lr, batch_size=natural)
+    if config.step_size is not None:  # MatterSim's flag, for MatterSim's schedule
+        recipe = recipe._replace(scheduler="step")
     return filled_from(config, recipe._asdict() | {"optimizer": optimizer})
 
 

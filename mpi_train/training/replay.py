@@ -28,6 +28,14 @@ def replay_from(train: Dataset, general: Subset) -> Replay:
     return Replay(mixed_with(train, replayed), held_out)
 
 
+def with_replay(
+    batch: Integers, step: int, dataset: Dataset, per_step: float, seed: int
+) -> Integers:
+    if not len(dataset.replay_rows):
+        return batch
+    return np.concatenate([batch, replayed_at(step, dataset.replay_rows, per_step, seed)])
+
+
 def replayed_at(step: int, rows: Integers, per_step: float, seed: int) -> Integers:
     """The next of `rows`, which are gone through again and again, each time in a new order."""
     positions = range(int(step * per_step), int((step + 1) * per_step))

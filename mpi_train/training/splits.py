@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from loguru import logger
 
+from mpi_train.config.reading import ReadOptions
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Dataset, Subset
 from mpi_train.data.loading import DataLoader, LoadedData
@@ -38,9 +39,10 @@ def load_splits(loader: DataLoader, config: TrainConfig) -> Splits:
     }
     if config.replay_data_path:
         graphs = dataclasses.replace(loader.graphs, needs_labels=False)
-        loaded["replay_data_path"] = dataclasses.replace(loader, graphs=graphs).load(
-            config.replay_data_path, require_keys=False
-        )
+        # It comes from elsewhere, so the flags for the user's own keys and units do not apply.
+        usual = ReadOptions(skip_bad_frames=config.skip_bad_frames)
+        for_replay = dataclasses.replace(loader, options=usual, graphs=graphs)
+        loaded["replay_data_path"] = for_replay.load(config.replay_data_path, require_keys=False)
     subsets = {name: _usable(data, name, loader.world.is_root) for name, data in loaded.items()}
     train, valid = subsets["train_data_path"], subsets.get("valid_data_path")
     if config.valid_fraction:

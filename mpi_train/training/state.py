@@ -28,7 +28,7 @@ class TrainingState:
     def __init__(self, model: M3GNet, config: TrainConfig, frames: int) -> None:
         """`config` has its recipe filled in."""
         assert config.batch_size is not None
-        self.model, self.config, self.batch_size = model, config, config.batch_size
+        self.model, self.config, self.batch_size = model, config, min(config.batch_size, frames)
         self.steps_per_epoch = -(-frames // self.batch_size)
         self._choose_trained()
         self.flat = FlatParameters(model)
@@ -80,7 +80,7 @@ class TrainingState:
     @property
     def schedule(self) -> Schedule:
         config, progress = self.config, self.progress
-        assert config.scheduler is not None and config.lr is not None
+        assert config.scheduler is not None and config.lr is not None and config.step_size
         scores = (progress.metrics_of(epoch + 1)["loss"] for epoch in range(progress.epoch))
         return Schedule(
             config.scheduler,

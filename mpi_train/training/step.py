@@ -20,7 +20,7 @@ from mpi_train.parallel.replicas import Replicas
 from mpi_train.records import Floats, Integers
 from mpi_train.training.gradient import NO_WORK, LocalGradient
 from mpi_train.training.phases import Phases
-from mpi_train.training.replay import replayed_at
+from mpi_train.training.replay import with_replay
 from mpi_train.training.speeds import Speeds
 from mpi_train.training.state import TrainingState
 
@@ -74,8 +74,10 @@ class Stepper:
     def plans(self, batches: Sequence[Integers]) -> Iterator[Plan]:
         """Each batch's tensors are being built by the time the one before it is handed out."""
         previous = None
+        config, dataset = self.state.config, self.batcher.dataset
+        per_step = config.replay_ratio * self.state.batch_size
         for step, batch in enumerate(batches, self.state.steps_taken):
-            upcoming = self._plan(self._with_replay(batch, step))
+            upcoming = self._plan(with_replay(batch, step, dataset, per_step, config.seed))
             if previous is not None:
                 yield previous
             previous = upcoming
@@ -98,17 +100,20 @@ class Stepper:
     def _loss_scale(self) -> float:
         return self.state.loss_scale.value if self.scales_loss else 1.0
 
-    def _with_replay(self, batch: Integers, step: int) -> Integers:
-        config, rows = self.state.config, self.batcher.dataset.replay_rows
-        if not len(rows):
-            return batch
-        per_step = config.replay_ratio * self.state.batch_size
-        return np.concatenate([batch, replayed_at(step, rows, per_step, config.seed)])
+    def _ranks_for(self, batch: Integers) -> Integers:
+        dataset, speeds = self.batcher.dataset, self.speeds.relative
+        costs, is_replayed = cost_of(dataset, batch), dataset.is_replayed(batch)
+        if len(self.members) == len(speeds):
+            return share_batch(costs, speeds)
+        # A host that steps on its own must not learn from replayed structures alone.
+        own = share_batch(costs[~is_replayed], speeds)
+        busy = np.unique(own)
+        return np.concatenate([own, busy[share_batch(costs[is_replayed], speeds[busy])]])
 
     def _plan(self, batch: Integers) -> Plan:
         with self.phases("data"):
             dataset = self.batcher.dataset
-            ranks = share_batch(cost_of(dataset, batch), self.speeds.relative)
+            ranks = self._ranks_for(batch)
             own = batch[ranks == self.members[self.exchange.group.rank]]
             batch = batch[np.isin(ranks, self.members)]
             is_replayed, loss = dataset.is_replayed(batch), self.state.loss

@@ -5,6 +5,7 @@ import pytest
 
 from mpi_train.devices.precision import Precision
 from mpi_train.model.fused import predictor
+from mpi_train.training.rules import soap
 from tests import jobs, sabotage
 from tests.devices.stand_in import stand_in_device
 
@@ -44,3 +45,17 @@ def test_a_path_that_fails_on_the_device_is_named(cli, workspace, monkeypatch, c
     with stand_in_device():
         assert f"Pass {flag}, and" in cli(command, *jobs.TINY, "--epochs", 1, status=1)
         cli(command, *jobs.TINY, "--epochs", 1, flag)
+
+
+@pytest.mark.parametrize("command", ["train", "check"])
+def test_an_optimizer_that_fails_on_the_device_is_named(cli, workspace, monkeypatch, command):
+    absorb = soap.Side.absorb
+    monkeypatch.setattr(soap.Side, "absorb", lambda side, g: None if g.is_meta else absorb(side, g))
+    with stand_in_device():
+        arguments = [command, *jobs.TINY, "--epochs", 1, "--optimizer"]
+        assert "Pass --optimizer adamw" in cli(*arguments, "soap", status=1)
+        cli(*arguments, "adamw")
+
+
+def test_check_takes_a_populations_flags(cli, workspace):
+    assert "no step time" in cli("check", *jobs.TINY, "--optimizer", "snes", "--population", 4)

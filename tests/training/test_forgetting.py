@@ -1,6 +1,8 @@
 """Fine-tuning with replayed structures and frozen blocks."""
 
 import re
+from types import SimpleNamespace
+from unittest import mock
 
 import ase.io
 import numpy as np
@@ -9,7 +11,10 @@ import torch
 from ase.build import bulk
 from ase.calculators.emt import EMT
 
+from mpi_train.training import forecast
 from mpi_train.training.replay import replayed_at
+from mpi_train.training.speeds import Speeds
+from mpi_train.training.step import Stepper
 from tests import jobs, sabotage
 
 
@@ -61,6 +66,42 @@ def test_replay_has_reference_energies_of_its_own(cli, workspace, pretrained):
     cli(*flags, "--replay_data_path", general / "train.xyz", "--save_path", "same_code")
     cli(*flags, "--replay_data_path", general / "other_code.xyz")
     jobs.assert_same_run("results", "same_code", tolerance=1e-3)
+
+
+def test_the_model_fills_in_single_labels_and_the_users_keys_do_not_apply(
+    cli, workspace, pretrained
+):
+    flags, general = pretrained
+    frames = ase.io.read(general / "train.xyz", ":", parallel=False)
+    for atoms in frames:
+        del atoms.calc.results["energy"]
+    ase.io.write("forces_only.xyz", frames, parallel=False)
+    for path in (workspace / "train.xyz", workspace / "test.xyz"):
+        path.write_text(path.read_text().replace("forces:", "dft_forces:"))
+    output = cli(*flags, "--forces_key", "dft_forces", "--replay_data_path", "forces_only.xyz")
+    assert "The starting model labels 30 of 30 replay frames" in output
+    assert re.search(r"replay +energy, meV/atom +0\.000", output)
+    assert float(re.search(r"replay +forces, meV/Å +([\d.]+)", output)[1]) > 1
+
+
+def test_a_host_that_steps_alone_gets_replay_only_with_data_of_its_own():
+    dataset = SimpleNamespace(
+        edge_count=np.array([10, 500, 500]), atom_count=np.ones(3, int), is_replayed=lambda r: r > 0
+    )
+    parts = {"batcher": SimpleNamespace(dataset=dataset), "speeds": Speeds(2, is_measured=False)}
+    for members, expected in (([0], [0, 0, 0]), ([0, 1], [0, 0, 1])):
+        stepper = SimpleNamespace(members=members, **parts)
+        assert Stepper._ranks_for(stepper, np.arange(3)).tolist() == expected
+
+
+def test_check_counts_the_replayed_structures(cli, workspace, pretrained):
+    flags, general = pretrained
+    sizes, share_batch = [], forecast.share_batch
+    with mock.patch.object(
+        forecast, "share_batch", lambda c, s: (sizes.append(len(c)), share_batch(c, s))[1]
+    ):
+        cli("check", *flags, "--replay_data_path", general / "bare.xyz", "--replay_ratio", 2)
+    assert set(sizes) == {12}
 
 
 def test_ranks_and_a_stop_change_nothing(cli, workspace, pretrained):

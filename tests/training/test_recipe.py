@@ -16,8 +16,14 @@ from tests import jobs
 NEW = ["--from_scratch", "--units", 8, "--num_blocks", 1, "--epochs", 2]
 
 
-def frames_of(count, edges):
-    sizes = SimpleNamespace(edge_count=np.full(count, edges), atom_count=np.zeros(count, int))
+class Sizes(SimpleNamespace):
+    def __len__(self):
+        return len(self.edge_count)
+
+
+def frames_of(count, edges, elements=1):
+    sizes = Sizes(edge_count=np.full(count, edges - 1), atom_count=np.ones(count, int))
+    sizes.numbers = np.arange(count) % elements
     return Subset(sizes, np.arange(count))
 
 
@@ -27,9 +33,11 @@ def test_the_batch_grows_with_the_set_and_shrinks_with_the_cells():
 
 
 def test_the_rate_follows_the_batch_unless_it_is_given():
-    def rate(**given):
-        return recipe.with_recipe(TrainConfig(from_scratch=True, **given), frames_of(450, 200)).lr
+    def rate(elements=1, **given):
+        config = TrainConfig(from_scratch=True, **given)
+        return recipe.with_recipe(config, frames_of(450, 200, elements)).lr
 
+    assert rate(elements=4) == rate() == 4 * rate(elements=64) == rate(units=32) / 2
     assert rate(batch_size=1) == rate() / 2 and rate(batch_size=16) == 2 * rate()
     assert rate(batch_size=400) == recipe.LARGEST_RATE_FACTOR * rate()
     assert rate(batch_size=16, lr=0.123) == 0.123
@@ -69,6 +77,13 @@ def test_a_run_keeps_the_defaults_that_it_began_with(cli, workspace, monkeypatch
     assert "--optimizer was soap and is now muon" in cli(*NEW, "--optimizer", "muon", status=2)
     cli(*NEW)
     jobs.assert_same_run("results", "whole", tolerance=0)
+
+
+def test_stocks_step_size_brings_stocks_schedule(cli, workspace):
+    assert "an early stop loses" in cli(*NEW, "--early_stop_patience", 5)
+    output = cli(*NEW, "--step_size", 1, "--early_stop_patience", 5, "--overwrite")
+    first, second = (row["lr"] for row in jobs.history("results"))
+    assert second == pytest.approx(0.95 * first) and "an early stop loses" not in output
 
 
 def test_leaving_out_a_setting_that_was_given_is_a_change(cli, workspace):

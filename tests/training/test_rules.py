@@ -12,7 +12,7 @@ from mpi_train.training.optimizer import Optimizer
 from mpi_train.training.rules import soap
 from mpi_train.training.schedule import Schedule, count_plateaus
 
-SHAPES = {"wide_weight": (2, 4, 6), "bias": (5,), "tall_weight": (6, 3), "other_weight": (4, 6)}
+SHAPES = {"wide_weight": (2, 4, 6), "bias": (5,), "radial_weight": (6, 3), "other_weight": (4, 6)}
 
 
 def small_layers():
@@ -59,7 +59,7 @@ def test_adamw_is_torchs_and_spares_what_is_no_matrix(name, decay):
     torch.testing.assert_close(change_after(gradients, "adamw", weight_decay=0.5)[name], expected)
 
 
-@pytest.mark.parametrize(("name", "index"), [("wide_weight", 1), ("tall_weight", ...)])
+@pytest.mark.parametrize(("name", "index"), [("wide_weight", 1), ("radial_weight", ...)])
 def test_muon_is_torchs_to_the_rounding_of_its_bf16(name, index):
     def muon(own):
         return torch.optim.Muon(own, 0.01, weight_decay=0, adjust_lr_fn="match_rms_adamw")
@@ -120,9 +120,9 @@ def test_a_layer_that_starts_large_moves_as_much_further(rule):
     changes = []
     for size in (10, 30):
         layers = small_layers()
-        layers["tall_weight"].data *= size
+        layers["radial_weight"].data *= size
         changes.append(change_after(random_gradients(3), rule, layers))
-    torch.testing.assert_close(changes[1]["tall_weight"], 3 * changes[0]["tall_weight"])
+    torch.testing.assert_close(changes[1]["radial_weight"], 3 * changes[0]["radial_weight"])
     torch.testing.assert_close(changes[1]["other_weight"], changes[0]["other_weight"])
 
 
@@ -151,3 +151,18 @@ def test_soap_survives_a_failure_of_the_eigensolver(monkeypatch):
     monkeypatch.setattr(torch.linalg, "eigh", fragile)
     found = change_after(gradients, "soap", small_layers().float())["other_weight"]
     assert (found - expected["other_weight"]).norm() < 0.1 * found.norm()
+
+
+def test_soap_gives_the_same_bits_on_any_number_of_threads():
+    weights = []
+    for threads in (2, 1):
+        torch.set_num_threads(threads)
+        shapes = {"square_weight": (4, 128, 128), "thin_weight": (128, 4)}
+        flat = FlatParameters(nn.ParameterDict({n: torch.zeros(s) for n, s in shapes.items()}))
+        optimizer, generator = Optimizer(flat, 0, 0, "soap"), torch.Generator().manual_seed(0)
+        for _ in range(5):
+            flat.gradient.normal_(generator=generator)
+            optimizer.update(lr=0.01)
+        assert torch.get_num_threads() == threads
+        weights.append(flat.weights)
+    assert torch.equal(*weights)

@@ -2,8 +2,9 @@
 
     python -m tools.accuracy DATA OUTPUT [case ...]
 
-docs/accuracy.md says what DATA holds. Runs in OUTPUT are continued or reused, so cases can be
-added one by one. `cluster` needs root and two idle cores; the others use one core.
+docs/accuracy.md says what DATA holds. Finished runs in OUTPUT are reused, so cases can be added one
+by one; take a new folder after changing the code.
+`cluster` needs root and two idle cores; the others use one core.
 """
 
 import argparse

@@ -2,8 +2,8 @@
 
 from tools.accuracy.runs import SMALL, Rows, Run, Workshop
 
-PRETRAINED_FRAMES, PRETRAINING_EPOCHS, EPOCHS = 900, 6, 10
-TARGETS = ("alkali", "acac")
+PRETRAINED_FRAMES, PRETRAINING_EPOCHS, EPOCHS = 900, 8, 10
+TARGETS = ("alkali", "silicon")
 
 
 def _stand_in(shop: Workshop) -> Run:
@@ -41,13 +41,18 @@ def forgetting(shop: Workshop) -> Rows:
     """On general frames that neither the stand-in nor replay has seen."""
     stand_in, unseen = _stand_in(shop), shop.part("mptrj", PRETRAINED_FRAMES, 1000)
     loaded = ("--load_model_path", stand_in.folder)
-    replay = ("--replay_data_path", shop.part("mptrj", 0, PRETRAINED_FRAMES))
+    seen = shop.part("mptrj", 0, PRETRAINED_FRAMES)
+    ways = {
+        "tuned": loaded,
+        "replay": (*loaded, "--replay_data_path", seen),
+        "model_labelled_replay": (*loaded, "--replay_data_path", shop.without_labels(seen)),
+    }
     yield (
         "the stand-in's force MAE on them",
         f"{shop.errors(stand_in, unseen)['forces'][0]:.0f} meV/Å",
     )
     for target in TARGETS:
-        for name, flags in (("tuned", loaded), ("replay", (*loaded, *replay))):
+        for name, flags in ways.items():
             run = _on_fifty_frames(shop, target, name, *flags)
             general = shop.errors(run, unseen)["forces"][0]
             yield f"{target}, {name}", f"{general:.0f} meV/Å; on its own set {_describe(run)}"

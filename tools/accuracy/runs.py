@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import ase.io
 import numpy as np
+from ase import Atoms
 
 from mpi_train.config.toml_file import values_from_toml
 from mpi_train.config.train import TrainConfig
@@ -65,10 +67,17 @@ class Workshop(NamedTuple):
         path.write_text("".join(frames[start:stop]))
         return path
 
+    def without_labels(self, data: Path) -> Path:
+        path = data.with_suffix(".bare.xyz")
+        frames = ase.io.read(data, ":")
+        ase.io.write(path, [Atoms(f.numbers, f.positions, cell=f.cell, pbc=f.pbc) for f in frames])
+        return path
+
     def train(self, name: str, data: Path, epochs: int, *flags: object) -> Run:
         folder, start = self.output / name, time.perf_counter()
         timing = folder / "wall_seconds.json"
         if not timing.exists():
+            flags += ("--overwrite",)  # a continued run would have no whole wall time
             command("--save_path", folder, "--train_data_path", data, "--epochs", epochs, *flags)
             timing.write_text(json.dumps(time.perf_counter() - start))
         return Run(folder, json.loads(timing.read_text()), jobs.history(folder))

@@ -90,10 +90,15 @@ class Soap:
 
 
 def _eigenvectors(matrices: Tensor) -> Tensor:
+    # LAPACK's rounding follows the number of threads, which would set ranks' axes apart.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     try:
         return torch.linalg.eigh(matrices).eigenvectors
     except torch.linalg.LinAlgError:  # LAPACK now and then fails to converge in single precision
         return torch.linalg.eigh(matrices.double().nan_to_num()).eigenvectors.to(matrices.dtype)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def is_time_to_realign(updates: int) -> bool:

@@ -9,6 +9,8 @@ from torch import Tensor
 from mpi_train.model.m3gnet import is_matrix
 from mpi_train.training.flat import FlatParameters
 
+ON_BASIS = ("edge_encoder", "radial_weight", "three_body_weight")
+
 
 class Stack(NamedTuple):
     span: slice  # of a regrouped buffer
@@ -67,16 +69,13 @@ class Regrouping:
 def _relative_rates(weights: dict[str, Tensor]) -> Tensor:
     """[weights]. Layers that act on small basis values start large, and must move as much further.
 
-    Those are the oblong ones. Their size is taken against that of a square layer which keeps the
-    size of its input, on the weights that the run started from, so a continued run finds the same.
+    Their size is taken against that of a square layer which keeps the size of its input. It is
+    measured on the weights that the run started from, so a continued run finds the same.
     """
-    rates = [_rate(values) if is_matrix(name) else 1.0 for name, values in weights.items()]
+    rates = [_rate(values) if name.endswith(ON_BASIS) else 1.0 for name, values in weights.items()]
     return torch.from_numpy(np.repeat(rates, [values.numel() for values in weights.values()]))
 
 
 def _rate(matrices: Tensor) -> float:
-    narrow, wide = sorted(matrices.shape[-2:])
-    if narrow == wide:
-        return 1.0
     mean_square = np.square(matrices.cpu().numpy().astype(np.float64)).mean()
-    return max(1.0, float(np.sqrt(mean_square * wide)))
+    return max(1.0, float(np.sqrt(mean_square * max(matrices.shape[-2:]))))
