@@ -71,30 +71,39 @@ def test_muon_is_torchs_to_the_rounding_of_its_bf16(name, index):
 
 
 def papers_soap(gradients):
-    """Algorithm 3 of arXiv:2409.11321, with the momentum in the weights' own coordinates."""
-    (first, second), change = soap.BETAS, 0
+    """Algorithm 3 of arXiv:2409.11321, with the departures that docs/training.md lists.
+
+    The momentum is kept in the weights' own coordinates.
+    """
+    first, change = 0.9, 0
     rows, columns = gradients[0].shape
     mean = square = np.zeros((rows, columns))
     covariances, axes = [np.zeros((rows, rows)), np.zeros((columns, columns))], None
     for step, gradient in enumerate(gradients, 1):
+        decay = 1 - 1 / np.clip(step / 10, 8, 100)
         for side, part in enumerate((gradient, gradient.T)):
-            covariances[side] = soap.COVARIANCE_DECAY * covariances[side] + part @ part.T
+            if step <= 16:
+                covariances[side] = decay * covariances[side] + part @ part.T
+            elif step % 4 == 0:
+                covariances[side] = decay**4 * covariances[side] + part @ part.T
         if soap.is_time_to_realign(step):
             old, axes = axes, [np.linalg.eigh(covariance)[1] for covariance in covariances]
             if old:
                 square = (axes[0].T @ old[0]) ** 2 @ square @ (old[1].T @ axes[1]) ** 2
         left, right = axes
         mean = first * mean + (1 - first) * gradient
+        second = min(decay, 1 - 1 / step)
         square = second * square + (1 - second) * (left.T @ gradient @ right) ** 2
-        spread = np.sqrt(square / (1 - second**step))
+        spread = np.sqrt(square)
         spread += soap.SMALLEST_SPREAD * spread.mean()
-        change -= 0.01 * left @ (left.T @ mean @ right / (1 - first**step) / spread) @ right.T
+        ahead = (first * mean + (1 - first) * gradient) / (1 - first ** (step + 1))
+        change -= 0.01 * left @ (left.T @ ahead @ right / spread) @ right.T
     return change
 
 
 def test_soap_follows_the_paper(monkeypatch):
     monkeypatch.setattr(soap, "TIE_BREAK", 0.0)
-    gradients = random_gradients(20)
+    gradients = random_gradients(130)
     found = change_after(gradients, "soap")
     for name, index in (("wide_weight", 1), ("other_weight", ...)):
         expected = papers_soap([gradient[name][index].numpy() for gradient in gradients])

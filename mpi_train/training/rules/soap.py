@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from mpi_train.training.flat import FlatParameters, Kinds
-from mpi_train.training.rules.adam import Moments
 from mpi_train.training.rules.stacks import Regrouping, Stack
 
-BETAS = (0.9, 0.99)
-COVARIANCE_DECAY = 0.99
+MOMENTUM = 0.9  # Nesterov's
+# Updates that squares and covariances remember: a part of those so far, as early ones age quickly.
+MEMORY_PART, SHORTEST_MEMORY, LONGEST_MEMORY = 0.1, 8, 100
+COVARIANCE_INTERVAL, FIRST_UPDATES = 4, 16  # after these, one gradient in four is as good as all
 EPSILON = 1e-12
 # Of a matrix's mean spread. Along axes that no gradient has, Adam would blow up rounding errors.
 SMALLEST_SPREAD = 1e-3
@@ -29,8 +30,8 @@ class Side:
         self.covariance = like.new_zeros(count, size, size)
         self.axes = torch.eye(size).to(like).repeat(count, 1, 1)
 
-    def absorb(self, gradient: Tensor) -> None:
-        self.covariance.baddbmm_(gradient, gradient.mT, beta=COVARIANCE_DECAY)
+    def absorb(self, gradient: Tensor, decay: float) -> None:
+        self.covariance.baddbmm_(gradient, gradient.mT, beta=decay)
 
     def realign(self) -> Tensor:
         """Finds the axes anew. Returns [matrices, new axis, old axis], the cosines between them."""
@@ -49,38 +50,49 @@ class Soap:
     """Both moments of a matrix are kept along its axes."""
 
     def __init__(self, flat: FlatParameters) -> None:
-        self.layout = Regrouping(flat)
-        self.moments = Moments(flat.weights, BETAS, EPSILON)
+        self.flat, self.layout = flat, Regrouping(flat)
+        self.mean, self.mean_square = torch.zeros_like(flat.weights), torch.zeros_like(flat.weights)
         stacked = [(stack, stack.of(self.layout.buffer)) for stack in self.layout.stacks]
         self.parts = [(stack, Side(like), Side(like.mT)) for stack, like in stacked]
 
     def step(self, factor: Tensor | float, lr: float, updates: int) -> Tensor:
         buffer = self.layout.gradient().mul_(factor)
+        memory = min(max(MEMORY_PART * updates, SHORTEST_MEMORY), LONGEST_MEMORY)
+        interval = COVARIANCE_INTERVAL if updates > FIRST_UPDATES else 1
         for stack, left, right in self.parts:
             gradient = stack.of(buffer)
-            left.absorb(gradient)
-            right.absorb(gradient.mT)
+            if updates % interval == 0:
+                left.absorb(gradient, (1 - 1 / memory) ** interval)
+                right.absorb(gradient.mT, (1 - 1 / memory) ** interval)
             if is_time_to_realign(updates):
                 self._carry_moments(stack, left.realign(), right.realign())
             torch.bmm(torch.bmm(left.axes.mT, gradient), right.axes, out=gradient)
-        spread = self.moments.absorb(buffer, 1.0)
-        for stack, _, _ in self.parts:
-            own = stack.of(spread)
-            own.add_(own.mean(dim=(1, 2), keepdim=True), alpha=SMALLEST_SPREAD)
-        self.moments.step(spread, lr, updates)
+        spread = self._spread(buffer, min(memory, updates))
+        self.mean.mul_(MOMENTUM).add_(buffer.mul_(1 - MOMENTUM))
+        looking_ahead = buffer.div_(MOMENTUM).add_(self.mean)  # the next mean, over MOMENTUM
+        looking_ahead.div_(spread).mul_(lr * MOMENTUM / (1 - MOMENTUM ** (updates + 1)))
         for stack, left, right in self.parts:
             step = stack.of(buffer)
             torch.bmm(torch.bmm(left.axes, step), right.axes.mT, out=step)
         return self.layout.step()
 
+    def _spread(self, gradient: Tensor, memory: float) -> Tensor:
+        """Takes in the turned gradient. Returns its root mean square, in the flat gradient."""
+        spread = torch.mul(gradient, gradient, out=self.flat.gradient).div_(memory)
+        torch.sqrt(self.mean_square.mul_(1 - 1 / memory).add_(spread), out=spread)
+        for stack in self.layout.stacks:
+            own = stack.of(spread)
+            own.add_(own.mean(dim=(1, 2), keepdim=True).mul_(SMALLEST_SPREAD))
+        return spread.add_(EPSILON)
+
     def _carry_moments(self, stack: Stack, left: Tensor, right: Tensor) -> None:
         """To the new axes. Mean squares mix by the squared cosines, as independent variances do."""
-        mean, mean_square = stack.of(self.moments.mean), stack.of(self.moments.mean_square)
+        mean, mean_square = stack.of(self.mean), stack.of(self.mean_square)
         torch.bmm(torch.bmm(left, mean), right.mT, out=mean)
         torch.bmm(torch.bmm(left * left, mean_square), (right * right).mT, out=mean_square)
 
     def tensors(self) -> Kinds:
-        moments = {"mean": self.moments.mean, "mean_square": self.moments.mean_square}
+        moments = {"mean": self.mean, "mean_square": self.mean_square}
         kinds = {kind: self.layout.by_name(values) for kind, values in moments.items()}
         for stack, *sides in self.parts:
             for name, side in zip(("left", "right"), sides, strict=True):
