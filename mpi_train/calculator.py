@@ -1,8 +1,9 @@
 """The ASE calculator. Nothing that it imports needs MPI."""
 
+import contextlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from ase import Atoms
 from ase.calculators import calculator as ase_calculator
 from ase.data import chemical_symbols
+from ase.outputs import Properties
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from mpi_train.config.hardware import HardwareOptions
@@ -31,6 +33,14 @@ from mpi_train.tensors import Predictor
 ModelPath = str | os.PathLike[str]
 SKIN = 1.0  # Å
 ONLY_STRUCTURE = np.zeros(1, np.int64)
+SPREADS = ("energy_spread", "force_spread", "max_force_spread", "atom_force_spread")
+# Messages are written for the command line, whose flags and ranks mean nothing here.
+REWORDINGS = {
+    r", or pass --.*": ".",
+    r"--load_model_path: t": "T",
+    r"--load_model_path | on rank 0's host": "",
+    r"--device cpu": 'device="cpu"',
+}
 
 
 class Calculator(ase_calculator.Calculator):
@@ -59,15 +69,16 @@ class Calculator(ase_calculator.Calculator):
         check_values(self._options)
         self._card = int(card or 0)
         names = [path_or_paths] if isinstance(path_or_paths, str | os.PathLike) else path_or_paths
-        self._models = [read_model(path) for path in find_models(str(name) for name in names)]
+        with _without_flags():
+            self._models = [read_model(path) for path in find_models(map(str, names))]
         if not self._models:
             raise InputError("Calculator needs at least one model.")
         if len(self._models) > 1:
-            spreads = ["energy_spread", "force_spread", "max_force_spread", "atom_force_spread"]
-            self.implemented_properties = [*self.implemented_properties, *spreads]
+            self.implemented_properties = [*self.implemented_properties, *SPREADS]
         cutoffs = {model.shape.cutoff for model in self._models}
         self._neighbours = {cutoff: MovingNeighbours(cutoff, SKIN) for cutoff in cutoffs}
-        _ = self._predictors  # a device that cannot be used is refused now
+        with _without_flags():
+            _ = self._predictors  # a device that cannot be used is refused now
 
     def calculate(
         self,
@@ -90,6 +101,10 @@ class Calculator(ase_calculator.Calculator):
         if len(by_model) > 1:
             self.results |= frame_spreads(energies, forces)
             self.results["atom_force_spread"] = force_spreads(forces)
+
+    def export_properties(self) -> Properties:
+        """For `Atoms.get_properties`, which refuses names that ASE does not know."""
+        return Properties({key: own for key, own in self.results.items() if key not in SPREADS})
 
     def __getstate__(self) -> dict[str, Any]:
         """For copies and other processes, which load the device and the kernels again."""
@@ -125,10 +140,8 @@ class Calculator(ase_calculator.Calculator):
         return Frame(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, origin)
 
     def _graph_of(self, frame: Frame, cutoff: float) -> Dataset:
-        try:
+        with _without_flags():
             edges = self._neighbours[cutoff].edges(frame)
-        except InputError as error:  # its advice may name a flag, which does not help here
-            raise InputError(re.sub(r", or pass --.*", ".", str(error))) from None
         return Dataset(**columns_from([frame], [edges], texts={}), texts=())
 
     def _predict(self, model: M3GNet, predictor: Predictor, data: Dataset) -> list[Floats]:
@@ -140,3 +153,14 @@ class Calculator(ase_calculator.Calculator):
         # These are longer where the device pads its batches.
         energy, forces, stress = (part.cpu().numpy().astype(np.float64) for part in found)
         return [energy[0] + references[data.numbers].sum(), forces[: len(data.numbers)], stress[0]]
+
+
+@contextlib.contextmanager
+def _without_flags() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        message = str(error)
+        for pattern, replacement in REWORDINGS.items():
+            message = re.sub(pattern, replacement, message)
+        raise InputError(message) from None

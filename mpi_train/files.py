@@ -13,6 +13,8 @@ from typing import IO, Any
 from mpi_train.errors import InputError, RunError
 
 PARTIAL_SUFFIX = ".partial"
+# By these, a run folder stands for its models. `run/folder.py` has the rest of its layout.
+BEST_MODEL, SUMMARY, MEMBERS = "best_model.pth", "summary.json", "members"
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mpi_train.data.dataset import Dataset
-from mpi_train.records import LABELS, Floats, Integers
+from mpi_train.records import LABELS, LETTERS, Floats, Integers
 from mpi_train.tensors import Prediction, Targets
 
 SUM_KINDS = WEIGHTED_HUBER, ABSOLUTE, SQUARED, SQUARED_VIRIAL = range(4)
@@ -43,7 +43,7 @@ class Loss:
     def metrics(self, sums: Floats, counts: Floats) -> dict[str, float]:
         """The loss, and the errors of the labels that exist, in eV/atom, eV/Å and GPa."""
         metrics = {"loss": float(self.coefficient(counts) @ sums[WEIGHTED_HUBER])}
-        for kind, letter in enumerate("efs"):
+        for kind, letter in enumerate(LETTERS):
             if counts[kind]:
                 metrics[f"mae_{letter}"] = float(sums[ABSOLUTE, kind] / counts[kind])
                 metrics[f"rmse_{letter}"] = float(np.sqrt(sums[SQUARED, kind] / counts[kind]))

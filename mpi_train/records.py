@@ -12,6 +12,7 @@ Flags = NDArray[np.bool_]
 
 GPA_PER_EV_A3 = 160.21766208
 LABELS = ("energy", "forces", "stress")
+LETTERS = "efs"  # of LABELS, in the names of metrics
 SIX_COMPONENTS = [0, 4, 8, 1, 5, 6]  # of a flattened tensor, in NEP's order: xx yy zz xy yz zx
 
 

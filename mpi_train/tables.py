@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+Row = dict[str, Any]  # of a history, a lineage or a figure
 # Letter in a metric's name: label and unit, and the factor from the metric's own unit.
 ERROR_UNITS = {"e": ("energy, meV/atom", 1e3), "f": ("forces, meV/Å", 1e3), "s": ("stress, GPa", 1)}
 

@@ -1,5 +1,6 @@
 """Small awkward structures, and models whose forces are large enough to test."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,8 @@ from mpi_train.model.shape import ModelShape
 from mpi_train.records import Frame, Origin
 
 SMALL = ModelShape(units=16, num_blocks=2)
-SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+BESIDE_THE_CLONE = Path(__file__).resolve().parents[2] / "shared" / "data"
+SHARED_DATA = Path(os.environ.get("MPI_TRAIN_TEST_DATA", BESIDE_THE_CLONE))
 
 
 def shared_file(name):

@@ -109,6 +109,7 @@ def test_several_models_give_the_mean_and_the_spread_that_predict_gives(cli, mod
     assert by_atom.max() == atoms.calc.get_property("max_force_spread", atoms)
     first, second = (Calculator(path).get_potential_energy(atoms) for path in models)
     assert atoms.calc.get_property("energy_spread", atoms) == pytest.approx(abs(first - second) / 2)
+    assert atoms.get_properties(["energy"])["energy"] == pytest.approx((first + second) / 2)
     for name in ("md.xyz", "md.traj"):
         ase.io.write(tmp_path / name, atoms, parallel=False)
         written = ase.io.read(tmp_path / name, parallel=False)
@@ -155,3 +156,11 @@ def test_it_needs_no_mpi(models):
     energy, has_mpi = subprocess.check_output(command, env=jobs.job_environment()).split()
     assert float(energy) == pytest.approx(Calculator(models[0]).get_potential_energy(bulk("Cu")))
     assert has_mpi == b"False"
+
+
+def test_errors_name_no_flag_and_no_rank(models, tmp_path):
+    (tmp_path / "text.pth").write_text("no model")
+    for arguments in (["absent"], [tmp_path / "text.pth"], [models[0], "hpu"]):
+        with pytest.raises(InputError) as raised:
+            Calculator(*arguments)
+        assert not any(word in str(raised.value) for word in ("--load", "--device", "rank 0"))

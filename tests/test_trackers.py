@@ -24,7 +24,9 @@ def test_tensorboard_has_each_epoch_once_after_a_continued_run(cli, workspace):
 
     for epochs in (2, 3):
         cli(*jobs.EXACT, "--epochs", epochs, "--tensorboard")
-    events = EventAccumulator("results/tensorboard").Reload().Scalars("val/mae_f")
+    logged = EventAccumulator("results/tensorboard").Reload()
+    assert {"val/mae_tot", "train/mae_tot", "val/lr", "train/lr"} < set(logged.Tags()["scalars"])
+    events = logged.Scalars("val/mae_f")
     expected = [row["valid_mae_f"] for row in jobs.history("results")]
     assert [event.step for event in events] == [0, 1, 2]
     assert [event.value for event in events] == pytest.approx(expected)
@@ -39,6 +41,20 @@ def test_the_key_reaches_no_file(workspace, tmp_path_factory):
     files = [path for folder in (workspace, home) for path in folder.rglob("*") if path.is_file()]
     assert [path for path in files if KEY.encode() in path.read_bytes()] == []
     assert KEY not in output + repr(TrainConfig(wandb_api_key=KEY))
+
+
+def test_a_callers_own_wandb_run_goes_on(workspace):
+    Path("caller.py").write_text(
+        "import wandb\n"
+        "from mpi_train import TrainConfig, train\n"
+        "own = wandb.init()\n"
+        "train(TrainConfig(train_data_path='train.xyz', from_scratch=True, units=8, epochs=1, "
+        "enable_op_fusion=False, wandb=True))\n"
+        "own.log({'after': 1})\n"
+    )
+    environment = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    jobs.run(workspace, [], module="caller", environment=environment | {"HOME": str(workspace)})
+    assert len(list(workspace.glob("wandb/offline-run-*"))) == 2
 
 
 def test_one_that_fails_leaves_the_run_and_the_other_alone(cli, workspace, monkeypatch):

@@ -113,6 +113,7 @@ def _check_data_and_speed(
     shape: ModelShape,
     link: Link | None,
 ) -> None:
+    config.require_validation_for_pbt()
     graphs = GraphBuilder(shape.cutoff, shape.max_z, True, config.skip_bad_frames)
     splits = load_splits(DataLoader(world, config, graphs, config.cache_path), config)
     if config.optimizer == "snes" or config.population_mode:

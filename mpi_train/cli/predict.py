@@ -17,7 +17,7 @@ from mpi_train.data.readers import ReadNotes, find_sources, read_frames
 from mpi_train.data.rounds import GraphBuilder, work_in_rounds
 from mpi_train.data.summary import report_notes
 from mpi_train.errors import InputError
-from mpi_train.evaluation.committee import find_models
+from mpi_train.evaluation.committee import find_models, force_spreads
 from mpi_train.evaluation.evaluator import Evaluator
 from mpi_train.evaluation.likeness import signature_of
 from mpi_train.evaluation.placement import evaluator_on, place_ranks
@@ -151,8 +151,11 @@ def _predict(frames: Sequence[Frame], evaluators: list[Evaluator], config: Predi
     if not config.select:
         return Part(as_extended_xyz(annotated), [], *tallies)
     cutoff = min(datasets)  # the last to be built, so its rows are `frames`
+    data = datasets[cutoff]
+    by_atom = force_spreads(np.stack([predicted.forces for predicted in by_model]))
+    spreads = np.split(by_atom, data.atom_start[1:-1])
     candidates = [
-        candidate_from(atoms, frame.origin, signature_of(datasets[cutoff], row, cutoff))
+        candidate_from(atoms, frame.origin, signature_of(data, row, cutoff, spreads[row]))
         for row, (frame, atoms) in enumerate(zip(frames, annotated, strict=True))
     ]
     return Part(b"", candidates, *tallies)

@@ -32,8 +32,8 @@ class SelectOptions:
     )
     select_distance: float = option(
         0.03,
-        "Pass over a structure whose interatomic distances are this close to a selected one's, "
-        "as an RMS in Å.",
+        "Pass over a structure whose least certain atom has its neighbours at the same distances "
+        "as a selected one's, to within this RMS in Å.",
         at_least=0,
     )
 
@@ -45,3 +45,5 @@ class PredictConfig(PredictFiles, SelectOptions, ReadOptions, HardwareOptions):
     def __post_init__(self) -> None:
         if not self.data_path:
             raise InputError("predict needs --data_path, the structures to predict.")
+        if not self.select and self.select_distance != SelectOptions.select_distance:
+            raise InputError("--select_distance has no effect without --select.")

@@ -148,6 +148,9 @@ class TrainConfig(
             "--optimizer snes and --replay_data_path": is_snes and self.replay_data_path,
             "--optimizer snes and --sync_every": is_snes and self.sync_every > 1,
             "--optimizer snes and --use_amp": is_snes and self.use_amp,
+            "--optimizer snes and --freeze_blocks": is_snes and self.freeze_blocks,
+            "--optimizer snes and --weight_decay": is_snes and self.weight_decay,
+            "--optimizer snes and --max_gradient_norm": is_snes and self.max_gradient_norm,
         }
         for pair, is_conflict in conflicts.items():
             if is_conflict:
@@ -167,6 +170,14 @@ class TrainConfig(
     @property
     def wants_amp(self) -> bool | None:
         return self.use_amp if self.dtype == "float32" and self.optimizer != "snes" else False
+
+    def require_validation_for_pbt(self) -> None:
+        """Once the default data has been looked for."""
+        if self.population_mode == "pbt" and not (self.valid_data_path or self.valid_fraction):
+            raise InputError(
+                "pbt ranks its members on validation data. Set --valid_data_path or "
+                "--valid_fraction."
+            )
 
     def with_starting_model(self) -> "TrainConfig":
         if self.from_scratch or self.load_model_path:

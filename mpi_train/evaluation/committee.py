@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from mpi_train.errors import InputError
+from mpi_train.files import BEST_MODEL, MEMBERS, SUMMARY
 from mpi_train.model.pretrained import find_model
 from mpi_train.records import Floats
 
@@ -32,14 +33,18 @@ def frame_spreads(energies: Floats, forces: Floats) -> dict[str, float]:
     }
 
 
-def _members(name: str) -> list[Path]:
-    folder, population = Path(name).expanduser(), {}
+def committee_size(folder: Path) -> int:
+    """0 for anything but a committee's run folder."""
+    population = {}
     with contextlib.suppress(OSError, ValueError):
-        population = json.loads((folder / "summary.json").read_bytes()).get("population", {})
-    if population.get("mode") != "committee":
-        return []
-    members = range(population["members"])
-    paths = [folder / "members" / str(member) / "best_model.pth" for member in members]
+        population = json.loads((folder / SUMMARY).read_bytes()).get("population", {})
+    return population["members"] if population.get("mode") == "committee" else 0
+
+
+def _members(name: str) -> list[Path]:
+    folder = Path(name).expanduser()
+    members = range(committee_size(folder))
+    paths = [folder / MEMBERS / str(member) / BEST_MODEL for member in members]
     for path in paths:
         if not path.is_file():
             raise InputError(

@@ -1,6 +1,10 @@
-"""How alike two structures are, whatever their orientation, their cell and their atoms' order."""
+"""How alike two atoms' surroundings are, whatever the orientation, the cell and the atoms' order.
+
+Whole structures are not compared: a mean over a large cell would hide a defect.
+"""
 
 import math
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -14,45 +18,56 @@ BLUR = 0.1  # Å, of each interatomic distance
 # Pairs of elements have random codes, so that any number of elements fits one length.
 CODE_LENGTH = 16
 CODES = np.random.RandomState(0).choice((-1, 1), (len(chemical_symbols), CODE_LENGTH))
+# With this unit, moving one distance by a little changes a density by as much.
+SLOPE = math.sqrt(CODE_LENGTH * math.sqrt(math.pi) / 2) / BLUR
+DESCRIBED_ATOMS = 4  # in a slightly different frame, another may be the least certain
 
 
 class Signature(NamedTuple):
-    density: NDArray[np.float32]  # [CODE_LENGTH * bins], of distances by pair of elements, an atom
-    atoms: int
-    neighbours: float  # of an atom, as far as they count
+    """Of a structure's least certain atoms, the least certain first."""
+
+    densities: NDArray[np.float32]  # [atoms, CODE_LENGTH * bins], of distances by pair of elements
+    neighbours: float  # of the first, as far as they count
+    composition: tuple[tuple[int, int], ...]  # atomic numbers and their reduced counts
 
 
-def signature_of(data: Dataset, structure: int, cutoff: float) -> Signature:
+def signature_of(data: Dataset, structure: int, cutoff: float, spreads: Floats) -> Signature:
+    """`spreads` is [the structure's atoms]."""
     row = np.array([structure])
     atoms, edges = data.atoms_of(row), data.edges_of(row)
-    centre, neighbour = np.repeat(atoms, data.degree[atoms]), atoms[data.neighbour[edges]]
-    vector = data.positions[neighbour] - data.positions[centre]
-    length = np.linalg.norm(vector + data.shift[edges] @ data.cell[structure], axis=1)
-    # A neighbour fades out over the last Å, so that crossing the cutoff changes nothing.
-    weight = np.clip(cutoff - length, 0, 1)
-    bins = np.exp(-0.5 * ((length[:, None] - np.arange(0, cutoff, BLUR)) / BLUR) ** 2)
-    codes = CODES[data.numbers[centre]] * np.roll(CODES[data.numbers[neighbour]], 1, axis=1)
-    density = (codes.T * weight) @ bins
-    density[:, 0] += CODES[data.numbers[atoms]].sum(axis=0)  # tells lone atoms apart
-    # With this unit, moving one distance by a little changes the density by as much.
-    slope = math.sqrt(CODE_LENGTH * math.sqrt(math.pi) / 2) / BLUR
-    density = density.ravel() / (slope * len(atoms))
-    return Signature(density.astype(np.float32), len(atoms), np.square(weight).sum() / len(atoms))
+    centres, densities, counts = np.repeat(atoms, data.degree[atoms]), [], []
+    for centre in atoms[np.argsort(-spreads, kind="stable")[:DESCRIBED_ATOMS]]:
+        own = edges[centres == centre]
+        neighbour = atoms[data.neighbour[own]]
+        vector = data.positions[neighbour] - data.positions[centre]
+        length = np.linalg.norm(vector + data.shift[own] @ data.cell[structure], axis=1)
+        # A neighbour fades out over the last Å, so that crossing the cutoff changes nothing.
+        weight = np.clip(cutoff - length, 0, 1)
+        bins = np.exp(-0.5 * ((length[:, None] - np.arange(0, cutoff, BLUR)) / BLUR) ** 2)
+        codes = CODES[data.numbers[centre]] * np.roll(CODES[data.numbers[neighbour]], 1, axis=1)
+        densities.append(((codes.T * weight) @ bins).ravel() / SLOPE)
+        counts.append(np.square(weight).sum())
+    elements, amounts = np.unique(data.numbers[atoms], return_counts=True)
+    reduced = zip(elements.tolist(), (amounts // np.gcd.reduce(amounts)).tolist(), strict=True)
+    return Signature(np.array(densities, np.float32), counts[0], tuple(reduced))
 
 
 class Collection:
-    """Signatures that a new one is compared with, all at once."""
+    """The atoms of the structures that a new one is compared with."""
 
-    def __init__(self, capacity: int, length: int) -> None:
-        self._densities = np.empty((capacity, length), np.float32)
-        self._atoms: list[int] = []
+    def __init__(self) -> None:
+        self._densities: dict[object, list[NDArray[np.float32]]] = defaultdict(list)
 
     def add(self, signature: Signature) -> None:
-        self._densities[len(self._atoms)] = signature.density
-        self._atoms.append(signature.atoms)
+        self._densities[signature.composition].append(signature.densities)
 
-    def distances_to(self, new: Signature) -> Floats:
-        """In Å. While small, about the RMS change of the interatomic distances."""
-        gaps = np.linalg.norm(self._densities[: len(self._atoms)] - new.density, axis=1)
-        # Unrelated changes partly cancel in the mean over a large cell.
-        return gaps * np.sqrt(np.minimum(self._atoms, new.atoms) / max(new.neighbours, 1))
+    def distance_to(self, new: Signature) -> float:
+        """From its least certain atom to the most similar one, in Å.
+
+        While small, it is about the RMS change of the distances to that atom's neighbours.
+        """
+        known = self._densities[new.composition]
+        if not known:
+            return math.inf
+        gaps = np.linalg.norm(np.concatenate(known) - new.densities[0], axis=1)
+        return float(gaps.min()) / math.sqrt(max(new.neighbours, 1))

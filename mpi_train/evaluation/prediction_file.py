@@ -50,6 +50,16 @@ def annotate(frames: Sequence[Frame], by_model: Sequence[Predicted], stamp: str)
     return annotated
 
 
+def without_results(annotated: Atoms) -> Atoms:
+    """For DFT to label. The input's labels go too: in a trajectory, they are a model's."""
+    atoms = annotated.copy()
+    inputs = [f"input_{key}" for key in OWN_KEYS + LABEL_KEYS]
+    for key in (*LABEL_KEYS, *inputs, "predicted_by", "predicted_energy"):
+        atoms.info.pop(key, None)
+        atoms.arrays.pop(key, None)
+    return atoms
+
+
 def as_extended_xyz(annotated: list[Atoms]) -> bytes:
     text = io.StringIO()
     ase.io.write(text, annotated, format="extxyz", parallel=False)

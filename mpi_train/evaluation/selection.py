@@ -8,8 +8,9 @@ import numpy as np
 from ase import Atoms
 from loguru import logger
 
+from mpi_train.errors import InputError
 from mpi_train.evaluation.likeness import Collection, Signature
-from mpi_train.evaluation.prediction_file import as_extended_xyz
+from mpi_train.evaluation.prediction_file import as_extended_xyz, without_results
 from mpi_train.records import Origin
 
 
@@ -20,9 +21,7 @@ class Candidate(NamedTuple):
 
 
 def candidate_from(annotated: Atoms, origin: Origin, signature: Signature) -> Candidate:
-    """Its frame has no predictions, which might later be taken for the results of DFT."""
-    atoms = annotated.copy()
-    del atoms.info["predicted_by"], atoms.info["predicted_energy"]
+    atoms = without_results(annotated)
     atoms.info |= {"source_file": origin.path, "source_frame": origin.frame}
     # The least certain atom decides. An average would hide a new defect in a large cell.
     return Candidate(atoms.info["max_force_spread"], signature, as_extended_xyz([atoms]))
@@ -44,14 +43,17 @@ class Selection:
 
     def choose(self, count: int, least_distance: float) -> list[Candidate]:
         """By falling spread, less any within `least_distance` (Å) of one that is already chosen."""
-        chosen, known, passed_over = list[Candidate](), None, 0
+        if not any(self._spreads):
+            raise InputError(
+                "The models agree on every force, so --select has nothing to go by. Give "
+                "--load_model_path models that differ, such as a committee's."
+            )
+        chosen, known, passed_over = list[Candidate](), Collection(), 0
         for candidate in self._by_falling_spread():
-            signature = candidate.signature
-            known = known or Collection(min(count, len(self._offsets)), len(signature.density))
-            if (known.distances_to(signature) < least_distance).any():
+            if known.distance_to(candidate.signature) < least_distance:
                 passed_over += 1
                 continue
-            known.add(signature)
+            known.add(candidate.signature)
             chosen.append(candidate)
             if len(chosen) == count:
                 break

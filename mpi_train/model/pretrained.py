@@ -8,7 +8,7 @@ from pathlib import Path
 from loguru import logger
 
 from mpi_train.errors import InputError, RunError
-from mpi_train.files import explaining_write_errors, write_whole
+from mpi_train.files import BEST_MODEL, explaining_write_errors, write_whole
 
 DOWNLOAD_FOLDER = "https://raw.githubusercontent.com/microsoft/mattersim/v1.2.3/pretrained_models"
 DOWNLOAD_TIMEOUT_SECONDS = 30
@@ -28,8 +28,8 @@ def find_model(name_or_path: str) -> Path:
     for release in RELEASES:
         if name_or_path.lower().removesuffix(".pth") == release.lower().removesuffix(".pth"):
             return _cached_release(release)
-    if (path / "best_model.pth").is_file():
-        return path / "best_model.pth"
+    if (path / BEST_MODEL).is_file():
+        return path / BEST_MODEL
     raise InputError(
         f"--load_model_path: there is no file {path} on rank 0's host. Give a checkpoint, "
         "a run folder, mattersim-v1.0.0-1m or mattersim-v1.0.0-5m."

@@ -4,7 +4,6 @@ import dataclasses
 
 from mpi_train.config.population import DEFAULT_INDIVIDUALS, DEFAULT_MEMBERS
 from mpi_train.config.train import TrainConfig
-from mpi_train.errors import InputError
 from mpi_train.parallel.world import World
 from mpi_train.population.job import PopulationJob
 from mpi_train.population.snes.job import SnesJob
@@ -15,11 +14,7 @@ from mpi_train.training.job import Job, run_job
 
 def run_training(world: World, config: TrainConfig, log: RunLog, stop: StopRequest) -> None:
     """Collective. Raises the same RunError on every rank."""
-    has_validation = config.valid_data_path or config.valid_fraction
-    if config.population_mode == "pbt" and not has_validation:
-        raise InputError(
-            "pbt ranks its members on validation data. Set --valid_data_path or --valid_fraction."
-        )
+    config.require_validation_for_pbt()
     job_class, size = Job, None
     if config.optimizer == "snes":
         job_class, size = SnesJob, config.population or DEFAULT_INDIVIDUALS

@@ -5,10 +5,10 @@ from typing import Any
 
 from mpi_train.files import explaining_write_errors, torch_bytes, write_whole
 from mpi_train.parallel.world import is_fault_tolerant
-from mpi_train.population.ledger import Row
 from mpi_train.population.members import Members
 from mpi_train.population.team import unpack
 from mpi_train.run.folder import BEST_MODEL, LAST_MODEL, LINEAGE, MEMBERS, SCHEDULE, RunFolder
+from mpi_train.tables import Row
 from mpi_train.training.keeper import Keeper
 
 

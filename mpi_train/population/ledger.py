@@ -5,15 +5,13 @@ import dataclasses
 import json
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from mpi_train.config.train import TrainConfig
 from mpi_train.population.pbt import Replacement
+from mpi_train.tables import Row
 from mpi_train.training.progress import Progress
-
-Row = dict[str, Any]
 
 
 @dataclass
@@ -75,6 +73,16 @@ class Ledger:
         records = [self.score(member, of_best_model=True) for member in members]
         return [member for member, own in zip(members, records, strict=True) if own == min(records)]
 
+    def diverged_holder_of_the_best_model(self) -> int | None:
+        """One whose earlier model is better than any that the surviving members have."""
+        records = {
+            member: own.metrics_of(own.best_epoch)["loss"]
+            for member, own in enumerate(self.members)
+            if own.best_epoch
+        }
+        holder = min(records, key=lambda member: (records[member], member in self.diverged))
+        return holder if holder in self.diverged else None
+
     def record_interval(self, config: TrainConfig, replacements: list[Replacement]) -> None:
         parents = {replacement.child: replacement.parent for replacement in replacements}
         assert config.lr is not None
@@ -92,9 +100,13 @@ class Ledger:
                 }
             )
 
-    def replace(self, replacement: Replacement) -> None:
+    def replace(self, replacement: Replacement, keeps_best_model: bool) -> None:
         """The child's history becomes its parent's, since that is how its weights came about."""
+        own = self.members[replacement.child]
         progress = self.members[replacement.child] = copy.deepcopy(self.members[replacement.parent])
+        if keeps_best_model:
+            progress.best_epoch = own.best_epoch
+            progress.history[: own.best_epoch] = own.history[: own.best_epoch]
         progress.lr_factor *= replacement.lr_change
         progress.loss_factors = np.multiply(
             progress.loss_factors, replacement.loss_changes

@@ -69,10 +69,10 @@ class Members:
                 verdicts.append(state.is_finished)
         return all(verdicts)
 
-    def replace(self, replacement: Replacement) -> None:
+    def replace(self, replacement: Replacement, keeps_best_model: bool) -> None:
         """Collective."""
-        self.team.copy(replacement.parent, replacement.child)
-        self.ledger.replace(replacement)
+        self.team.copy(replacement.parent, replacement.child, keeps_best_model)
+        self.ledger.replace(replacement, keeps_best_model)
         self.show_best()
 
     def best(self) -> Best:

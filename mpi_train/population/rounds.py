@@ -38,19 +38,22 @@ class Rounds:
 
     def run(self, reporter: Reporter) -> None:
         members, ledger, keeper, phases = self.members, self.ledger, self.keeper, self.loop.phases
-        while not members.is_finished:
-            news = self._meet(self._take_turns())
-            if not any(map(ledger.has_work, range(len(ledger.members)))):
-                self._close_epoch()
-                keeper.record_epoch()
-                reporter.after_epoch(members.best(), phases)
-            reason = next(filter(None, (own.stop_reason for own in news)), None)
-            if reason and not members.is_finished:
-                keeper.save()
-                reporter.before_stopping(members.best(), phases)
-                raise StoppedEarly(f"Stopped by {reason}.")
-            if any(own.wants_save for own in news) and not ledger.is_skipping:
-                keeper.save()
+        try:
+            while not members.is_finished:
+                news = self._meet(self._take_turns())
+                if not any(map(ledger.has_work, range(len(ledger.members)))):
+                    self._close_epoch()
+                    keeper.record_epoch()
+                    reporter.after_epoch(members.best(), phases)
+                reason = next(filter(None, (own.stop_reason for own in news)), None)
+                if reason and not members.is_finished:
+                    raise StoppedEarly(f"Stopped by {reason}.")
+                if any(own.wants_save for own in news) and not ledger.is_skipping:
+                    keeper.save()
+        except StoppedEarly:
+            keeper.save()
+            reporter.before_stopping(members.best(), phases)
+            raise
         keeper.save()
         phases.finish_trace(self.loop.world)
 
@@ -119,8 +122,9 @@ class Rounds:
             )
         if is_due or is_last or diverged:
             ledger.record_interval(config, replacements)
+        fallen = ledger.diverged_holder_of_the_best_model()
         for replacement in replacements:
             logger.info(replacement_line(replacement, replacement.child in diverged))
-            members.replace(replacement)
-        ledger.diverged = []
+            members.replace(replacement, keeps_best_model=replacement.child == fallen)
+        ledger.best, ledger.diverged = ledger.best if fallen is None else fallen, []
         members.show_best()

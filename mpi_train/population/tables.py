@@ -28,7 +28,11 @@ def member_table(ledger: Ledger) -> str:
             rows.append([member, *["-"] * len(header[1:]), "-", "diverged"])
             continue
         metrics, last = progress.metrics_of(progress.epoch), progress.history[-1]
-        errors = [f"{ERROR_UNITS[key][1] * metrics[f'mae_{key}']:.3f}" for key in letters]
+        # A member's draw of the frames may lack a label.
+        errors = [
+            f"{ERROR_UNITS[key][1] * metrics[f'mae_{key}']:.3f}" if f"mae_{key}" in metrics else "-"
+            for key in letters
+        ]
         rate, loss, seconds = f"{last['lr']:.2e}", f"{metrics['loss']:.3e}", last["train_seconds"]
         note = "has the best model" * (member == ledger.best)
         rows.append([member, rate, loss, *errors, f"{seconds:.2f}", note])

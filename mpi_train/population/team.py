@@ -60,11 +60,15 @@ class Team:
             hosts = [own] * self.ranks.host_count if own else []
             self._waiting[self._on_device], self._on_device = pack(self.state, hosts), None
 
-    def copy(self, parent: int, child: int) -> None:
+    def copy(self, parent: int, child: int, keeps_best_model: bool) -> None:
         """Collective over the world."""
         content = self._send(parent, self.layout.ranks_of(child)[0])
         if child in self.members:
-            self.put(child, _decoded(self.ranks.broadcast_bytes(content)))
+            packed = _decoded(self.ranks.broadcast_bytes(content))
+            if keeps_best_model:
+                self.vacate()
+                packed["tensors"]["best_weights"] = self._waiting[child]["tensors"]["best_weights"]
+            self.put(child, packed)
 
     def gather(self) -> list[Packed]:
         """Collective over the world. All members on rank 0, and nothing elsewhere."""

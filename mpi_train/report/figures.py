@@ -4,10 +4,9 @@ import html
 import math
 from typing import Any
 
-from mpi_train.tables import ERROR_UNITS
+from mpi_train.tables import ERROR_UNITS, Row
 
 Figure = dict[str, Any]
-Row = dict[str, Any]
 SET_NAMES = {"train": "training", "valid": "validation", "replay": "replay", "test": "test"}
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#777777", "#000000")
@@ -107,7 +106,10 @@ def over_epochs(traces: list[Row], title: str) -> Figure:
     values = [value for trace in traces for value in trace["y"] if value and value > 0] or [1]
     # Over a few decades, Plotly would label every digit, one on top of another.
     ticks = {"dtick": "D2"} if 8 < max(values) / min(values) < 1000 else {}
-    return _figure(traces, "epoch", title, type="log", minorloglabels="complete", **ticks)
+    figure = _figure(traces, "epoch", title, type="log", minorloglabels="complete", **ticks)
+    if all((epoch or 0) < 8 for trace in traces for epoch in trace["x"]):
+        figure["layout"]["xaxis"]["dtick"] = 1  # or it would mark half epochs
+    return figure
 
 
 def _figure(traces: list[Row], x_title: str, y_title: str, **y_axis: Any) -> Figure:
@@ -118,6 +120,7 @@ def _figure(traces: list[Row], x_title: str, y_title: str, **y_axis: Any) -> Fig
         "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
         "margin": {"l": 60, "r": 12, "t": 34, "b": 46},
         "font": {"family": "system-ui, sans-serif", "size": 12},
+        "modebar": {"orientation": "v"},  # clear of the legend
         "height": 310,
     }
     return {"data": traces, "layout": layout}

@@ -9,10 +9,9 @@ from ase.formula import Formula
 
 from mpi_train.data.dataset import Dataset, Subset
 from mpi_train.evaluation.evaluator import Predicted
-from mpi_train.records import GPA_PER_EV_A3, LABELS, SIX_COMPONENTS, Floats, Integers
+from mpi_train.records import GPA_PER_EV_A3, LABELS, LETTERS, SIX_COMPONENTS, Floats, Integers
 from mpi_train.report.thinning import ThinnedPoints
 
-LETTERS = "efs"  # of LABELS, in the names of metrics
 FORCES = LABELS.index("forces")
 WORST_FRAMES = 10
 

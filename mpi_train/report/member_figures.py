@@ -2,11 +2,11 @@
 
 from itertools import pairwise
 
-from mpi_train.report.figures import COLOURS, Figure, Row, curve, over_epochs
-from mpi_train.tables import ERROR_UNITS
+from mpi_train.report.figures import COLOURS, SET_NAMES, Figure, curve, over_epochs
+from mpi_train.tables import ERROR_UNITS, Row
 
 LINEAGE_AXES = {
-    "score": "score",
+    "score": "score (loss with your weights)",
     "lr": "peak learning rate",
     "force_loss_ratio": "force loss ratio",
     "stress_loss_ratio": "stress loss ratio",
@@ -20,7 +20,7 @@ def member_curves(histories: dict[int, list[Row]]) -> list[Figure]:
         key = f"{prefix}_rmse_{letter}"
         traces = [_curve_of(member, rows, key, factor) for member, rows in histories.items()]
         if any(trace["x"] for trace in traces):
-            figures.append(_with_members(traces, f"{prefix} RMSE of {title}"))
+            figures.append(_with_members(traces, f"{SET_NAMES[prefix]} RMSE of {title}"))
     return figures
 
 

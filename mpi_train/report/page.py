@@ -10,9 +10,10 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
+from mpi_train.evaluation.committee import committee_size
 from mpi_train.files import write_whole
 from mpi_train.report import figures
-from mpi_train.report.figures import SET_NAMES, Row
+from mpi_train.report.figures import SET_NAMES
 from mpi_train.report.member_figures import lineage_plots, member_curves
 from mpi_train.run.folder import (
     BEST_MODEL,
@@ -23,16 +24,18 @@ from mpi_train.run.folder import (
     REPORT,
     RunFolder,
 )
-from mpi_train.tables import ERROR_UNITS
+from mpi_train.tables import ERROR_UNITS, Row
 
 MOST_ROWS = 200  # some files give each frame a config_type of its own
 
 
 def lines_that_load(folder: RunFolder) -> list[str]:
     path = folder.path.resolve()
-    is_committee = folder.read_summary().get("population", {}).get("mode") == "committee"
-    source = path if is_committee else path / BEST_MODEL
-    return ["from mpi_train import Calculator", f"atoms.calc = Calculator({str(source)!r})"]
+    members = committee_size(path)
+    source = path if members else path / BEST_MODEL
+    lines = ["from mpi_train import Calculator", f"atoms.calc = Calculator({str(source)!r})"]
+    note = f"# That is the mean of {members} members. The errors above are those of {BEST_MODEL}."
+    return [*lines, note] if members else lines
 
 
 def write_report(folder: RunFolder, findings: dict[str, Any]) -> None:

@@ -13,14 +13,21 @@ from typing import IO, Any
 from loguru import logger
 
 from mpi_train.errors import InputError
-from mpi_train.files import PARTIAL_SUFFIX, explaining_write_errors, write_whole
+from mpi_train.files import (
+    BEST_MODEL,
+    MEMBERS,
+    PARTIAL_SUFFIX,
+    SUMMARY,
+    explaining_write_errors,
+    write_whole,
+)
 from mpi_train.run.nep_files import LOSS_FILE, NEP_SET_NAMES, loss_line, prediction_files
 
-BEST_MODEL, LAST_MODEL = "best_model.pth", "last_model.pth"
+LAST_MODEL = "last_model.pth"
 CHECKPOINT, PREVIOUS_CHECKPOINT = "checkpoint.pt", "checkpoint.previous.pt"
-HISTORY, SUMMARY, CONFIG, LOG = "history.jsonl", "summary.json", "config.toml", "train.log"
+HISTORY, CONFIG, LOG = "history.jsonl", "config.toml", "train.log"
 REPORT, FINDINGS, TENSORBOARD = "report.html", "report.json", "tensorboard"
-LINEAGE, SCHEDULE, MEMBERS = "lineage.jsonl", "schedule.jsonl", "members"  # of a population
+LINEAGE, SCHEDULE = "lineage.jsonl", "schedule.jsonl"  # of a population
 LOCK = ".lock"
 OVERWRITE_PENDING = ".overwrite_pending"
 MODEL_FILES = (BEST_MODEL, LAST_MODEL, "ckpt_*.pth")

@@ -14,6 +14,7 @@ from loguru import logger
 from mpi_train.config.toml_file import storable_values
 from mpi_train.config.train import TrainConfig
 from mpi_train.errors import InputError
+from mpi_train.records import LETTERS
 from mpi_train.run.folder import TENSORBOARD
 
 LONGEST_CLOSING_SECONDS = 60.0
@@ -33,6 +34,7 @@ class WeightsAndBiases:
             name=config.run_name,
             id=run_id,
             resume="allow",
+            reinit="create_new",  # a caller's own run is left alone
             config=storable_values(config),
             # login() would write the key to ~/.netrc, and metadata holds the command line.
             settings=wandb.Settings(api_key=config.wandb_api_key, x_disable_meta=True),
@@ -93,10 +95,15 @@ class Tracker:
             .replace("replay_", "replay/"): value
             for key, value in row.items()
         }
+        rate = values.pop("lr")
+        for mode in ("train", "val"):
+            if f"{mode}/loss" in values:
+                total = sum(values.get(f"{mode}/mae_{letter}", 0) for letter in LETTERS)
+                values |= {f"{mode}/lr": rate, f"{mode}/mae_tot": total}
         for name, service in self._services.items():
             if name not in self._failed:
                 with self._shielded(name):
-                    service.log(values | {"train/lr": row["lr"]}, step=row["epoch"] - 1)
+                    service.log(values, step=row["epoch"] - 1)
 
     def close(self) -> None:
         for name in self._services:

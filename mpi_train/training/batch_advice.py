@@ -28,7 +28,7 @@ def advised_batch_size(group: Group, device: Device, train: Subset) -> int:
 def advise_on_the_batch(group: Group, device: Device, train: Subset, batch_size: int) -> None:
     """Collective."""
     advised = advised_batch_size(group, device, train)
-    advice = f"For these ranks, start the run with --batch_size {advised}."
+    advice = f"For these ranks, give a new run --batch_size {advised}."
     if not group.is_root:
         return
     if batch_size < group.size:

@@ -19,7 +19,7 @@ from mpi_train.parallel.link_model import slow_link_advice
 from mpi_train.parallel.watchdog import Watchdog
 from mpi_train.parallel.world import World
 from mpi_train.progress_bar import ProgressBar
-from mpi_train.records import Integers
+from mpi_train.records import LETTERS, Integers
 from mpi_train.stop_signals import StopRequest
 from mpi_train.training.keeper import Keeper
 from mpi_train.training.phases import Phases
@@ -186,5 +186,5 @@ def scoring_loss(config: TrainConfig) -> Loss:
 
 def _stock_line(name: str, metrics: dict[str, float], seconds: float, lr: float) -> str:
     """MatterSim's layout, which users' scripts parse."""
-    errors = ", ".join(f"MAE({key}): {metrics.get(f'mae_{key}', 0.0):.4f}" for key in "efs")
+    errors = ", ".join(f"MAE({key}): {metrics.get(f'mae_{key}', 0.0):.4f}" for key in LETTERS)
     return f"{name}: Loss: {metrics['loss']:.4f}, {errors}, Time: {seconds:.2f}s, lr: {lr:.8f}"

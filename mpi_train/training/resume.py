@@ -11,7 +11,7 @@ from mpi_train.errors import InputError
 from mpi_train.model.shape import ModelShape
 from mpi_train.parallel.world import World
 from mpi_train.run.checkpoints import Checkpoint, decode, encode, read_checkpoint
-from mpi_train.run.folder import BEST_MODEL, MODEL_FILES, RunFolder
+from mpi_train.run.folder import BEST_MODEL, MEMBERS, MODEL_FILES, RunFolder
 from mpi_train.run.mirror import Mirror
 from mpi_train.training.recipe import filled_from, unset_options
 from mpi_train.training.schedule import DECAYING_TO_THE_END
@@ -98,7 +98,8 @@ def _is_another_model(checkpoint: Checkpoint, config: TrainConfig) -> bool:
     is_same_name = len({Path(name.lower().removesuffix(".pth")) for name in names}) == 1
     path = path / BEST_MODEL if path.is_dir() else path
     # After --overwrite, the run's own models have taken the place of one that was in its folder.
-    is_run_output = path.parent.resolve() == Path(config.save_path).expanduser().resolve()
+    folder, run_folder = path.parent.resolve(), Path(config.save_path).expanduser().resolve()
+    is_run_output = folder == run_folder or folder.parent == run_folder / MEMBERS
     if not path.is_file() or (is_same_name and is_run_output and any(map(path.match, MODEL_FILES))):
         return not is_same_name
     return model_digest(path) != identity.digests["load_model_path"]

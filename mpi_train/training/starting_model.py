@@ -49,8 +49,8 @@ def shape_for(config: TrainConfig, loaded: ModelShape | None) -> ModelShape:
         if value != getattr(loaded, name):
             raise InputError(
                 f"--{name} {value} differs from the {getattr(loaded, name)} that "
-                f"{config.load_model_path} was trained with. Leave the flag out, or train new "
-                "weights with --from_scratch."
+                f"{config.load_model_path} was trained with. Leave it out of the flags and of "
+                "mpi_train.toml, or train new weights with --from_scratch."
             )
     return loaded
 

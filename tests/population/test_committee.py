@@ -7,9 +7,13 @@ import numpy as np
 import pytest
 from ase.build import bulk
 
+from mpi_train.config.predict import PredictConfig
 from mpi_train.data.dataset import dataset_from_frames
 from mpi_train.evaluation.likeness import Collection, signature_of
+from mpi_train.population.ledger import Ledger
+from mpi_train.population.tables import member_table
 from mpi_train.records import Frame, Origin
+from mpi_train.training.progress import Progress
 from tests import jobs
 from tests.population import runs
 
@@ -117,20 +121,57 @@ def test_select_takes_the_least_certain_and_passes_over_their_copies(predict):
     assert "Wrote 10 frames" in predict("pool.xyz", "--select", 10, "--select_distance", 0)
 
 
+def test_selected_frames_carry_no_results_of_the_model_that_made_them(predict, reference):
+    predict("test.xyz", "--select", 2)
+    for atoms in read("out.xyz"):
+        assert not [key for key in (*atoms.info, *atoms.arrays) if key.startswith(("REF", "input"))]
+    model = reference / "results" / "best_model.pth"
+    twins = [model, shutil.copy(model, "copy.pth")]
+    assert "agree on every force" in predict("test.xyz", "--select", 2, models=twins, status=2)
+
+
+def test_a_member_may_draw_no_frame_with_a_label_that_others_have(cli, reference, workspace):
+    frames = read("train.xyz")[:4]
+    for atoms in frames[1:]:
+        del atoms.calc.results["stress"]
+    ase.io.write("one_stress.xyz", frames, parallel=False)
+    arguments = ["--load_model_path", reference / "results", "--train_data_path", "one_stress.xyz"]
+    cli(*arguments, "--population_mode", "committee", "--population", 8, "--epochs", 1)
+    members = [Progress(1, jobs.history(path), 1) for path in Path("results/members").iterdir()]
+    has_stress = ["train_mae_s" in own.history[0] for own in members]
+    table = member_table(Ledger(members, epoch=1, best=has_stress.index(True)))
+    assert table.count(" - ") == has_stress.count(False) > 0
+
+
+def distance_between(*structures):
+    """With the atoms near the origin as the least certain."""
+    frames = [
+        Frame(own.numbers, own.positions, own.cell.array, own.pbc, Origin("", 0))
+        for own in structures
+    ]
+    data, known = dataset_from_frames(frames, 5.0), Collection()
+    first, second = (
+        signature_of(data, row, 5.0, -np.linalg.norm(own.positions, axis=1))
+        for row, own in enumerate(structures)
+    )
+    known.add(first)
+    return known.distance_to(second)
+
+
 @pytest.mark.parametrize("repeats", [2, 4])
 def test_the_distance_between_structures_is_in_angstroms_at_any_size(repeats):
     atoms = bulk("NaCl", "rocksalt", a=5.6, cubic=True) * repeats
     atoms.rattle(0.2, seed=0)
     moved, swapped = atoms.copy(), atoms.copy()
     moved.rattle(0.01 / 2**0.5, seed=1)  # which changes a distance by 0.01 Å
-    swapped.symbols[atoms.symbols == "Na"] = "K"
-    frames = [
-        Frame(own.numbers, own.positions, own.cell.array, own.pbc, Origin("", 0))
-        for own in (atoms, moved, swapped)
-    ]
-    first, *others = (signature_of(dataset_from_frames(frames, 5.0), row, 5.0) for row in range(3))
-    known = Collection(2, len(first.density))
-    for signature in others:
-        known.add(signature)
-    to_moved, to_swapped = known.distances_to(first)
-    assert 0.005 < to_moved < 0.02 and to_swapped > 0.1
+    swapped.numbers = np.where(atoms.numbers == 11, 17, 11)
+    assert 0.005 < distance_between(atoms, moved) < 0.02 < 0.06 < distance_between(atoms, swapped)
+
+
+@pytest.mark.parametrize("repeats", [2, 4])
+def test_a_vacancy_is_new_and_a_slight_strain_is_not_at_any_size(repeats):
+    crystal = bulk("Si", cubic=True) * repeats
+    strained = crystal.copy()
+    strained.set_cell(1.0004 * crystal.cell, scale_atoms=True)
+    default = PredictConfig.select_distance
+    assert distance_between(crystal, strained) < default < distance_between(crystal, crystal[1:])

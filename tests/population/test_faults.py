@@ -7,8 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from mpi_train.errors import StoppedEarly
 from mpi_train.population.members import FORMAT
+from mpi_train.run.allowance import Allowance
 from mpi_train.stop_signals import StopRequest
+from mpi_train.training.reporter import Reporter
 from tests import jobs, sabotage
 from tests.devices.stand_in import stand_in_device
 from tests.faults.test_processes import ULFM, require_ulfm
@@ -29,6 +32,40 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(cli, unbroken, workspace, na
     runs.assert_same_population("results", unbroken / name)
     assert "has already finished" in cli(*runs.COMMANDS[name])
     runs.assert_same_population("results", unbroken / name)
+
+
+def test_a_stop_while_the_report_is_made_loses_no_epoch(cli, workspace):
+    def stopping(reporter, *_):
+        if len(jobs.history("results")) == 2:
+            raise StoppedEarly("Stopped by the test.")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Reporter, "after_epoch", stopping)
+        patch.setattr(Allowance, "is_affordable", False)
+        cli(*runs.COMMITTEE, status=75)
+    assert "Continuing after 2 epochs" in cli(*runs.COMMITTEE)
+
+
+def test_a_signal_ends_a_generation_of_snes_between_its_passes(cli, unbroken, workspace):
+    passes = itertools.count()
+
+    def signalled_at_the_fifth(_):
+        if next(passes) == 4:
+            raise StoppedEarly("Stopped by the test.")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(StopRequest, "raise_if_signalled", signalled_at_the_fifth)
+        cli(*runs.SNES, status=75)
+    assert jobs.summary("results")["steps"] == 0
+    cli(*runs.SNES)
+    runs.assert_same_population("results", unbroken / "snes")
+
+
+def test_a_run_that_overwrote_its_starting_member_continues(cli, unbroken, workspace):
+    shutil.copytree(unbroken / "committee", "results")
+    arguments = ["--load_model_path", "results/members/0", "--population_mode", "committee"]
+    cli(*arguments, "--population", 2, "--epochs", 1, "--overwrite")
+    assert "Continuing after 1 epochs" in cli(*arguments, "--population", 2, "--epochs", 2)
 
 
 @pytest.mark.parametrize("number", range(1, FORMAT + 1))

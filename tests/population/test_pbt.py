@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from mpi_train.population.pbt import choose_replacements
+from mpi_train.training.loop import Loop
 from tests import jobs
 from tests.population import runs
 
@@ -76,6 +77,27 @@ def test_a_member_that_diverges_is_replaced(cli, workspace):
     assert Path("results.old-1/members/1/best_model.pth").exists()
 
 
+def test_the_best_model_outlives_the_member_that_made_it(cli, workspace, monkeypatch):
+    """Member 0's rate is too low to catch up."""
+    arguments = [*runs.PBT, "--population", 2, "--pbt_interval", 9, "--scheduler", "step"]
+    arguments += ["--lr", 2e-5, "--pbt_lr_range", 100]
+    cli(*arguments, "--epochs", 2, "--save_path", "before")
+    assert jobs.summary("before")["population"]["best_member"] == 1
+    finish_epoch = Loop.finish_epoch
+
+    def diverging(loop, wants_pause):
+        if (loop.member, loop.state.progress.epoch) == (1, 2):
+            loop.state.flat.weights.fill_(math.nan)
+        return finish_epoch(loop, wants_pause)
+
+    monkeypatch.setattr(Loop, "finish_epoch", diverging)
+    assert "Member 1 has diverged" in cli(*arguments, "--epochs", 4)
+    assert jobs.summary("results")["best"]["epoch"] == 2
+    torch.testing.assert_close(
+        *(jobs.weights(own, "best_model.pth") for own in ("results", "before"))
+    )
+
+
 @pytest.mark.parametrize(
     ("flags", "advice"),
     [
@@ -83,6 +105,7 @@ def test_a_member_that_diverges_is_replaced(cli, workspace):
         ("--population 1 --population_mode pbt", "at least 2"),
         ("--optimizer snes --population_mode committee", "exclude each other"),
         ("--optimizer snes --sync_every 4", "exclude each other"),
+        ("--optimizer snes --weight_decay 0.1", "exclude each other"),
         ("--pbt_interval 2", "no effect without --population_mode pbt"),
         ("--population_mode pbt --train_data_path train.xyz", "--valid_fraction"),
     ],

@@ -95,3 +95,14 @@ def test_kept_features_give_what_a_pass_for_each_individual_gives(cli, workspace
     monkeypatch.setattr("mpi_train.population.snes.objective.MOST_FEATURE_BYTES", 0)
     assert "features of 0 of" in cli(*arguments)
     jobs.assert_same_run("results", "kept")
+
+
+def test_shifts_stay_where_the_loss_cannot_see_them(cli, reference, workspace):
+    start = reference / "results"
+    arguments = ["--load_model_path", start, "--reference_energies", "keep", "--epochs", 2]
+    cli(*arguments, "--optimizer", "snes", "--population", 6, "--no-include_energy")
+    before, after = jobs.weights(start, "best_model.pth"), jobs.weights("results")
+    torch.testing.assert_close(after["normalizer.shift"], before["normalizer.shift"])
+    assert not torch.allclose(
+        after["normalizer.scale"].double(), before["normalizer.scale"].double()
+    )

@@ -63,7 +63,7 @@ def test_advice_fills_the_ranks_and_leaves_enough_steps(ranks, has_cards, frames
 def test_check_and_the_log_recommend_the_same_batch(workspace):
     checked = jobs.run(workspace, ["check", *NEW], ranks=3)
     advised = re.search(r"Recommended for these hosts: (--batch_size 3)", checked)[1]
-    assert f"ranks idle. For these ranks, start the run with {advised}." in jobs.run(
+    assert f"ranks idle. For these ranks, give a new run {advised}." in jobs.run(
         workspace, NEW, ranks=3
     )
 

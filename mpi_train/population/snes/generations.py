@@ -13,6 +13,7 @@ from mpi_train.parallel.world import World
 from mpi_train.population.snes.objective import Objective
 from mpi_train.population.snes.state import SnesState
 from mpi_train.records import Floats, Integers
+from mpi_train.stop_signals import StopRequest
 from mpi_train.training.phases import Phases
 from mpi_train.training.speeds import Speeds
 from mpi_train.training.step import Wishes, divergence
@@ -22,7 +23,13 @@ class Generations:
     length = 1  # steps between the moments at which all ranks agree
 
     def __init__(
-        self, world: World, state: SnesState, train: Subset, evaluator: Evaluator, phases: Phases
+        self,
+        world: World,
+        state: SnesState,
+        train: Subset,
+        evaluator: Evaluator,
+        phases: Phases,
+        stop: StopRequest,
     ) -> None:
         """Collective."""
         self.world, self.state, self.dataset, self.phases = world, state, train.dataset, phases
@@ -30,7 +37,9 @@ class Generations:
         # A structure stays with one rank, which can then keep its features.
         self._own = train.rows[share_batch(cost_of(*train), self.speeds.relative) == world.rank]
         own = Subset(train.dataset, self._own)
-        self.objective = world.each(lambda: Objective(state, evaluator, own))
+        self.objective = world.each(
+            lambda: Objective(state, evaluator, own, stop.raise_if_signalled)
+        )
         self._replicas = Replicas(world, state.flat.weights)
 
     def plans(self, batches: Sequence[Integers]) -> Iterator[Integers]:

@@ -21,7 +21,7 @@ class SnesJob(Job):
 
     def _steps(self, ranks: World) -> Steps:
         train = self.splits.train
-        steps = Generations(ranks, self.state, train, self.evaluator, self.phases)
+        steps = Generations(ranks, self.state, train, self.evaluator, self.phases, self.stop)
         kept = sum(ranks.all_gather(len(steps.objective.kept_rows)))
         logger.info(
             f"SNES has {self.config.population} individuals, and keeps the features of {kept:,} "

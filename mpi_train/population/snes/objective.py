@@ -29,7 +29,15 @@ class Features(NamedTuple):
 
 
 class Objective:
-    def __init__(self, state: SnesState, evaluator: Evaluator, own: Subset) -> None:
+    def __init__(
+        self,
+        state: SnesState,
+        evaluator: Evaluator,
+        own: Subset,
+        between_passes: Callable[[], None],
+    ) -> None:
+        """A generation can take minutes. `between_passes` may raise to end it."""
+        self._between_passes = between_passes
         self.state, self.evaluator, self.dataset = state, evaluator, own.dataset
         self._layer, self._scales, self._shifts = (part.numpy() for part in state.places())
         self._features: dict[int, Features] = {}
@@ -112,6 +120,7 @@ class Objective:
             for host_batch in batches:
                 batch, results = host_batch.to(device), []
                 for weights in on_device:
+                    self._between_passes()
                     with flat.replaced_by(weights):
                         results.append(
                             result(evaluator.predictor(batch.graphs, train=False), batch)

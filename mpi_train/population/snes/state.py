@@ -39,6 +39,7 @@ class SnesState(TrainingState):
         size = torch.zeros_like(weights)
         size[layer] = weights[layer].square().mean().sqrt()
         size[scales] = size[shifts] = weights[scales].abs()
+        size[shifts] *= config.include_energy  # unseen by the loss, they would drift
         sigma = (config.snes_sigma * size).to(self.flat.weights.device)
         optimizer = Optimizer(self.flat, max_gradient_norm=0, ema_decay=config.ema_decay)
         optimizer.rule = self.rule = Snes(self.flat, sigma, config.population, config.seed)
