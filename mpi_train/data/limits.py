@@ -14,6 +14,8 @@ MAX_EXPANSION = 200
 
 MIN_DISTANCE = 0.1  # Å between atoms
 MIN_CELL_HEIGHT = 0.4  # Å between opposite faces of the most compact equivalent cell
+# A frame's volume over the cube of its shortest side. From 100,000 on, vesin 0.6.2 crashes.
+MAX_ELONGATION = 50_000
 MAX_NEIGHBOURS = 2_000  # an atom
 MAX_EDGES = 100_000_000  # a frame
 MAX_IMAGES = 10_000_000  # periodic images of atoms within the cutoff of the cell

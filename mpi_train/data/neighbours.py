@@ -24,7 +24,9 @@ def find_edges(frame: Frame, cutoff: float) -> Edges:
         raise InputError(f"{frame.origin}: a position is not a finite number. Correct it.")
     box, inverse, to_lattice = _search_box(frame, pbc)
     positions = positions - (np.floor(positions @ inverse) * pbc) @ box
-    reach = cutoff / _heights(inverse) * pbc  # [3], in lattice vectors
+    heights = _heights(inverse)
+    _check_elongation(frame, heights if pbc.all() else _extents(positions, inverse, pbc), cutoff)
+    reach = cutoff / heights * pbc  # [3], in lattice vectors
     images = math.prod(2 * math.ceil(cells) + 1 for cells in reach.tolist())
     if len(positions) ** 2 * images > _FEW_EDGES:
         _check_crowding(frame, positions, box, reach, cutoff)
@@ -93,6 +95,22 @@ def _completed(cell: Floats, pbc: Flags) -> Floats:
 def _heights(inverse: Floats) -> Floats:
     """[3], Å between opposite faces of the cell with this inverse."""
     return 1 / np.sqrt((inverse * inverse).sum(axis=0))
+
+
+def _extents(positions: Floats, inverse: Floats, pbc: Flags) -> Floats:
+    """[3], Å: the cell's height where it is periodic, and the atoms' own range elsewhere."""
+    return _heights(inverse) * np.where(pbc, 1, np.ptp(positions @ inverse, axis=0))
+
+
+def _check_elongation(frame: Frame, extents: Floats, cutoff: float) -> None:
+    bins = [max(extent // cutoff, 1) for extent in extents.tolist()]
+    if math.prod(bins) > limits.MAX_ELONGATION * min(bins) ** 3:
+        sizes = " by ".join(f"{extent:.3g}" for extent in extents)
+        raise InputError(
+            f"{frame.origin}: the structure measures {sizes} Å, which is too elongated to search "
+            "for neighbours. Look for a damaged number in its cell or positions, or shorten its "
+            "vacuum."
+        )
 
 
 def _check_crowding(

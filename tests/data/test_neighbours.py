@@ -131,3 +131,17 @@ def test_bad_geometry_is_refused_by_frame(frame, part):
         find_edges(frame, 5.0)
     assert str(caught.value).startswith("a.xyz, line 10, frame 3: ")
     assert part in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("cell", "pbc", "height"),
+    [
+        ((6, 6, 6e5), True, 1),
+        ((2000, 2000, 6), True, 1),
+        ((6, 6, 0), (1, 1, 0), 1e7),
+        (0, False, 1e7),
+    ],
+)
+def test_an_absurdly_elongated_structure_is_refused(cell, pbc, height):
+    with pytest.raises(InputError, match="too elongated"):
+        find_edges(frame_of([(0, 0, 0), (1, 1, height)], np.broadcast_to(cell, 3), pbc), 5.0)
