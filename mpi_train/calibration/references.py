@@ -8,6 +8,7 @@ from mpi_train.records import Floats
 # Against squared residuals in eV/atom. It only decides what the compositions leave open: the
 # offsets between codes reach thousands of eV, so anything stronger would bias the fit.
 RIDGE = 1e-8
+ROUNDING = 1e-9  # of a composition's fractions
 LARGE_CHANGE = 0.3  # eV
 MODEL_ERROR = 0.02  # eV/atom
 ROWS_AT_ONCE = 4096
@@ -38,6 +39,7 @@ def fit_per_element(subset: Subset, totals: Floats, prior: Floats) -> Floats:
     # would then be explained by moving the elements' energies by whole eV, against each other.
     reach = np.max([np.abs(fractions(part) @ directions).max(axis=0) for part in parts], axis=0)
     is_spurious = (np.abs(amounts) > LARGE_CHANGE) & (np.abs(amounts) * reach < MODEL_ERROR)
+    is_spurious |= reach < ROUNDING  # left open, so the amount is a rounding error over RIDGE
     fitted[elements] += offset + directions @ np.where(is_spurious, 0, amounts)
     return fitted
 

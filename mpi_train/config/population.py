@@ -48,7 +48,7 @@ class PopulationOptions:
         "from scratch, where the initial weights differ.",
     )
     snes_sigma: float = option(
-        0.3, "The first spread of the individuals, as a part of the parameters' size.", above=0
+        0.1, "The first spread of the individuals, as a part of the parameters' size.", above=0
     )
 
     def check_population(self, is_snes: bool) -> None:

@@ -28,7 +28,7 @@ class Recipe(NamedTuple):
     step_size: int = 10
 
 
-SNES = Recipe(1.0, batch_size=32, max_gradient_norm=0.0)
+SNES = Recipe(1.0, batch_size=32, scheduler="step", max_gradient_norm=0.0)
 FROM_SCRATCH = {
     "soap": Recipe(4e-3),
     "muon": Recipe(4e-3),

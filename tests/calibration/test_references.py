@@ -68,3 +68,10 @@ def test_the_sample_is_bounded_and_has_every_element(monkeypatch):
     monkeypatch.setattr(sampling, "MOST_FRAMES", 20)
     sample = sampling.draw_sample(subset_of(["H2O"] * 500 + ["AuH"])[0])
     assert len(sample.rows) <= 21 and sample.elements().tolist() == [1, 8, 79]
+
+
+def test_rounding_does_not_decide_what_the_compositions_leave_open():
+    train, sample = subset_of(["H2O", "H4O2", "Au", "Au2", "H6O3"])
+    correction = refit(train, sample)
+    nudged = refit_correction(train, sample, -(1 + 1e-13) * sample.dataset.atom_count, 95)
+    np.testing.assert_allclose(nudged, correction, rtol=0, atol=1e-8)

@@ -50,7 +50,9 @@ def test_a_path_that_fails_on_the_device_is_named(cli, workspace, monkeypatch, c
 @pytest.mark.parametrize("command", ["train", "check"])
 def test_an_optimizer_that_fails_on_the_device_is_named(cli, workspace, monkeypatch, command):
     absorb = soap.Side.absorb
-    monkeypatch.setattr(soap.Side, "absorb", lambda side, g: None if g.is_meta else absorb(side, g))
+    monkeypatch.setattr(
+        soap.Side, "absorb", lambda side, g, decay: g.is_meta or absorb(side, g, decay)
+    )
     with stand_in_device():
         arguments = [command, *jobs.TINY, "--epochs", 1, "--optimizer"]
         assert "Pass --optimizer adamw" in cli(*arguments, "soap", status=1)

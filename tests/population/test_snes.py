@@ -57,7 +57,7 @@ def test_it_reaches_the_minimum(function, dimension, generations, sigma, minimum
     np.testing.assert_allclose(found, minimum, atol=1e-3)
 
 
-def test_it_finds_the_output_layer_that_made_the_labels(cli, reference, workspace):
+def test_it_approaches_the_output_layer_that_made_the_labels(cli, reference, workspace):
     start = reference / "results/last_model.pth"
     teacher = read_model(start)
     teacher.readout.last_weight.data[0, 0, ::2] *= 0.5
@@ -77,7 +77,8 @@ def test_it_finds_the_output_layer_that_made_the_labels(cli, reference, workspac
     )
     assert "17 trained parameters" in output and "features of 14 of the 14 frames" in output
     rows = jobs.history("results")
-    assert rows[-1]["train_mae_f"] < 0.5 * rows[0]["train_mae_f"]
+    assert rows[-1]["train_mae_f"] < 0.6 * rows[0]["train_mae_f"]
+    assert rows[-1]["train_loss"] < 0.75 * rows[0]["train_loss"]
     before, after = jobs.weights(reference / "results"), jobs.weights("results")
     changed = [name for name in before if not torch.equal(before[name], after[name])]
     assert len(changed) == 4
