@@ -53,7 +53,7 @@ class UpdateOptions:
         None,
         "linear and cosine warm up and decay to 0. step multiplies the rate by 0.95 every "
         "--step_size epochs; plateau halves it after as many without a better model. "
-        "Default: linear, or step with --step_size or for fine-tuning with adam.",
+        "Default: linear, or step with --step_size, with snes, and for fine-tuning with adam.",
         choices=("linear", "cosine", "step", "plateau"),
     )
     step_size: int | None = option(

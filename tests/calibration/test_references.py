@@ -3,7 +3,7 @@ import pytest
 from ase import Atoms
 
 from mpi_train.calibration import sample as sampling
-from mpi_train.calibration.references import refit_correction
+from mpi_train.calibration.references import fit_per_element, refit_correction
 from mpi_train.data.dataset import Subset, dataset_from_frames
 from tests.structures import frame_of
 
@@ -71,7 +71,7 @@ def test_the_sample_is_bounded_and_has_every_element(monkeypatch):
 
 
 def test_rounding_does_not_decide_what_the_compositions_leave_open():
-    train, sample = subset_of(["H2O", "H4O2", "Au", "Au2", "H6O3"])
-    correction = refit(train, sample)
-    nudged = refit_correction(train, sample, -(1 + 1e-13) * sample.dataset.atom_count, 95)
-    np.testing.assert_allclose(nudged, correction, rtol=0, atol=1e-8)
+    train, _ = subset_of(["H2O", "CAu2", "H4O2", "C2Au4", "H6O3"])
+    totals = np.random.RandomState(0).normal(size=5)
+    first, second = (fit_per_element(train, totals + nudge, np.zeros(95)) for nudge in (0, 1e-13))
+    np.testing.assert_allclose(first, second, rtol=0, atol=1e-11)
