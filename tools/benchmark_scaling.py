@@ -22,7 +22,7 @@ from mpi_train.tables import format_table
 from tests import jobs
 from tests.cluster.rig import Rig
 
-NEW_MODEL = ["--from_scratch", "--optimizer", "adam", "--no-use_amp", "--overwrite"]
+NEW_MODEL = ["--from_scratch", "--no-use_amp", "--overwrite"]
 GRADIENT_BITS = 32 * 890_034
 
 
@@ -99,7 +99,7 @@ def main() -> None:
     parser.add_argument("kind", choices=["balance", "link"])
     parser.add_argument("data", type=Path)
     parser.add_argument("--frames", type=int)
-    parser.add_argument("--epochs", type=int, default=6)
+    parser.add_argument("--epochs", type=int, default=10)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, Rig() as rig:
         if given.kind == "balance":
