@@ -53,7 +53,9 @@ def with_recipe(config: TrainConfig, train: Subset) -> TrainConfig:
     if recipe.batch_size is None:
         natural = natural_batch_size(train)
         factor = math.sqrt(min(config.batch_size or natural, len(train.rows)) / natural)
-        factor = min(factor, LARGEST_RATE_FACTOR)
+        # Where one structure exceeds the ideal batch, a part of the gain is already used up.
+        room = math.sqrt(min(_ideal_batch_size(train), 1))
+        factor = min(factor, max(LARGEST_RATE_FACTOR * room, 1))
         if config.from_scratch:
             factor *= math.sqrt(ModelShape.units / (config.units or ModelShape.units))
             factor *= math.sqrt(FEW_ELEMENTS / max(len(train.elements()), FEW_ELEMENTS))
@@ -66,9 +68,12 @@ def with_recipe(config: TrainConfig, train: Subset) -> TrainConfig:
 
 def natural_batch_size(train: Subset) -> int:
     """The best for one core. Small sets need many steps; large ones can afford quieter ones."""
+    return min(max(round(_ideal_batch_size(train)), 1), len(train.rows))
+
+
+def _ideal_batch_size(train: Subset) -> float:
     costs = cost_of(*train)
-    size = round(BATCH_COST_FACTOR * math.sqrt(costs.sum()) / costs.mean())
-    return min(max(size, 1), len(costs))
+    return BATCH_COST_FACTOR * math.sqrt(costs.sum()) / costs.mean()
 
 
 def filled_from(config: TrainConfig, values: dict[str, Any]) -> TrainConfig:

@@ -43,6 +43,11 @@ def test_the_rate_follows_the_batch_unless_it_is_given():
     assert rate(batch_size=16, lr=0.123) == 0.123
 
 
+def test_the_rate_does_not_grow_where_one_cell_is_already_a_large_batch():
+    configs = (TrainConfig(from_scratch=True, batch_size=size) for size in (1, 4))
+    assert len({recipe.with_recipe(config, frames_of(10, 8000)).lr for config in configs}) == 1
+
+
 @pytest.mark.parametrize(
     ("ranks", "has_cards", "frames", "advised"),
     [
