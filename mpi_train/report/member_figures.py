@@ -6,7 +6,7 @@ from mpi_train.report.figures import COLOURS, SET_NAMES, Figure, curve, over_epo
 from mpi_train.tables import ERROR_UNITS, Row
 
 LINEAGE_AXES = {
-    "score": "score (loss with your weights)",
+    "score": "score",
     "lr": "peak learning rate",
     "force_loss_ratio": "force loss ratio",
     "stress_loss_ratio": "stress loss ratio",
