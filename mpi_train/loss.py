@@ -21,6 +21,9 @@ class Loss:
 
     ratios: tuple[float, float, float] = (1.0, 1.0, 0.1)  # of LABELS
     huber_delta: float = 0.01
+    # Whether gradients follow an atom's RMS force error, which no rotation changes. The error sums
+    # are of components either way.
+    has_force_vectors: bool = False
 
     def coefficient(self, counts: Floats) -> Floats:
         """Dividing by the counts of the whole batch makes the ranks' gradients simply add."""
@@ -34,11 +37,25 @@ class Loss:
             predicted, targets.values, beta=self.huber_delta, reduction="none"
         )
         huber = self.huber_delta * targets.weight * smooth_l1
-        loss = (huber * targets.coefficient).sum()
+        trained = huber
+        if self.has_force_vectors:
+            start = prediction.energy.numel()
+            forces = slice(start, start + prediction.forces.numel())
+            of_atoms = self._huber_of_vectors(predicted[forces] - targets.values[forces])
+            parts = huber[:start], of_atoms * targets.weight[forces], huber[forces.stop :]
+            trained = torch.cat(parts)
+        loss = (trained * targets.coefficient).sum()
         error = predicted.detach() - targets.values
         squared = error * error
         terms = torch.stack([huber.detach(), error.abs(), squared, squared * targets.to_virial])
         return loss, (terms.unsqueeze(1) * targets.present).sum(dim=2)
+
+    def _huber_of_vectors(self, errors: Tensor) -> Tensor:
+        """[3 atoms]. Each component gets the Huber loss of its atom's RMS error."""
+        delta, square = self.huber_delta, (errors * errors).view(-1, 3).mean(dim=1, keepdim=True)
+        # One formula for both branches, with no root of 0 to differentiate.
+        root = (functional.relu(square - delta * delta) + delta * delta).sqrt()
+        return (delta / 2 * (square / root + (root - delta))).expand(-1, 3).flatten()
 
     def metrics(self, sums: Floats, counts: Floats) -> dict[str, float]:
         """The loss, and the errors of the labels that exist, in eV/atom, eV/Å and GPa."""

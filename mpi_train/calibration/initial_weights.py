@@ -6,6 +6,7 @@ MatterSim's own give forces near 1e-3 eV/Å, from which a short run does not rec
 import numpy as np
 import torch
 
+from mpi_train.calibration.embedding import with_likeness
 from mpi_train.calibration.statistics import force_rms
 from mpi_train.data.batching import Batcher
 from mpi_train.data.dataset import Subset
@@ -45,6 +46,8 @@ def new_model(shape: ModelShape, sample: Subset, seed: int) -> M3GNet:
         for ending, spread in spreads.items():
             if name.endswith(ending):
                 values.normal_(0, spread, generator=generator)
+    embedding = model.embedding.detach()
+    embedding.copy_(with_likeness(embedding, len(sample.elements()), generator))
     with_forces = Subset(sample.dataset, sample.having("forces"))
     model.scale.fill_(max(force_rms(with_forces), SMALLEST_SCALE) if len(with_forces.rows) else 1.0)
     return model

@@ -15,6 +15,12 @@ class LossOptions:
     force_loss_ratio: float = option(1.0, "Weight of the force term, in eV/Å.", at_least=0)
     stress_loss_ratio: float = option(0.1, "Weight of the stress term, in GPa.", at_least=0)
     huber_delta: float = option(0.01, "Errors beyond this count linearly.", above=0)
+    force_error: str | None = option(
+        None,
+        "Train on the error of each atom's force as a whole, or of each component as MatterSim "
+        "does. Default: vector, or component with adam and snes.",
+        choices=("vector", "component"),
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +72,12 @@ class UpdateOptions:
     )
     weight_decay: float | None = option(
         None, "Decoupled decay of the weight matrices. Default: by the optimizer.", at_least=0
+    )
+    outer_lr: float | None = option(
+        None, "The outer optimizer's rate. Default: by the optimizer and --sync_every.", above=0
+    )
+    outer_momentum: float | None = option(
+        None, "Its momentum. 0 with --outer_lr 1 turns it off.", at_least=0, below=1
     )
     ema_decay: float = option(
         0.99, "Of the averaged weights, which are validated and saved.", at_least=0, below=1

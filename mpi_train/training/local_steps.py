@@ -1,7 +1,7 @@
 """Hosts step on their own and meet only now and then, as in DiLoCo (arXiv:2311.08105).
 
-At a meeting, the mean of the hosts' changes is the gradient of an outer optimizer with Nesterov
-momentum. Within a host, ranks still sum their gradients at every step.
+At a meeting, the mean of the hosts' changes is the gradient of the outer optimizer. Within a host,
+ranks still sum their gradients at every step.
 """
 
 import copy
@@ -69,10 +69,8 @@ class LocalSteps:
         return work
 
     def _outer_step(self, averaged: torch.Tensor, steps: int) -> None:
-        """Each operation rounds once, so that processors of any kind get the same bits."""
-        state, config = self.state, self.state.config
-        momentum = state.outer_momentum.mul_(config.outer_momentum).add_(self._change)
-        step = (momentum * config.outer_momentum).add_(self._change).mul_(config.outer_lr)
-        state.flat.weights.sub_(step)
+        state = self.state
+        assert state.outer is not None
+        state.outer.step(self._change)
         decay = state.optimizer.averaging_decay(state.steps_taken) ** steps
         state.optimizer.averaged_weights.copy_(averaged.lerp_(state.flat.weights, 1 - decay))

@@ -30,6 +30,7 @@ from mpi_train.training.state import TrainingState
 from mpi_train.training.step import Wishes, divergence
 
 STEPS_BEFORE_LINK_ADVICE = 10
+ALARMING_RISE = 4.0  # of the training loss, from one epoch to the next
 
 
 class Planner(Protocol):
@@ -151,6 +152,7 @@ class Loop:
         row |= {f"train_{name}": value for name, value in metrics.items()}
         self._say(f"Epoch: {progress.epoch + 1} / {state.config.epochs}")
         self._say(_stock_line("train", metrics, progress.seconds, lr))
+        self._warn_of_a_rise(metrics["loss"])
         self.watchdog.activity = f"the validation after {self._epoch_name}"
         if splits.valid is not None:
             row |= self._scores("valid", splits.valid, lr)
@@ -161,6 +163,18 @@ class Loop:
         if splits.replay is not None:
             row |= self._scores("replay", splits.replay.held_out, lr)
         state.close_epoch(row)
+
+    def _warn_of_a_rise(self, loss: float) -> None:
+        """Clipping can keep a run that has blown up finite, so that nothing else would say so."""
+        config, history = self.state.config, self.state.progress.history
+        before = history[-1]["train_loss"] if history else 0.0
+        is_tended = config.population_mode == "pbt"
+        if 0 < ALARMING_RISE * before < loss and self.world.is_root and not is_tended:
+            logger.warning(
+                f"The training loss rose {loss / before:,.0f} times in {self._epoch_name}. The "
+                "best model so far is kept. If the loss stays high, start again with half the "
+                "--lr."
+            )
 
     def _scores(self, name: str, subset: Subset, lr: float) -> dict[str, float]:
         """Of the averaged weights, under the history's keys."""

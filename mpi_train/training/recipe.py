@@ -17,50 +17,64 @@ BATCH_COST_FACTOR = 3.0  # times the root of an epoch's edges
 LARGEST_RATE_FACTOR = 2.0
 # With more, a batch says less about each, and the full rate shuts a new model's last gate for good.
 FEW_ELEMENTS = 4
+# Beyond this, weights drift at the full rate until single frames blow up.
+SHORT_RUN_STEPS, LOWEST_LENGTH_FACTOR = 2000, 0.25
 
 
 class Recipe(NamedTuple):
-    lr: float  # without `batch_size`: for the natural batch and the 1M model's width
+    lr: float  # without `batch_size`: for the natural batch, a short run and the 1M width
     batch_size: int | None = None
     scheduler: str = "linear"
     max_gradient_norm: float = 0.01
     weight_decay: float = 0.0
     step_size: int = 10
+    force_error: str = "vector"
+    outer_lr: float = 1.0
+    outer_momentum: float = 0.0
 
 
-SNES = Recipe(1.0, batch_size=32, scheduler="step", max_gradient_norm=0.0)
+# A higher outer rate overshoots the steps that it revises, and has blown up a new model.
+SOAP = Recipe(4e-3, outer_lr=0.35, outer_momentum=0.75)
+ADAM = Recipe(2e-3, batch_size=16, force_error="component")
+SNES = Recipe(1.0, batch_size=32, scheduler="step", max_gradient_norm=0.0, force_error="component")
 FROM_SCRATCH = {
-    "soap": Recipe(4e-3),
+    "soap": SOAP,
     "muon": Recipe(4e-3),
     "adamw": Recipe(1e-3, weight_decay=0.01),
-    "adam": Recipe(2e-3, batch_size=16),
+    "adam": ADAM,
     "snes": SNES,
 }
 FINE_TUNING = {
-    "soap": Recipe(1e-3),
+    "soap": SOAP._replace(lr=1e-3),
     "muon": Recipe(1e-3),
     "adamw": Recipe(2e-4, weight_decay=0.01),
-    "adam": Recipe(2e-4, batch_size=16, scheduler="step", max_gradient_norm=1.0),  # MatterSim's
+    "adam": ADAM._replace(lr=2e-4, scheduler="step", max_gradient_norm=1.0),  # MatterSim's
     "snes": SNES,
 }
 RECIPE_OPTIONS = ("optimizer", *Recipe._fields)
 
 
-def with_recipe(config: TrainConfig, train: Subset) -> TrainConfig:
+def with_recipe(config: TrainConfig, train: Subset, hosts: int = 1) -> TrainConfig:
     """With a value for each of RECIPE_OPTIONS."""
     optimizer = config.optimizer or DEFAULT_OPTIMIZER
     recipe = (FROM_SCRATCH if config.from_scratch else FINE_TUNING)[optimizer]
     if recipe.batch_size is None:
         natural = natural_batch_size(train)
-        factor = math.sqrt(min(config.batch_size or natural, len(train.rows)) / natural)
+        batch_size = min(config.batch_size or natural, len(train.rows))
+        factor = math.sqrt(batch_size / natural)
         # Where one structure exceeds the ideal batch, a part of the gain is already used up.
         room = math.sqrt(min(_ideal_batch_size(train), 1))
         factor = min(factor, max(LARGEST_RATE_FACTOR * room, 1))
+        steps = config.epochs * math.ceil(len(train.rows) / batch_size)
+        factor *= max(min(SHORT_RUN_STEPS / steps, 1) ** (1 / 3), LOWEST_LENGTH_FACTOR)
         if config.from_scratch:
             factor *= math.sqrt(ModelShape.units / (config.units or ModelShape.units))
             factor *= math.sqrt(FEW_ELEMENTS / max(len(train.elements()), FEW_ELEMENTS))
         lr = float(f"{recipe.lr * factor:.2g}")
         recipe = recipe._replace(lr=lr, batch_size=natural)
+    spans_hosts = hosts > (config.population or 1)
+    if config.sync_every > 1 and spans_hosts:  # the mean of their changes bears a longer step
+        recipe = recipe._replace(outer_lr=0.7, outer_momentum=0.6)
     if config.step_size is not None:  # MatterSim's flag, for MatterSim's schedule
         recipe = recipe._replace(scheduler="step")
     return filled_from(config, recipe._asdict() | {"optimizer": optimizer})

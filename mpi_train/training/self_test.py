@@ -26,7 +26,7 @@ from mpi_train.training.optimizer import Optimizer
 TOLERANCES = {None: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 FP16_LOSS_SCALE = 16.0
 # Quadratic throughout: in the linear part, a rounding error can flip a term's sign.
-SMOOTH_LOSS = Loss(ratios=(1.0, 1.0, 1e-3), huber_delta=1024.0)
+SMOOTH_LOSS = Loss(ratios=(1.0, 1.0, 1e-3), huber_delta=1024.0, has_force_vectors=True)
 
 
 class Verdict(NamedTuple):

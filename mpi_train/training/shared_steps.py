@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from mpi_train.training.step import Plan, Stepper, Wishes
 
+OUTER_INTERVAL = 8  # steps
+
 
 class SharedSteps(NamedTuple):
     stepper: Stepper
@@ -15,4 +17,9 @@ class SharedSteps(NamedTuple):
         (plan,) = plans
         reports = self.stepper.step(plan, wishes)
         self.stepper.speeds.note_step(reports.cost, reports.seconds)
+        state = self.stepper.state
+        if state.outer and not state.outer.is_neutral and state.steps_taken % OUTER_INTERVAL == 0:
+            with self.stepper.phases("optimizer"):
+                state.outer.revise()
+                self.stepper.local.passes.device.mark_step()
         return Wishes(bool(reports.stop.any()), bool(reports.save.any()))

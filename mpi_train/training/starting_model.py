@@ -9,7 +9,7 @@ from loguru import logger
 
 from mpi_train.calibration.initial_weights import new_model
 from mpi_train.calibration.references import refit_correction
-from mpi_train.calibration.sample import draw_sample
+from mpi_train.calibration.sample import MOST_FRAMES, MOST_FRAMES_FOR_NEW_WEIGHTS, draw_sample
 from mpi_train.calibration.slopes import suspicious_labels
 from mpi_train.calibration.statistics import statistic_by_element
 from mpi_train.config.train import TrainConfig
@@ -65,7 +65,8 @@ def starting_model(
 ) -> M3GNet:
     """Collective. `loaded` matters on the root only. The result is on the CPU."""
     data = splits.train.dataset
-    sample = Subset(data, world.from_root(lambda: draw_sample(splits.train).rows))
+    most_frames = MOST_FRAMES_FOR_NEW_WEIGHTS if config.from_scratch else MOST_FRAMES
+    sample = Subset(data, world.from_root(lambda: draw_sample(splits.train, most_frames).rows))
     model = ship_model(world, lambda: loaded or new_model(shape, sample, config.seed))
     probed = Subset(data, np.concatenate([sample.rows, splits.isolated_atoms.rows]))
     evaluator = world.each(lambda: evaluator_on(device, copy.deepcopy(model), config))

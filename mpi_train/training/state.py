@@ -15,6 +15,7 @@ from mpi_train.model.stock_files import checkpoint_from_model
 from mpi_train.training.flat import FlatParameters, Kinds
 from mpi_train.training.loss_scale import LossScale
 from mpi_train.training.optimizer import Optimizer
+from mpi_train.training.outer import OuterOptimizer
 from mpi_train.training.progress import Progress
 from mpi_train.training.schedule import Schedule, count_plateaus
 
@@ -35,7 +36,8 @@ class TrainingState:
         self.optimizer = self._new_optimizer()
         self.best_weights = self.flat.weights.clone()
         weights = self.flat.weights
-        self.outer_momentum = weights.new_zeros(len(weights) * (config.sync_every > 1))
+        outer = OuterOptimizer(weights, config.outer_lr or 1.0, config.outer_momentum or 0.0)
+        self.outer = None if outer.is_neutral and config.sync_every == 1 else outer
         rounds_on_the_wire = config.exchange_dtype == "bf16"
         self.wire_residual = torch.zeros(len(weights) * rounds_on_the_wire)  # on the host
         self.loss_scale = LossScale()
@@ -75,7 +77,8 @@ class TrainingState:
     def loss(self) -> Loss:
         """The one that is trained on."""
         energy, forces, stress = np.multiply(self.config.loss_ratios, self.progress.loss_factors)
-        return Loss((energy, forces, stress), self.config.huber_delta)
+        has_vectors = self.config.force_error == "vector"
+        return Loss((energy, forces, stress), self.config.huber_delta, has_vectors)
 
     @property
     def schedule(self) -> Schedule:
@@ -141,8 +144,8 @@ class TrainingState:
                 self.wire_residual += self.flat.joined(snapshot["tensors"]["wire_residual"])
 
     def _shared_tensors(self) -> Kinds:
-        own = self._by_name(best_weights=self.best_weights, outer_momentum=self.outer_momentum)
-        return self.optimizer.tensors() | own
+        outer = self.outer.tensors() if self.outer else {}
+        return self.optimizer.tensors() | self._by_name(best_weights=self.best_weights, **outer)
 
     def _host_tensors(self) -> Kinds:
         tensors = self._by_name(wire_residual=self.wire_residual)

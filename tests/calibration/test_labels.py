@@ -6,6 +6,7 @@ import ase.io
 import numpy as np
 import pytest
 import torch
+from ase.calculators.singlepoint import SinglePointCalculator
 
 from mpi_train.data.dataset import dataset_from_frames
 from mpi_train.loss import Loss, label_counts
@@ -25,12 +26,19 @@ def rewrite(change, source="train.xyz"):
     ase.io.write("train.xyz", frames, parallel=False)
 
 
-def test_each_frame_counts_for_the_labels_that_it_has_by_its_weights():
+def huber(errors, weight, delta):
+    losses = torch.nn.functional.huber_loss(errors, 0 * errors, "none", delta=delta)
+    return (weight * losses).tolist()
+
+
+@pytest.mark.parametrize("delta", [0.01, 1.0, 100.0])
+@pytest.mark.parametrize("has_vectors", [False, True])
+def test_each_frame_counts_for_the_labels_that_it_has_by_its_weights(has_vectors, delta):
     model, structures = amplified_model(), assorted()
     frames = labelled_frames(structures)
     frames[1].energy = frames[2].forces = None
     frames[4].weights = (2.0, 3.0, 5.0)
-    terms = [[], [], []]
+    terms = [[], [], [], []]  # the last is of the forces as vectors
     for atoms, frame in zip(structures, frames, strict=True):
         energy, forces, stress = predict(model, atoms)
         energy = energy + model.reference_energies[atoms.numbers].sum()
@@ -42,15 +50,40 @@ def test_each_frame_counts_for_the_labels_that_it_has_by_its_weights():
         for kind, (predicted, label, unit) in enumerate(pairs):
             if label is not None:
                 error = torch.tensor(unit * (predicted - label)).flatten()
-                huber = torch.nn.functional.huber_loss(error, 0 * error, "none", delta=0.01)
-                terms[kind] += (frame.weights[kind] * huber).tolist()
-    expected = np.mean(terms[0]) + np.mean(terms[1]) + 0.1 * np.mean(terms[2])
+                terms[kind] += huber(error, frame.weights[kind], delta)
+                if kind == 1:
+                    terms[3] += huber(
+                        error.view(-1, 3).norm(dim=1) / 3**0.5, frame.weights[1], delta
+                    )
+    energy, components, stress, vectors = map(np.mean, terms)
+    reported = energy + components + 0.1 * stress
+    trained = reported + has_vectors * (vectors - components)
 
     counts = label_counts(dataset_from_frames(frames, 5.0), np.arange(len(frames)))
     batch = batch_of(model, frames, Loss().coefficient(counts))
-    loss, sums = Loss()(PlainPredictor(model)(batch.graphs, train=False), batch.targets)
-    assert loss.item() == pytest.approx(expected, rel=1e-10)
-    assert Loss().metrics(sums.numpy(), counts)["loss"] == pytest.approx(expected, rel=1e-10)
+    loss = Loss(huber_delta=delta, has_force_vectors=has_vectors)
+    value, sums = loss(PlainPredictor(model)(batch.graphs, train=False), batch.targets)
+    assert value.item() == pytest.approx(trained, rel=1e-10)
+    assert loss.metrics(sums.numpy(), counts)["loss"] == pytest.approx(reported, rel=1e-10)
+
+
+def test_force_vectors_make_a_run_blind_to_the_frames_orientation(cli, workspace):
+    def error_after(name, kind):
+        cli(*ONE_EPOCH, "--no-include_stresses", "--force_error", kind, "--save_path", name)
+        return jobs.history(name)[-1]["valid_rmse_f"]
+
+    before = {kind: error_after(f"before_{kind}", kind) for kind in ("vector", "component")}
+    turn = np.linalg.qr(np.random.RandomState(0).normal(size=(3, 3)))[0]
+    frames = ase.io.read("train.xyz", ":", parallel=False)
+    for atoms in frames:
+        results = atoms.calc.results
+        atoms.cell, atoms.positions = atoms.cell @ turn, atoms.positions @ turn
+        atoms.calc = SinglePointCalculator(
+            atoms, energy=results["energy"], forces=results["forces"] @ turn
+        )
+    ase.io.write("train.xyz", frames, parallel=False)
+    assert error_after("vector", "vector") == pytest.approx(before["vector"], rel=1e-6)
+    assert error_after("component", "component") != pytest.approx(before["component"], rel=1e-5)
 
 
 @pytest.mark.parametrize(

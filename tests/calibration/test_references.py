@@ -64,9 +64,8 @@ def test_a_frame_without_weight_is_not_trusted():
     assert worst_error(train, refit(train, sample)) == pytest.approx(0, abs=1e-6)
 
 
-def test_the_sample_is_bounded_and_has_every_element(monkeypatch):
-    monkeypatch.setattr(sampling, "MOST_FRAMES", 20)
-    sample = sampling.draw_sample(subset_of(["H2O"] * 500 + ["AuH"])[0])
+def test_the_sample_is_bounded_and_has_every_element():
+    sample = sampling.draw_sample(subset_of(["H2O"] * 500 + ["AuH"])[0], most_frames=20)
     assert len(sample.rows) <= 21 and sample.elements().tolist() == [1, 8, 79]
 
 

@@ -43,7 +43,7 @@ def whole_step(fusion, precision, rule="adam"):
     def step():
         flat.gradient.zero_()
         graphs, targets = host_batch.to(device)
-        loss, _ = Loss()(predictor(graphs, train=True), targets)
+        loss, _ = Loss(has_force_vectors=True)(predictor(graphs, train=True), targets)
         (loss * 2.0).backward()
         optimizer.update(1e-3)
 

@@ -120,7 +120,7 @@ def test_a_batch_equals_its_structures_alone(model):
 
 def loss_and_gradient(model, frames, device=None):
     batch = batch_of(model, frames, device=device)
-    loss, sums = Loss(huber_delta=1.0)(
+    loss, sums = Loss(huber_delta=1.0, has_force_vectors=True)(
         PlainPredictor(model)(batch.graphs, train=True), batch.targets
     )
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]

@@ -2,6 +2,7 @@
 
 import pytest
 
+from mpi_train.training.schedule import Schedule
 from tests import jobs, sabotage
 
 
@@ -33,6 +34,25 @@ def test_hosts_stay_identical_and_resume_over_a_slow_link(workspace, rule, sync_
         jobs.run(workspace, arguments, ranks=2, status=75, **stop)
         jobs.run(workspace, arguments, ranks=2, **hosts)
         jobs.assert_same_run("results", "whole", tolerance=0)
+
+
+def test_outer_steps_act_and_resume_from_within_their_interval(cli, workspace):
+    arguments = [*jobs.TINY, "--optimizer", "soap", "--epochs", 5]  # of 4 steps
+    cli(*arguments, "--save_path", "whole")
+    cli(*arguments, "--outer_lr", 1, "--outer_momentum", 0, "--save_path", "without")
+    losses = [[row["train_loss"] for row in jobs.history(run)] for run in ("whole", "without")]
+    assert losses[0][:2] == losses[1][:2] and losses[0][2] != losses[1][2]
+    stop = sabotage.options(rank=0, step=10, action="SIGUSR1")
+    jobs.run(workspace, arguments, status=75, **stop)
+    assert "Continuing after 2 epochs" in cli(*arguments)
+    jobs.assert_same_run("results", "whole", tolerance=0)
+
+
+def test_a_loss_that_leaps_but_stays_finite_is_pointed_out(cli, workspace, monkeypatch):
+    assert "loss rose" not in cli(*jobs.TINY, "--epochs", 3)
+    monkeypatch.setattr(Schedule, "rate", lambda self, step: 3.0 * (step == 4))
+    assert "times in epoch 2. The best model" in cli(*jobs.TINY, "--epochs", 2, "--overwrite")
+    assert jobs.summary("results")["best"]["epoch"] == 1
 
 
 def test_a_plateau_halves_the_rate(cli, workspace, monkeypatch):

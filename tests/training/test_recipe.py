@@ -33,18 +33,30 @@ def test_the_batch_grows_with_the_set_and_shrinks_with_the_cells():
 
 
 def test_the_rate_follows_the_batch_unless_it_is_given():
-    def rate(elements=1, **given):
-        config = TrainConfig(from_scratch=True, **given)
+    def rate(elements=1, epochs=4, **given):
+        config = TrainConfig(from_scratch=True, epochs=epochs, **given)
         return recipe.with_recipe(config, frames_of(450, 200, elements)).lr
 
     assert rate(elements=4) == rate() == 4 * rate(elements=64) == rate(units=32) / 2
     assert rate(batch_size=1) == rate() / 2 and rate(batch_size=16) == 2 * rate()
     assert rate(batch_size=400) == recipe.LARGEST_RATE_FACTOR * rate()
     assert rate(batch_size=16, lr=0.123) == 0.123
+    assert rate(epochs=17) == rate() == 2 * rate(epochs=142) == 4 * rate(epochs=10**6)
+
+
+def test_only_hosts_that_step_apart_get_the_longer_outer_step():
+    def outer_rate(hosts, **given):
+        return recipe.with_recipe(TrainConfig(**given), frames_of(450, 200), hosts).outer_lr
+
+    committee = {"population_mode": "committee", "population": 2}
+    assert outer_rate(1) == outer_rate(4) == outer_rate(1, sync_every=8) < 0.7
+    assert outer_rate(2, sync_every=8, **committee) == outer_rate(1)
+    assert outer_rate(2, sync_every=8) == outer_rate(4, sync_every=8, **committee) == 0.7
+    assert outer_rate(1, optimizer="adam", sync_every=8) == 1
 
 
 def test_the_rate_does_not_grow_where_one_cell_is_already_a_large_batch():
-    configs = (TrainConfig(from_scratch=True, batch_size=size) for size in (1, 4))
+    configs = (TrainConfig(from_scratch=True, epochs=30, batch_size=size) for size in (1, 4))
     assert len({recipe.with_recipe(config, frames_of(10, 8000)).lr for config in configs}) == 1
 
 

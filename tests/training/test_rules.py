@@ -9,6 +9,7 @@ from torch import nn
 
 from mpi_train.training.flat import FlatParameters
 from mpi_train.training.optimizer import Optimizer
+from mpi_train.training.outer import OuterOptimizer
 from mpi_train.training.rules import soap
 from mpi_train.training.schedule import Schedule, count_plateaus
 
@@ -48,6 +49,22 @@ def torchs_change(gradients, name, make_optimizer, index=...):
         parameter.grad = gradient[name][index].clone()
         optimizer.step()
     return parameter.detach() - start
+
+
+def test_the_outer_optimizer_is_torchs_nesterov_on_the_steps_change():
+    changes = torch.randn(5, 7, dtype=torch.float64)
+    weights = torch.ones(7, dtype=torch.float64)
+    expected = nn.Parameter(weights.clone())
+    outer, oracle = (
+        OuterOptimizer(weights, 0.4, 0.7),
+        torch.optim.SGD([expected], 0.4, 0.7, nesterov=True),
+    )
+    for change in changes:
+        weights -= change
+        outer.revise()
+        expected.grad = change.clone()
+        oracle.step()
+        torch.testing.assert_close(weights, expected.detach())
 
 
 @pytest.mark.parametrize(("name", "decay"), [("wide_weight", 0.5), ("bias", 0.0)])

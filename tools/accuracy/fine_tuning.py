@@ -2,7 +2,7 @@
 
 from tools.accuracy.runs import SMALL, Rows, Run, Workshop
 
-PRETRAINED_FRAMES, PRETRAINING_EPOCHS, EPOCHS = 900, 8, 10
+PRETRAINED_FRAMES, PRETRAINING_EPOCHS, EPOCHS = 900, 16, 10
 TARGETS = ("alkali", "silicon")
 
 
@@ -26,12 +26,15 @@ def _describe(run: Run) -> str:
 def against_scratch(shop: Workshop) -> Rows:
     """Equal shapes, frames, batches and epochs, and so equal cost."""
     loaded = ("--load_model_path", _stand_in(shop).folder)
-    ways = {
-        "scratch": ("--from_scratch", *SMALL),
-        "tuned": loaded,
+    compared = {"scratch": ("--from_scratch", *SMALL), "tuned": loaded}
+    ways = compared | {
         "adam": (*loaded, "--optimizer", "adam"),
         "frozen": (*loaded, "--freeze_blocks", 1),
     }
+    for name, flags in compared.items():  # they are close on this set
+        for seed in (1, 2):
+            run = _on_fifty_frames(shop, "alkali", f"{name}_{seed}", *flags, "--seed", seed)
+            yield f"alkali, {name}, seed {seed}", _describe(run)
     for target in TARGETS:
         for name, flags in ways.items():
             yield f"{target}, {name}", _describe(_on_fifty_frames(shop, target, name, *flags))
@@ -61,6 +64,6 @@ def forgetting(shop: Workshop) -> Rows:
 def rates(shop: Workshop) -> Rows:
     loaded = ("--load_model_path", _stand_in(shop).folder)
     for target in TARGETS:
-        for rate in (3e-4, 1e-3, 3e-3, 6e-3):
+        for rate in (3e-4, 3e-3):
             run = _on_fifty_frames(shop, target, str(rate), *loaded, "--lr", rate)
             yield f"{target}, --lr {rate:g}", _describe(run)
