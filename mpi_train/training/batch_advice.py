@@ -20,7 +20,9 @@ def advised_batch_size(group: Group, device: Device, train: Subset) -> int:
     """Collective. A multiple of the ranks, unless the data has fewer frames than that."""
     natural, frames = natural_batch_size(train), len(train.rows)
     filling = math.ceil(EDGES_THAT_FILL_A_CARD / cost_of(*train).mean())
-    wanted = sum(group.all_gather(max(natural, filling * device.is_accelerator)))
+    # The number of steps counts most, so a batch that grew as fast as the ranks would gain nothing.
+    own = math.ceil(natural / math.sqrt(group.size))
+    wanted = sum(group.all_gather(max(own, filling * device.is_accelerator)))
     bearable = max(natural, min(LARGEST_GROWTH * natural, frames // FEWEST_STEPS_AN_EPOCH))
     return min(group.size * max(min(wanted, bearable) // group.size, 1), frames)
 

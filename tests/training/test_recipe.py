@@ -64,7 +64,8 @@ def test_the_rate_does_not_grow_where_one_cell_is_already_a_large_batch():
     ("ranks", "has_cards", "frames", "advised"),
     [
         (1, False, 450, 4),
-        (2, False, 450, 8),
+        (2, False, 450, 6),
+        (16, False, 45000, 192),
         (4, True, 450, 56),
         (4, True, 45000, 400),
         (3, True, 20, 3),
