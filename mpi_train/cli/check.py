@@ -125,8 +125,7 @@ def _check_data_and_speed(
     def build() -> tuple[TrainingState, LocalGradient]:
         model = new_model(shape, draw_sample(train), config.seed)
         evaluator = evaluator_on(device, model, config)
-        settings = with_recipe(config, train, world.host_count)
-        state = TrainingState(model, settings, len(train.rows))
+        state = TrainingState(model, with_recipe(config, train), len(train.rows))
         predictor = make_predictor(model, device, precision, config.enable_op_fusion)
         return state, LocalGradient(state.flat, predictor, state.loss, evaluator.passes)
 

@@ -109,6 +109,10 @@ class SpeedOptions:
         "fp32", "bf16 halves the bytes between hosts.", choices=("fp32", "bf16")
     )
     sync_every: int = option(1, "Steps that each host takes alone between exchanges.", at_least=1)
+    outer_lr: float = option(0.7, "With --sync_every: the outer optimizer's rate.", above=0)
+    outer_momentum: float = option(
+        0.6, "With --sync_every: the outer optimizer's momentum.", at_least=0, below=1
+    )
     enable_profiling: bool = free_option(False, "Trace a few steps, and log where their time goes.")
     profiler_output_dir: str = free_option("profiles", "Each host's folder for the traces.")
 
@@ -146,8 +150,7 @@ class TrainConfig(
             "--optimizer snes and --use_amp": is_snes and self.use_amp,
             "--optimizer snes and --freeze_blocks": is_snes and self.freeze_blocks,
             "--optimizer snes and --weight_decay": is_snes and self.weight_decay,
-            "--optimizer snes and --outer_lr": is_snes and self.outer_lr not in (None, 1),
-            "--optimizer snes and --outer_momentum": is_snes and self.outer_momentum,
+            "--optimizer snes and --outer_steps": is_snes and self.outer_steps,
             "--optimizer snes and --force_error vector": is_snes and self.force_error == "vector",
             "--optimizer snes and --max_gradient_norm": is_snes and self.max_gradient_norm,
         }

@@ -73,11 +73,8 @@ class UpdateOptions:
     weight_decay: float | None = option(
         None, "Decoupled decay of the weight matrices. Default: by the optimizer.", at_least=0
     )
-    outer_lr: float | None = option(
-        None, "The outer optimizer's rate. Default: by the optimizer and --sync_every.", above=0
-    )
-    outer_momentum: float | None = option(
-        None, "Its momentum. 0 with --outer_lr 1 turns it off.", at_least=0, below=1
+    outer_steps: bool | None = option(
+        None, "Revise every 8 steps with a slower, outer momentum. Default: with soap."
     )
     ema_decay: float = option(
         0.99, "Of the averaged weights, which are validated and saved.", at_least=0, below=1

@@ -35,7 +35,7 @@ from mpi_train.training.opening import Opening
 from mpi_train.training.optimizer import RULES
 from mpi_train.training.phases import Phases
 from mpi_train.training.reporter import Best, Reporter, best_of
-from mpi_train.training.resume import settings_in_force
+from mpi_train.training.resume import outgrown_rate, settings_in_force
 from mpi_train.training.rule_test import require_working_rule
 from mpi_train.training.schedule import DECAYING_TO_THE_END
 from mpi_train.training.self_test import SelfTest
@@ -99,6 +99,7 @@ class Job:
         self.config = settings_in_force(config, origin)
         self.is_new = not origin.state
         world.each(lambda: self._put_on_device(origin))
+        self._rate_warning = outgrown_rate(origin, config.epochs, self.state.steps_per_epoch)
         self.keeper = self.keeper_class(world, self.state, origin._replace(state={}), folder, log)
         self.reporter = Reporter(world, self.splits, self.evaluator, folder, stop)
         watchdog.report = self.keeper.report_stall
@@ -185,6 +186,8 @@ class Job:
             f"{state.steps_per_epoch:,} steps an epoch at batch {state.batch_size}; "
             f"{config.optimizer} at lr {config.lr:g} ({config.scheduler})"
         )
+        if self._rate_warning:
+            logger.warning(self._rate_warning)
         if config.early_stop_patience and config.scheduler in DECAYING_TO_THE_END:
             logger.warning(
                 f"The rate decays over all {config.epochs} epochs, so an early stop loses the gain "

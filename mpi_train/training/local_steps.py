@@ -71,6 +71,6 @@ class LocalSteps:
     def _outer_step(self, averaged: torch.Tensor, steps: int) -> None:
         state = self.state
         assert state.outer is not None
-        state.outer.step(self._change)
+        state.outer.step(self._change, state.config.outer_lr, state.config.outer_momentum)
         decay = state.optimizer.averaging_decay(state.steps_taken) ** steps
         state.optimizer.averaged_weights.copy_(averaged.lerp_(state.flat.weights, 1 - decay))

@@ -152,7 +152,7 @@ class Loop:
         row |= {f"train_{name}": value for name, value in metrics.items()}
         self._say(f"Epoch: {progress.epoch + 1} / {state.config.epochs}")
         self._say(_stock_line("train", metrics, progress.seconds, lr))
-        self._warn_of_a_rise(metrics["loss"])
+        self._warn_of_a_rise(metrics["loss"], lr)
         self.watchdog.activity = f"the validation after {self._epoch_name}"
         if splits.valid is not None:
             row |= self._scores("valid", splits.valid, lr)
@@ -164,12 +164,14 @@ class Loop:
             row |= self._scores("replay", splits.replay.held_out, lr)
         state.close_epoch(row)
 
-    def _warn_of_a_rise(self, loss: float) -> None:
+    def _warn_of_a_rise(self, loss: float, lr: float) -> None:
         """Clipping can keep a run that has blown up finite, so that nothing else would say so."""
-        config, history = self.state.config, self.state.progress.history
-        before = history[-1]["train_loss"] if history else 0.0
-        is_tended = config.population_mode == "pbt"
-        if 0 < ALARMING_RISE * before < loss and self.world.is_root and not is_tended:
+        config, progress = self.state.config, self.state.progress
+        if not progress.history or not self.world.is_root or config.population_mode == "pbt":
+            return
+        before = progress.history[-1]["train_loss"]
+        is_warming_anew = progress.raised_at_step and lr > progress.history[-1]["lr"]
+        if 0 < ALARMING_RISE * before < loss and not is_warming_anew:
             logger.warning(
                 f"The training loss rose {loss / before:,.0f} times in {self._epoch_name}. The "
                 "best model so far is kept. If the loss stays high, start again with half the "

@@ -72,7 +72,7 @@ class Opening(NamedTuple):
         splits = self._splits(shape)
         model = starting_model(world, self.device, config, splits, shape, loaded)
         digests = splits.digests | {"load_model_path": digest}
-        settings = storable_values(with_recipe(config, splits.train, world.host_count))
+        settings = storable_values(with_recipe(config, splits.train))
         settings[resume.BY_RECIPE] = unset_options(config)
         identity = world.broadcast(RunIdentity(uuid.uuid4().hex, settings, digests))
         return Checkpoint(identity, checkpoint_from_model(model), state={}, serial=0), splits

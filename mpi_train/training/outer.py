@@ -7,27 +7,31 @@ hosts that step apart (DiLoCo, arXiv:2311.08105) and a single sequence (SNOO, ar
 import torch
 from torch import Tensor
 
+# For a single sequence. Twice this rate learns faster, but has blown up a new model.
+REVISION_INTERVAL, REVISION_LR, REVISION_MOMENTUM = 8, 0.35, 0.75
+
 
 class OuterOptimizer:
     """Each operation rounds once, so that processors of any kind get the same bits."""
 
-    def __init__(self, weights: Tensor, lr: float, momentum: float) -> None:
-        self._weights, self._lr, self._decay = weights, lr, momentum
-        self.is_neutral = (lr, momentum) == (1, 0)
-        self._anchor = weights.clone()  # the weights after the last outer step
-        self._momentum = torch.zeros_like(weights)
+    def __init__(self, weights: Tensor, can_revise: bool) -> None:
+        self._weights, self._momentum = weights, torch.zeros_like(weights)
+        self._anchor = weights.clone() if can_revise else None  # as after the last outer step
 
     def tensors(self) -> dict[str, Tensor]:
-        return {"outer_anchor": self._anchor, "outer_momentum": self._momentum}
+        anchor = {} if self._anchor is None else {"outer_anchor": self._anchor}
+        return {"outer_momentum": self._momentum} | anchor
 
-    def step(self, change: Tensor) -> None:
+    def step(self, change: Tensor, lr: float, momentum: float) -> None:
         """The weights are as before the steps, which would have subtracted `change`."""
-        self._momentum.mul_(self._decay).add_(change)
-        self._weights.sub_((self._momentum * self._decay).add_(change).mul_(self._lr))
-        self._anchor.copy_(self._weights)
+        self._momentum.mul_(momentum).add_(change)
+        self._weights.sub_((self._momentum * momentum).add_(change).mul_(lr))
+        if self._anchor is not None:
+            self._anchor.copy_(self._weights)
 
     def revise(self) -> None:
         """Replaces the steps since the last outer one by an outer step."""
+        assert self._anchor is not None
         change = self._anchor - self._weights
         self._weights.copy_(self._anchor)
-        self.step(change)
+        self.step(change, REVISION_LR, REVISION_MOMENTUM)

@@ -29,12 +29,10 @@ class Recipe(NamedTuple):
     weight_decay: float = 0.0
     step_size: int = 10
     force_error: str = "vector"
-    outer_lr: float = 1.0
-    outer_momentum: float = 0.0
+    outer_steps: bool = False
 
 
-# A higher outer rate overshoots the steps that it revises, and has blown up a new model.
-SOAP = Recipe(4e-3, outer_lr=0.35, outer_momentum=0.75)
+SOAP = Recipe(4e-3, outer_steps=True)
 ADAM = Recipe(2e-3, batch_size=16, force_error="component")
 SNES = Recipe(1.0, batch_size=32, scheduler="step", max_gradient_norm=0.0, force_error="component")
 FROM_SCRATCH = {
@@ -54,7 +52,7 @@ FINE_TUNING = {
 RECIPE_OPTIONS = ("optimizer", *Recipe._fields)
 
 
-def with_recipe(config: TrainConfig, train: Subset, hosts: int = 1) -> TrainConfig:
+def with_recipe(config: TrainConfig, train: Subset) -> TrainConfig:
     """With a value for each of RECIPE_OPTIONS."""
     optimizer = config.optimizer or DEFAULT_OPTIMIZER
     recipe = (FROM_SCRATCH if config.from_scratch else FINE_TUNING)[optimizer]
@@ -65,19 +63,20 @@ def with_recipe(config: TrainConfig, train: Subset, hosts: int = 1) -> TrainConf
         # Where one structure exceeds the ideal batch, a part of the gain is already used up.
         room = math.sqrt(min(_ideal_batch_size(train), 1))
         factor = min(factor, max(LARGEST_RATE_FACTOR * room, 1))
-        steps = config.epochs * math.ceil(len(train.rows) / batch_size)
-        factor *= max(min(SHORT_RUN_STEPS / steps, 1) ** (1 / 3), LOWEST_LENGTH_FACTOR)
+        factor *= length_factor(config.epochs * math.ceil(len(train.rows) / batch_size))
         if config.from_scratch:
             factor *= math.sqrt(ModelShape.units / (config.units or ModelShape.units))
             factor *= math.sqrt(FEW_ELEMENTS / max(len(train.elements()), FEW_ELEMENTS))
         lr = float(f"{recipe.lr * factor:.2g}")
         recipe = recipe._replace(lr=lr, batch_size=natural)
-    spans_hosts = hosts > (config.population or 1)
-    if config.sync_every > 1 and spans_hosts:  # the mean of their changes bears a longer step
-        recipe = recipe._replace(outer_lr=0.7, outer_momentum=0.6)
     if config.step_size is not None:  # MatterSim's flag, for MatterSim's schedule
         recipe = recipe._replace(scheduler="step")
     return filled_from(config, recipe._asdict() | {"optimizer": optimizer})
+
+
+def length_factor(steps: int) -> float:
+    """Of the rate, for a run of so many steps."""
+    return max(min(SHORT_RUN_STEPS / steps, 1) ** (1 / 3), LOWEST_LENGTH_FACTOR)
 
 
 def natural_batch_size(train: Subset) -> int:

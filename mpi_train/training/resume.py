@@ -13,16 +13,38 @@ from mpi_train.parallel.world import World
 from mpi_train.run.checkpoints import Checkpoint, decode, encode, read_checkpoint
 from mpi_train.run.folder import BEST_MODEL, MEMBERS, MODEL_FILES, RunFolder
 from mpi_train.run.mirror import Mirror
-from mpi_train.training.recipe import filled_from, unset_options
+from mpi_train.training.recipe import filled_from, length_factor, unset_options
 from mpi_train.training.schedule import DECAYING_TO_THE_END
 from mpi_train.training.starting_model import SHAPE_OPTIONS
 
 BY_RECIPE = "by_recipe"  # among a run's stored settings: those that the user left unset
+# What runs did that are older than these options of the recipe.
+BEFORE_THE_OPTION = {"force_error": "component", "outer_steps": False}
+LARGEST_EXCESS_OF_THE_RATE = 1.3
 
 
 def settings_in_force(config: TrainConfig, checkpoint: Checkpoint) -> TrainConfig:
     """With the recipe that the run began with."""
-    return filled_from(config, checkpoint.identity.settings)
+    return filled_from(config, _stored_settings(checkpoint))
+
+
+def _stored_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    stored = checkpoint.identity.settings
+    newer = [name for name in BEFORE_THE_OPTION if name not in stored]
+    return BEFORE_THE_OPTION | stored | {BY_RECIPE: [*stored[BY_RECIPE], *newer]}
+
+
+def outgrown_rate(checkpoint: Checkpoint, epochs: int, steps_per_epoch: int) -> str | None:
+    """A warning, if --epochs has been raised far beyond what the default rate was chosen for."""
+    stored = _stored_settings(checkpoint)
+    then, now = (length_factor(count * steps_per_epoch) for count in (stored["epochs"], epochs))
+    is_by_length = "lr" in stored[BY_RECIPE] and stored["optimizer"] not in ("adam", "snes")
+    if not is_by_length or then / now <= LARGEST_EXCESS_OF_THE_RATE:
+        return None
+    return (
+        f"The rate was chosen for {stored['epochs']} epochs, and may be too high for {epochs}. A "
+        f"new run would take about {stored['lr'] * now / then:.2g}. Start one if the loss leaps."
+    )
 
 
 def find_checkpoint(
@@ -59,7 +81,7 @@ def model_digest(path: Path) -> str:
 
 def setting_changes(checkpoint: Checkpoint, config: TrainConfig) -> list[str]:
     """Those that would alter the result, in words. On rank 0, which can see the files."""
-    stored = checkpoint.identity.settings
+    stored = _stored_settings(checkpoint)
     # An option that is newer than the checkpoint has the default that behaves as before.
     before: dict[str, Any] = {
         name: stored.get(name, field.default)

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from mpi_train.training.outer import REVISION_INTERVAL
 from mpi_train.training.step import Plan, Stepper, Wishes
-
-OUTER_INTERVAL = 8  # steps
 
 
 class SharedSteps(NamedTuple):
@@ -18,7 +17,8 @@ class SharedSteps(NamedTuple):
         reports = self.stepper.step(plan, wishes)
         self.stepper.speeds.note_step(reports.cost, reports.seconds)
         state = self.stepper.state
-        if state.outer and not state.outer.is_neutral and state.steps_taken % OUTER_INTERVAL == 0:
+        if state.config.outer_steps and state.steps_taken % REVISION_INTERVAL == 0:
+            assert state.outer is not None
             with self.stepper.phases("optimizer"):
                 state.outer.revise()
                 self.stepper.local.passes.device.mark_step()

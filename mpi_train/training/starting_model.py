@@ -65,7 +65,11 @@ def starting_model(
 ) -> M3GNet:
     """Collective. `loaded` matters on the root only. The result is on the CPU."""
     data = splits.train.dataset
-    most_frames = MOST_FRAMES_FOR_NEW_WEIGHTS if config.from_scratch else MOST_FRAMES
+    # A small sample could miss the few frames that have a label.
+    is_labelled = data.has_label[splits.train.rows, :2].all()
+    most_frames = (
+        MOST_FRAMES_FOR_NEW_WEIGHTS if config.from_scratch and is_labelled else MOST_FRAMES
+    )
     sample = Subset(data, world.from_root(lambda: draw_sample(splits.train, most_frames).rows))
     model = ship_model(world, lambda: loaded or new_model(shape, sample, config.seed))
     probed = Subset(data, np.concatenate([sample.rows, splits.isolated_atoms.rows]))

@@ -36,8 +36,8 @@ class TrainingState:
         self.optimizer = self._new_optimizer()
         self.best_weights = self.flat.weights.clone()
         weights = self.flat.weights
-        outer = OuterOptimizer(weights, config.outer_lr or 1.0, config.outer_momentum or 0.0)
-        self.outer = None if outer.is_neutral and config.sync_every == 1 else outer
+        has_outer = config.outer_steps or config.sync_every > 1
+        self.outer = OuterOptimizer(weights, bool(config.outer_steps)) if has_outer else None
         rounds_on_the_wire = config.exchange_dtype == "bf16"
         self.wire_residual = torch.zeros(len(weights) * rounds_on_the_wire)  # on the host
         self.loss_scale = LossScale()

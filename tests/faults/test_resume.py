@@ -170,10 +170,10 @@ def test_a_newer_format_is_refused(cli, workspace):
     assert "Upgrade mpi_train" in cli(*THREE_EPOCHS, status=2)
 
 
-@pytest.mark.parametrize("number", range(1, FORMAT + 1))
-def test_every_format_continues(cli, tmp_path, monkeypatch, number):
+@pytest.mark.parametrize("name", [*range(1, FORMAT + 1), "1_outer_steps"])
+def test_every_format_continues(cli, tmp_path, monkeypatch, name):
     """Each sample was stopped inside its second epoch, and records how its writer went on."""
-    monkeypatch.chdir(shutil.copytree(SAMPLES / f"format_{number}", tmp_path / "run"))
+    monkeypatch.chdir(shutil.copytree(SAMPLES / f"format_{name}", tmp_path / "run"))
     assert "Continuing after 1 epochs and 1 steps" in cli()
     for row, expected in zip(jobs.history("results"), jobs.history("expected"), strict=True):
         assert row["train_loss"] == pytest.approx(expected["train_loss"], rel=1e-6)

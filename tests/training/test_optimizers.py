@@ -39,7 +39,7 @@ def test_hosts_stay_identical_and_resume_over_a_slow_link(workspace, rule, sync_
 def test_outer_steps_act_and_resume_from_within_their_interval(cli, workspace):
     arguments = [*jobs.TINY, "--optimizer", "soap", "--epochs", 5]  # of 4 steps
     cli(*arguments, "--save_path", "whole")
-    cli(*arguments, "--outer_lr", 1, "--outer_momentum", 0, "--save_path", "without")
+    cli(*arguments, "--no-outer_steps", "--save_path", "without")
     losses = [[row["train_loss"] for row in jobs.history(run)] for run in ("whole", "without")]
     assert losses[0][:2] == losses[1][:2] and losses[0][2] != losses[1][2]
     stop = sabotage.options(rank=0, step=10, action="SIGUSR1")

@@ -44,17 +44,6 @@ def test_the_rate_follows_the_batch_unless_it_is_given():
     assert rate(epochs=17) == rate() == 2 * rate(epochs=142) == 4 * rate(epochs=10**6)
 
 
-def test_only_hosts_that_step_apart_get_the_longer_outer_step():
-    def outer_rate(hosts, **given):
-        return recipe.with_recipe(TrainConfig(**given), frames_of(450, 200), hosts).outer_lr
-
-    committee = {"population_mode": "committee", "population": 2}
-    assert outer_rate(1) == outer_rate(4) == outer_rate(1, sync_every=8) < 0.7
-    assert outer_rate(2, sync_every=8, **committee) == outer_rate(1)
-    assert outer_rate(2, sync_every=8) == outer_rate(4, sync_every=8, **committee) == 0.7
-    assert outer_rate(1, optimizer="adam", sync_every=8) == 1
-
-
 def test_the_rate_does_not_grow_where_one_cell_is_already_a_large_batch():
     configs = (TrainConfig(from_scratch=True, epochs=30, batch_size=size) for size in (1, 4))
     assert len({recipe.with_recipe(config, frames_of(10, 8000)).lr for config in configs}) == 1
@@ -107,3 +96,11 @@ def test_stocks_step_size_brings_stocks_schedule(cli, workspace):
 def test_leaving_out_a_setting_that_was_given_is_a_change(cli, workspace):
     cli(*NEW, "--lr", 0.01, "--max_time", "0.001s", status=75)
     assert "--lr was 0.01 and is now unset" in cli(*NEW, status=2)
+
+
+def test_a_run_that_outgrows_its_default_rate_is_told(cli, workspace, monkeypatch):
+    monkeypatch.setattr(recipe, "SHORT_RUN_STEPS", 1)
+    short = [*NEW, "--batch_size", 14, "--epochs", 1]
+    cli(*short)
+    assert "rate was chosen" not in cli(*short, "--epochs", 2)
+    assert "chosen for 1 epochs, and may be too high for 4" in cli(*short, "--epochs", 4)

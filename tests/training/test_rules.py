@@ -55,10 +55,8 @@ def test_the_outer_optimizer_is_torchs_nesterov_on_the_steps_change():
     changes = torch.randn(5, 7, dtype=torch.float64)
     weights = torch.ones(7, dtype=torch.float64)
     expected = nn.Parameter(weights.clone())
-    outer, oracle = (
-        OuterOptimizer(weights, 0.4, 0.7),
-        torch.optim.SGD([expected], 0.4, 0.7, nesterov=True),
-    )
+    outer = OuterOptimizer(weights, can_revise=True)
+    oracle = torch.optim.SGD([expected], lr=0.35, momentum=0.75, nesterov=True)
     for change in changes:
         weights -= change
         outer.revise()
