@@ -173,23 +173,33 @@ def link(trials: Trials) -> None:
     with Rig() as rig, ThreadPoolExecutor() as readers:
         rig.throttle(f"{megabits:.0f}mbit")
 
-        def start(hosts: list[str], *flags: object) -> subprocess.Popen:
+        def timed(hosts: list[str], *flags: object) -> tuple[float, float]:
+            """Seconds in all, and those of a model's steps."""
+            run = Path(tempfile.mkdtemp(dir=trials.folder))
             mpirun = ["mpirun", "--host", ",".join(hosts), "-x", "PYTHONPATH"]
-            run = ["--save_path", tempfile.mkdtemp(dir=trials.folder), *trials.flags, *new, *flags]
-            words = [*mpirun, sys.executable, "-m", "mpi_train", *run]
-            return rig.start(hosts[0], words, cwd=trials.folder, seconds=3600)
+            words = [*mpirun, sys.executable, "-m", "mpi_train", *trials.flags, *new, *flags]
+            job = rig.start(hosts[0], [*words, "--save_path", run], cwd=trials.folder, seconds=3600)
+            seconds = training_seconds(job)
+            histories = map(jobs.history, list(run.glob("members/*")) or [run])
+            return seconds, np.mean([sum(row["train_seconds"] for row in own) for own in histories])
 
         for core, host in enumerate(rig.hosts):
             rig.pin(host, core)
-        apart = list(readers.map(training_seconds, [start([host]) for host in rig.hosts]))
-        rows = [["two unconnected jobs", " and ".join(f"{own:.1f}" for own in apart), "", ""]]
-        for mode in ("committee", "pbt"):
-            before = sum(map(rig.tx_bytes, rig.hosts))
-            job = start(rig.hosts, "--population", 2, "--population_mode", mode)
-            seconds = training_seconds(job)
-            busy = 8e-6 * (sum(map(rig.tx_bytes, rig.hosts)) - before) / megabits
-            rows.append([mode, f"{seconds:.1f}", f"{np.mean(apart) / seconds:.1%}", f"{busy:.2f}"])
-    print(format_table(["", "seconds", "speed", "seconds on the wire"], rows))
+        rows = []
+        for turn in range(1, trials.given.turns + 1):
+            apart, steps_apart = np.mean(list(readers.map(timed, [[h] for h in rig.hosts])), axis=0)
+            rows.append([turn, "two unconnected jobs", f"{apart:.1f}", f"{steps_apart:.1f}"])
+            rows[-1] += [""] * 3
+            for mode in ("committee", "pbt"):
+                before = sum(map(rig.tx_bytes, rig.hosts))
+                seconds, steps = timed(rig.hosts, "--population", 2, "--population_mode", mode)
+                busy = 8e-6 * (sum(map(rig.tx_bytes, rig.hosts)) - before) / megabits
+                # The steps are the same work, so their time shows how the machine's pace changed.
+                speeds = (apart / seconds, apart / seconds * steps / steps_apart)
+                times = (f"{own:.1f}" for own in (seconds, steps, busy))
+                rows.append([turn, mode, *times, *(f"{speed:.1%}" for speed in speeds)])
+    header = ["turn", "", "seconds", "in steps", "on the wire", "speed", "at equal pace"]
+    print(format_table(header, rows))
 
 
 def main() -> None:
@@ -201,6 +211,7 @@ def main() -> None:
     parser.add_argument("--frames", type=int, default=200)
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--turns", type=int, default=3, help="of link's comparison")
     given, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
         kinds[given.kind](Trials(Path(folder), given, flags))
