@@ -137,7 +137,8 @@ def _check_data_and_speed(
         _report_forecast(expected, batch_size, len(train.rows))
 
     flags = [f"--batch_size {advised}"] * (advised != state.batch_size)
-    is_bf16, link_seconds = config.exchange_dtype == "bf16", expected.step - expected.compute
+    # With no credit for overlap, since real exchanges cost more than the forecast.
+    is_bf16, link_seconds = config.exchange_dtype == "bf16", expected.exchange / config.sync_every
     flags += slow_link_flags(expected.compute, link_seconds, is_bf16, config.sync_every)
     if flags:
         logger.info(f"Recommended for these hosts: {' '.join(flags)}")

@@ -7,8 +7,9 @@ from typing import NamedTuple
 # a fifth is left when the first gradients are final, and on a CPU the two share the cores.
 OVERLAP_WINDOW = 0.12
 TOLERABLE_LINK_PART = 0.1  # of the compute
-BURDENSOME_LINK_PART = 0.25
-LONGEST_ADVISED_SYNC = 32
+# Below what would seem to matter, as each exchange also makes hosts wait for the slowest.
+BURDENSOME_LINK_PART = 0.15
+SHORTEST_ADVISED_SYNC, LONGEST_ADVISED_SYNC = 4, 32  # meeting more often gains no accuracy
 
 
 class Link(NamedTuple):
@@ -38,9 +39,10 @@ def slow_link_flags(compute: float, exchange: float, is_bf16: bool, sync_every: 
         return []
     with_bf16 = exchange if is_bf16 else exchange / 2
     flags = [] if is_bf16 else ["--exchange_dtype bf16"]
-    if with_bf16 > BURDENSOME_LINK_PART * compute:
+    if with_bf16 > TOLERABLE_LINK_PART * compute:
         needed = sync_every * with_bf16 / (TOLERABLE_LINK_PART * compute)
-        steps = min(2 ** math.ceil(math.log2(needed)), LONGEST_ADVISED_SYNC)
+        steps = 2 ** math.ceil(math.log2(max(needed, SHORTEST_ADVISED_SYNC)))
+        steps = min(steps, LONGEST_ADVISED_SYNC)
         flags += [f"--sync_every {steps}"] * (steps > sync_every)
     return flags
 

@@ -21,6 +21,7 @@ from mpi_train.parallel.world import World
 from mpi_train.progress_bar import ProgressBar
 from mpi_train.records import LETTERS, Integers
 from mpi_train.stop_signals import StopRequest
+from mpi_train.training.alarms import warn_of_a_collapse, warn_of_a_rise
 from mpi_train.training.keeper import Keeper
 from mpi_train.training.phases import Phases
 from mpi_train.training.reporter import Reporter, best_of
@@ -30,7 +31,6 @@ from mpi_train.training.state import TrainingState
 from mpi_train.training.step import Wishes, divergence
 
 STEPS_BEFORE_LINK_ADVICE = 10
-ALARMING_RISE = 4.0  # of the training loss, from one epoch to the next
 
 
 class Planner(Protocol):
@@ -152,7 +152,9 @@ class Loop:
         row |= {f"train_{name}": value for name, value in metrics.items()}
         self._say(f"Epoch: {progress.epoch + 1} / {state.config.epochs}")
         self._say(_stock_line("train", metrics, progress.seconds, lr))
-        self._warn_of_a_rise(metrics["loss"], lr)
+        raises_alarms = self.world.is_root and state.config.population_mode != "pbt"
+        if raises_alarms:
+            warn_of_a_rise(row, progress, self._epoch_name)
         self.watchdog.activity = f"the validation after {self._epoch_name}"
         if splits.valid is not None:
             row |= self._scores("valid", splits.valid, lr)
@@ -162,21 +164,9 @@ class Loop:
                 )
         if splits.replay is not None:
             row |= self._scores("replay", splits.replay.held_out, lr)
+        if raises_alarms:
+            warn_of_a_collapse(row, splits, self._epoch_name)
         state.close_epoch(row)
-
-    def _warn_of_a_rise(self, loss: float, lr: float) -> None:
-        """Clipping can keep a run that has blown up finite, so that nothing else would say so."""
-        config, progress = self.state.config, self.state.progress
-        if not progress.history or not self.world.is_root or config.population_mode == "pbt":
-            return
-        before = progress.history[-1]["train_loss"]
-        is_warming_anew = progress.raised_at_step and lr > progress.history[-1]["lr"]
-        if 0 < ALARMING_RISE * before < loss and not is_warming_anew:
-            logger.warning(
-                f"The training loss rose {loss / before:,.0f} times in {self._epoch_name}. The "
-                "best model so far is kept. If the loss stays high, start again with half the "
-                "--lr."
-            )
 
     def _scores(self, name: str, subset: Subset, lr: float) -> dict[str, float]:
         """Of the averaged weights, under the history's keys."""

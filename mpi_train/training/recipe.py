@@ -14,7 +14,7 @@ from mpi_train.model.shape import ModelShape
 
 DEFAULT_OPTIMIZER = "soap"
 BATCH_COST_FACTOR = 3.0  # times the root of an epoch's edges
-LARGEST_RATE_FACTOR = 2.0
+LARGEST_RATE_FACTOR = math.sqrt(2)  # for large batches; twice the rate is close to a collapse
 # With more, a batch says less about each, and the full rate shuts a new model's last gate for good.
 FEW_ELEMENTS = 4
 # Beyond this, weights drift at the full rate until single frames blow up.
@@ -62,7 +62,9 @@ def with_recipe(config: TrainConfig, train: Subset) -> TrainConfig:
         factor = math.sqrt(batch_size / natural)
         # Where one structure exceeds the ideal batch, a part of the gain is already used up.
         room = math.sqrt(min(_ideal_batch_size(train), 1))
-        factor = min(factor, max(LARGEST_RATE_FACTOR * room, 1))
+        # Hosts that step apart see only their own shares, and their outer step adds to the rate.
+        largest = 1 if config.sync_every > 1 else max(LARGEST_RATE_FACTOR * room, 1)
+        factor = min(factor, largest)
         factor *= length_factor(config.epochs * math.ceil(len(train.rows) / batch_size))
         if config.from_scratch:
             factor *= math.sqrt(ModelShape.units / (config.units or ModelShape.units))

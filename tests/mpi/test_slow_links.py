@@ -40,8 +40,9 @@ def test_hosts_stay_identical_learn_and_resume_bit_for_bit(cli, workspace, sync_
 @pytest.mark.parametrize(
     ("exchange", "is_bf16", "sync_every", "advice"),
     [
-        (0.2, False, 1, None),
-        (0.4, False, 1, "--exchange_dtype bf16, or a larger --batch_size"),
+        (0.1, False, 1, None),
+        (0.18, False, 1, "--exchange_dtype bf16, or a larger --batch_size"),
+        (0.3, False, 1, "--exchange_dtype bf16 --sync_every 4, or a larger --batch_size"),
         (1.0, False, 1, "--exchange_dtype bf16 --sync_every 8, or a larger --batch_size"),
         (1.0, True, 32, "a larger --batch_size"),
     ],

@@ -2,6 +2,7 @@
 
 import pytest
 
+from mpi_train.calibration.initial_weights import new_model
 from mpi_train.training.schedule import Schedule
 from tests import jobs, sabotage
 
@@ -53,6 +54,22 @@ def test_a_loss_that_leaps_but_stays_finite_is_pointed_out(cli, workspace, monke
     monkeypatch.setattr(Schedule, "rate", lambda self, step: 3.0 * (step == 4))
     assert "times in epoch 2. The best model" in cli(*jobs.TINY, "--epochs", 2, "--overwrite")
     assert jobs.summary("results")["best"]["epoch"] == 1
+
+
+@pytest.mark.parametrize("scored_on", [[], ["--valid_fraction", 0.25]])
+def test_a_model_whose_gate_has_shut_is_pointed_out(cli, workspace, monkeypatch, scored_on):
+    arguments = [*jobs.TINY, "--config", "bare.toml", "--epochs", 1, "--overwrite", *scored_on]
+    (workspace / "bare.toml").write_text('train_data_path = "train.xyz"')
+    monkeypatch.setattr("mpi_train.training.alarms.STRUCTURES_AT_ONCE", 3)
+    assert "predicts no forces" not in cli(*arguments)
+
+    def shut(*given):
+        model = new_model(*given)
+        model.readout.last_bias.data[1] = -1e3
+        return model
+
+    monkeypatch.setattr("mpi_train.training.starting_model.new_model", shut)
+    assert "predicts no forces after epoch 1" in cli(*arguments)
 
 
 def test_a_plateau_halves_the_rate(cli, workspace, monkeypatch):

@@ -38,8 +38,9 @@ def test_the_rate_follows_the_batch_unless_it_is_given():
         return recipe.with_recipe(config, frames_of(450, 200, elements)).lr
 
     assert rate(elements=4) == rate() == 4 * rate(elements=64) == rate(units=32) / 2
-    assert rate(batch_size=1) == rate() / 2 and rate(batch_size=16) == 2 * rate()
-    assert rate(batch_size=400) == recipe.LARGEST_RATE_FACTOR * rate()
+    assert rate(batch_size=1) == rate(batch_size=1, sync_every=4) == rate() / 2
+    assert rate() < rate(batch_size=6) < rate(batch_size=8) == rate(batch_size=400) < 1.5 * rate()
+    assert rate(batch_size=16, sync_every=4) == rate()
     assert rate(batch_size=16, lr=0.123) == 0.123
     assert rate(epochs=17) == rate() == 2 * rate(epochs=142) == 4 * rate(epochs=10**6)
 
