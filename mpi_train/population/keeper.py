@@ -22,7 +22,7 @@ class PopulationKeeper(Keeper):
         """Collective."""
         self.members = members
         self._histories: dict[str, list[Row]] = {}  # as written, by folder
-        self._lineage_length = -1
+        self._lineage_length, self._tracked_epochs = -1, members.ledger.epoch
         self.world.on_root(self._write_records)
 
     def record_epoch(self) -> None:
@@ -36,7 +36,10 @@ class PopulationKeeper(Keeper):
     def _record_epoch(self) -> bool:
         assert self._tracker is not None
         self._write_records()
-        self._tracker.log_epoch(self.state.progress.history[-1])
+        history = self.state.progress.history
+        for row in history[self._tracked_epochs :]:
+            self._tracker.log_epoch(row)
+        self._tracked_epochs = len(history)
         return self._saving.is_affordable or self._numbered_model() is not None
 
     def _write_records(self) -> None:
@@ -56,9 +59,10 @@ class PopulationKeeper(Keeper):
 
     def _write_history(self, folder: RunFolder, rows: list[Row]) -> None:
         written = self._histories.get(str(folder.path))
-        if rows and rows[:-1] == written:
-            folder.append_history(rows[-1])
-        elif rows != written:
+        if written is not None and rows[: len(written)] == written:
+            for row in rows[len(written) :]:
+                folder.append_history(row)
+        else:
             folder.write_history(rows)
         self._histories[str(folder.path)] = rows.copy()
 

@@ -19,9 +19,9 @@ class Ledger:
     """Plain values only: a checkpoint holds them as JSON."""
 
     members: list[Progress]
-    epoch: int = 0  # that all members have finished. Some may have finished the next.
+    epoch: int = 0  # of the last meeting. Members may be some epochs further.
     best: int = 0  # the member with the best model
-    diverged: list[int] = field(default_factory=list)  # in the epoch under way
+    diverged: list[int] = field(default_factory=list)  # since the last meeting
     lineage: list[Row] = field(default_factory=list)  # a row a member and interval
 
     def to_json(self) -> str:
@@ -45,11 +45,17 @@ class Ledger:
 
     @property
     def position(self) -> str:
-        return f"{self.epoch} epochs" + " and a part of the next" * (not self.is_between_epochs)
+        finished = max(self.epoch, min(own.epoch for own in self.members))
+        is_whole = all((own.epoch, own.step) == (finished, 0) for own in self.members)
+        return f"{finished} epochs" + " and a part of the next" * (not is_whole)
 
-    def has_work(self, member: int) -> bool:
-        """In the epoch under way."""
-        return self.members[member].epoch == self.epoch and member not in self.diverged
+    @property
+    def earliest_meeting(self) -> int:
+        """The first epoch after the last meeting that no member has gone beyond."""
+        return max(self.epoch + 1, *(own.epoch + bool(own.step) for own in self.members))
+
+    def has_work(self, member: int, until: int) -> bool:
+        return self.members[member].epoch < until and member not in self.diverged
 
     def news_of(self, member: int) -> Progress:
         """Without the history that all know already, which grows too long to send."""

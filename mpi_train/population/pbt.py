@@ -6,10 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpi_train.config.train import TrainConfig
-
-STEPS_PER_INTERVAL = 500  # makes the copy of a member a small cost, even on a slow link
-FEWEST_INTERVALS = 10
 REPLACED_PART = 0.25
 WIDEST_LR_RANGE = 8.0
 # The paper's 1.2 would take 16 lucky replacements to mend a rate that is 20 times off.
@@ -22,12 +18,6 @@ class Replacement(NamedTuple):
     parent: int
     lr_change: float
     loss_changes: tuple[float, float, float]  # of LABELS
-
-
-def interval_of(config: TrainConfig, steps_per_epoch: int) -> int:
-    """In epochs."""
-    longest = max(1, config.epochs // FEWEST_INTERVALS)
-    return config.pbt_interval or min(-(-STEPS_PER_INTERVAL // steps_per_epoch), longest)
 
 
 def first_lr_factors(members: int, lr_range: float | None) -> list[float]:

@@ -1,4 +1,4 @@
-"""A population's run. Teams take their members through an epoch apart, and then all meet."""
+"""A population's run. Teams take their members through some epochs apart, and then all meet."""
 
 import dataclasses
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from mpi_train.parallel.summons import Summons
 from mpi_train.population import pbt
 from mpi_train.population.birth import frames_of
 from mpi_train.population.keeper import PopulationKeeper
+from mpi_train.population.meetings import interval_of, next_meeting
 from mpi_train.population.members import Members
 from mpi_train.population.tables import member_table, replacement_line
 from mpi_train.training.loop import Loop
@@ -34,15 +35,17 @@ class Rounds:
         """`loop` is that of this rank's team."""
         self.members, self.loop, self.keeper = members, loop, keeper
         self.world, self.ledger, self.config = members.world, members.ledger, members.config
+        self._steps_per_epoch = members.state.steps_per_epoch
         self._summons = Summons(self.world, [ranks[0] for ranks in members.team.layout.teams])
 
     def run(self, reporter: Reporter) -> None:
         members, ledger, keeper, phases = self.members, self.ledger, self.keeper, self.loop.phases
         try:
             while not members.is_finished:
-                news = self._meet(self._take_turns())
-                if not any(map(ledger.has_work, range(len(ledger.members)))):
-                    self._close_epoch()
+                until = next_meeting(self.config, self._steps_per_epoch, ledger.earliest_meeting)
+                news = self._meet(self._take_turns(until), until)
+                if not any(ledger.has_work(member, until) for member in range(len(ledger.members))):
+                    self._close_round(until)
                     keeper.record_epoch()
                     reporter.after_epoch(members.best(), phases)
                 reason = next(filter(None, (own.stop_reason for own in news)), None)
@@ -57,12 +60,13 @@ class Rounds:
         keeper.save()
         phases.finish_trace(self.loop.world)
 
-    def _take_turns(self) -> RunError | None:
-        """Until the team's members have finished the epoch, or a meeting cannot wait."""
-        for member in filter(self.ledger.has_work, self.members.team.members):
+    def _take_turns(self, until: int) -> RunError | None:
+        """Takes the team's members to the end of that epoch, unless a meeting cannot wait."""
+        for member in self.members.team.members:
             try:
-                if not self._take_turn(member):
-                    break
+                while self.ledger.has_work(member, until):
+                    if not self._take_turn(member):
+                        return None
             except StoppedEarly:
                 break
             except RunError as error:  # raised on all of the team's ranks
@@ -80,9 +84,9 @@ class Rounds:
             loop = dataclasses.replace(self.loop, splits=splits, member=member)
             return loop.finish_epoch(lambda: self.keeper.is_due or self._summons.is_heard())
 
-    def _meet(self, failure: RunError | None) -> list[News]:
+    def _meet(self, failure: RunError | None, until: int) -> list[News]:
         ledger, team, stop = self.ledger, self.members.team, self.loop.stop
-        self.loop.watchdog.activity = f"the members' meeting in epoch {ledger.epoch + 1}"
+        self.loop.watchdog.activity = f"the members' meeting after epoch {until}"
         with self.loop.phases("waiting"):
             self._summons.meet(lambda: bool(failure or stop.reason or self.keeper.is_due))
         progress = {member: ledger.news_of(member) for member in team.members if team.ranks.is_root}
@@ -99,20 +103,20 @@ class Rounds:
                 raise own.failure
         return news
 
-    def _close_epoch(self) -> None:
+    def _close_round(self, epoch: int) -> None:
         config, ledger, members = self.config, self.ledger, self.members
         size, diverged = len(ledger.members), ledger.diverged
         if len(diverged) == size:
             raise Diverged(
-                f"Every member has diverged in epoch {ledger.epoch + 1}. The last checkpoint is "
-                "intact. Check any frames named above, or start again with a lower --lr."
+                f"Every member has diverged by epoch {epoch}. The last checkpoint is intact. "
+                "Check any frames named above, or start again with a lower --lr."
             )
-        ledger.epoch += 1
+        ledger.epoch = epoch
         holders = ledger.holders_of_the_best_model()
         ledger.best = holders[0]
         logger.info(f"Epoch: {ledger.epoch} / {config.epochs}\n{member_table(ledger)}")
         is_last = members.is_out_of_epochs
-        is_due = ledger.epoch % pbt.interval_of(config, members.state.steps_per_epoch) == 0
+        is_due = epoch % interval_of(config, self._steps_per_epoch) == 0
         replacements = []
         if config.population_mode == "pbt":
             scores = [ledger.score(member) for member in range(size)]
