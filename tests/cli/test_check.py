@@ -1,5 +1,6 @@
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -61,3 +62,10 @@ def test_an_optimizer_that_fails_on_the_device_is_named(cli, workspace, monkeypa
 
 def test_check_takes_a_populations_flags(cli, workspace):
     assert "no step time" in cli("check", *jobs.TINY, "--optimizer", "snes", "--population", 4)
+
+
+def test_check_names_the_options_for_a_slow_link_and_for_no_other(cli, workspace, monkeypatch):
+    for seconds, is_advised in ((0.0, False), (1e3, True)):
+        link = SimpleNamespace(latency=0, bandwidth=1, exchange_seconds=lambda *_, s=seconds: s)
+        monkeypatch.setattr("mpi_train.cli.check.measure_link", lambda _, own=link: own)
+        assert ("--exchange_dtype bf16 --sync_every 32" in cli("check", *jobs.TINY)) == is_advised
