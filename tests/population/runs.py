@@ -1,10 +1,12 @@
 """Small populations whose results repeat to rounding, and their comparison."""
 
 import json
+import math
 from pathlib import Path
 
 import torch
 
+from mpi_train.training.loop import Loop
 from tests import jobs
 
 PBT = [*jobs.EXACT, "--epochs", 3, "--population", 4, "--population_mode", "pbt"]
@@ -15,6 +17,17 @@ COMMANDS = {"pbt": PBT, "committee": COMMITTEE, "snes": SNES}
 
 def lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def make_diverge(monkeypatch, member, after_epochs):
+    finish_epoch = Loop.finish_epoch
+
+    def diverging(loop, wants_pause):
+        if (loop.member, loop.state.progress.epoch) == (member, after_epochs):
+            loop.state.flat.weights.fill_(math.nan)
+        return finish_epoch(loop, wants_pause)
+
+    monkeypatch.setattr(Loop, "finish_epoch", diverging)
 
 
 def assert_same_population(folder, reference, tolerance=1e-9):

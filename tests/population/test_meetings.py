@@ -1,7 +1,6 @@
 """Members that meet only after several short epochs."""
 
 import itertools
-import math
 import re
 
 import pytest
@@ -10,7 +9,6 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.population.meetings import next_meeting
 from mpi_train.run.tracker import Tracker
 from mpi_train.stop_signals import StopRequest
-from mpi_train.training.loop import Loop
 from tests import jobs
 from tests.population import in_turn, runs
 
@@ -73,14 +71,7 @@ def test_members_catch_up_with_one_that_is_beyond_lowered_epochs(cli, workspace,
 
 
 def test_a_member_that_diverges_is_replaced_at_the_next_meeting(cli, workspace, monkeypatch):
-    finish_epoch = Loop.finish_epoch
-
-    def diverging(loop, wants_pause):
-        if (loop.member, loop.state.progress.epoch) == (1, 1):
-            loop.state.flat.weights.fill_(math.nan)
-        return finish_epoch(loop, wants_pause)
-
-    monkeypatch.setattr(Loop, "finish_epoch", diverging)
+    runs.make_diverge(monkeypatch, member=1, after_epochs=1)
     monkeypatch.setattr(FEWEST, 2)
     assert "Member 1 has diverged" in cli(*runs.PBT, "--population", 2, "--epochs", 6)
     diverged = runs.lines("results/lineage.jsonl")[1]

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from mpi_train.population.pbt import choose_replacements
-from mpi_train.training.loop import Loop
 from tests import jobs
 from tests.population import runs
 
@@ -83,14 +82,7 @@ def test_the_best_model_outlives_the_member_that_made_it(cli, workspace, monkeyp
     arguments += ["--lr", 2e-5, "--pbt_lr_range", 100]
     cli(*arguments, "--epochs", 2, "--save_path", "before")
     assert jobs.summary("before")["population"]["best_member"] == 1
-    finish_epoch = Loop.finish_epoch
-
-    def diverging(loop, wants_pause):
-        if (loop.member, loop.state.progress.epoch) == (1, 2):
-            loop.state.flat.weights.fill_(math.nan)
-        return finish_epoch(loop, wants_pause)
-
-    monkeypatch.setattr(Loop, "finish_epoch", diverging)
+    runs.make_diverge(monkeypatch, member=1, after_epochs=2)
     assert "Member 1 has diverged" in cli(*arguments, "--epochs", 4)
     assert jobs.summary("results")["best"]["epoch"] == 2
     torch.testing.assert_close(
