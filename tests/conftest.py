@@ -8,7 +8,7 @@ torch.set_num_threads(1)
 
 # These set short time-outs or start many processes, so one worker runs them one after another.
 ONE_AT_A_TIME = ("tests/cluster/", "test_processes.py", "test_disk.py", "test_sixteen_ranks")
-ONE_AT_A_TIME += ("tests/population/",)
+ONE_AT_A_TIME += ("tests/population/", "test_a_slow_download")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -43,7 +43,32 @@ def private_cache(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         # Open MPI removes a folder there as it ends, which another worker's job may be entering.
         patch.setenv("TMPDIR", str(tmp_path_factory.mktemp("tmp")))
+        # No test goes to GitHub. The released models come through pip, or not at all.
+        patch.setenv("MPI_TRAIN_MODEL_URL", tmp_path_factory.mktemp("no_models").as_uri())
         yield
+
+
+def require_release(name):
+    """Fetched once into MatterSim's own cache, where jobs that the tests start also find it."""
+    from mpi_train.errors import RunError
+    from mpi_train.model.pretrained import find_model
+
+    try:
+        return find_model(name)
+    except RunError as error:
+        reason = str(error)
+    require(False, reason)
+
+
+@pytest.fixture(scope="session")
+def released_model(private_cache):
+    """The path of MatterSim's released 1M model."""
+    return require_release("mattersim-v1.0.0-1m")
+
+
+@pytest.fixture(scope="session")
+def released_5m_model(private_cache):
+    return require_release("mattersim-v1.0.0-5m")
 
 
 @pytest.fixture

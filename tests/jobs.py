@@ -114,7 +114,7 @@ def summary(run_folder):
 
 
 def weights(run_folder, name="last_model.pth"):
-    return torch.load(Path(run_folder) / name, weights_only=True)["model"]
+    return torch.load(Path(run_folder) / name, map_location="cpu", weights_only=True)["model"]
 
 
 def assert_same_run(run_folder, reference, tolerance=1e-9):

@@ -37,7 +37,7 @@ def test_every_command_is_accepted():
         while words and words[0].removeprefix("--") in LAUNCH_OPTIONS:
             del words[: 1 if words[0] == "--ulfm" else 2]
         name = words.pop(0) if words and words[0] in COMMANDS else "train"
-        flags = split_flags(words[1:] if name in ("example", "templates") else words)
+        flags = split_flags(COMMANDS[name].flags_from(words))
         flags.pop("config", None)
         config_class = COMMANDS[name].config_class
         config_class(**values_from_flags(config_class, flags))

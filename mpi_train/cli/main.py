@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from mpi_train import __version__
 from mpi_train.config.bench import BenchConfig
+from mpi_train.config.download import DownloadConfig
 from mpi_train.config.example import ExampleConfig, TemplatesConfig
 from mpi_train.config.flags import describe_flags, split_flags, values_from_flags
 from mpi_train.config.predict import PredictConfig
@@ -28,6 +29,12 @@ class Command(NamedTuple):
     config_class: type
     purpose: str
     uses_mpi: bool
+    bare_flag: str | None = None  # takes the words that come before any flag
+
+    def flags_from(self, words: list[str]) -> list[str]:
+        if self.bare_flag and words and not words[0].startswith("--"):
+            return [self.bare_flag, *words]
+        return words
 
 
 COMMANDS = {
@@ -35,8 +42,13 @@ COMMANDS = {
     "predict": Command(PredictConfig, "Predict energies, forces and stress.", True),
     "bench": Command(BenchConfig, "Time a training step, beside stock MatterSim.", False),
     "check": Command(TrainConfig, "Test devices, link and data before a long job.", True),
-    "example": Command(ExampleConfig, "Write a small data set with its settings.", False),
-    "templates": Command(TemplatesConfig, "Write the launch scripts and Slurm templates.", False),
+    "download": Command(DownloadConfig, "Fetch released models for later use.", False, "--names"),
+    "example": Command(
+        ExampleConfig, "Write a small data set with its settings.", False, "--folder"
+    ),
+    "templates": Command(
+        TemplatesConfig, "Write the launch scripts and Slurm templates.", False, "--folder"
+    ),
 }
 
 
@@ -91,10 +103,9 @@ def _run_on_all_ranks(name: str, words: list[str]) -> int:
 def _run_alone(name: str, words: list[str]) -> None:
     from mpi_train.console import log_to_console
 
-    if name in ("example", "templates") and words and not words[0].startswith("--"):
-        words = ["--folder", *words]
-    config_class = COMMANDS[name].config_class
-    config = config_class(**values_from_flags(config_class, split_flags(words)))
+    command = COMMANDS[name]
+    flags = split_flags(command.flags_from(words))
+    config = command.config_class(**values_from_flags(command.config_class, flags))
     log_to_console()
     importlib.import_module(f"mpi_train.cli.{name}").run(config)
 

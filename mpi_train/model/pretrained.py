@@ -1,18 +1,18 @@
 """Finding MatterSim's released models, in the cache that MatterSim itself uses."""
 
+import contextlib
 import hashlib
-import http.client
-import urllib.request
+import os
+import tempfile
 from pathlib import Path
 
 from loguru import logger
 
 from mpi_train.errors import InputError, RunError
 from mpi_train.files import BEST_MODEL, explaining_write_errors, write_whole
+from mpi_train.model import release_sources
+from mpi_train.model.release_sources import SourceFailed
 
-DOWNLOAD_FOLDER = "https://raw.githubusercontent.com/microsoft/mattersim/v1.2.3/pretrained_models"
-DOWNLOAD_TIMEOUT_SECONDS = 30
-MAX_DOWNLOAD_BYTES = 1 << 30
 # File name: git blob id.
 RELEASES = {
     "mattersim-v1.0.0-1M.pth": "812737ca1933fb8860195a5376986fb82f697212",
@@ -25,9 +25,8 @@ def find_model(name_or_path: str) -> Path:
     path = Path(name_or_path).expanduser()
     if path.is_file():
         return path
-    for release in RELEASES:
-        if name_or_path.lower().removesuffix(".pth") == release.lower().removesuffix(".pth"):
-            return _cached_release(release)
+    if release := release_named(name_or_path):
+        return cached_release(release)
     if (path / BEST_MODEL).is_file():
         return path / BEST_MODEL
     raise InputError(
@@ -36,34 +35,97 @@ def find_model(name_or_path: str) -> Path:
     )
 
 
-def _cached_release(release: str) -> Path:
-    path = Path.home() / ".local" / "mattersim" / "pretrained_models" / release
-    url = f"{DOWNLOAD_FOLDER}/{release}"
-    if path.is_file():
-        if _blob_id(path.read_bytes()) != RELEASES[release]:
-            raise InputError(
-                f"{path} is not the released file: its checksum differs. Delete it to have it "
-                "downloaded again, or give that path to --load_model_path to use it as it is."
-            )
-        return path
+def release_named(name: str) -> str | None:
+    """The file name of the release that a user means, if any."""
+    by_name = {release.lower(): release for release in RELEASES}
+    return by_name.get(name.lower().removesuffix(".pth") + ".pth")
 
-    logger.info(f"Downloading {url}")
-    by_hand = (
-        f"Download it on any machine and put it at {path} on rank 0's host, "
-        "or train new weights with --from_scratch."
-    )
-    try:
-        with urllib.request.urlopen(url, timeout=DOWNLOAD_TIMEOUT_SECONDS) as response:
-            content = response.read(MAX_DOWNLOAD_BYTES)
-    except (OSError, http.client.HTTPException) as error:
-        raise InputError(f"Cannot download {url} ({error}). {by_hand}") from None
-    if _blob_id(content) != RELEASES[release]:
-        raise RunError(f"The download of {url} has the wrong checksum and was not kept. {by_hand}")
-    with explaining_write_errors(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, content)
+
+def cached_release(release: str) -> Path:
+    """The release's verified file, downloaded first if no cache has it."""
+    if path := _find_cached(release):
+        return path
+    contents = _download(release)
+    path = _store(release, contents.pop(release))
+    for other, content in contents.items():
+        if not (path.parent / other).exists():
+            with contextlib.suppress(RunError):  # nobody has asked for it yet
+                write_whole(path.parent / other, content)
     return path
 
 
-def _blob_id(content: bytes) -> str:
-    return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+def _cache_folders() -> list[Path]:
+    """MatterSim's own, then one for a home that is read-only or missing, as in a container."""
+    folders = []
+    with contextlib.suppress(RuntimeError):
+        folders.append(Path.home() / ".local" / "mattersim" / "pretrained_models")
+    return [*folders, Path(tempfile.gettempdir()) / f"mpi_train-models-{os.getuid()}"]
+
+
+def _find_cached(release: str) -> Path | None:
+    paths = [folder / release for folder in _cache_folders()]
+    return next((path for path in paths if _holds_release(path)), None)
+
+
+def _holds_release(path: Path) -> bool:
+    try:
+        return _is_release(path.name, path.read_bytes())
+    except OSError:
+        return False
+
+
+def _is_release(release: str, content: bytes) -> bool:
+    blob = b"blob %d\0" % len(content) + content
+    return hashlib.sha1(blob, usedforsecurity=False).hexdigest() == RELEASES.get(release)
+
+
+def _download(release: str) -> dict[str, bytes]:
+    """Verified contents by file name: of this release, and of any that came with it."""
+    failures = []
+    for source in release_sources.sources_of(release):
+        logger.info(f"Downloading {release} from {source.name}")
+        try:
+            contents = source.fetch()
+            if not _is_release(release, contents.get(release, b"")):
+                raise SourceFailed("what arrived has the wrong checksum, and was not kept")
+            return {name: data for name, data in contents.items() if _is_release(name, data)}
+        except SourceFailed as failure:
+            failures.append(f"  {source.name}: {failure}.")
+    raise InputError(_failure_message(release, failures))
+
+
+def _failure_message(release: str, failures: list[str]) -> str:
+    path = _cache_folders()[0] / release
+    lines = [f"Cannot download {release} from either source:", *failures]
+    if os.path.lexists(path):
+        lines.append(f"{path} exists, but it cannot be read or its checksum differs.")
+    lines.append(
+        f"Run `python -m mpi_train download {release.removesuffix('.pth').lower()}` on a connected "
+        f"machine, or get the file from either source by hand, and put it at {path} on rank 0's "
+        "host. --from_scratch trains new weights, and needs no download."
+    )
+    return "\n".join(lines)
+
+
+def _store(release: str, content: bytes) -> Path:
+    *usual, spare = _cache_folders()
+    for folder in usual:
+        try:
+            return _write(folder / release, content)
+        except RunError:
+            logger.warning(f"Cannot write to {folder}, so {release} is kept in {spare} instead.")
+    return _write(spare / release, content)
+
+
+def _write(path: Path, content: bytes) -> Path:
+    if _holds_release(path):  # another job was quicker
+        return path
+    with explaining_write_errors(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        is_taken = path.exists()
+    # Most likely a download that was cut off, but it could be the user's own model.
+    aside = path.with_suffix(".pth.old") if is_taken else None
+    write_whole(path, content, keep_old_as=aside)
+    if aside:
+        logger.warning(f"{path} had the wrong checksum and was replaced. The old file is {aside}.")
+    return path

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 import torch
-from ase.build import bulk
+from ase.build import bulk, molecule
 
+from mpi_train import Calculator
 from mpi_train.files import torch_bytes
 from mpi_train.loss import Loss
 from mpi_train.model.constants import basis_constants
@@ -89,6 +90,21 @@ def test_stock_calculator_predicts_what_we_do_from_our_file(stock, tmp_path):
         theirs = stock.calculate(path, atoms)
         assert theirs.get_potential_energy() == pytest.approx(energy[0], rel=1e-5)
         np.testing.assert_allclose(theirs.get_forces(), forces, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:No PBC detected")
+@pytest.mark.parametrize("fixture", ["released_model", "released_5m_model"])
+def test_the_released_models_predict_what_they_do_in_stock(stock, request, fixture):
+    path = request.getfixturevalue(fixture)
+    ours = Calculator(path, device="cpu")
+    theirs = stock.MatterSimCalculator.from_checkpoint(str(path), device="cpu")
+    silicon_carbide = rattled(bulk("SiC", "zincblende", a=4.4, cubic=True))
+    for atoms in (silicon_carbide, rattled(bulk("Mo").repeat(2)), rattled(molecule("CH3CH2OH"))):
+        energy = theirs.get_potential_energy(atoms)
+        assert ours.get_potential_energy(atoms) == pytest.approx(energy, abs=1e-5 * len(atoms))
+        np.testing.assert_allclose(ours.get_forces(atoms), theirs.get_forces(atoms), atol=2e-4)
+        if atoms.pbc.all():
+            np.testing.assert_allclose(ours.get_stress(atoms), theirs.get_stress(atoms), atol=1e-5)
 
 
 def test_our_file_has_exactly_the_tensors_of_stock(stock):
