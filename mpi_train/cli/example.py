@@ -20,7 +20,7 @@ SETTINGS = """\
 # Keys are the names of the flags: python -m mpi_train --help
 # Without data paths, train.xyz is trained on and test.xyz validates.
 
-# A small new model, which needs no download. Remove these lines to fine-tune MatterSim 1M.
+# A small new model, which needs no download. --config fine_tune.toml fine-tunes MatterSim 1M.
 from_scratch = true
 units = 32
 num_blocks = 2
@@ -28,6 +28,15 @@ lr = 5e-3
 
 epochs = 25
 batch_size = 4
+"""
+FINE_TUNING_FILE = "fine_tune.toml"
+FINE_TUNING_SETTINGS = """\
+# python -m mpi_train --config fine_tune.toml
+
+load_model_path = "mattersim-v1.0.0-1m"  # downloaded once
+
+epochs = 8
+batch_size = 8
 """
 
 
@@ -38,11 +47,13 @@ def run(config: ExampleConfig) -> None:
         "train.xyz": _as_xyz([_alloy(random) for _ in range(128)]),
         "test.xyz": _as_xyz([_alloy(random) for _ in range(24)]),
         DEFAULT_FILE: SETTINGS.encode(),
+        FINE_TUNING_FILE: FINE_TUNING_SETTINGS.encode(),
     }
     write_new_files(folder, files)
     logger.info(
         f"Wrote {', '.join(files)} to {folder}. To train:\n"
-        f"  cd {shlex.quote(str(folder))} && mpirun -np 2 --bind-to none python -m mpi_train"
+        f"  cd {shlex.quote(str(folder))} && mpirun -np 2 --bind-to none python -m mpi_train\n"
+        f"Add --config {FINE_TUNING_FILE} to fine-tune MatterSim 1M instead of a small new model."
     )
 
 
