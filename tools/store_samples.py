@@ -1,0 +1,124 @@
+"""Stores tiny stopped runs, which tests/faults/test_stored_runs.py opens with every later version.
+
+    PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tools/store_samples.py tests/stored/VERSION
+
+Run it once per release, and never write a release's samples again with later code.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ase.io
+import numpy as np
+from ase.build import bulk
+from ase.calculators.emt import EMT
+
+import mpi_train
+
+NEW = {"from_scratch": True, "units": 3, "num_blocks": 1, "batch_size": 2, "epochs": 3}
+TUNED = {"load_model_path": "start.pth", "epochs": 3}
+LABELS = ("energy", "forces", "stress")
+KEPT = ("checkpoint.pt", "config.toml", "best_model.pth", "last_model.pth")
+
+
+class Sample(NamedTuple):
+    settings: dict[str, Any]
+    stops: int  # each after one step, or with sync_every, after one synchronization
+    hosts: int = 1
+
+
+SAMPLES = {
+    "soap": Sample(NEW | {"epochs": 5, "dtype": "float64", "valid_fraction": 0.3, "seed": 3}, 9),
+    "soap_defaults": Sample(TUNED, 9),
+    "first_epoch": Sample(TUNED | {"batch_size": 1}, 2),
+    "muon_replay": Sample(
+        TUNED | {"optimizer": "muon", "batch_size": 2, "replay_data_path": "general.xyz"}, 4
+    ),
+    "sync_every": Sample(NEW | {"sync_every": 2, "exchange_dtype": "bf16"}, 3, hosts=2),
+    "committee": Sample(NEW | {"population_mode": "committee", "population": 2}, 10),
+    "pbt": Sample(NEW | {"population_mode": "pbt", "population": 2, "optimizer": "adamw"}, 10),
+    "snes": Sample(TUNED | {"optimizer": "snes", "population": 4, "batch_size": 2}, 4),
+}
+
+
+def write_frames(name: str, count: int, elements: tuple[str, str], seed: int) -> None:
+    random, frames = np.random.RandomState(seed), []
+    for index in range(count):
+        atoms = bulk(elements[0], "fcc", a=3.7).repeat((2 + index % 2, 1, 1))
+        atoms.symbols[0] = elements[index % 3 == 0]
+        atoms.rattle(0.1, rng=random)
+        atoms.calc = EMT()
+        atoms.get_stress()
+        atoms.calc.results = {key: atoms.calc.results[key] for key in LABELS}
+        frames.append(atoms)
+    ase.io.write(name, frames, parallel=False)
+
+
+def train_and_stop(name: str) -> None:
+    config = mpi_train.TrainConfig(**SAMPLES[name].settings, save_path=name, max_time=0.001)
+    for _ in range(SAMPLES[name].stops):
+        with contextlib.suppress(mpi_train.StoppedEarly):
+            mpi_train.train(config)
+
+
+def train_as_a_host(name: str) -> None:
+    from mpi_train.launcher import start_mpi
+
+    start_mpi()
+    from mpi_train.parallel.world import World
+
+    World._ranks_of_this_host = lambda world: world.comm.Split(world.rank)
+    train_and_stop(name)
+
+
+def predictions_of(model: Path) -> dict[str, Any]:
+    atoms = ase.io.read("test.xyz", 0, parallel=False)
+    atoms.calc = mpi_train.Calculator(model, device="cpu", dtype="float64")
+    return {key: np.asarray(atoms.calc.get_property(key, atoms)).tolist() for key in LABELS}
+
+
+def store(name: str) -> None:
+    sample, folder = SAMPLES[name], Path(name)
+    if sample.hosts == 1:
+        train_and_stop(name)
+    else:
+        launcher = ["timeout", "-k", "5", "240", "mpirun", "-np", str(sample.hosts)]
+        command = [*launcher, sys.executable, __file__, "--host", name]
+        # Without the variables that MPI has set in this process, which would mislead mpirun.
+        subprocess.run(command, check=True, env=dict(os.environ))
+    # The other files follow from the checkpoint, and some of them name this machine.
+    for path in list(folder.rglob("*")):
+        if path.is_file() and path.name not in KEPT:
+            path.unlink()
+    predictions = {
+        str(path.relative_to(folder)): predictions_of(path)
+        for path in sorted(folder.rglob("*.pth"))
+    }
+    record = {"settings": sample.settings, "hosts": sample.hosts, "predictions": predictions}
+    (folder / "sample.json").write_text(json.dumps(record) + "\n")
+
+
+def main(folder: Path) -> None:
+    folder.mkdir(parents=True)
+    os.chdir(folder)
+    write_frames("train.xyz", 6, ("Cu", "Au"), seed=0)
+    write_frames("test.xyz", 2, ("Cu", "Au"), seed=1)
+    write_frames("general.xyz", 6, ("Ni", "Al"), seed=2)
+    start = mpi_train.train(mpi_train.TrainConfig(**NEW, save_path="start"))
+    shutil.copy(start.best_model, "start.pth")
+    shutil.rmtree("start")
+    for name in SAMPLES:
+        store(name)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "--host":
+        train_as_a_host(sys.argv[2])
+    else:
+        main(Path(sys.argv[1]))
