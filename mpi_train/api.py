@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import dataclasses
 import os
 import sys
 from pathlib import Path
@@ -35,7 +34,7 @@ def train(config: TrainConfig) -> TrainResult:
         import torch
 
         from mpi_train.cli import ranks
-        from mpi_train.cli.settings import default_data
+        from mpi_train.cli.settings import with_default_data
         from mpi_train.console import borrowing_the_log
         from mpi_train.parallel.world import join_world
         from mpi_train.run.folder import BEST_MODEL, RunFolder
@@ -49,12 +48,7 @@ def train(config: TrainConfig) -> TrainResult:
         borrowed.enter_context(borrowing_the_log(is_speaker=lambda: world.is_root))
         borrowed.enter_context(torch.enable_grad())
         try:
-            ranks.run_together(
-                world,
-                "train",
-                lambda: dataclasses.replace(config, **default_data(vars(config))),
-                stop,
-            )
+            ranks.run_together(world, "train", lambda: with_default_data(config), stop)
             return world.from_root(read_result)
         except RunError:
             raise

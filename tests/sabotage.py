@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from mpi_train.cli.main import run_program
+from mpi_train.errors import StoppedEarly
 from mpi_train.launcher import launched_as
 
 
@@ -72,6 +73,12 @@ def record_weights():
     Job.run = recorded
 
 
+def save_and_stop(job, *_):
+    """In place of Job._announce_progress, which comes between the restoring and the first step."""
+    job.keeper.save()
+    raise StoppedEarly("Stopped by the test.")
+
+
 def round_differently():
     from mpi_train.training.optimizer import Optimizer
 
@@ -92,6 +99,10 @@ def sabotage(plan):
     is_victim = launched_as()[0] == plan.get("rank")
     if "ranks_per_host" in plan:
         World._ranks_of_this_host = lambda w: w.comm.Split(w.rank // plan["ranks_per_host"])
+    if plan.get("stop_when_restored"):
+        from mpi_train.training.job import Job
+
+        Job._announce_progress = save_and_stop
     if plan.get("record_weights"):
         record_weights()
     if is_victim and plan.get("round_differently"):

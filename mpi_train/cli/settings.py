@@ -6,13 +6,11 @@ from typing import Any
 from loguru import logger
 
 from mpi_train.config.flags import split_flags, values_from_flags
+from mpi_train.config.given import ruled_out_by, with_fallbacks
 from mpi_train.config.predict import PredictConfig
 from mpi_train.config.toml_file import DEFAULT_FILE, values_from_toml
 from mpi_train.config.train import TrainConfig
 from mpi_train.errors import InputError
-
-# A flag on either side replaces the file's setting of the other.
-ALTERNATIVES = (("from_scratch", "load_model_path"), ("valid_fraction", "valid_data_path"))
 
 
 def read_settings(command: str, words: list[str]) -> TrainConfig | PredictConfig:
@@ -22,14 +20,12 @@ def read_settings(command: str, words: list[str]) -> TrainConfig | PredictConfig
     named_file = flags.pop("config", None)
     given = values_from_flags(TrainConfig, flags)
     values = _values_from_file(named_file)
-    for pair in ALTERNATIVES:
-        for flag, other in (pair, pair[::-1]):
-            if given.get(flag):
-                values.pop(other, None)
-    values |= given
+    for name in ruled_out_by(given):
+        values.pop(name, None)
+    config = TrainConfig(**values | given)
     if command == "check" and not Path("train.xyz").exists():
-        return TrainConfig(**values)  # devices and links can be checked without data
-    return TrainConfig(**values | default_data(values))
+        return config  # devices and links can be checked without data
+    return with_default_data(config)
 
 
 def _values_from_file(named: list[str] | None) -> dict[str, Any]:
@@ -43,20 +39,20 @@ def _values_from_file(named: list[str] | None) -> dict[str, Any]:
     return values
 
 
-def default_data(values: dict[str, Any]) -> dict[str, Any]:
+def with_default_data(config: TrainConfig) -> TrainConfig:
     """The files that `nep` would read."""
-    if values.get("train_data_path"):
-        return {}
+    if config.train_data_path:
+        return config
     if not Path("train.xyz").exists():
         raise InputError(
             f"No training data: there is no train.xyz in {Path.cwd()}. Name the data with "
             "--train_data_path, or see --help."
         )
     found = {"train_data_path": ("train.xyz",)}
-    has_validation = values.get("valid_data_path") or values.get("valid_fraction")
-    test_paths = {Path(path).resolve() for path in values.get("test_data_path", ())}
+    has_validation = config.valid_data_path or config.valid_fraction
+    test_paths = {Path(path).resolve() for path in config.test_data_path}
     test_file = Path("test.xyz")
     if test_file.exists() and not has_validation and test_file.resolve() not in test_paths:
         logger.info("test.xyz is the validation set, as in NEP: it chooses the best model")
         found["valid_data_path"] = ("test.xyz",)
-    return found
+    return with_fallbacks(config, found)

@@ -53,7 +53,7 @@ def option_groups(config_class: type) -> Iterator[tuple[str, list[Field]]]:
     """Each heading, with the options that the class of that docstring declares."""
     for group in config_class.__mro__:
         declared = inspect.get_annotations(group)
-        if declared and dataclasses.is_dataclass(group):
+        if declared and dataclasses.is_dataclass(group) and fields_of(group):
             yield group.__doc__ or "", [fields_of(group)[name] for name in declared]
 
 

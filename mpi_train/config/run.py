@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
+from mpi_train.config.given import RemembersGiven
 from mpi_train.config.option import free_option
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions:
+class RunOptions(RemembersGiven):
     """The run folder"""
 
     save_path: str = free_option("results", "The run folder. The same command continues its run.")

@@ -133,7 +133,7 @@ class TrainConfig(
 ):
     """Train or fine-tune a potential."""
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, _fallbacks: object) -> None:
         check_values(self)
         is_snes = self.optimizer == "snes"
         self.check_population(is_snes)

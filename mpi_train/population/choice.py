@@ -14,10 +14,14 @@ from mpi_train.training.job import Job, run_job
 
 def run_training(world: World, config: TrainConfig, log: RunLog, stop: StopRequest) -> None:
     """Collective. Raises the same RunError on every rank."""
+    run_job(_choose_job, world, config, log, stop)
+
+
+def _choose_job(config: TrainConfig) -> tuple[type[Job], TrainConfig]:
     config.require_validation_for_pbt()
     job_class, size = Job, None
     if config.optimizer == "snes":
         job_class, size = SnesJob, config.population or DEFAULT_INDIVIDUALS
     elif config.population_mode:
         job_class, size = PopulationJob, config.population or DEFAULT_MEMBERS
-    run_job(job_class, world, dataclasses.replace(config, population=size), log, stop)
+    return job_class, dataclasses.replace(config, population=size)

@@ -12,8 +12,7 @@ from mpi_train import __version__
 from mpi_train.errors import InputError
 from mpi_train.files import load_torch_file, torch_bytes, write_whole
 from mpi_train.run.folder import CHECKPOINT, PREVIOUS_CHECKPOINT, RunFolder
-
-FORMAT = 1
+from mpi_train.run.upgrades import FORMAT, upgrade
 
 
 class RunIdentity(NamedTuple):
@@ -46,15 +45,19 @@ def decode(content: bytes, name: str) -> Checkpoint:
         if zipfile.ZipFile(io.BytesIO(content)).testzip() is not None:
             raise Damaged
         stored = load_torch_file(io.BytesIO(content), name)
-        if stored["format"] <= FORMAT:
-            stored["identity"] = RunIdentity(**json.loads(stored["identity"]))
-            return Checkpoint(*(stored[field] for field in Checkpoint._fields))
+        is_known = stored["format"] <= FORMAT
+        if is_known:
+            stored["identity"] = json.loads(stored["identity"])
     except Exception as error:
         raise Damaged from error
-    raise InputError(
-        f"{name} has format {stored['format']}, from mpi_train {stored.get('written_by')}, and "
-        f"this version, {__version__}, reads up to format {FORMAT}. Upgrade mpi_train."
-    )
+    if not is_known:
+        raise InputError(
+            f"{name} has format {stored['format']}, from mpi_train {stored.get('written_by')}, "
+            f"and this version, {__version__}, reads up to format {FORMAT}. Upgrade mpi_train."
+        )
+    upgrade(stored)  # a fault in this must not pass for damage, which sets the file aside
+    stored["identity"] = RunIdentity(**stored["identity"])
+    return Checkpoint(*(stored[field] for field in Checkpoint._fields))
 
 
 def write_checkpoint(folder: Path, content: bytes) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +36,13 @@ from mpi_train.training.opening import Opening
 from mpi_train.training.optimizer import RULES
 from mpi_train.training.phases import Phases
 from mpi_train.training.reporter import Best, Reporter, best_of
-from mpi_train.training.resume import outgrown_rate, settings_in_force
+from mpi_train.training.resume import (
+    Found,
+    find_run,
+    outgrown_rate,
+    settings_in_force,
+    settings_to_continue,
+)
 from mpi_train.training.rule_test import require_working_rule
 from mpi_train.training.schedule import DECAYING_TO_THE_END
 from mpi_train.training.self_test import SelfTest
@@ -44,17 +51,25 @@ from mpi_train.training.teamwork import organise_steps
 
 
 def run_job(
-    job_class: type["Job"], world: World, config: TrainConfig, log: RunLog, stop: StopRequest
+    choose_job: Callable[[TrainConfig], tuple[type["Job"], TrainConfig]],
+    world: World,
+    config: TrainConfig,
+    log: RunLog,
+    stop: StopRequest,
 ) -> None:
     """Collective. Raises the same RunError on every rank."""
-    config = config.with_starting_model()
     stop.max_time = config.max_time
     folder = RunFolder(Path(config.save_path).expanduser())
     with contextlib.ExitStack() as stack:
         watchdog = stack.enter_context(Watchdog(world, config.stall_timeout).watching())
         stack.callback(folder.release)
         world.on_root(lambda: _check_early(config, folder))
-        job = job_class(world, config, folder, log, watchdog, stop)
+        watchdog.activity = "the reading of the checkpoint"
+        found = find_run(world, config, folder)
+        # The stored settings decide the kind of job, its arithmetic and how its data is read.
+        job_class, config = choose_job(settings_to_continue(config, found, folder))
+        job = job_class(world, config.with_starting_model(), found, folder, log, watchdog, stop)
+        del found  # the checkpoint is large
         with job.reporter.showing_the_end(), job.keeper.recording_the_end():
             job.run()
 
@@ -78,6 +93,7 @@ class Job:
         self,
         world: World,
         config: TrainConfig,
+        found: Found,
         folder: RunFolder,
         log: RunLog,
         watchdog: Watchdog,
@@ -95,7 +111,7 @@ class Job:
 
         watchdog.activity = "the reading of the data and the model"
         opening = Opening(world, self.device, config, folder, self._stop_if_asked)
-        origin, self.splits = opening.open()
+        origin, self.splits = opening.open(found)
         self.config = settings_in_force(config, origin)
         self.is_new = not origin.state
         world.each(lambda: self._put_on_device(origin))

@@ -9,7 +9,6 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.data.loading import DataLoader
 from mpi_train.data.rounds import GraphBuilder
 from mpi_train.devices.device import Device
-from mpi_train.launcher import is_automatic_restart
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.model.pretrained import find_model
 from mpi_train.model.shape import ModelShape
@@ -23,6 +22,7 @@ from mpi_train.training.baseline import consult_starting_model
 from mpi_train.training.recipe import unset_options, with_recipe
 from mpi_train.training.splits import Splits, load_splits
 from mpi_train.training.starting_model import shape_for, starting_model
+from mpi_train.training.stored_settings import BY_RECIPE
 
 
 class Opening(NamedTuple):
@@ -34,14 +34,10 @@ class Opening(NamedTuple):
     folder: RunFolder
     between_rounds: Callable[[], None]
 
-    def open(self) -> tuple[Checkpoint, Splits]:
+    def open(self, found: resume.Found) -> tuple[Checkpoint, Splits]:
         """A new run's checkpoint has no state."""
         world, config, folder = self.world, self.config, self.folder
-        saved, owns_folder = None, False
-        if not world.from_root(
-            lambda: folder.decide_overwrite(config.overwrite, is_automatic_restart())
-        ):
-            saved, owns_folder = resume.find_checkpoint(world, config, folder)
+        saved, owns_folder = found
         opened = self._saved_run(saved) if saved else None
         if opened is None:
             opened, owns_folder = self._new_run(), False
@@ -61,7 +57,7 @@ class Opening(NamedTuple):
             changes = resume.data_changes(saved, splits.digests)
             if not changes:
                 return saved, splits
-        if saved.state["updates"]:
+        if resume.has_stepped(saved):
             raise resume.refusal(changes, self.folder)
         return None  # a run that never took a step has nothing to lose
 
@@ -73,7 +69,7 @@ class Opening(NamedTuple):
         model = starting_model(world, self.device, config, splits, shape, loaded)
         digests = splits.digests | {"load_model_path": digest}
         settings = storable_values(with_recipe(config, splits.train))
-        settings[resume.BY_RECIPE] = unset_options(config)
+        settings[BY_RECIPE] = unset_options(config)
         identity = world.broadcast(RunIdentity(uuid.uuid4().hex, settings, digests))
         return Checkpoint(identity, checkpoint_from_model(model), state={}, serial=0), splits
 

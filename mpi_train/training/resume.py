@@ -3,11 +3,12 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from mpi_train.config.given import is_given
 from mpi_train.config.train import TrainConfig
-from mpi_train.config.values import fields_of, option_of
 from mpi_train.errors import InputError
+from mpi_train.launcher import is_automatic_restart
 from mpi_train.model.shape import ModelShape
 from mpi_train.parallel.world import World
 from mpi_train.run.checkpoints import Checkpoint, decode, encode, read_checkpoint
@@ -16,27 +17,53 @@ from mpi_train.run.mirror import Mirror
 from mpi_train.training.recipe import filled_from, length_factor, unset_options
 from mpi_train.training.schedule import DECAYING_TO_THE_END
 from mpi_train.training.starting_model import SHAPE_OPTIONS
+from mpi_train.training.stored_settings import (
+    BY_RECIPE,
+    RESULT_OPTIONS,
+    in_words,
+    planned_epochs,
+    report_stored_settings,
+    with_stored_settings,
+)
 
-BY_RECIPE = "by_recipe"  # among a run's stored settings: those that the user left unset
-# What runs did that are older than these options of the recipe.
-BEFORE_THE_OPTION = {"force_error": "component", "outer_steps": False}
 LARGEST_EXCESS_OF_THE_RATE = 1.3
+
+
+class Found(NamedTuple):
+    checkpoint: Checkpoint | None  # of the run to continue
+    owns_folder: bool  # whether the folder's files are that run's
+
+
+def has_stepped(checkpoint: Checkpoint) -> bool:
+    state = checkpoint.state
+    members = state["population"]["members"] if "population" in state else [state]
+    return any(member["updates"] for member in members)
+
+
+def settings_to_continue(config: TrainConfig, found: Found, folder: RunFolder) -> TrainConfig:
+    """A run that never took a step passes nothing on: its settings may be why it did not."""
+    checkpoint = found.checkpoint
+    if checkpoint is None or not has_stepped(checkpoint):
+        return config
+    try:
+        kept = with_stored_settings(config, checkpoint)
+    except InputError as error:
+        stored = checkpoint.identity.settings
+        given = {name: stored[name] for name in RESULT_OPTIONS if is_given(config, name)}
+        conflict = f"a given setting conflicts with a stored one ({str(error).rstrip('.')})"
+        raise refusal(_differences(given, config) or [conflict], folder) from None
+    report_stored_settings(config, kept, checkpoint)
+    return kept
 
 
 def settings_in_force(config: TrainConfig, checkpoint: Checkpoint) -> TrainConfig:
     """With the recipe that the run began with."""
-    return filled_from(config, _stored_settings(checkpoint))
-
-
-def _stored_settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    stored = checkpoint.identity.settings
-    newer = [name for name in BEFORE_THE_OPTION if name not in stored]
-    return BEFORE_THE_OPTION | stored | {BY_RECIPE: [*stored[BY_RECIPE], *newer]}
+    return filled_from(config, checkpoint.identity.settings)
 
 
 def outgrown_rate(checkpoint: Checkpoint, epochs: int, steps_per_epoch: int) -> str | None:
     """A warning, if --epochs has been raised far beyond what the default rate was chosen for."""
-    stored = _stored_settings(checkpoint)
+    stored = checkpoint.identity.settings
     then, now = (length_factor(count * steps_per_epoch) for count in (stored["epochs"], epochs))
     is_by_length = "lr" in stored[BY_RECIPE] and stored["optimizer"] not in ("adam", "snes")
     if not is_by_length or then / now <= LARGEST_EXCESS_OF_THE_RATE:
@@ -47,10 +74,10 @@ def outgrown_rate(checkpoint: Checkpoint, epochs: int, steps_per_epoch: int) -> 
     )
 
 
-def find_checkpoint(
-    world: World, config: TrainConfig, folder: RunFolder
-) -> tuple[Checkpoint | None, bool]:
-    """Collective. The run to continue, and whether the folder's files are that run's."""
+def find_run(world: World, config: TrainConfig, folder: RunFolder) -> Found:
+    """Collective."""
+    if world.from_root(lambda: folder.decide_overwrite(config.overwrite, is_automatic_restart())):
+        return Found(None, owns_folder=False)
 
     def read() -> bytes:
         found = read_checkpoint(folder.path)
@@ -62,7 +89,7 @@ def find_checkpoint(
         checkpoint = Mirror(world, config.mirror_path).newest(checkpoint, config.save_path)
     if checkpoint is None:
         world.on_root(lambda: _require_unused(folder))
-    return checkpoint, bool(content)
+    return Found(checkpoint, owns_folder=bool(content))
 
 
 def _require_unused(folder: RunFolder) -> None:
@@ -81,13 +108,8 @@ def model_digest(path: Path) -> str:
 
 def setting_changes(checkpoint: Checkpoint, config: TrainConfig) -> list[str]:
     """Those that would alter the result, in words. On rank 0, which can see the files."""
-    stored = _stored_settings(checkpoint)
-    # An option that is newer than the checkpoint has the default that behaves as before.
-    before: dict[str, Any] = {
-        name: stored.get(name, field.default)
-        for name, field in fields_of(TrainConfig).items()
-        if option_of(field).changes_result
-    }
+    stored = checkpoint.identity.settings
+    before = {name: stored[name] for name in RESULT_OPTIONS}
     # What was left to the recipe then and now stays as it was, whatever the recipe has become.
     for name in set(unset_options(config)) & set(stored[BY_RECIPE]):
         del before[name]
@@ -95,14 +117,10 @@ def setting_changes(checkpoint: Checkpoint, config: TrainConfig) -> list[str]:
     before |= {
         name: getattr(shape, name) for name in SHAPE_OPTIONS if getattr(config, name) is not None
     }
-    planned = json.loads(checkpoint.state["progress"])["planned_epochs"]
+    planned = planned_epochs(checkpoint)
     if config.epochs < planned and stored["scheduler"] in DECAYING_TO_THE_END:
         before["epochs"] = planned  # the rate has been decaying towards that end
-    changes = [
-        f"--{name} was {_in_words(value)} and is now {_in_words(getattr(config, name))}"
-        for name, value in before.items()
-        if json.dumps(value) != json.dumps(getattr(config, name))
-    ]
+    changes = _differences(before, config)
     if stored["load_model_path"] and _is_another_model(checkpoint, config):
         changes.append(
             f"--load_model_path was {stored['load_model_path']}, and {config.load_model_path} "
@@ -111,9 +129,17 @@ def setting_changes(checkpoint: Checkpoint, config: TrainConfig) -> list[str]:
     return changes
 
 
+def _differences(before: dict[str, Any], config: TrainConfig) -> list[str]:
+    return [
+        f"--{name} was {in_words(value)} and is now {in_words(getattr(config, name))}"
+        for name, value in before.items()
+        if json.dumps(value) != json.dumps(getattr(config, name))
+    ]
+
+
 def _is_another_model(checkpoint: Checkpoint, config: TrainConfig) -> bool:
     """The checkpoint holds the starting model, so its file may have moved or gone since."""
-    if config.load_model_path is None:
+    if config.load_model_path is None or not is_given(config, "load_model_path"):
         return False
     identity, path = checkpoint.identity, Path(config.load_model_path).expanduser()
     names = (config.load_model_path, identity.settings["load_model_path"])
@@ -142,9 +168,3 @@ def refusal(changes: list[str], folder: RunFolder) -> InputError:
         "  - start a new run in another --save_path, or here with --overwrite;\n"
         f"  - do either from this run's model, by adding --load_model_path {folder.path}."
     )
-
-
-def _in_words(value: Any) -> str:
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    return "unset" if value is None else str(value)

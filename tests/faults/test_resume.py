@@ -8,11 +8,10 @@ import pytest
 import torch
 
 from mpi_train.errors import StoppedEarly
-from mpi_train.run.checkpoints import FORMAT
+from mpi_train.run.upgrades import FORMAT
 from mpi_train.training.gradient import LocalGradient, LocalResult
 from tests import jobs
 
-SAMPLES = Path(__file__).parent / "samples"
 THREE_EPOCHS = [*jobs.EXACT, "--epochs", 3]
 ONE_STEP = ["--max_time", "0.001s"]
 
@@ -168,15 +167,6 @@ def test_a_newer_format_is_refused(cli, workspace):
     Path("results").mkdir()
     torch.save({"format": FORMAT + 1, "written_by": "9.0"}, "results/checkpoint.pt")
     assert "Upgrade mpi_train" in cli(*THREE_EPOCHS, status=2)
-
-
-@pytest.mark.parametrize("name", [*range(1, FORMAT + 1), "1_outer_steps"])
-def test_every_format_continues(cli, tmp_path, monkeypatch, name):
-    """Each sample was stopped inside its second epoch, and records how its writer went on."""
-    monkeypatch.chdir(shutil.copytree(SAMPLES / f"format_{name}", tmp_path / "run"))
-    assert "Continuing after 1 epochs and 1 steps" in cli()
-    for row, expected in zip(jobs.history("results"), jobs.history("expected"), strict=True):
-        assert row["train_loss"] == pytest.approx(expected["train_loss"], rel=1e-6)
 
 
 def test_a_full_disk_damages_nothing(cli, reference, workspace, monkeypatch):

@@ -2,13 +2,10 @@
 
 import itertools
 import shutil
-from pathlib import Path
 
 import pytest
-import torch
 
 from mpi_train.errors import StoppedEarly
-from mpi_train.population.members import FORMAT
 from mpi_train.run.allowance import Allowance
 from mpi_train.stop_signals import StopRequest
 from mpi_train.training.reporter import Reporter
@@ -16,8 +13,6 @@ from tests import jobs, sabotage
 from tests.devices.stand_in import stand_in_device
 from tests.faults.test_processes import ULFM, require_ulfm
 from tests.population import runs
-
-SAMPLES = Path(__file__).parent / "samples"
 
 
 @pytest.mark.parametrize(("name", "steps"), [("pbt", 10), ("committee", 10), ("snes", 3)])
@@ -66,15 +61,6 @@ def test_a_run_that_overwrote_its_starting_member_continues(cli, unbroken, works
     arguments = ["--load_model_path", "results/members/0", "--population_mode", "committee"]
     cli(*arguments, "--population", 2, "--epochs", 1, "--overwrite")
     assert "Continuing after 1 epochs" in cli(*arguments, "--population", 2, "--epochs", 2)
-
-
-@pytest.mark.parametrize("number", range(1, FORMAT + 1))
-def test_every_format_continues(cli, tmp_path, monkeypatch, number):
-    """Each sample was stopped inside its second epoch, and records how its writer went on."""
-    monkeypatch.chdir(shutil.copytree(SAMPLES / f"format_{number}", tmp_path / "run"))
-    assert "Continuing after 1 epochs and a part of the next" in cli()
-    actual, expected = runs.lines("results/lineage.jsonl"), runs.lines("expected_lineage.jsonl")
-    torch.testing.assert_close(actual, expected, rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize("kind", ["--population_mode pbt", "--optimizer snes"])

@@ -94,11 +94,6 @@ def test_stocks_step_size_brings_stocks_schedule(cli, workspace):
     assert second == pytest.approx(0.95 * first) and "an early stop loses" not in output
 
 
-def test_leaving_out_a_setting_that_was_given_is_a_change(cli, workspace):
-    cli(*NEW, "--lr", 0.01, "--max_time", "0.001s", status=75)
-    assert "--lr was 0.01 and is now unset" in cli(*NEW, status=2)
-
-
 def test_a_run_that_outgrows_its_default_rate_is_told(cli, workspace, monkeypatch):
     monkeypatch.setattr(recipe, "SHORT_RUN_STEPS", 1)
     short = [*NEW, "--batch_size", 14, "--epochs", 1]

@@ -1,0 +1,46 @@
+"""Bringing an older checkpoint to the present format, so that no other code knows of formats."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+FORMAT = 2
+
+Stored = dict[str, Any]  # a checkpoint's content, with "identity" parsed
+
+# The options that are newer than format 1, with the values that describe what its runs did.
+OPTIONS_SINCE_FORMAT_1: dict[str, Any] = {}
+# Likewise for the fields of Progress.
+PROGRESS_SINCE_FORMAT_1: dict[str, Any] = {}
+
+
+def upgrade(stored: Stored) -> None:
+    """In place."""
+    for number in range(stored["format"], FORMAT):
+        UPGRADES[number](stored)
+
+
+def _from_format_1(stored: Stored) -> None:
+    stored["identity"]["settings"] |= OPTIONS_SINCE_FORMAT_1
+    _change_progress(stored["state"], _progress_from_format_1)
+
+
+def _progress_from_format_1(progress: dict[str, Any]) -> dict[str, Any]:
+    """In format 1, a best_epoch of 0 means that there is no best model yet."""
+    return progress | PROGRESS_SINCE_FORMAT_1
+
+
+UPGRADES = {1: _from_format_1}  # each leads to the next format
+
+
+def _change_progress(
+    state: dict[str, Any], changed: Callable[[dict[str, Any]], dict[str, Any]]
+) -> None:
+    """The run's own record, and in a population, both of each member's."""
+    population = state.get("population")
+    for owner in (state, *(population["members"] if population else ())):
+        owner["progress"] = json.dumps(changed(json.loads(owner["progress"])))
+    if population:
+        ledger = json.loads(population["ledger"])
+        ledger["members"] = [changed(progress) for progress in ledger["members"]]
+        population["ledger"] = json.dumps(ledger)
