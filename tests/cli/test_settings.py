@@ -7,6 +7,7 @@ import pytest
 from mpi_train.cli.settings import read_settings
 from mpi_train.config.toml_file import to_toml
 from mpi_train.config.train import TrainConfig
+from mpi_train.config.values import fields_of
 from mpi_train.errors import InputError
 from tests.jobs import REPOSITORY
 
@@ -96,4 +97,4 @@ def test_help_needs_neither_mpi_nor_torch():
         "assert not {'torch', 'mpi4py', 'numpy'} & set(sys.modules)"
     )
     output = subprocess.check_output([sys.executable, "-c", script], cwd=REPOSITORY, text=True)
-    assert all(name in output for name in TrainConfig.__dataclass_fields__)
+    assert all(name in output for name in fields_of(TrainConfig))
