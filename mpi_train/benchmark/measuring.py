@@ -17,7 +17,7 @@ from mpi_train.benchmark.scenarios import SHAPES, Scenario, random_model
 from mpi_train.benchmark.stock import StockRunner
 from mpi_train.config.bench import BenchConfig
 from mpi_train.devices.device import Device, is_out_of_memory
-from mpi_train.devices.precision import FULL_PRECISION, Precision
+from mpi_train.devices.precision import Precision
 from mpi_train.evaluation.passes import default_pass_size
 from mpi_train.model.derivatives import PlainPredictor
 from mpi_train.model.fused.portable import PortablePredictor
@@ -153,7 +153,4 @@ def _multiplied_dtype(precision: Precision) -> torch.dtype:
 
 
 def _name_of(precision: Precision) -> str:
-    if precision == FULL_PRECISION:
-        return "fp32"
-    name = "bf16" if precision.operand_dtype == torch.bfloat16 else "fp16"
-    return f"{name} emulated" if precision.emulated else name
+    return f"{precision.name} emulated" if precision.emulated else precision.name

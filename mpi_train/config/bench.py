@@ -47,7 +47,7 @@ class BenchConfig:
         LISTED_CHOICES["precisions"], "fp32, amp or both. Only our training has amp."
     )
     amp_dtype: str | None = option(
-        None, "Default: bf16 unless a card lacks it.", choices=("bf16", "fp16")
+        None, "Default: fp16 on cards, and bf16 on CPUs.", choices=("bf16", "fp16")
     )
     micro_batch_edges: int | None = option(
         None, "Edges a pass. Default: the trainer's.", at_least=1

@@ -3,6 +3,7 @@
 Autocast is not used: its rules differ between vendors, and torch_npu has none for `index_add`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -13,18 +14,27 @@ AMP_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass(frozen=True)
 class Precision:
-    """How the operands of the per-edge matrix products are rounded. All else keeps its dtype."""
+    """The type in which the per-edge MLPs work. All else keeps its dtype."""
 
     operand_dtype: torch.dtype | None = None
     # Without 16-bit instructions, a 16-bit product takes many times as long as an fp32 one.
-    # Rounded operands multiplied in fp32 give the same numerics at nearly fp32's speed.
+    # A card sums it in fp32 and rounds the result, which can be done at nearly fp32's speed.
     emulated: bool = False
 
+    @property
+    def name(self) -> str:
+        names = (name for name, dtype in AMP_DTYPES.items() if dtype == self.operand_dtype)
+        return next(names, "fp32")
+
     def operand(self, values: Tensor) -> Tensor:
-        if self.operand_dtype is None:
-            return values
-        rounded = values.to(self.operand_dtype)
-        return rounded.to(values.dtype) if self.emulated else rounded
+        return values if self.operand_dtype is None else values.to(self.operand_dtype)
+
+    def multiply(self, product: Callable[..., Tensor], *operands: Tensor | None) -> Tensor:
+        """`product(*operands)`, a matrix product of what `operand` has returned."""
+        if not self.emulated:
+            return product(*operands)
+        widened = (None if values is None else values.float() for values in operands)
+        return self.operand(product(*widened))
 
 
 FULL_PRECISION = Precision()

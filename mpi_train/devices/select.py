@@ -65,9 +65,7 @@ def choose_precision(
     device: Device, use_amp: bool | None, amp_dtype: str | None, warns: bool = True
 ) -> Precision:
     """None means: whatever is fastest on this device."""
-    if amp_dtype is None:
-        lacks_bf16 = device.is_accelerator and not device.multiplies_natively(torch.bfloat16)
-        amp_dtype = "fp16" if lacks_bf16 else "bf16"
+    amp_dtype = amp_dtype or _default_amp_dtype(device)
     dtype = AMP_DTYPES[amp_dtype]
     is_native = device.multiplies_natively(dtype)
     hides_overflow = dtype == torch.float16 and device.saturates()
@@ -82,7 +80,14 @@ def choose_precision(
         )
     if warns and not is_native:
         logger.warning(
-            f"This {device.kind} has no {amp_dtype} instructions. --use_amp rounds operands to "
+            f"This {device.kind} has no {amp_dtype} instructions. --use_amp rounds values to "
             "16 bits and multiplies in fp32, which gains no speed."
         )
     return Precision(dtype, emulated=not is_native)
+
+
+def _default_amp_dtype(device: Device) -> str:
+    """Cards round energies too, so they need fp16's three more bits. The CPU's kernels do not."""
+    if not device.is_accelerator:
+        return "bf16"
+    return "bf16" if device.saturates() and device.multiplies_natively(torch.bfloat16) else "fp16"

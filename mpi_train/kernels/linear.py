@@ -15,7 +15,7 @@ class Linear(Step):
     ) -> None:
         self.weight, self.bias = weight, bias
         self.weights = (weight,) if bias is None else (weight, bias)
-        self.rounded = precision.operand
+        self.rounded, self.multiply = precision.operand, precision.multiply
         self.matrix = self._as_matrix(precision.operand(weight.value))
 
     def forward(self, rows: Tensor, addend: Tensor | None = None) -> Tensors:
@@ -23,11 +23,11 @@ class Linear(Step):
         self.rows = self.rounded(rows)
         if self.bias is not None:
             addend = self.bias.value.flatten().to(self.rows.dtype)
-        return (self._product(self.rows, self.matrix.mT, addend),)
+        return (self.multiply(self._product, self.rows, self.matrix.mT, addend),)
 
     def adjoint(self, output: Tensor) -> Tensors:
         self.output_adjoint = self.rounded(output)
-        rows = self._product(self.output_adjoint, self.matrix)
+        rows = self.multiply(self._product, self.output_adjoint, self.matrix)
         return (rows, output) if self.has_addend else (rows,)
 
     def tangent(self, rows: Tensor, addend: Tensor | None = None) -> Tensors:
@@ -35,7 +35,7 @@ class Linear(Step):
         if self.weight.is_trained:
             self._add_to_gradient(self.output_adjoint, rows)
         del self.output_adjoint
-        return (self._product(rows, self.matrix.mT, addend),)
+        return (self.multiply(self._product, rows, self.matrix.mT, addend),)
 
     def reverse(self, output: Tensor) -> tuple[Tensor | None, ...]:
         operand = self.rounded(output)
@@ -43,7 +43,9 @@ class Linear(Step):
             self._add_to_gradient(operand, self.rows)
         if self.bias is not None and self.bias.is_trained:
             self.bias.gradient = output.sum(dim=0, dtype=self.bias.value.dtype)
-        rows = self._product(operand, self.matrix) if self.leads_to_weights[0] else None
+        rows = (
+            self.multiply(self._product, operand, self.matrix) if self.leads_to_weights[0] else None
+        )
         return (rows, output) if self.has_addend else (rows,)
 
     def _as_matrix(self, weight: Tensor) -> Tensor:
@@ -53,10 +55,10 @@ class Linear(Step):
         return rows.mm(matrix) if addend is None else torch.addmm(addend, rows, matrix)
 
     def _add_to_gradient(self, outputs: Tensor, inputs: Tensor) -> None:
-        if self.weight.gradient is None:
-            self.weight.gradient = outputs.mT.mm(inputs)
-        else:
-            self.weight.gradient.addmm_(outputs.mT, inputs)
+        self.weight.gradient = self.multiply(self._outer, outputs, inputs, self.weight.gradient)
+
+    def _outer(self, outputs: Tensor, inputs: Tensor, total: Tensor | None) -> Tensor:
+        return outputs.mT.mm(inputs) if total is None else total.addmm_(outputs.mT, inputs)
 
 
 class BranchLinear(Linear):
@@ -73,11 +75,9 @@ class BranchLinear(Linear):
             torch.baddbmm(addend.view(2, 1, -1), _by_branch(rows), matrix, out=_by_branch(result))
         return result
 
-    def _add_to_gradient(self, outputs: Tensor, inputs: Tensor) -> None:
-        if self.weight.gradient is None:
-            self.weight.gradient = _by_branch(outputs).mT.bmm(_by_branch(inputs))
-        else:
-            self.weight.gradient.baddbmm_(_by_branch(outputs).mT, _by_branch(inputs))
+    def _outer(self, outputs: Tensor, inputs: Tensor, total: Tensor | None) -> Tensor:
+        left, right = _by_branch(outputs).mT, _by_branch(inputs)
+        return left.bmm(right) if total is None else total.baddbmm_(left, right)
 
 
 def _by_branch(joined: Tensor) -> Tensor:

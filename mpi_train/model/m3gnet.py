@@ -49,10 +49,12 @@ class EdgeMLP(nn.Module):
         self.radial_weight = _parameter(shape.units, shape.max_n)
 
     def forward(self, edges: Tensor, from_atoms: Tensor, precision: Precision) -> Tensor:
-        rounded = precision.operand
-        first = functional.linear(rounded(edges), rounded(self.first_weight.flatten(0, 1)))
+        rounded, multiply = precision.operand, precision.multiply
+        first_weight = rounded(self.first_weight.flatten(0, 1))
+        first = multiply(functional.linear, rounded(edges), first_weight)
         hidden = _by_branch(rounded(functional.silu(first + from_atoms)))
-        return _gate(_both_branches(hidden, rounded(self.second_weight), rounded(self.second_bias)))
+        second_weight, second_bias = rounded(self.second_weight), rounded(self.second_bias)
+        return _gate(multiply(_both_branches, hidden, second_weight, second_bias))
 
 
 class Block(nn.Module):

@@ -15,7 +15,7 @@ EDGES_PER_THREAD = 64  # with fewer, a thread costs more than it saves
 
 
 class Rounding(enum.IntEnum):
-    """Of the operands of the edge MLPs' products. Sums are always in fp32."""
+    """Of the operands of the edge MLPs' products, after the forward sweep. Sums are in fp32."""
 
     FP32 = 0
     ROUNDED_BF16 = 1

@@ -54,12 +54,12 @@ class PortableStages:
         return [tape(ScatterAdd(self.graphs.centre), atoms, messages), inputs.edges]
 
     def _mlp(self, inputs: MlpInputs, weights: MlpWeights) -> Value:
-        """With 16-bit instructions its inside is all 16-bit, which halves the memory traffic."""
+        """In mixed precision its inside is all 16-bit, which halves the memory traffic."""
         tape, precision, edges = self.tape, self.precision, inputs.edges
         centre = tape(Gather(self.graphs.centre), inputs.from_centre)
         from_atoms = tape(Add(), centre, tape(Gather(self.graphs.neighbour), inputs.from_neighbour))
         full = edges.tensor.dtype
-        inner = full if precision.emulated else precision.operand_dtype or full
+        inner = precision.operand_dtype or full
         edges, from_atoms = tape(Cast(inner), edges), tape(Cast(inner), from_atoms)
         hidden = tape(Linear(weights.first_weight, None, precision), edges, from_atoms)
         second = BranchLinear(weights.second_weight, weights.second_bias, precision)

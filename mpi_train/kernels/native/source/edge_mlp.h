@@ -45,12 +45,12 @@ struct MlpLayers {
   Index units;
   Layer first, second_a, second_b;
 
-  MlpLayers(const Pass& pass, const EdgeMlp& mlp, Direction direction)
+  MlpLayers(const Pass& pass, const EdgeMlp& mlp, Direction direction, Rounding rounding)
       : scratch(shared_scratch(pass)),
         units(pass.units),
-        first(scratch, mlp.first.data, 2 * units, units, direction, pass.rounding),
-        second_a(scratch, mlp.second[0], units, units, direction, pass.rounding),
-        second_b(scratch, mlp.second[units], units, units, direction, pass.rounding) {
+        first(scratch, mlp.first.data, 2 * units, units, direction, rounding),
+        second_a(scratch, mlp.second[0], units, units, direction, rounding),
+        second_b(scratch, mlp.second[units], units, units, direction, rounding) {
     arrange(pass, first, second_a, second_b);
   }
 
@@ -69,13 +69,15 @@ inline void add_second_gradient(Multiplier& multiplier, Matrix gradient, Matrix 
                          activated.from(0, half), units, rows);
 }
 
+// Always in fp32. Rounded weights would shift every energy the same way, and training would build
+// the opposite shift into the model. This sweep has one of a training step's six products.
 template <bool TO_ATOMS>
 void mlp_forward(const Pass& pass, const EdgeMlp& mlp, Matrix from_centre, Matrix from_neighbour,
                  Matrix output) {
-  const MlpLayers layers(pass, mlp, TO_OUTPUTS);
+  const MlpLayers layers(pass, mlp, TO_OUTPUTS, FP32);
   for_each_part(pass, [=](Part& part) {
     const Index units = pass.units;
-    Multiplier multiplier(part.scratch, units, pass.rounding);
+    Multiplier multiplier(part.scratch, units, FP32);
     const Matrix activated = part.scratch.take(TILE, 2 * units);
     float* const spare = part.scratch.take_row(3 * units);
     for (Index first = part.edges.begin; first < part.edges.end; first += TILE) {
@@ -112,7 +114,7 @@ void mlp_forward(const Pass& pass, const EdgeMlp& mlp, Matrix from_centre, Matri
 template <bool TO_ATOMS>
 void mlp_tangent(const Pass& pass, const EdgeMlp& mlp, Matrix edges, Matrix radial_tangent,
                  Matrix from_centre, Matrix from_neighbour, Matrix output) {
-  const MlpLayers layers(pass, mlp, TO_OUTPUTS);
+  const MlpLayers layers(pass, mlp, TO_OUTPUTS, pass.rounding);
   for_each_part(pass, [=](Part& part) {
     const Index units = pass.units;
     const MlpGradient gradient(part.scratch.take_zeros(MlpGradient::rows(units), units), units);

@@ -24,7 +24,7 @@ inline void add_deferred_rows(const Pass& pass, const MlpBackward& io) {
 
 template <bool TO_ATOMS, bool REVERSE>
 void mlp_backward(const Pass& pass, const EdgeMlp& mlp, const MlpBackward& io) {
-  const MlpLayers layers(pass, mlp, TO_INPUTS);
+  const MlpLayers layers(pass, mlp, TO_INPUTS, pass.rounding);
   for_each_part(pass, [=](Part& part) {
     const Index units = pass.units, gradient_rows = REVERSE ? MlpGradient::rows(units) : 0;
     const MlpGradient gradient(part.scratch.take_zeros(gradient_rows, units), units);
