@@ -18,6 +18,8 @@ from mpi_train.devices.select import choose_precision
 from mpi_train.errors import InputError
 from mpi_train.evaluation.evaluator import batcher_for
 from mpi_train.evaluation.placement import evaluator_on, place_ranks
+from mpi_train.evaluation.shipping import ship_model
+from mpi_train.model.m3gnet import M3GNet
 from mpi_train.model.predictors import make_predictor
 from mpi_train.model.pretrained import find_model
 from mpi_train.model.shape import ModelShape
@@ -33,6 +35,7 @@ from mpi_train.training.batch_advice import advised_batch_size
 from mpi_train.training.forecast import Forecast, forecast
 from mpi_train.training.gradient import LocalGradient
 from mpi_train.training.optimizer import RULES
+from mpi_train.training.precision_trial import precision_after_trial
 from mpi_train.training.recipe import DEFAULT_OPTIMIZER, with_recipe
 from mpi_train.training.rule_test import require_working_rule
 from mpi_train.training.self_test import SelfTest
@@ -51,7 +54,8 @@ def run(world: World, config: TrainConfig, log: RunLog, stop: StopRequest) -> No
     device = place_ranks(world, config)
     precision = world.each(lambda: choose_precision(device, config.wants_amp, config.amp_dtype))
     uses_device_buffers(world, device, config.mpi_buffers, config.exchange_dtype)
-    shape = world.from_root(lambda: _shape(config))
+    loaded = world.on_root(lambda: _load_model(config))
+    shape = world.from_root(lambda: _shape(config, loaded))
     test = world.each(lambda: SelfTest(shape, device))
     _report_self_tests(world, test, config)
     log.relay_warnings()
@@ -68,21 +72,26 @@ def run(world: World, config: TrainConfig, log: RunLog, stop: StopRequest) -> No
         error = max(world.all_gather(world.each(lambda: require_working_rule(rule, device))))
         logger.info(f"Updates with {rule} against the CPU's in float64: relative error {error:.0e}")
     if config.train_data_path:
-        _check_data_and_speed(world, config, device, precision, shape, link)
+        _check_data_and_speed(world, config, device, precision, shape, loaded, link)
     else:
         logger.info("Give --train_data_path for the data's summary and the expected step time")
     log.relay_warnings()
 
 
-def _shape(config: TrainConfig) -> ModelShape:
+def _load_model(config: TrainConfig) -> M3GNet | None:
     if config.load_model_path is None:
-        return shape_for(config, None)
+        return None
     try:
-        loaded = read_model(find_model(config.load_model_path)).shape
+        return read_model(find_model(config.load_model_path))
     except InputError as error:
         logger.warning(f"{error} `train` will stop at this. The check goes on with the 1M shape.")
-        return ModelShape()
-    return shape_for(config, loaded)
+        return None
+
+
+def _shape(config: TrainConfig, loaded: M3GNet | None) -> ModelShape:
+    if loaded is None:
+        return ModelShape() if config.load_model_path else shape_for(config, None)
+    return shape_for(config, loaded.shape)
 
 
 def _report_self_tests(world: World, test: SelfTest, config: TrainConfig) -> None:
@@ -111,6 +120,7 @@ def _check_data_and_speed(
     device: Device,
     precision: Precision,
     shape: ModelShape,
+    loaded: M3GNet | None,
     link: Link | None,
 ) -> None:
     config.require_validation_for_pbt()
@@ -121,12 +131,13 @@ def _check_data_and_speed(
         return
     train = splits.train
     stepped_on = mixed_with(train.dataset, splits.general) if splits.general else train.dataset
+    model = ship_model(world, lambda: loaded or new_model(shape, draw_sample(train), config.seed))
 
     def build() -> tuple[TrainingState, LocalGradient]:
-        model = new_model(shape, draw_sample(train), config.seed)
         evaluator = evaluator_on(device, model, config)
+        chosen = precision_after_trial(precision, evaluator, train, config)
         state = TrainingState(model, with_recipe(config, train), len(train.rows))
-        predictor = make_predictor(model, device, precision, config.enable_op_fusion)
+        predictor = make_predictor(model, device, chosen, config.enable_op_fusion)
         return state, LocalGradient(state.flat, predictor, state.loss, evaluator.passes)
 
     state, local = world.each(build)

@@ -35,6 +35,7 @@ from mpi_train.training.loop import Loop, Steps, scoring_loss
 from mpi_train.training.opening import Opening
 from mpi_train.training.optimizer import RULES
 from mpi_train.training.phases import Phases
+from mpi_train.training.precision_trial import precision_after_trial
 from mpi_train.training.reporter import Best, Reporter, best_of
 from mpi_train.training.resume import (
     Found,
@@ -123,11 +124,13 @@ class Job:
     def _put_on_device(self, origin: Checkpoint) -> None:
         config, device = self.config, self.device
         model = model_from_checkpoint(origin.start, "the checkpoint")
+        self.evaluator = evaluator_on(device, model, config, self.watchdog)
+        train = self.splits.train
+        self.precision = precision_after_trial(self.precision, self.evaluator, train, config)
         if device.is_accelerator:
             SelfTest(model.shape, device).require(self.precision, config.enable_op_fusion)
             if config.optimizer in RULES:
                 require_working_rule(config.optimizer, device)
-        self.evaluator = evaluator_on(device, model, config, self.watchdog)
         self.state = self._new_state(model)
         if origin.state:
             self.state.restore(origin.state)

@@ -27,7 +27,7 @@ class Deviation(NamedTuple):
     forces: float  # eV/Å
 
     def is_within(self, limit: "Deviation") -> bool:
-        return self.energy <= limit.energy and self.forces <= limit.forces  # false for NaN
+        return bool(self.energy <= limit.energy and self.forces <= limit.forces)  # NaN is not
 
     def __str__(self) -> str:
         return f"{1e3 * self.energy:.2f} meV/atom and {1e3 * self.forces:.1f} meV/Å"
@@ -49,7 +49,8 @@ def precision_after_trial(
         return offered
     try:
         found = deviation_of(offered, evaluator, trial_frames(train), config.enable_op_fusion)
-        finding, is_close = f"differs from fp32 by {found}", found.is_within(TOLERANCE)
+        is_close = found.is_within(TOLERANCE)
+        finding = f"differs from fp32 by {found}" + f" (allowed: {TOLERANCE})" * (not is_close)
     except Exception as error:  # such as an operator that the device lacks in 16 bits
         finding, is_close = f"fails ({type(error).__name__}: {error})".splitlines()[0], False
     finding = f"With the starting model, {offered.name} {finding}"
@@ -58,7 +59,7 @@ def precision_after_trial(
     elif config.use_amp or config.amp_dtype:
         logger.warning(f"{finding}. The saved model may be off by as much; --no-use_amp avoids it.")
     else:
-        logger.info(f"{finding} (allowed: {TOLERANCE}), so training uses fp32. --use_amp insists.")
+        logger.info(f"{finding}, so training uses fp32. --use_amp overrides that.")
         return FULL_PRECISION
     return offered
 

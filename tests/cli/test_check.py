@@ -44,7 +44,7 @@ def test_a_path_that_fails_on_the_device_is_named(cli, workspace, monkeypatch, c
             predictor, "prediction_from", lambda e, g, at: derive(e, g.detach(), at)
         )
     with stand_in_device():
-        assert f"Pass {flag}, and" in cli(command, *jobs.TINY, "--epochs", 1, status=1)
+        assert f"Pass {flag}, and" in cli(command, *jobs.TINY, "--epochs", 1, "--use_amp", status=1)
         cli(command, *jobs.TINY, "--epochs", 1, flag)
 
 

@@ -61,10 +61,10 @@ def test_npu_variables_are_set_unless_the_user_set_them(npu):
 
 def test_npu_precision(npu):
     device = select.open_device("npu")
-    assert select.choose_precision(device, None, None) == Precision(torch.bfloat16)
-    npu.is_bf16_supported.return_value = False
     assert select.choose_precision(device, None, None) == Precision(torch.float16)
     sys.modules["torch_npu.npu.utils"].is_support_inf_nan.return_value = False
+    assert select.choose_precision(device, None, None) == Precision(torch.bfloat16)
+    npu.is_bf16_supported.return_value = False
     assert select.choose_precision(device, None, None) == FULL_PRECISION
     with pytest.raises(InputError, match="overflows"):
         select.choose_precision(device, True, "fp16")
