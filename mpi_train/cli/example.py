@@ -1,4 +1,4 @@
-"""The `example` command: copper-gold cells labelled by ASE's EMT, a classical potential."""
+"""The `example` command: copper-nickel cells labelled by ASE's EMT, a classical potential."""
 
 import io
 import shlex
@@ -15,7 +15,8 @@ from mpi_train.config.example import ExampleConfig
 from mpi_train.config.toml_file import DEFAULT_FILE
 from mpi_train.files import write_new_files
 
-LATTICE_CONSTANTS = {"Cu": 3.6, "Au": 4.06}  # Å
+# For these two EMT is close to MatterSim, so fine-tuning takes no label for one in a wrong unit.
+LATTICE_CONSTANTS = {"Cu": 3.6, "Ni": 3.5}  # Å
 SETTINGS = """\
 # Keys are the names of the flags: python -m mpi_train --help
 # Without data paths, train.xyz is trained on and test.xyz validates.
@@ -58,8 +59,8 @@ def run(config: ExampleConfig) -> None:
 
 
 def _alloy(random: np.random.RandomState) -> Atoms:
-    gold = random.uniform()
-    symbols = random.choice(["Cu", "Au"], size=4 * random.randint(1, 3), p=[1 - gold, gold])
+    nickel = random.uniform()
+    symbols = random.choice(["Cu", "Ni"], size=4 * random.randint(1, 3), p=[1 - nickel, nickel])
     constant = np.mean([LATTICE_CONSTANTS[symbol] for symbol in symbols])
     atoms = bulk("Cu", "fcc", a=float(constant), cubic=True).repeat((len(symbols) // 4, 1, 1))
     atoms.set_chemical_symbols(symbols)
