@@ -15,6 +15,7 @@ from ase.data import chemical_symbols
 from ase.outputs import Properties
 from ase.stress import full_3x3_to_voigt_6_stress
 
+from mpi_train.config.accept import Doubts, checked_names
 from mpi_train.config.hardware import HardwareOptions
 from mpi_train.config.values import check_values
 from mpi_train.data.batching import Batcher
@@ -26,6 +27,7 @@ from mpi_train.errors import InputError
 from mpi_train.evaluation.committee import find_models, force_spreads, frame_spreads
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.model.predictors import make_predictor
+from mpi_train.model.record import require_seen_elements
 from mpi_train.model.stock_files import read_model
 from mpi_train.records import Floats, Frame, Origin
 from mpi_train.tensors import Predictor
@@ -40,6 +42,8 @@ REWORDINGS = {
     r"--load_model_path: t": "T",
     r"--load_model_path | on rank 0's host": "",
     r"--device cpu": 'device="cpu"',
+    r"--accept has": "accept has",
+    r"--accept (\w+)": r'accept="\1"',
 }
 
 
@@ -60,6 +64,7 @@ class Calculator(ase_calculator.Calculator):
         *,
         dtype: str = "float32",
         enable_op_fusion: bool | None = None,
+        accept: str | Sequence[str] = (),
     ) -> None:
         super().__init__()
         kind, _, card = str(device).partition(":")
@@ -70,6 +75,7 @@ class Calculator(ase_calculator.Calculator):
         self._card = int(card or 0)
         names = [path_or_paths] if isinstance(path_or_paths, str | os.PathLike) else path_or_paths
         with _without_flags():
+            self._doubts = Doubts(checked_names(accept))
             self._models = [read_model(path) for path in find_models(map(str, names))]
         if not self._models:
             raise InputError("Calculator needs at least one model.")
@@ -136,6 +142,9 @@ class Calculator(ase_calculator.Calculator):
                 f"The structure has {chemical_symbols[unknown[0]]}, but the model knows only the "
                 f"elements from H to {chemical_symbols[max_z]}."
             )
+        with _without_flags():
+            for model in self._models:
+                require_seen_elements(model.record, atoms.numbers, "The structure", self._doubts)
         origin = Origin("The calculator's structure", 0)
         return Frame(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, origin)
 

@@ -45,28 +45,19 @@ def fit_per_element(subset: Subset, totals: Floats, prior: Floats) -> Floats:
 
 
 def refit_correction(train: Subset, sample: Subset, predicted: Floats, size: int) -> Floats:
-    """What to add to the reference energies [size], given the model's energies for `sample`.
-
-    `sample` may hold isolated atoms. They settle what the other frames' compositions leave open.
-    """
-    data = sample.dataset
+    """What to add to the reference energies [size], given the model's energies for `sample`."""
+    data, labelled = train.dataset, with_energy(train)
+    estimated = data.energy[labelled.rows] - estimated_energies(labelled, sample, predicted, size)
+    correction = fit_per_element(labelled, estimated, np.zeros(size))
+    is_usable = np.isin(sample.rows, labelled.rows)
     residual = data.energy[sample.rows] - predicted
-    is_usable = np.isin(sample.rows, with_energy(sample).rows)
-    is_lone = data.isolated_atom[sample.rows]
+    return fit_per_element(Subset(data, sample.rows[is_usable]), residual[is_usable], correction)
 
-    def fit(is_member: np.ndarray, prior: Floats) -> Floats:
-        return fit_per_element(Subset(data, sample.rows[is_member]), residual[is_member], prior)
 
-    nothing = np.zeros(size)
-    correction = fit(is_usable & is_lone, nothing)
-    # Frames outside the sample may have compositions of their own. For them, the model's
-    # energies are estimated element by element.
-    sampled = Subset(data, sample.rows[~is_lone])
-    modelled = fit_per_element(sampled, predicted[~is_lone], nothing)
-    labelled = with_energy(train)
-    estimated = data.energy[labelled.rows] - data.sum_by_element(labelled.rows, modelled)
-    correction = fit_per_element(labelled, estimated, correction)
-    return fit(is_usable & ~is_lone, correction)
+def estimated_energies(subset: Subset, sample: Subset, predicted: Floats, size: int) -> Floats:
+    """[frames], eV: a model's energies, element by element from those for `sample`."""
+    by_element = fit_per_element(sample, predicted, np.zeros(size))
+    return subset.dataset.sum_by_element(subset.rows, by_element)
 
 
 def with_energy(subset: Subset) -> Subset:

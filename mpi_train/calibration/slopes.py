@@ -12,6 +12,8 @@ FEWEST_VALUES = 8
 FEWEST_FRAMES = 5  # files with fewer are judged together
 POOLED = -1
 PLAUSIBLE_SLOPES = (0.6, 1.7)
+# A model that is too soft or too stiff for the data gives such slopes too, but with more scatter.
+SLOPES_OF_A_POOR_MODEL, CLOSE_CORRELATION = (0.25, 4.0), 0.98
 # A unit's size, as the slope that labels in that unit would show.
 ENERGY_UNITS = {"Hartree": 1 / 27.211, "Rydberg": 1 / 13.606, "kcal/mol": 23.06, "kJ/mol": 96.49}
 UNITS = {
@@ -79,6 +81,10 @@ def _judge(label: str, given: Floats, modelled: Floats) -> str | None:
     slope = product / (modelled @ modelled)
     low, high = PLAUSIBLE_SLOPES
     if not abs(correlation) >= LEAST_CORRELATION or low < slope < high:
+        return None
+    if SLOPES_OF_A_POOR_MODEL[0] < slope < SLOPES_OF_A_POOR_MODEL[1] and (
+        label == "energy" or correlation < CLOSE_CORRELATION  # no unit of energy is that near eV
+    ):
         return None
     causes = ["the wrong sign"] if slope < 0 else []
     if not low < abs(slope) < high:

@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +11,7 @@ import numpy as np
 from loguru import logger
 
 from mpi_train import __version__
+from mpi_train.config.accept import Doubts
 from mpi_train.config.predict import PredictConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.data.readers import ReadNotes, find_sources, read_frames
@@ -26,6 +27,8 @@ from mpi_train.evaluation.selection import Candidate, Selection, candidate_from
 from mpi_train.evaluation.shipping import ship_model
 from mpi_train.files import explaining_write_errors, replacing
 from mpi_train.loss import SUMS_SHAPE, Loss
+from mpi_train.model.m3gnet import M3GNet
+from mpi_train.model.record import require_seen_elements
 from mpi_train.model.stock_files import read_model
 from mpi_train.parallel.world import World
 from mpi_train.records import Floats, Frame
@@ -96,6 +99,7 @@ def run(world: World, config: PredictConfig, log: RunLog, stop: StopRequest) -> 
     log.relay_warnings()
 
     frames = read_frames(sources, config, notes, keep_extras=True)
+    frames = _with_seen_elements(frames, models, Doubts(config.accept))
     with contextlib.ExitStack() as open_files:
         output = world.on_root(lambda: Output(config, notes, open_files))
         work = partial(_predict, evaluators=evaluators, config=config)
@@ -129,6 +133,20 @@ def _sources(
     with explaining_write_errors(output):
         output.parent.mkdir(parents=True, exist_ok=True)
     return sources
+
+
+def _with_seen_elements(
+    frames: Iterable[Frame], models: list[M3GNet], doubts: Doubts
+) -> Iterator[Frame]:
+    checked: set[int] = set()
+    for frame in frames:
+        if not checked.issuperset(frame.numbers.tolist()):
+            checked.update(frame.numbers.tolist())
+            for model in models:
+                # An element beyond the model's table is a bad frame, which may be skipped.
+                numbers = frame.numbers[frame.numbers <= model.shape.max_z]
+                require_seen_elements(model.record, numbers, str(frame.origin), doubts)
+        yield frame
 
 
 def _predict(frames: Sequence[Frame], evaluators: list[Evaluator], config: PredictConfig) -> Part:

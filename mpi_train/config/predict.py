@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from mpi_train.config.accept import AcceptOptions, checked_names
 from mpi_train.config.hardware import HardwareOptions
 from mpi_train.config.option import option
 from mpi_train.config.reading import ReadOptions
@@ -39,10 +40,11 @@ class SelectOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictConfig(PredictFiles, SelectOptions, ReadOptions, HardwareOptions):
+class PredictConfig(PredictFiles, SelectOptions, ReadOptions, AcceptOptions, HardwareOptions):
     """Predict energies, forces and stress, and print errors where the data has labels."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "accept", checked_names(self.accept))
         if not self.data_path:
             raise InputError("predict needs --data_path, the structures to predict.")
         if not self.select and self.select_distance != SelectOptions.select_distance:

@@ -3,10 +3,12 @@
 import dataclasses
 from dataclasses import dataclass
 
+from mpi_train.config.accept import AcceptOptions, checked_names
 from mpi_train.config.hardware import HardwareOptions
 from mpi_train.config.option import free_option, option
 from mpi_train.config.population import PopulationOptions
 from mpi_train.config.reading import ReadOptions
+from mpi_train.config.references import reference_choice
 from mpi_train.config.run import RunOptions
 from mpi_train.config.updates import ForgettingOptions, LossOptions, UpdateOptions
 from mpi_train.config.values import check_values
@@ -28,6 +30,9 @@ class DataOptions:
         0.0, "Hold out this part of the training data for validation.", at_least=0, below=1
     )
     test_data_path: tuple[str, ...] = free_option((), "Data that is scored once, at the end.")
+    max_force: float | None = option(
+        None, "Leave out training and validation frames with a larger force, in eV/Å.", above=0
+    )
     cache_path: str | None = free_option(
         None, "Each host's folder for parsed data. Default: ~/.cache/mpi_train/stores."
     )
@@ -52,8 +57,10 @@ class ModelOptions:
 class ScalingOptions:
     """Reference energies and scales"""
 
-    reference_energies: str = option(
-        "refit", "Refit each element's energy to the data, or keep it.", choices=("refit", "keep")
+    reference_energies: tuple[str, ...] = option(
+        ("refit",),
+        "refit each element's energy where that helps, or keep it. Values in eV may follow, as in "
+        "refit Cu=-3.7.",
     )
     re_normalize: bool = option(
         False, "Instead of the refit, set scale and shift from statistics, as MatterSim does."
@@ -121,6 +128,7 @@ class SpeedOptions:
 class TrainConfig(
     DataOptions,
     ReadOptions,
+    AcceptOptions,
     ModelOptions,
     ScalingOptions,
     LossOptions,
@@ -135,6 +143,8 @@ class TrainConfig(
 
     def __post_init__(self, _fallbacks: object) -> None:
         check_values(self)
+        object.__setattr__(self, "accept", checked_names(self.accept))
+        given = reference_choice(self.reference_energies).given
         is_snes = self.optimizer == "snes"
         self.check_population(is_snes)
         conflicts = {
@@ -143,6 +153,7 @@ class TrainConfig(
             "--from_scratch and --freeze_blocks": self.from_scratch and self.freeze_blocks,
             "--from_scratch and --replay_data_path": self.from_scratch and self.replay_data_path,
             "--re_normalize and --replay_data_path": self.re_normalize and self.replay_data_path,
+            "--re_normalize and values in --reference_energies": self.re_normalize and given,
             "--use_amp and --dtype float64": self.use_amp and self.dtype == "float64",
             "--optimizer snes and --population_mode": is_snes and self.population_mode,
             "--optimizer snes and --replay_data_path": is_snes and self.replay_data_path,

@@ -1,6 +1,6 @@
 """What a data set holds, for the log."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from ase.data import chemical_symbols
@@ -8,13 +8,21 @@ from loguru import logger
 
 from mpi_train.data.dataset import Subset
 from mpi_train.data.readers import ReadNotes
-from mpi_train.records import GPA_PER_EV_A3, LABELS, Floats
+from mpi_train.records import GPA_PER_EV_A3, LABELS, Floats, Origin
 
 MOST_LISTED = 20
 
 
 def symbols(numbers: Iterable[int]) -> str:
     return " ".join(chemical_symbols[number] for number in numbers)
+
+
+def name_frames(origins: Sequence[Origin]) -> str:
+    """The first few. The log's file gets the rest."""
+    for origin in origins[MOST_LISTED:]:
+        logger.debug(f"The next message is also about {origin}")
+    rest = f"; and {len(origins) - MOST_LISTED:,} more" if len(origins) > MOST_LISTED else ""
+    return "; ".join(map(str, origins[:MOST_LISTED])) + rest
 
 
 def describe(title: str, subset: Subset, notes: ReadNotes | None = None) -> str:

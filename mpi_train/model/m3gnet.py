@@ -14,6 +14,7 @@ from torch.nn import functional
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.model.basis import Basis
 from mpi_train.model.constants import basis_constants
+from mpi_train.model.record import TrainingRecord
 from mpi_train.model.shape import ModelShape
 from mpi_train.records import Floats
 from mpi_train.tensors import Graphs
@@ -130,6 +131,7 @@ class M3GNet(nn.Module):
     def __init__(self, shape: ModelShape, constants: dict[str, Tensor] | None = None) -> None:
         super().__init__()
         self.shape = shape
+        self.record = TrainingRecord()
         self.constants = constants or basis_constants(shape)
         self.basis = Basis(shape, self.constants)
         self.embedding = _parameter(shape.max_z + 1, shape.units)

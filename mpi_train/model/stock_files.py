@@ -14,10 +14,12 @@ from mpi_train.errors import InputError
 from mpi_train.files import load_torch_file
 from mpi_train.model.constants import basis_constants
 from mpi_train.model.m3gnet import M3GNet
+from mpi_train.model.record import TrainingRecord
 from mpi_train.model.shape import MAX_BASIS_SIZE, ModelShape
 from mpi_train.model.stock_names import stock_views, to_stock
 
 SHIFT = "normalizer.shift"
+RECORD = "training_record"  # a key that MatterSim passes over
 STOCK_DEFAULT_SHAPE = ModelShape(num_blocks=4)  # what MatterSim assumes for an absent argument
 ADVICE = "Give --load_model_path a .pth file that MatterSim or mpi_train wrote."
 
@@ -58,6 +60,7 @@ def model_from_checkpoint(checkpoint: Any, name: str) -> M3GNet:
         for view, part in zip(views, stored.split(widths, dim=-1), strict=True):
             view.copy_(part)
     model.reference_energies = _take(unread, SHIFT, model.scale.shape, name).double().numpy()
+    model.record = record_from(checkpoint, name)
     if unread:
         logger.warning(f"{name} has tensors that M3GNet does not use: {', '.join(unread)}.")
     return model
@@ -78,7 +81,18 @@ def checkpoint_from_model(
         "last_epoch": last_epoch,
         "validation_metrics": metrics or {},
         "description": f"Trained with mpi_train {__version__}",
+        RECORD: model.record.as_plain_values(),
     }
+
+
+def record_from(checkpoint: dict[str, Any], name: str) -> TrainingRecord:
+    if RECORD not in checkpoint:
+        return TrainingRecord()
+    try:
+        return TrainingRecord.from_plain_values(checkpoint[RECORD])
+    except (KeyError, TypeError, ValueError):
+        logger.warning(f"{name}: its {RECORD} cannot be read, so it counts as having none.")
+        return TrainingRecord()
 
 
 def _shape_from(model_args: dict[str, Any], name: str) -> ModelShape:

@@ -19,7 +19,7 @@ from mpi_train.population.team import Packed, Team, pack
 from mpi_train.run.checkpoints import Checkpoint
 from mpi_train.training.job import Job
 from mpi_train.training.reporter import Best
-from mpi_train.training.starting_model import starting_model
+from mpi_train.training.starting_model import Calibration
 
 
 class PopulationJob(Job):
@@ -62,7 +62,8 @@ class PopulationJob(Job):
         model = model_from_checkpoint(self._start, "the checkpoint")
         if birth.has_own_weights(member, self.config):
             config = birth.config_of(member, self.config)
-            model = starting_model(self.world, self.device, config, self.splits, model.shape, None)
+            calibration = Calibration(self.world, self.device, config)
+            model = calibration.other_new_model(self.splits, model.shape)
         if not is_needed:
             return None
         return pack(self._new_state(model.to(getattr(torch, self.config.dtype))), hosts=[])

@@ -21,6 +21,7 @@ class RunIdentity(NamedTuple):
     run_id: str
     settings: dict[str, Any]
     digests: dict[str, str | None]  # of the data and the starting model, by option
+    review: dict[str, Any]  # what was decided about the frames: the fields of training.Review
 
 
 class Checkpoint(NamedTuple):

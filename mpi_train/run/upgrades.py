@@ -9,7 +9,7 @@ FORMAT = 2
 Stored = dict[str, Any]  # a checkpoint's content, with "identity" parsed
 
 # The options that are newer than format 1, with the values that describe what its runs did.
-OPTIONS_SINCE_FORMAT_1: dict[str, Any] = {}
+OPTIONS_SINCE_FORMAT_1: dict[str, Any] = {"accept": [], "max_force": None}
 # Likewise for the fields of Progress.
 PROGRESS_SINCE_FORMAT_1: dict[str, Any] = {}
 
@@ -21,7 +21,9 @@ def upgrade(stored: Stored) -> None:
 
 
 def _from_format_1(stored: Stored) -> None:
-    stored["identity"]["settings"] |= OPTIONS_SINCE_FORMAT_1
+    settings = stored["identity"]["settings"]
+    settings |= OPTIONS_SINCE_FORMAT_1 | {"reference_energies": [settings["reference_energies"]]}
+    stored["identity"]["review"] = {}  # every label was used as it was
     _change_progress(stored["state"], _progress_from_format_1)
 
 

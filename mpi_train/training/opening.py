@@ -1,9 +1,15 @@
 """From settings and files to the point that a job starts from: a new run's or a saved one's."""
 
+import dataclasses
 import uuid
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
+from loguru import logger
+
+from mpi_train.calibration.recording import with_start
+from mpi_train.config.accept import Doubts
 from mpi_train.config.toml_file import storable_values
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.loading import DataLoader
@@ -12,7 +18,7 @@ from mpi_train.devices.device import Device
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.model.pretrained import find_model
 from mpi_train.model.shape import ModelShape
-from mpi_train.model.stock_files import checkpoint_from_model, read_model
+from mpi_train.model.stock_files import checkpoint_from_model, read_model, record_from
 from mpi_train.parallel.world import World
 from mpi_train.run.checkpoints import Checkpoint, RunIdentity
 from mpi_train.run.folder import RECORDS, RunFolder
@@ -20,8 +26,9 @@ from mpi_train.run.mirror import Mirror
 from mpi_train.training import resume
 from mpi_train.training.baseline import consult_starting_model
 from mpi_train.training.recipe import unset_options, with_recipe
-from mpi_train.training.splits import Splits, load_splits
-from mpi_train.training.starting_model import shape_for, starting_model
+from mpi_train.training.review import Review
+from mpi_train.training.splits import Splits, load_splits, require_seen_in_held_out
+from mpi_train.training.starting_model import Calibration, shape_for
 from mpi_train.training.stored_settings import BY_RECIPE
 
 
@@ -56,28 +63,47 @@ class Opening(NamedTuple):
             splits = self._splits(ModelShape(**saved.start["model_args"]))
             changes = resume.data_changes(saved, splits.digests)
             if not changes:
-                return saved, splits
+                return saved, self._reviewed_as_before(splits, saved)
         if resume.has_stepped(saved):
             raise resume.refusal(changes, self.folder)
         return None  # a run that never took a step has nothing to lose
+
+    def _reviewed_as_before(self, splits: Splits, saved: Checkpoint) -> Splits:
+        def review() -> Review:
+            stored = Review(**saved.identity.review)
+            for warning in stored.warnings:
+                logger.warning(warning)
+            # The test data may have changed since.
+            accept = (*self.config.accept, *stored.accepted)
+            doubts = Doubts(accept, stored.accepted, stored.warnings)
+            require_seen_in_held_out(splits, record_from(saved.start, "the checkpoint"), doubts)
+            return dataclasses.replace(stored, accepted=doubts.accepted, warnings=doubts.warnings)
+
+        return splits.reviewed(self.world.from_root(review))
 
     def _new_run(self) -> tuple[Checkpoint, Splits]:
         world, config = self.world, self.config
         loaded, digest = world.on_root(self._load_model) or (None, None)
         shape = world.from_root(lambda: shape_for(config, loaded.shape if loaded else None))
         splits = self._splits(shape)
-        model = starting_model(world, self.device, config, splits, shape, loaded)
+        calibration = Calibration(world, self.device, config, self.between_rounds)
+        model, splits = calibration.starting_model(splits, shape, loaded, Doubts(config.accept))
         digests = splits.digests | {"load_model_path": digest}
         settings = storable_values(with_recipe(config, splits.train))
         settings[BY_RECIPE] = unset_options(config)
-        identity = world.broadcast(RunIdentity(uuid.uuid4().hex, settings, digests))
+        review = dataclasses.asdict(splits.review)
+        identity = world.broadcast(RunIdentity(uuid.uuid4().hex, settings, digests, review))
         return Checkpoint(identity, checkpoint_from_model(model), state={}, serial=0), splits
 
     def _load_model(self) -> tuple[M3GNet, str] | None:
         if self.config.load_model_path is None:
             return None
         path = find_model(self.config.load_model_path)
-        return read_model(path), resume.model_digest(path)
+        model, digest = read_model(path), resume.model_digest(path)
+        # The file's name alone does not tell one run's best model from another's.
+        name = str(Path(path.parent.name, path.name)) if model.record.compositions else path.name
+        model.record = with_start(model.record, name, digest)
+        return model, digest
 
     def _splits(self, shape: ModelShape) -> Splits:
         config = self.config

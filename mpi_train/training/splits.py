@@ -6,28 +6,48 @@ from typing import NamedTuple
 import numpy as np
 from loguru import logger
 
+from mpi_train.calibration.outliers import largest_forces
+from mpi_train.config.accept import Doubts
 from mpi_train.config.reading import ReadOptions
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Dataset, Subset
 from mpi_train.data.loading import DataLoader, LoadedData
-from mpi_train.data.summary import describe, report_notes, report_overlap, symbols
+from mpi_train.data.summary import describe, name_frames, report_notes, report_overlap, symbols
 from mpi_train.errors import InputError
+from mpi_train.model.record import TrainingRecord, require_seen_elements
 from mpi_train.training.replay import Replay
+from mpi_train.training.review import Review
 
 
 class Splits(NamedTuple):
     train: Subset
-    isolated_atoms: Subset  # of the training files
+    isolated_atoms: Subset  # of the training files; after the review, those to reproduce
     valid: Subset | None
     test: Subset | None
     digests: dict[str, str | None]  # by option, of the files that decide the run's result
     general: Subset | None = None  # --replay_data_path, as it was read
     replay: Replay | None = None  # once the starting model has labelled that
+    review: Review = Review()  # with what the summary lists as accepted, and its warnings
 
     @property
     def stepped_on(self) -> Dataset:
         """The data set whose rows make up the batches."""
         return self.replay.mixed if self.replay else self.train.dataset
+
+    def by_option(self) -> list[tuple[str, Subset]]:
+        """The training and validation frames, each with the option whose files have them."""
+        has_own_files = self.digests["valid_data_path"] is not None
+        option = "valid_data_path" if has_own_files else "train_data_path"
+        return [("train_data_path", self.train), *([(option, self.valid)] if self.valid else [])]
+
+    def reviewed(self, review: Review) -> "Splits":
+        """Before replay is added."""
+        datasets = {name: review.applied_to(own.dataset, name) for name, own in self.by_option()}
+        train, *valid = (Subset(datasets[name], own.rows) for name, own in self.by_option())
+        atoms = Subset(train.dataset, np.array(review.isolated_atoms, np.int64))
+        return self._replace(
+            train=train, valid=next(iter(valid), None), isolated_atoms=atoms, review=review
+        )
 
 
 def load_splits(loader: DataLoader, config: TrainConfig) -> Splits:
@@ -47,9 +67,10 @@ def load_splits(loader: DataLoader, config: TrainConfig) -> Splits:
     train, valid = subsets["train_data_path"], subsets.get("valid_data_path")
     if config.valid_fraction:
         train, valid = _hold_out(train, config.valid_fraction, config.seed)
-    _require_labels(train, config)
-    if valid is not None:
-        _require_a_score(valid, config)
+    if config.max_force is not None:
+        train = _within_force_limit(train, config.max_force, "training", loader.world.is_root)
+        if valid is not None:
+            valid = _within_force_limit(valid, config.max_force, "validation", loader.world.is_root)
 
     lone = np.flatnonzero(train.dataset.isolated_atom)
     digests = {
@@ -60,8 +81,30 @@ def load_splits(loader: DataLoader, config: TrainConfig) -> Splits:
     if general is not None and len(general.rows) < 2:
         raise InputError("--replay_data_path has one frame. Give many, of varied composition.")
     splits = Splits(train, Subset(train.dataset, lone), valid, test, digests, general)
+    require_scores(splits, config)
     loader.world.on_root(lambda: _report(splits, loaded))
     return splits
+
+
+def require_scores(splits: Splits, config: TrainConfig) -> None:
+    _require_labels(splits.train, config)
+    if splits.valid is not None:
+        _require_a_score(splits.valid, config)
+
+
+def require_seen_in_held_out(splits: Splits, start: TrainingRecord, doubts: Doubts) -> None:
+    """Errors on an element that the model never saw would say nothing, and choose the model."""
+    if start.known_elements is None:
+        return
+    seen = {*start.known_elements, *splits.train.elements().tolist()}
+    record = TrainingRecord(known_elements=tuple(sorted(seen)))
+    # What --valid_fraction draws is no fault of the user's, and has a warning of its own.
+    for subset in (splits.valid if splits.digests["valid_data_path"] else None, splits.test):
+        if subset is not None and (unseen := record.unseen(subset.elements())):
+            data, atoms = subset.dataset, subset.dataset.atoms_of(subset.rows)
+            first = subset.rows[data.owners(subset.rows)[np.isin(data.numbers[atoms], unseen)][0]]
+            numbers = data.numbers[data.atoms_of(np.array([first]))]
+            require_seen_elements(record, numbers, str(data.origin(first)), doubts)
 
 
 def _usable(data: LoadedData, option: str, is_root: bool) -> Subset:
@@ -72,6 +115,17 @@ def _usable(data: LoadedData, option: str, is_root: bool) -> Subset:
         left = "isolated atoms alone" if len(data.dataset) else "no frame that can be used"
         raise InputError(f"--{option} has {left}. Add files with labelled structures.")
     return Subset(data.dataset, rows)
+
+
+def _within_force_limit(subset: Subset, limit: float, name: str, is_root: bool) -> Subset:
+    data, rows = subset
+    is_beyond = largest_forces(subset) > limit
+    if is_beyond.all():
+        raise InputError(f"--max_force {limit:g} leaves no {name} frame. Raise it.")
+    if is_beyond.any() and is_root:
+        frames = name_frames([data.origin(row) for row in rows[is_beyond]])
+        logger.info(f"--max_force leaves out {is_beyond.sum():,} {name} frames: {frames}")
+    return Subset(data, rows[~is_beyond])
 
 
 def _hold_out(subset: Subset, fraction: float, seed: int) -> tuple[Subset, Subset]:
@@ -123,9 +177,7 @@ def _report(splits: Splits, loaded: dict[str, LoadedData]) -> None:
     logger.info(describe("Training data", splits.train, loaded["train_data_path"].notes))
     if len(splits.isolated_atoms.rows):
         elements = symbols(splits.isolated_atoms.elements())
-        logger.info(
-            f"Isolated atoms serve the reference energies, and are not trained on: {elements}"
-        )
+        logger.info(f"Isolated atoms: {elements}")
     others = (
         ("validation", splits.valid, "valid_data_path"),
         ("test", splits.test, "test_data_path"),

@@ -2,28 +2,43 @@
 
 import copy
 import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from loguru import logger
 
+from mpi_train.calibration.adaptation import Evidence, adapt_references
+from mpi_train.calibration.compositions import Compositions
 from mpi_train.calibration.initial_weights import new_model
-from mpi_train.calibration.references import refit_correction
+from mpi_train.calibration.isolated_atoms import atomic_numbers_of, usable_atoms
+from mpi_train.calibration.outliers import without_large_forces
+from mpi_train.calibration.recording import with_round
+from mpi_train.calibration.references import estimated_energies, with_energy
+from mpi_train.calibration.renormalization import re_normalize, require_no_ruin
+from mpi_train.calibration.residuals import (
+    Residuals,
+    measure_residuals,
+    require_finite,
+)
 from mpi_train.calibration.sample import MOST_FRAMES, MOST_FRAMES_FOR_NEW_WEIGHTS, draw_sample
 from mpi_train.calibration.slopes import suspicious_labels
-from mpi_train.calibration.statistics import statistic_by_element
+from mpi_train.config.accept import Doubts
+from mpi_train.config.references import reference_choice
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
-from mpi_train.data.summary import symbols
 from mpi_train.devices.device import Device
 from mpi_train.errors import InputError
-from mpi_train.evaluation.evaluator import Predicted
+from mpi_train.evaluation.evaluator import Evaluator, Predicted
 from mpi_train.evaluation.placement import evaluator_on
 from mpi_train.evaluation.shipping import ship_model
 from mpi_train.model.m3gnet import M3GNet
+from mpi_train.model.record import TrainingRecord
 from mpi_train.model.shape import ModelShape
 from mpi_train.parallel.world import World
-from mpi_train.training.splits import Splits
+from mpi_train.records import Floats
+from mpi_train.training.review import Judged, Review, review_frames
+from mpi_train.training.splits import Splits, require_scores, require_seen_in_held_out
 
 SHAPE_OPTIONS = ("units", "num_blocks", "cutoff", "threebody_cutoff")
 MOST_SLOPE_WARNINGS = 6
@@ -55,75 +70,143 @@ def shape_for(config: TrainConfig, loaded: ModelShape | None) -> ModelShape:
     return loaded
 
 
-def starting_model(
-    world: World,
-    device: Device,
-    config: TrainConfig,
-    splits: Splits,
-    shape: ModelShape,
-    loaded: M3GNet | None,
-) -> M3GNet:
-    """Collective. `loaded` matters on the root only. The result is on the CPU."""
-    data = splits.train.dataset
-    # A small sample could miss the few frames that have a label.
-    is_labelled = data.has_label[splits.train.rows, :2].all()
-    most_frames = (
-        MOST_FRAMES_FOR_NEW_WEIGHTS if config.from_scratch and is_labelled else MOST_FRAMES
-    )
-    sample = Subset(data, world.from_root(lambda: draw_sample(splits.train, most_frames).rows))
-    model = ship_model(world, lambda: loaded or new_model(shape, sample, config.seed))
-    probed = Subset(data, np.concatenate([sample.rows, splits.isolated_atoms.rows]))
-    evaluator = world.each(lambda: evaluator_on(device, copy.deepcopy(model), config))
-    predicted = evaluator.predict_together(world, probed)
+class Calibration(NamedTuple):
+    """The work before a new run's first step. Methods are collective unless they say otherwise."""
 
-    def adapted() -> M3GNet:
-        _check_predictions(config, probed, predicted)
-        if config.re_normalize:
-            _re_normalize(model, config, splits.train)
-        elif config.reference_energies == "refit":
-            _refit(model, splits.train, probed, predicted)
-        if not config.re_normalize and (config.init_scale, config.init_shift) != (None, None):
-            logger.warning("--init_scale and --init_shift have no effect without --re_normalize.")
+    world: World
+    device: Device
+    config: TrainConfig
+    between_rounds: Callable[[], None] = lambda: None  # may raise, on all ranks, to stop
+
+    def starting_model(
+        self, splits: Splits, shape: ModelShape, loaded: M3GNet | None, doubts: Doubts
+    ) -> tuple[M3GNet, Splits]:
+        """`loaded` and `doubts` matter on the root only. The model is on the CPU."""
+        world, config = self.world, self.config
+        model = ship_model(world, lambda: loaded or self._new_model(shape, splits.train))
+        world.on_root(lambda: require_seen_in_held_out(splits, model.record, doubts))
+        evaluator = self._evaluator(model)
+        judged = self._judged(splits, None if config.from_scratch else evaluator)
+        review = world.from_root(lambda: self._review(judged, model, splits, doubts))
+        reviewed = splits.reviewed(review)
+        require_scores(reviewed, config)
+        residuals = None if config.from_scratch else judged[0].residuals
+        adapted = self._adapted(model, evaluator, reviewed, residuals, doubts)
+        review = dataclasses.replace(review, accepted=doubts.accepted, warnings=doubts.warnings)
+        return adapted, reviewed._replace(review=world.broadcast(review))
+
+    def other_new_model(self, splits: Splits, shape: ModelShape) -> M3GNet:
+        """For another member of a run whose frames have been reviewed."""
+        model = ship_model(self.world, lambda: self._new_model(shape, splits.train))
+        return self._adapted(model, self._evaluator(model), splits, None, Doubts(()))
+
+    def _adapted(
+        self,
+        model: M3GNet,
+        evaluator: Evaluator,
+        splits: Splits,
+        residuals: Residuals | None,
+        doubts: Doubts,
+    ) -> M3GNet:
+        """`residuals` are of the training frames, and None for new weights."""
+        world, config, train = self.world, self.config, splits.train
+        ordinary = Subset(train.dataset, world.from_root(lambda: without_large_forces(train).rows))
+        sample = Subset(train.dataset, world.from_root(lambda: self._sample(ordinary).rows))
+        predicted = evaluator.predict_together(world, sample)
+        of_atoms = evaluator.predict_together(world, splits.isolated_atoms)
+
+        def on_root() -> M3GNet:
+            self._check_predictions(sample, predicted, doubts)
+            labelled, size = with_energy(ordinary), len(model.reference_energies)
+            if residuals is None:
+                per_atom = _estimated_residuals(labelled, sample, predicted, size)
+            else:
+                per_atom = residuals.energy[np.isin(train.rows, labelled.rows)]
+            atom_residuals = _atom_residuals(splits.isolated_atoms, of_atoms)
+            evidence = Evidence(Compositions.of(labelled, size), per_atom, atom_residuals)
+            self._adapt(model, splits, evidence, doubts)
+            return model
+
+        adapted = ship_model(world, on_root)
+        if config.re_normalize and not config.from_scratch:
+            after = self._evaluator(adapted).predict_together(world, sample)
+            size = len(model.reference_energies)
+            world.on_root(lambda: require_no_ruin(sample, predicted, after, size, doubts))
+        return adapted
+
+    def _evaluator(self, model: M3GNet) -> Evaluator:
+        return self.world.each(lambda: evaluator_on(self.device, copy.deepcopy(model), self.config))
+
+    def _judged(self, splits: Splits, evaluator: Evaluator | None) -> list[Judged]:
+        """The training frames come first."""
+        sets = []
+        for option, frames in splits.by_option():
+            residuals = measure_residuals(self.world, evaluator, frames, self.between_rounds)
+            sets.append(Judged(option, frames, residuals))
+        return sets
+
+    # The rest runs on the root alone.
+
+    def _sample(self, train: Subset) -> Subset:
+        # A small sample could miss the few frames that have a label.
+        is_small = self.config.from_scratch and train.dataset.has_label[train.rows, :2].all()
+        return draw_sample(train, MOST_FRAMES_FOR_NEW_WEIGHTS if is_small else MOST_FRAMES)
+
+    def _new_model(self, shape: ModelShape, train: Subset) -> M3GNet:
+        model = new_model(shape, self._sample(without_large_forces(train)), self.config.seed)
+        model.record = TrainingRecord(known_elements=())
         return model
 
-    return ship_model(world, adapted)
+    def _review(
+        self, judged: list[Judged], model: M3GNet, splits: Splits, doubts: Doubts
+    ) -> Review:
+        config = self.config
+        review = review_frames(judged, model, not config.from_scratch, doubts)
+        if reference_choice(config.reference_energies).refits and not config.re_normalize:
+            train, size = splits.reviewed(review).train, len(model.reference_energies)
+            atoms = usable_atoms(splits.isolated_atoms, train, size, doubts)
+            review.isolated_atoms = atoms.rows.tolist()
+        elif len(splits.isolated_atoms.rows):
+            doubts.warn(
+                "Isolated atoms are not used without the refit of the reference energies. "
+                "--keep_isolated_atoms trains on them like other frames."
+            )
+        return review
+
+    def _check_predictions(self, sample: Subset, predicted: Predicted, doubts: Doubts) -> None:
+        require_finite(sample, predicted)
+        if not self.config.from_scratch:
+            warnings = suspicious_labels(sample, predicted)
+            for warning in warnings[:MOST_SLOPE_WARNINGS]:
+                doubts.warn(warning)
+            for warning in warnings[MOST_SLOPE_WARNINGS:]:
+                logger.debug(warning)
+
+    def _adapt(self, model: M3GNet, splits: Splits, evidence: Evidence, doubts: Doubts) -> None:
+        config, before = self.config, model.reference_energies
+        if config.re_normalize:
+            re_normalize(model, config, splits.train)
+        else:
+            choice = reference_choice(config.reference_energies)
+            adapt_references(model, evidence, choice, config.from_scratch, doubts)
+            if (config.init_scale, config.init_shift) != (None, None):
+                logger.warning(
+                    "--init_scale and --init_shift have no effect without --re_normalize."
+                )
+        change = model.reference_energies - before
+        model.record = with_round(model.record, splits.train, change, config.include_energy)
 
 
-def _check_predictions(config: TrainConfig, probed: Subset, predicted: Predicted) -> None:
-    is_broken = ~np.isfinite(predicted.energy)
-    if is_broken.any():
-        raise InputError(
-            f"{probed.dataset.origin(probed.rows[is_broken][0])}: the starting model predicts no "
-            "finite energy for this structure. Check its geometry, and the model."
-        )
-    if not config.from_scratch:
-        warnings = suspicious_labels(probed, predicted)
-        for index, warning in enumerate(warnings):
-            logger.log("WARNING" if index < MOST_SLOPE_WARNINGS else "DEBUG", warning)
+def _estimated_residuals(
+    labelled: Subset, sample: Subset, predicted: Predicted, size: int
+) -> Floats:
+    """eV/atom. New weights are run on a sample only, since the first steps change them anyway."""
+    data, rows = labelled
+    energies = estimated_energies(labelled, sample, predicted.energy, size)
+    energies[np.isin(rows, sample.rows)] = predicted.energy[np.isin(sample.rows, rows)]
+    return (data.energy[rows] - energies) / data.atom_count[rows]
 
 
-def _refit(model: M3GNet, train: Subset, probed: Subset, predicted: Predicted) -> None:
-    size = len(model.reference_energies)
-    correction = refit_correction(train, probed, predicted.energy, size)
-    model.reference_energies = model.reference_energies + correction
-    changes = [f"{symbols([int(z)])} {correction[z]:+.3f}" for z in np.flatnonzero(correction)]
-    if changes:
-        logger.info(f"Reference energies refitted, by (eV): {', '.join(changes)}")
-
-
-def _re_normalize(model: M3GNet, config: TrainConfig, train: Subset) -> None:
-    def chosen(key: str, given: float | None, current: np.ndarray) -> np.ndarray:
-        if given is None:
-            return statistic_by_element(key, train, current)
-        return np.full_like(current, given)
-
-    scale = chosen(config.scale_key, config.init_scale, model.scale.numpy())
-    if not scale[train.elements()].all():
-        dead = symbols(z for z in train.elements() if not scale[z])
-        raise InputError(
-            f"--re_normalize gives {dead} a scale of 0, with which nothing can be learnt. "
-            "Choose another --scale_key, or set --init_scale."
-        )
-    model.scale.copy_(torch.from_numpy(scale))
-    model.reference_energies = chosen(config.shift_key, config.init_shift, model.reference_energies)
-    logger.info(f"Scale and shift set anew for {symbols(train.elements())}")
+def _atom_residuals(atoms: Subset, predicted: Predicted) -> dict[int, float]:
+    residuals = atoms.dataset.energy[atoms.rows] - predicted.energy
+    return dict(zip(atomic_numbers_of(atoms).tolist(), residuals.tolist(), strict=True))

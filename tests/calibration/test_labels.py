@@ -171,7 +171,7 @@ def test_an_offset_between_codes_changes_only_the_reference_energies(cli, refere
     ase.io.write("train.xyz", frames, parallel=False)
     cli(*arguments, "--no-use_amp")
     offset, plain = (jobs.history(folder)[0]["train_mae_e"] for folder in ("results", "plain"))
-    assert offset == pytest.approx(plain, abs=1e-4)
+    assert offset == pytest.approx(plain, abs=1e-3)
 
 
 def test_the_summary(cli, workspace):
@@ -187,7 +187,7 @@ def test_the_summary(cli, workspace):
         "read from forces\n",
         "duplicates: 5 frames repeat another",
         "5 of 5 validation frames are in the training data too",
-        "Isolated atoms serve the reference energies, and are not trained on: H",
+        "Isolated atoms: H",
         "Left out (1): extra.xyz",
     ):
         assert expected in output

@@ -11,14 +11,14 @@ TRUE = np.zeros(95)
 TRUE[[1, 6, 8, 79]] = -13.6, -1030.0, -2041.0, -518_000.0  # eV, as all-electron codes give
 
 
-def subset_of(formulas, isolated=""):
+def subset_of(formulas):
     """The model is taken to predict -1 eV an atom, and the labels to be that plus TRUE."""
     frames = []
-    for formula in [*formulas, *isolated]:
+    for formula in formulas:
         atoms = Atoms(formula)
         atoms.positions[:, 0] = np.arange(len(atoms))
         energy = TRUE[atoms.numbers].sum() - len(atoms)
-        frames.append(frame_of(atoms, energy=energy, isolated_atom=len(frames) >= len(formulas)))
+        frames.append(frame_of(atoms, energy=energy))
     dataset = dataset_from_frames(frames, 2.0)
     return Subset(dataset, np.arange(len(formulas))), Subset.whole(dataset)
 
@@ -40,10 +40,6 @@ def test_one_composition_is_enough_and_absent_elements_are_left_alone():
     correction = refit(train, sample)
     assert worst_error(train, correction) < 1e-6
     assert np.flatnonzero(correction).tolist() == [1, 8]
-
-
-def test_isolated_atoms_settle_what_one_composition_leaves_open():
-    np.testing.assert_allclose(refit(*subset_of(["H2O"], "HOC"))[:9], TRUE[:9], atol=1e-3)
 
 
 def test_a_composition_outside_the_sample_is_fitted_too():

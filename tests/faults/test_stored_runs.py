@@ -40,6 +40,8 @@ def record_of(folder):
 def leaves(value, path=""):
     if path.endswith(JSON_KEYS):
         value = json.loads(value)
+    if path.endswith("/settings/reference_energies") and isinstance(value, str):
+        value = [value]  # 0.1.0 took one word
     if isinstance(value, dict | list) and value:
         for key, part in value.items() if isinstance(value, dict) else enumerate(value):
             yield from leaves(part, f"{path}/{key}")

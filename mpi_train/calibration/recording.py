@@ -1,0 +1,52 @@
+"""Adding a round of training to a model's record."""
+
+import dataclasses
+
+import numpy as np
+
+from mpi_train.calibration.adaptation import UNMOVED
+from mpi_train.calibration.compositions import (
+    Compositions,
+    formula_of,
+    fractions_of,
+    representatives,
+)
+from mpi_train.calibration.references import with_energy
+from mpi_train.data.dataset import Subset
+from mpi_train.model.record import TrainingRecord
+from mpi_train.records import Floats
+
+MOST_COMPOSITIONS = 256
+MOST_ROUNDS = 32
+
+
+def with_start(record: TrainingRecord, name: str, digest: str) -> TrainingRecord:
+    """The first start is always kept, since it says where the model's knowledge comes from."""
+    starts = (*record.started_from, (name, digest))
+    return dataclasses.replace(record, started_from=starts[:1] + starts[1:][1 - MOST_ROUNDS :])
+
+
+def with_round(
+    record: TrainingRecord, train: Subset, change: Floats, has_energies: bool
+) -> TrainingRecord:
+    """`change` [max_z + 1] is that of the reference energies, in eV."""
+    size, elements = len(change), train.elements().tolist()
+    moves = fractions_of(record.fitted_compositions, size) @ change
+    pairs = zip(record.fitted_compositions, moves, strict=True)
+    fitted = [formula for formula, move in pairs if abs(move) <= UNMOVED]
+    fitted += _formulas(with_energy(train), size) if has_energies else []
+    trained = [*record.compositions, *_formulas(train, size)]
+    known = record.known_elements
+    return dataclasses.replace(
+        record,
+        known_elements=None if known is None else tuple(sorted({*known, *elements})),
+        trained_elements=tuple(sorted({*record.trained_elements, *elements})),
+        compositions=representatives(trained, MOST_COMPOSITIONS, size),
+        fitted_compositions=representatives(fitted, MOST_COMPOSITIONS, size),
+    )
+
+
+def _formulas(subset: Subset, size: int) -> list[str]:
+    """The most frequent first."""
+    counts, of_frame = Compositions.of(subset, size)
+    return [formula_of(counts[row]) for row in np.argsort(-np.bincount(of_frame), kind="stable")]

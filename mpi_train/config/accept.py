@@ -1,0 +1,77 @@
+"""Doubts that are refused unless the user accepts them by name, with --accept."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from loguru import logger
+
+from mpi_train.config.option import free_option
+from mpi_train.config.values import nearest
+from mpi_train.errors import InputError
+
+# Name: what accepting it does, in words that follow "--accept NAME".
+DOUBTS = {
+    "energy_outliers": "uses them as they are",
+    "isolated_atoms": "goes on without the isolated atoms",
+    "large_forces": "gives them their full weight",
+    "re_normalize": "goes on all the same",
+    "reference_energies": "uses the given values all the same",
+    "unseen_elements": "goes on all the same",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class AcceptOptions:
+    """Doubts"""
+
+    accept: tuple[str, ...] = free_option(
+        (), f"Go on despite these doubts, which a message names: {', '.join(DOUBTS)}."
+    )
+
+
+def checked_names(names: str | Iterable[str]) -> tuple[str, ...]:
+    """As DOUBTS spells them."""
+    words = [names] if isinstance(names, str) else names
+    parts = (part.strip() for word in words for part in str(word).split(","))
+    spelled = tuple(dict.fromkeys(part.lower().replace("-", "_") for part in parts if part))
+    for name in spelled:
+        if name not in DOUBTS:
+            raise InputError(
+                f"--accept has the unknown name {name!r}. The nearest known one is "
+                f"{nearest(name, DOUBTS)}."
+            )
+    return spelled
+
+
+@dataclass
+class Doubts:
+    """Decides each doubt that comes up, and keeps what a summary should list."""
+
+    accept: tuple[str, ...]  # the names that the user gave
+    accepted: list[str] = field(default_factory=list)  # those of them that came up
+    warnings: list[str] = field(default_factory=list)
+
+    def refuse(self, name: str, cause: str, mend: str) -> None:
+        """Returns only if the doubt is accepted. `cause` and `mend` are whole sentences."""
+        if not self._accepts(name, cause):
+            raise InputError(f"{cause} {mend} Otherwise, --accept {name} {DOUBTS[name]}.")
+
+    def should_mend(self, name: str, cause: str, mend: str) -> bool:
+        """For a doubt that the program mends by itself, as `mend` says, unless it is accepted."""
+        if self._accepts(name, cause):
+            return False
+        self.warn(f"{cause} {mend} In a new run, --accept {name} {DOUBTS[name]}.")
+        return True
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+            logger.warning(message)
+
+    def _accepts(self, name: str, cause: str) -> bool:
+        if name not in self.accept:
+            return False
+        if name not in self.accepted:
+            self.accepted.append(name)
+        self.warn(f"{cause} Accepted as {name}.")
+        return True

@@ -1,0 +1,87 @@
+"""What a model says about its own training. It is saved in the model's file."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from ase.data import atomic_numbers, chemical_symbols
+from ase.formula import Formula
+
+from mpi_train.config.accept import Doubts
+from mpi_train.records import Integers
+
+
+@dataclass(frozen=True)
+class TrainingRecord:
+    """The default is for a file without a record, such as a release."""
+
+    # Name and SHA-256 of each round's starting model, the latest last.
+    started_from: tuple[tuple[str, str], ...] = ()
+    # Atomic numbers that the model has seen, in pretraining too. None stands for all.
+    known_elements: tuple[int, ...] | None = None
+    # Atomic numbers, and reduced formulas, in the training data of all rounds on record.
+    trained_elements: tuple[int, ...] = ()
+    compositions: tuple[str, ...] = ()
+    # Those whose energies the present reference energies reproduce. Another code's drop out.
+    fitted_compositions: tuple[str, ...] = ()
+
+    def unseen(self, numbers: Integers) -> list[int]:
+        if self.known_elements is None:
+            return []
+        return np.setdiff1d(numbers, self.known_elements).tolist()
+
+    def as_plain_values(self) -> dict[str, Any]:
+        known = self.known_elements
+        return {
+            "started_from": [{"name": name, "sha256": sha} for name, sha in self.started_from],
+            "known_elements": None if known is None else _symbols(known),
+            "trained_elements": _symbols(self.trained_elements),
+            "compositions": list(self.compositions),
+            "fitted_compositions": list(self.fitted_compositions),
+        }
+
+    @classmethod
+    def from_plain_values(cls, stored: dict[str, Any]) -> "TrainingRecord":
+        """Raises KeyError, TypeError or ValueError for what `as_plain_values` did not write."""
+        known = stored["known_elements"]
+        return cls(
+            tuple((str(start["name"]), str(start["sha256"])) for start in stored["started_from"]),
+            None if known is None else _numbers(known),
+            _numbers(stored["trained_elements"]),
+            _formulas(stored["compositions"]),
+            _formulas(stored["fitted_compositions"]),
+        )
+
+
+def require_seen_elements(
+    record: TrainingRecord, numbers: Integers, subject: str, doubts: Doubts
+) -> None:
+    """`subject` has the atoms, and begins the message."""
+    if unseen := record.unseen(numbers):
+        doubts.refuse(
+            "unseen_elements",
+            f"{subject} has {' '.join(_symbols(unseen))}, but the model is trained only on "
+            f"{' '.join(_symbols(record.known_elements or ()))}, so its predictions mean nothing "
+            "there.",
+            "Train on these elements too, or start from a released model.",
+        )
+
+
+def atom_counts(formula: str) -> dict[int, int]:
+    """By atomic number."""
+    return {atomic_numbers[symbol]: count for symbol, count in Formula(formula).count().items()}
+
+
+def _symbols(numbers: Iterable[int]) -> list[str]:
+    return [chemical_symbols[number] for number in numbers]
+
+
+def _numbers(symbols: Iterable[str]) -> tuple[int, ...]:
+    return tuple(atomic_numbers[symbol] for symbol in symbols)
+
+
+def _formulas(stored: Iterable[str]) -> tuple[str, ...]:
+    if not all(sum(atom_counts(str(formula)).values()) for formula in stored):
+        raise ValueError("a formula has no atoms")
+    return tuple(map(str, stored))
