@@ -194,3 +194,11 @@ def test_elements_that_a_model_never_saw_are_refused(cli):
     more = ["--train_data_path", write("silver.xyz", cells("Ag4")), "--save_path", "more"]
     cli("--load_model_path", "results", "--epochs", 1, *more)
     assert record("more")["known_elements"] == ["Cu", "Ag"]
+
+
+def test_isolated_atoms_settle_what_one_composition_leaves_open(cli):
+    offsets = {"Cu": -45_000.0, "Au": -518_000.0}
+    atoms = [isolated(symbol, energy + 3.6) for symbol, energy in offsets.items()]
+    write("train.xyz", cells("Cu3Au", offsets=offsets) + atoms)
+    assert "undetermined" not in cli(*NEW)
+    np.testing.assert_allclose(references("results")[[CU, AU]], [*offsets.values()], atol=5)

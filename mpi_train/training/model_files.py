@@ -1,0 +1,52 @@
+"""The last touches to a model as it is saved. They leave the training state alone."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from loguru import logger
+
+from mpi_train.calibration.atom_energies import atom_errors, reproduce_atoms
+from mpi_train.calibration.isolated_atoms import TOLERANCE, atomic_numbers_of
+from mpi_train.data.summary import symbols
+from mpi_train.files import BEST_MODEL, torch_bytes, write_whole
+from mpi_train.model.small_references import with_small_references
+from mpi_train.model.stock_files import checkpoint_from_model, model_from_checkpoint, read_model
+from mpi_train.run.folder import SMALL_REFERENCES_MODEL
+from mpi_train.training.splits import Splits
+
+
+def write_model(path: Path, checkpoint: dict[str, Any], splits: Splits) -> None:
+    if len(splits.isolated_atoms.rows):
+        model = model_from_checkpoint(checkpoint, path.name)
+        reproduce_atoms(model, splits.isolated_atoms, splits.train)
+        checkpoint = checkpoint | {"model": checkpoint_from_model(model)["model"]}
+    write_whole(path, torch_bytes(checkpoint))
+    if path.name == BEST_MODEL and (small := with_small_references(checkpoint)):
+        write_whole(path.with_name(SMALL_REFERENCES_MODEL), torch_bytes(small))
+
+
+def describe_best_model(folder: Path, splits: Splits) -> dict[str, Any]:
+    """Logs what its users should know, and returns that for the summary."""
+    details: dict[str, Any] = {}
+    if len(splits.isolated_atoms.rows):
+        errors = atom_errors(read_model(folder / BEST_MODEL), splits.isolated_atoms)
+        names = symbols(atomic_numbers_of(splits.isolated_atoms)).split()
+        details["isolated_atom_errors"] = dict(zip(names, errors.tolist(), strict=True))  # eV
+        listed = ", ".join(
+            f"{name} {error:+.3f}" for name, error in zip(names, errors, strict=True)
+        )
+        logger.info(f"The isolated atoms' errors, in eV: {listed}")
+        if np.abs(errors).max() > TOLERANCE:
+            logger.warning(
+                "The model does not reproduce the isolated atoms, so its atomization energies are "
+                "off. Check their energies, or train on them with --keep_isolated_atoms."
+            )
+    if (folder / SMALL_REFERENCES_MODEL).exists():
+        details["model_for_mattersim"] = SMALL_REFERENCES_MODEL
+        logger.warning(
+            "The reference energies are too large for MatterSim, which sums in float32. There, and "
+            f"in its LAMMPS interface, use {folder / SMALL_REFERENCES_MODEL}. Its energies lack a "
+            "constant per element, and its forces are the same."
+        )
+    return details
