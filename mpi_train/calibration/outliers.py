@@ -13,13 +13,13 @@ from mpi_train.records import Flags, Floats
 # The least error of an outlier, in eV/atom: against a model that knows all kinds of structure,
 # against the other frames alone, and for a structure unlike them, which may lack all cohesion.
 FAR_FROM_A_GENERAL_MODEL, FAR_FROM_THE_OTHERS, FAR_FOR_ANY_STRUCTURE = 0.5, 4.0, 10.0
+FAR_FOR_A_SINGLE_FRAME = 1.5  # of its composition: the release misses some Gd compounds by 1.2
 UNLIKE = 1.5  # a factor on the range of the others' neighbour counts
 GAP = 3.0  # between the errors of outliers and of all other frames; a smooth tail is sound
 FORCE_RANGE = 1.0  # Å. A model that misses a frame's forces may miss its energy by so much work.
 LARGEST_PART = 0.25  # more frames than this are no outliers, but another kind of data
 LARGE_FORCE = 100.0  # eV/Å
 LARGE_FORCE_RATIO = 20.0  # to the median frame's largest force
-RARE_ELEMENT = 3.0  # a factor on the least error, where no other frame vouches for the elements
 
 
 class Energies(NamedTuple):
@@ -42,7 +42,10 @@ def energy_outliers(energies: Energies, far: float) -> Flags:
     usual = energies.neighbours[(errors <= far) & ~is_blank]
     low, high = usual.min(initial=np.inf) / UNLIKE, usual.max(initial=0) * UNLIKE
     is_unlike = (energies.neighbours <= low) | (energies.neighbours > high)
-    is_far = _beyond_a_gap(errors, far) & ~(is_unlike & (errors < FAR_FOR_ANY_STRUCTURE))
+    of_frame = energies.compositions.of_frame
+    is_single = np.bincount(of_frame)[of_frame] == 1
+    least = np.select([is_unlike, is_single], [FAR_FOR_ANY_STRUCTURE, FAR_FOR_A_SINGLE_FRAME])
+    is_far = _beyond_a_gap(errors, far) & (errors > least)
     return is_blank | (is_far & (is_far.mean() <= LARGEST_PART))
 
 
@@ -95,7 +98,7 @@ def _errors(energies: Energies, is_trusted: Flags, far: float) -> Floats:
         return studentized
     # The model's own references are right, so they can judge where the other frames cannot.
     unfitted = np.abs(residuals)
-    by_the_model = np.where(factors > 0, np.minimum(unfitted, errors), unfitted) / RARE_ELEMENT
+    by_the_model = np.where(factors > 0, np.minimum(unfitted, errors), unfitted)
     judged = np.clip(studentized, by_the_model, unfitted)
     return np.where(energies.is_covered, judged, studentized)
 

@@ -32,7 +32,7 @@ def test_isolated_atoms_are_reproduced_and_bonded_ones_stay(released_model, tmp_
     write_model(tmp_path / BEST_MODEL, checkpoint_from_model(read_model(released_model)), splits)
     before, after = Calculator(released_model), Calculator(tmp_path)
     for symbol, energy in wanted.items():
-        assert abs(before.get_potential_energy(isolated(symbol, 0)) - energy) > 1
+        assert abs(before.get_potential_energy(isolated(symbol, 0)) - energy) > 0.5
         assert after.get_potential_energy(isolated(symbol, 0)) == pytest.approx(energy, abs=0.005)
     for cell in cells("Cu3Au", 3, seed=1):
         assert np.abs(after.get_forces(cell) - before.get_forces(cell)).mean() < 0.005

@@ -105,6 +105,7 @@ def test_wrong_energies_are_found_beside_another_codes_offsets():
 def test_sound_frames_that_stand_out_are_no_outliers():
     compositions, noise = many_elements()
     assert outliers(compositions, noise + compositions.per_atom(8.0 * np.eye(SIZE)[8])) == []
+    assert outliers(compositions, noise + 1.2 * (np.arange(100) == 9)) == []  # a hard compound
     one, is_last = repeated(["Si"], 100), np.arange(100) == 99
     assert outliers(one, noise + 2 * is_last) == [99]
     assert outliers(one, noise + 2 * is_last, forces=0.1 + 3 * is_last) == []  # a poor model there
