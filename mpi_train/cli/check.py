@@ -10,7 +10,6 @@ from mpi_train.calibration.initial_weights import new_model
 from mpi_train.calibration.sample import draw_sample
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.loading import DataLoader
-from mpi_train.data.mixing import mixed_with
 from mpi_train.data.rounds import GraphBuilder
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import FULL_PRECISION, Precision
@@ -130,18 +129,17 @@ def _check_data_and_speed(
         logger.info("A population hardly uses the link, so no step time is forecast")
         return
     train = splits.train
-    stepped_on = mixed_with(train.dataset, splits.general) if splits.general else train.dataset
     model = ship_model(world, lambda: loaded or new_model(shape, draw_sample(train), config.seed))
 
     def build() -> tuple[TrainingState, LocalGradient]:
         evaluator = evaluator_on(device, model, config)
         chosen = precision_after_trial(precision, evaluator, train, config)
-        state = TrainingState(model, with_recipe(config, train), len(train.rows))
+        state = TrainingState(model, with_recipe(config, train), len(train.rows), {})
         predictor = make_predictor(model, device, chosen, config.enable_op_fusion)
         return state, LocalGradient(state.flat, predictor, state.loss, evaluator.passes)
 
     state, local = world.each(build)
-    batcher = batcher_for(state.model, stepped_on, device)
+    batcher = batcher_for(state.model, train.dataset, device)
     advised = max(state.batch_size, advised_batch_size(world, device, train))
     for batch_size in sorted({state.batch_size, advised}):
         expected = forecast(world, state, local, batcher, train.rows, batch_size, link)

@@ -97,10 +97,14 @@ class SpeedOptions:
     """Precision and ranks"""
 
     use_amp: bool | None = free_option(
-        None, "Mixed precision in training steps. Default: where the device has it."
+        None,
+        "Mixed precision in training steps. Default: where the device has it, and a trial "
+        "finds it close to fp32.",
     )
     amp_dtype: str | None = free_option(
-        None, "fp16 scales the loss. Default: bf16 where it exists.", choices=("bf16", "fp16")
+        None,
+        "fp16 scales the loss. Default: fp16 on cards, and bf16 on CPUs.",
+        choices=("bf16", "fp16"),
     )
     balance: str = free_option(
         "speed",
@@ -152,6 +156,8 @@ class TrainConfig(
             "--valid_fraction and --valid_data_path": self.valid_fraction and self.valid_data_path,
             "--from_scratch and --freeze_blocks": self.from_scratch and self.freeze_blocks,
             "--from_scratch and --replay_data_path": self.from_scratch and self.replay_data_path,
+            "--from_scratch and --keep_general": self.from_scratch and self.keep_general,
+            "--optimizer snes and --keep_general": is_snes and self.keep_general,
             "--re_normalize and --replay_data_path": self.re_normalize and self.replay_data_path,
             "--re_normalize and values in --reference_energies": self.re_normalize and given,
             "--use_amp and --dtype float64": self.use_amp and self.dtype == "float64",

@@ -14,6 +14,12 @@ class LossOptions:
     include_stresses: bool | None = option(None, "Train on stress. Default: where the data has it.")
     force_loss_ratio: float = option(1.0, "Weight of the force term, in eV/Å.", at_least=0)
     stress_loss_ratio: float = option(0.1, "Weight of the stress term, in GPa.", at_least=0)
+    energy_loss_growth: float | None = option(
+        None,
+        "The energy term's weight grows from 1 to this during the run. Default: 6 in fine-tuning "
+        "with a decaying learning rate, except with adam; otherwise 1.",
+        above=0,
+    )
     huber_delta: float = option(0.01, "Errors beyond this count linearly.", above=0)
     force_error: str | None = option(
         None,
@@ -27,13 +33,20 @@ class LossOptions:
 class ForgettingOptions:
     """Against forgetting"""
 
+    keep_general: bool | None = option(
+        None,
+        "Keep the starting model's predictions for other materials. It needs no file. Default: on "
+        "in fine-tuning, except with adam and snes.",
+    )
     replay_data_path: tuple[str, ...] = free_option(
-        (), "General structures to mix in. The starting model supplies the labels that they lack."
+        (), "Your own structures whose predictions are to be kept as well. They need no labels."
     )
     replay_ratio: float = option(
-        1.0, "Replayed structures a step, for each one of the training data.", above=0, below=100
+        1.0, "How many of those are measured. 1 is about 100 small cells.", above=0, below=100
     )
-    replay_loss_ratio: float = option(1.0, "Weight of the replayed structures' loss.", at_least=0)
+    replay_loss_ratio: float = option(
+        1.0, "Their weight. At 1 they count as much as the generated structures.", at_least=0
+    )
     freeze_blocks: int = option(
         0, "Leave this many of the first blocks, and the embeddings, as they are.", at_least=0
     )
@@ -53,7 +66,10 @@ class UpdateOptions:
         choices=("soap", "muon", "adamw", "adam", "snes"),
     )
     lr: float | None = option(
-        None, "Peak learning rate. Default: by the optimizer, the batch and the width.", above=0
+        None,
+        "Peak learning rate. Default: measured in fine-tuning; otherwise by the optimizer, "
+        "the batch and the width.",
+        above=0,
     )
     scheduler: str | None = option(
         None,
@@ -74,7 +90,8 @@ class UpdateOptions:
         None, "Decoupled decay of the weight matrices. Default: by the optimizer.", at_least=0
     )
     outer_steps: bool | None = option(
-        None, "Revise every 8 steps with a slower, outer momentum. Default: with soap."
+        None,
+        "Revise every 8 steps with a slower, outer momentum. Default: for new weights with soap.",
     )
     ema_decay: float = option(
         0.99, "Of the averaged weights, which are validated and saved.", at_least=0, below=1

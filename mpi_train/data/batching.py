@@ -48,7 +48,7 @@ class Batcher:
     dtype: torch.dtype
 
     def __call__(self, structures: Integers, coefficient: Floats = NO_LOSS) -> HostBatch:
-        """`coefficient` is [LABELS], or [2, LABELS] with a second row for replayed structures."""
+        """`coefficient` is [LABELS]."""
         graphs = self._graphs(structures)
         if self.device.wants_fixed_shapes:
             graphs = _padded(graphs, self.threebody_cutoff)
@@ -109,18 +109,15 @@ class Batcher:
         entries_per_structure = (1, 3 * atom_count, 9)
         starts = (0, slots, slots + 3 * atom_slots)
 
-        has_label, is_replayed = data.has_label[structures], data.is_replayed(structures)[:, None]
-        own, replayed = np.broadcast_to(coefficient, (2, 3))
-        coefficients = np.where(is_replayed, replayed, own) * has_label
-
+        has_label = data.has_label[structures]
         values, unit, weight, to_virial, factor = np.zeros((5, starts[2] + 9 * slots))
         present = np.zeros((3, len(values)))
         for kind, (start, label) in enumerate(zip(starts, labels, strict=True)):
             span, repeats = slice(start, start + len(label)), entries_per_structure[kind]
-            present[kind, span] = np.repeat((has_label & ~is_replayed)[:, kind], repeats)
+            present[kind, span] = np.repeat(has_label[:, kind], repeats)
             weight[span] = np.repeat(data.weights[structures, kind], repeats)
-            factor[span] = np.repeat(coefficients[:, kind], repeats)
-            values[span] = label * np.repeat(has_label[:, kind], repeats)
+            factor[span] = coefficient[kind] * present[kind, span]
+            values[span] = label * present[kind, span]
             unit[span] = units[kind]
         per_gpa = np.abs(np.linalg.det(data.cell[structures])) / atom_count / GPA_PER_EV_A3
         to_virial[span].reshape(-1, 9)[:, SIX_COMPONENTS] = per_gpa[:, None] ** 2

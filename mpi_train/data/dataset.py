@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -33,6 +33,7 @@ COLUMNS: dict[str, tuple[str, tuple[int, ...]]] = {
     "neighbour": ("<i4", ()),
     "shift": ("<i2", (3,)),
 }
+ATOM_COLUMNS, EDGE_COLUMNS = ("numbers", "positions", "forces", "degree"), ("neighbour", "shift")
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,6 @@ class Dataset:
     neighbour: Integers  # [edges], counted within the structure
     shift: Integers  # [edges, 3]
     texts: Sequence[str]
-    replay_rows: Integers = field(default_factory=lambda: np.zeros(0, np.int64))  # ascending
 
     def __len__(self) -> int:
         return len(self.atom_count)
@@ -98,9 +98,12 @@ class Dataset:
         np.add.at(counts, (self.owners(structures), column), 1)
         return counts
 
-    def is_replayed(self, structures: Integers) -> Flags:
-        """For rows that a batch may have. Replayed structures follow all others."""
-        return structures >= (self.replay_rows[0] if len(self.replay_rows) else len(self))
+    def select(self, structures: Integers) -> "Dataset":
+        """A copy that has only these."""
+        rows = dict.fromkeys(COLUMNS, structures)
+        rows |= dict.fromkeys(ATOM_COLUMNS, self.atoms_of(structures))
+        rows |= dict.fromkeys(EDGE_COLUMNS, self.edges_of(structures))
+        return Dataset(**{name: getattr(self, name)[rows[name]] for name in rows}, texts=self.texts)
 
     def origin(self, structure: int) -> Origin:
         path, frame, line = self.place[structure].tolist()

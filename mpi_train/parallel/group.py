@@ -74,6 +74,13 @@ class Group:
             comm.Allgather(np.ascontiguousarray(values, np.float64), rows)
         return rows
 
+    def sum_on_root(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Zeros on the other ranks."""
+        total = np.zeros_like(values)
+        with self.communicating() as comm:
+            comm.Reduce(values, total)
+        return total
+
     def broadcast_array(self, array: NDArray[Any], root: int = 0) -> None:
         """In place, for a contiguous array of any length."""
         content = array.reshape(-1).view(np.uint8)

@@ -11,6 +11,7 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.population.ledger import Ledger
 from mpi_train.population.pbt import first_lr_factors
+from mpi_train.tables import Row
 from mpi_train.training.progress import Progress
 
 
@@ -32,8 +33,8 @@ def frames_of(member: int, config: TrainConfig, train: Subset) -> Subset:
     return Subset(train.dataset, np.sort(random.choice(train.rows, len(train.rows))))
 
 
-def new_ledger(config: TrainConfig) -> Ledger:
+def new_ledger(config: TrainConfig, start: Row) -> Ledger:
     assert config.population is not None
     lr_range = config.pbt_lr_range if config.population_mode == "pbt" else 1.0
     factors = first_lr_factors(config.population, lr_range)
-    return Ledger([Progress(config.epochs, lr_factor=factor) for factor in factors])
+    return Ledger([Progress(config.epochs, start=start, lr_factor=factor) for factor in factors])

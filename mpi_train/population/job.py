@@ -52,7 +52,7 @@ class PopulationJob(Job):
             for member in range(config.population):
                 if packed := self._newborn(member, is_needed=member in team.members):
                     team.put(member, packed)
-            self._members = Members(birth.new_ledger(config), team)
+            self._members = Members(birth.new_ledger(config, self.state.progress.start), team)
         else:
             self._members = Members.restored(saved, team)
             self._saved = saved if is_fault_tolerant() else None  # it is large

@@ -10,6 +10,7 @@ from mpi_train.population.team import unpack
 from mpi_train.run.folder import BEST_MODEL, LAST_MODEL, LINEAGE, MEMBERS, SCHEDULE, RunFolder
 from mpi_train.tables import Row
 from mpi_train.training.keeper import Keeper
+from mpi_train.training.model_files import write_model
 
 
 class PopulationKeeper(Keeper):
@@ -91,17 +92,19 @@ class PopulationKeeper(Keeper):
         unpack(self.state, snapshot)
         members.show_best()
         content = super()._write_files(snapshot)
-        if self.state.progress.best_epoch:
+        if self.state.progress.best_row:
             self._write_model(BEST_MODEL, best=True)
         if name := self._numbered_model():
             self._write_model(name, best=False)
         for member, packed in enumerate(snapshot["population"]["members"]):
             unpack(self.state, packed)
             with members.viewing(member) as state:
-                if state.progress.best_epoch and member not in members.ledger.diverged:
-                    for name in (LAST_MODEL, BEST_MODEL):
-                        model = torch_bytes(state.stock_checkpoint(best=name == BEST_MODEL))
-                        write_whole(self._folder_of(member).path / name, model)
+                if state.progress.best_row and member not in members.ledger.diverged:
+                    # Members that all fell back on the start would agree, and show no spread.
+                    is_trained = bool(state.progress.best_epoch)
+                    for name, best in ((LAST_MODEL, False), (BEST_MODEL, is_trained)):
+                        model = state.stock_checkpoint(best=best)
+                        write_model(self._folder_of(member).path / name, model, self.splits)
         self._write_records()
         return content
 

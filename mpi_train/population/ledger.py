@@ -84,7 +84,7 @@ class Ledger:
         records = {
             member: own.metrics_of(own.best_epoch)["loss"]
             for member, own in enumerate(self.members)
-            if own.best_epoch
+            if own.best_row
         }
         holder = min(records, key=lambda member: (records[member], member in self.diverged))
         return holder if holder in self.diverged else None

@@ -9,7 +9,7 @@ from mpi_train.population.birth import config_of
 from mpi_train.population.ledger import Ledger
 from mpi_train.population.pbt import Replacement
 from mpi_train.population.team import Team
-from mpi_train.training.reporter import Best
+from mpi_train.training.reporter import Best, epoch_name
 from mpi_train.training.state import TrainingState
 
 FORMAT = 1  # of a checkpoint's "population"
@@ -77,9 +77,8 @@ class Members:
 
     def best(self) -> Best:
         progress = self.ledger.members[self.ledger.best]
-        row = progress.history[progress.best_epoch - 1] if progress.best_epoch else {}
-        name = f"member {self.ledger.best}, epoch {progress.best_epoch}"
-        return Best(name, row, self._best_in_place)
+        name = f"member {self.ledger.best}, {epoch_name(progress.best_epoch)}"
+        return Best(name, progress, self._best_in_place)
 
     @contextlib.contextmanager
     def _best_in_place(self) -> Iterator[None]:

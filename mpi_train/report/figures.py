@@ -22,6 +22,7 @@ def learning_curves(history: list[Row], best_epoch: int | None) -> list[Figure]:
         traces = [
             curve(history, f"{name}_{metric}", SET_NAMES[name], colour, factor)
             for name, colour in SET_COLOURS.items()
+            if name != "test"  # it has no curve
         ]
         if any(trace["x"] for trace in traces):
             figures.append(over_epochs(traces, title))
@@ -30,7 +31,7 @@ def learning_curves(history: list[Row], best_epoch: int | None) -> list[Figure]:
         seconds = curve(history, "train_seconds", "", COLOURS[2])
         figures.append(_figure([seconds], "epoch", "seconds of training", rangemode="tozero"))
     marker = {"type": "line", "x0": best_epoch, "x1": best_epoch, "yref": "paper", "y0": 0, "y1": 1}
-    for figure in figures if best_epoch else []:
+    for figure in figures if best_epoch is not None else []:
         figure["layout"]["shapes"] = [marker | {"line": GUIDE}]
     return figures
 

@@ -24,7 +24,7 @@ from mpi_train.run.folder import (
     REPORT,
     RunFolder,
 )
-from mpi_train.tables import ERROR_UNITS, Row
+from mpi_train.tables import ERROR_UNITS, Row, errors_by_set
 
 MOST_ROWS = 200  # some files give each frame a config_type of its own
 
@@ -50,6 +50,7 @@ def write_report(folder: RunFolder, findings: dict[str, Any]) -> None:
     }
     sets = {name: sets[name] for name in SET_NAMES if name in sets}
     scores = {name: found["errors"] for name, found in sets.items()}
+    start = [summary["start"]] if history and summary.get("start") else []
     page = _template().render(
         name=path.resolve().name,
         written=time.strftime("%Y-%m-%d %H:%M:%S %Z"),
@@ -57,8 +58,9 @@ def write_report(folder: RunFolder, findings: dict[str, Any]) -> None:
         epochs=len(history),
         sets=sets,
         scores=scores | ({"test": summary["test"]} if "test" in summary else {}),
+        start=errors_by_set(summary.get("start") or {}),
         loading=lines_that_load(folder) if (path / BEST_MODEL).exists() else None,
-        curves=figures.learning_curves(history, findings.get("best_epoch")),
+        curves=figures.learning_curves(start + history, findings.get("best_epoch")),
         parity=figures.parity_plots(sets),
         by_element=_groups(sets, "by_element"),
         by_config_type=_groups(sets, "by_config_type"),

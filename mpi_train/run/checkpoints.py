@@ -27,6 +27,7 @@ class RunIdentity(NamedTuple):
 class Checkpoint(NamedTuple):
     identity: RunIdentity
     start: dict[str, Any]  # the model before the first step, as a MatterSim checkpoint
+    whitening: dict[str, Any]  # the coordinates in which a fine-tuning steps; or empty
     state: dict[str, Any]
     serial: int  # grows with each checkpoint of a run
 

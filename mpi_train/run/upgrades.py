@@ -9,9 +9,14 @@ FORMAT = 2
 Stored = dict[str, Any]  # a checkpoint's content, with "identity" parsed
 
 # The options that are newer than format 1, with the values that describe what its runs did.
-OPTIONS_SINCE_FORMAT_1: dict[str, Any] = {"accept": [], "max_force": None}
+OPTIONS_SINCE_FORMAT_1: dict[str, Any] = {
+    "accept": [],
+    "max_force": None,
+    "keep_general": False,
+    "energy_loss_growth": 1.0,
+}
 # Likewise for the fields of Progress.
-PROGRESS_SINCE_FORMAT_1: dict[str, Any] = {}
+PROGRESS_SINCE_FORMAT_1: dict[str, Any] = {"start": {}}
 
 
 def upgrade(stored: Stored) -> None:
@@ -24,11 +29,13 @@ def _from_format_1(stored: Stored) -> None:
     settings = stored["identity"]["settings"]
     settings |= OPTIONS_SINCE_FORMAT_1 | {"reference_energies": [settings["reference_energies"]]}
     stored["identity"]["review"] = {}  # every label was used as it was
+    settings["by_recipe"] += ["keep_general", "energy_loss_growth"]
+    stored["whitening"] = {}
     _change_progress(stored["state"], _progress_from_format_1)
 
 
 def _progress_from_format_1(progress: dict[str, Any]) -> dict[str, Any]:
-    """In format 1, a best_epoch of 0 means that there is no best model yet."""
+    """With no start to compete, a best_epoch of 0 still means that there is no best model yet."""
     return progress | PROGRESS_SINCE_FORMAT_1
 
 

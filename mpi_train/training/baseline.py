@@ -1,42 +1,92 @@
-"""What the starting model has to say before it changes: labels for replay, and its own errors."""
+"""The starting model as a yardstick: its errors on the run's data, and how far a run drifts."""
+
+import contextlib
+import dataclasses
+from typing import Any
 
 import numpy as np
 from loguru import logger
 
-from mpi_train.calibration.replay_labels import labelled_for_replay
-from mpi_train.calibration.sample import draw_sample
-from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
-from mpi_train.devices.device import Device
-from mpi_train.evaluation.placement import evaluator_on
-from mpi_train.loss import Loss
-from mpi_train.model.stock_files import model_from_checkpoint
+from mpi_train.evaluation.evaluator import Evaluator, Predicted
 from mpi_train.parallel.world import World
-from mpi_train.run.checkpoints import Checkpoint
-from mpi_train.tables import error_table
-from mpi_train.training.replay import replay_from
+from mpi_train.stop_signals import StopRequest
+from mpi_train.tables import Row, error_table, errors_by_set
+from mpi_train.training import general
+from mpi_train.training.loop import scoring_loss
+from mpi_train.training.reporter import Best
 from mpi_train.training.splits import Splits
+from mpi_train.training.state import TrainingState
+from mpi_train.training.verdict import drift_between
+
+CHECKED_STRUCTURES = 32
 
 
-def consult_starting_model(
-    world: World, device: Device, config: TrainConfig, origin: Checkpoint, splits: Splits
-) -> Splits:
-    """Collective. Replay's labels are made at each start, so no checkpoint has to hold them."""
-    is_new = not origin.state
-    if config.from_scratch or not (is_new or splits.general):
-        return splits
-    evaluator = world.each(
-        lambda: evaluator_on(device, model_from_checkpoint(origin.start, "the checkpoint"), config)
-    )
-    scored = {"valid": splits.valid} if splits.valid else {"train": draw_sample(splits.train)}
-    if splits.general is not None:
-        general = Subset(labelled_for_replay(world, evaluator, splits.general), splits.general.rows)
-        replay = replay_from(splits.train.dataset, general)
-        splits, scored["replay"] = splits._replace(replay=replay), replay.held_out
-    if is_new:
-        speeds = np.ones(world.size)
-        errors = {
-            name: evaluator.score(world, rows, Loss(), speeds) for name, rows in scored.items()
-        }
-        logger.info(f"The starting model's errors:\n{error_table(errors)}")
-    return splits
+class Baseline:
+    """All methods are collective."""
+
+    def __init__(
+        self,
+        world: World,
+        state: TrainingState,
+        evaluator: Evaluator,
+        splits: Splits,
+        stop: StopRequest,
+    ) -> None:
+        self.world, self.state, self.evaluator = world, state, evaluator
+        self.splits, self.stop = splits, stop
+        self.replay_check = None
+        if splits.replay is not None:
+            self.replay_check = self._labelled(general.split_replay(splits.replay)[1])
+
+    def start_row(self) -> Row:
+        """Epoch 0, on the frames that choose the best model."""
+        splits = self.splits
+        sets = {"valid": splits.valid} if splits.valid else {"train": splits.train}
+        row = {"epoch": 0} | self._errors(sets | {"replay": self.replay_check})
+        logger.info(f"The starting model's errors:\n{error_table(errors_by_set(row))}")
+        return row
+
+    def comparison(self, best: Best) -> dict[str, Any]:
+        """The summary's "start", with the test data's errors too, and its "drift"."""
+        start = best.progress.start | self._errors({"test": self.splits.test})
+        model = self.evaluator.model
+        frames = general.generated(self.world, model, CHECKED_STRUCTURES, general.CHECKED)
+        with self._start_in_place():
+            before = self._predict(frames)
+        with best.in_place():
+            after = self._predict(frames)
+        drift = drift_between(frames, before, after)
+        logger.info(drift["message"])
+        return {"start": start or None, "drift": drift}
+
+    def _start_in_place(self) -> contextlib.AbstractContextManager[None]:
+        return self.state.flat.replaced_by(self.state.start_weights)
+
+    def _predict(self, frames: Subset) -> Predicted:
+        return self.world.broadcast(self.evaluator.predict_together(self.world, frames))
+
+    def _errors(self, sets: dict[str, Subset | None]) -> Row:
+        loss, speeds, row = scoring_loss(self.state.config), np.ones(self.world.size), Row()
+        for name, frames in sets.items():
+            if frames is not None:
+                with self._start_in_place():
+                    errors = self.evaluator.score(
+                        self.world, frames, loss, speeds, self.stop.raise_if_signalled
+                    )
+                row |= {f"{name}_{key}": value for key, value in errors.items()}
+        return row
+
+    def _labelled(self, frames: Subset) -> Subset:
+        """With the start's energies, since theirs may be another code's. They keep their forces."""
+        data = frames.dataset.select(frames.rows)
+        with self._start_in_place():
+            found = self._predict(Subset.whole(data))
+        _, has_forces, has_stress = data.has_label.T
+        labelled = dataclasses.replace(
+            data,
+            energy=found.energy,
+            forces=np.where(has_forces.repeat(data.atom_count)[:, None], data.forces, found.forces),
+            has_label=np.column_stack([np.ones((len(data), 2), bool), has_stress]),
+        )
+        return Subset.whole(labelled)

@@ -8,12 +8,11 @@ from mpi_train.data.dataset import Subset
 from mpi_train.data.shares import cost_of
 from mpi_train.devices.device import Device
 from mpi_train.parallel.group import Group
-from mpi_train.training.recipe import natural_batch_size
+from mpi_train.training.recipe import FEWEST_STEPS_AN_EPOCH, natural_batch_size
 
 # An estimate: a card takes some 20 ms to launch a step's operations, and 1 µs for an edge.
 EDGES_THAT_FILL_A_CARD = 20_000
 LARGEST_GROWTH = 16  # over the natural batch; the rule for the rate is tested that far
-FEWEST_STEPS_AN_EPOCH = 8
 
 
 def advised_batch_size(group: Group, device: Device, train: Subset) -> int:

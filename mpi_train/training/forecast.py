@@ -14,7 +14,6 @@ from mpi_train.parallel.link_model import Link, step_seconds
 from mpi_train.parallel.world import World
 from mpi_train.records import Floats, Integers
 from mpi_train.training.gradient import LocalGradient
-from mpi_train.training.replay import with_replay
 from mpi_train.training.state import TrainingState
 
 TIMED_SECONDS = 5.0
@@ -49,11 +48,7 @@ def forecast(
     """Collective. It changes the state, which must be a spare one."""
     config, dataset = state.config, batcher.dataset
     random, batch_size = np.random.RandomState(0), min(batch_size, len(rows))
-    per_step = config.replay_ratio * batch_size
-    order = [
-        with_replay(random.choice(rows, batch_size), step, dataset, per_step, config.seed)
-        for step in range(PLANNED_BATCHES)
-    ]
+    order = [random.choice(rows, batch_size) for _ in range(PLANNED_BATCHES)]
     # Every rank times shares of the usual size, all at once, as they would run.
     shares = [batch[:: world.size] for batch in order[: MOST_TIMED_STEPS + 1]]
     cost, seconds, updating = _time_steps(world, state, local, batcher, shares)

@@ -28,10 +28,12 @@ from mpi_train.run.folder import RunFolder
 from mpi_train.run.log import RunLog
 from mpi_train.run.tracker import require_tracker
 from mpi_train.stop_signals import StopRequest
+from mpi_train.training.baseline import Baseline
 from mpi_train.training.batch_advice import advise_on_the_batch
 from mpi_train.training.gradient import LocalGradient
 from mpi_train.training.keeper import Keeper
 from mpi_train.training.loop import Loop, Steps, scoring_loss
+from mpi_train.training.model_files import describe_best_model
 from mpi_train.training.opening import Opening
 from mpi_train.training.optimizer import RULES
 from mpi_train.training.phases import Phases
@@ -49,6 +51,7 @@ from mpi_train.training.schedule import DECAYING_TO_THE_END
 from mpi_train.training.self_test import SelfTest
 from mpi_train.training.state import TrainingState
 from mpi_train.training.teamwork import organise_steps
+from mpi_train.training.verdict import verdict
 
 
 def run_job(
@@ -116,8 +119,13 @@ class Job:
         self.config = settings_in_force(config, origin)
         self.is_new = not origin.state
         world.each(lambda: self._put_on_device(origin))
+        self.baseline = Baseline(world, self.state, self.evaluator, self.splits, stop)
+        if self.is_new and not config.from_scratch:
+            self.state.progress.start = self.baseline.start_row()
         self._rate_warning = outgrown_rate(origin, config.epochs, self.state.steps_per_epoch)
-        self.keeper = self.keeper_class(world, self.state, origin._replace(state={}), folder, log)
+        self.keeper = self.keeper_class(
+            world, self.state, origin._replace(state={}), folder, log, self.splits
+        )
         self.reporter = Reporter(world, self.splits, self.evaluator, folder, stop)
         watchdog.report = self.keeper.report_stall
 
@@ -131,6 +139,7 @@ class Job:
             SelfTest(model.shape, device).require(self.precision, config.enable_op_fusion)
             if config.optimizer in RULES:
                 require_working_rule(config.optimizer, device)
+        self.whitening = origin.whitening
         self.state = self._new_state(model)
         if origin.state:
             self.state.restore(origin.state)
@@ -146,7 +155,7 @@ class Job:
         self.phases = Phases(device, traces)
 
     def _new_state(self, model: M3GNet) -> TrainingState:
-        return TrainingState(model, self.config, len(self.splits.train.rows))
+        return TrainingState(model, self.config, len(self.splits.train.rows), self.whitening)
 
     def run(self) -> None:
         self.keeper.open()
@@ -175,13 +184,13 @@ class Job:
         self._loop(self.world).run(self.keeper, self.reporter)
 
     def _loop(self, ranks: World) -> Loop:
-        parts = (self.evaluator, self.phases, self.stop, self.watchdog)
+        parts = (self.evaluator, self.phases, self.stop, self.watchdog, self.baseline.replay_check)
         return Loop(ranks, self.state, self.splits, self._steps(ranks), *parts)
 
     def _steps(self, ranks: World) -> Steps:
         state = self.state
         advise_on_the_batch(ranks, self.device, self.splits.train, state.batch_size)
-        batcher = batcher_for(state.model, self.splits.stepped_on, self.device)
+        batcher = batcher_for(state.model, self.splits.train.dataset, self.device)
         return organise_steps(
             ranks, state, batcher, self.local, self.precision, self.phases, self.has_device_buffers
         )
@@ -264,7 +273,15 @@ class Job:
                 details["test"] = self.evaluator.score(
                     self.world, self.splits.test, loss, speeds, self.stop.raise_if_signalled
                 )
+        if not self.config.from_scratch:
+            self.watchdog.activity = "the comparison with the starting model"
+            details |= self.baseline.comparison(best)
         self.keeper.log.relay_warnings()
         self.watchdog.activity = "the predictions for the report"
-        self.reporter.finish(best, self.phases, details.get("test"))
+        self.reporter.finish(best, self.phases, details)
+        folder = self.keeper.folder.path
+        details |= self.world.from_root(lambda: describe_best_model(folder, self.splits))
+        if self.world.is_root:
+            for warning in verdict(best.progress, self.config):
+                logger.warning(warning)
         self.world.on_root(lambda: self.keeper.write_summary("finished", **details))

@@ -23,7 +23,10 @@ from mpi_train.run.folder import BEST_MODEL, CONFIG, LAST_MODEL, LOG, RunFolder
 from mpi_train.run.log import RunLog
 from mpi_train.run.mirror import Mirror
 from mpi_train.run.tracker import Tracker
+from mpi_train.training.model_files import write_model
+from mpi_train.training.splits import Splits
 from mpi_train.training.state import TrainingState
+from mpi_train.training.verdict import verdict
 
 # Where epochs are short, some end without a checkpoint, so that saving takes at most this part.
 LARGEST_SAVING_PART = 0.01
@@ -34,16 +37,23 @@ class Keeper:
     """Exists on every rank, since any may become rank 0. Only rank 0 writes."""
 
     def __init__(
-        self, world: World, state: TrainingState, origin: Checkpoint, folder: RunFolder, log: RunLog
+        self,
+        world: World,
+        state: TrainingState,
+        origin: Checkpoint,
+        folder: RunFolder,
+        log: RunLog,
+        splits: Splits,
     ) -> None:
         self.world, self.state, self.folder, self.log = world, state, folder, log
+        self.splits = splits
         mirror_path = state.config.mirror_path
         self.mirror = Mirror(world, mirror_path) if mirror_path else None
         self._latest = origin
         self._began_as_root = world.is_root
         self._tracker: Tracker | None = None
         self._saving = Allowance(LARGEST_SAVING_PART)
-        self._saved_best_epoch = 0
+        self._saved_best_epoch: int | None = None
         self._earlier_summary: dict[str, Any] = {}
 
     def open(self) -> None:
@@ -121,12 +131,13 @@ class Keeper:
         return content
 
     def _write_best_model(self) -> None:
-        if self.state.progress.best_epoch != self._saved_best_epoch:
+        progress = self.state.progress
+        if progress.best_row and progress.best_epoch != self._saved_best_epoch:
             self._write_model(BEST_MODEL, best=True)
-            self._saved_best_epoch = self.state.progress.best_epoch
+            self._saved_best_epoch = progress.best_epoch
 
     def _write_model(self, name: str, best: bool) -> None:
-        write_whole(self.folder.path / name, torch_bytes(self.state.stock_checkpoint(best=best)))
+        write_model(self.folder.path / name, self.state.stock_checkpoint(best=best), self.splits)
 
     def write_summary(self, status: str, **details: Any) -> None:
         progress = self.state.progress
@@ -137,12 +148,15 @@ class Keeper:
             "epochs": progress.epoch,
             "steps": self.state.steps_taken,
             "skipped_steps": progress.skipped_steps,
+            "start": progress.start or None,
             "final": progress.history[-1] if progress.history else None,
-            "best": progress.history[progress.best_epoch - 1] if progress.history else None,
+            "best": progress.best_row or None,
+            "accepted": self.splits.review.accepted,
+            "warnings": [*verdict(progress, self.state.config), *self.splits.review.warnings],
         }
         earlier = self._earlier_summary
-        if "test" in earlier and earlier.get("best") == summary["best"]:
-            summary["test"] = earlier["test"]  # it still describes the best model
+        if earlier.get("best") == summary["best"]:  # so the last scores still describe that model
+            summary |= {key: earlier[key] for key in ("start", "test", "drift") if key in earlier}
         self.folder.write_summary(summary | details | {"versions": _versions()})
 
     def report_end(self, error: BaseException) -> None:

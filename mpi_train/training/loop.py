@@ -65,6 +65,7 @@ class Loop:
     phases: Phases
     stop: StopRequest
     watchdog: Watchdog
+    replay_check: Subset | None  # held-out frames of --replay_data_path, with labels
     member: int | None = None  # of a population, which logs its members' epochs itself
 
     def run(self, keeper: Keeper, reporter: Reporter) -> None:
@@ -162,8 +163,8 @@ class Loop:
                 raise divergence(
                     f"the validation loss after epoch {progress.epoch + 1} is not finite"
                 )
-        if splits.replay is not None:
-            row |= self._scores("replay", splits.replay.held_out, lr)
+        if self.replay_check is not None:
+            row |= self._scores("replay", self.replay_check, lr)
         if raises_alarms:
             warn_of_a_collapse(row, splits, self._epoch_name)
         state.close_epoch(row)

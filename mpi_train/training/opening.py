@@ -4,7 +4,7 @@ import dataclasses
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from loguru import logger
 
@@ -24,7 +24,7 @@ from mpi_train.run.checkpoints import Checkpoint, RunIdentity
 from mpi_train.run.folder import RECORDS, RunFolder
 from mpi_train.run.mirror import Mirror
 from mpi_train.training import resume
-from mpi_train.training.baseline import consult_starting_model
+from mpi_train.training.preparation import Prepared, prepare_fine_tuning
 from mpi_train.training.recipe import unset_options, with_recipe
 from mpi_train.training.review import Review
 from mpi_train.training.splits import Splits, load_splits, require_seen_in_held_out
@@ -48,8 +48,7 @@ class Opening(NamedTuple):
         opened = self._saved_run(saved) if saved else None
         if opened is None:
             opened, owns_folder = self._new_run(), False
-        origin = opened[0]
-        splits = consult_starting_model(world, self.device, config, *opened)
+        origin, splits = opened
         if not owns_folder:
             # A train.log on its own is where the user has sent this job's output.
             world.on_root(lambda: folder.move_aside() if folder.holding(RECORDS) else None)
@@ -63,10 +62,23 @@ class Opening(NamedTuple):
             splits = self._splits(ModelShape(**saved.start["model_args"]))
             changes = resume.data_changes(saved, splits.digests)
             if not changes:
-                return saved, self._reviewed_as_before(splits, saved)
+                splits = self._reviewed_as_before(splits, saved)
+                return self._with_whitening(saved, splits), splits
         if resume.has_stepped(saved):
             raise resume.refusal(changes, self.folder)
         return None  # a run that never took a step has nothing to lose
+
+    def _with_whitening(self, saved: Checkpoint, splits: Splits) -> Checkpoint:
+        """A checkpoint that is upgraded from format 1 has none for its replay data."""
+        if saved.whitening or splits.replay is None:
+            return saved
+        config = resume.settings_in_force(self.config, saved)
+        whitening, _ = self._prepare(config, saved.start, splits)
+        return saved._replace(whitening=whitening)
+
+    def _prepare(self, config: TrainConfig, start: dict[str, Any], splits: Splits) -> Prepared:
+        world, device = self.world, self.device
+        return prepare_fine_tuning(world, device, config, start, splits, self.between_rounds)
 
     def _reviewed_as_before(self, splits: Splits, saved: Checkpoint) -> Splits:
         def review() -> Review:
@@ -89,11 +101,13 @@ class Opening(NamedTuple):
         calibration = Calibration(world, self.device, config, self.between_rounds)
         model, splits = calibration.starting_model(splits, shape, loaded, Doubts(config.accept))
         digests = splits.digests | {"load_model_path": digest}
-        settings = storable_values(with_recipe(config, splits.train))
+        start = checkpoint_from_model(model)
+        whitening, trial = self._prepare(config, start, splits)
+        settings = storable_values(with_recipe(config, splits.train, trial))
         settings[BY_RECIPE] = unset_options(config)
         review = dataclasses.asdict(splits.review)
         identity = world.broadcast(RunIdentity(uuid.uuid4().hex, settings, digests, review))
-        return Checkpoint(identity, checkpoint_from_model(model), state={}, serial=0), splits
+        return Checkpoint(identity, start, whitening, state={}, serial=0), splits
 
     def _load_model(self) -> tuple[M3GNet, str] | None:
         if self.config.load_model_path is None:

@@ -1,6 +1,5 @@
 """An update: clipping, the rule's step, weight decay and the average of the weights."""
 
-from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -10,7 +9,9 @@ from mpi_train.model.m3gnet import is_matrix
 from mpi_train.training.flat import FlatParameters, Kinds
 from mpi_train.training.rules.adam import Adam
 from mpi_train.training.rules.muon import Muon
-from mpi_train.training.rules.soap import Soap
+from mpi_train.training.rules.soap import IN_WHITENED_COORDINATES, Soap, SoapSettings
+from mpi_train.training.rules.stacks import relative_rates
+from mpi_train.training.whitening import Whitening
 
 
 class Rule(Protocol):
@@ -21,12 +22,14 @@ class Rule(Protocol):
         """Views of all that the rule remembers."""
 
 
-RULES: dict[str, Callable[[FlatParameters], Rule]] = {
-    "adam": Adam,
-    "adamw": Adam,
-    "muon": Muon,
-    "soap": Soap,
-}
+NORM_ROW = 1024
+RULES = ("adam", "adamw", "muon", "soap")
+
+
+def _new_rule(name: str, flat: FlatParameters, is_whitened: bool) -> Rule:
+    if name == "soap":
+        return Soap(flat, IN_WHITENED_COORDINATES if is_whitened else SoapSettings())
+    return Muon(flat) if name == "muon" else Adam(flat)
 
 
 class Optimizer:
@@ -37,8 +40,14 @@ class Optimizer:
         ema_decay: float,
         rule: str = "adam",
         weight_decay: float = 0.0,
+        whitening: Kinds | None = None,
     ) -> None:
-        self.flat, self.rule = flat, RULES[rule](flat)
+        self.flat, self.rule = flat, _new_rule(rule, flat, bool(whitening))
+        self._whitening = Whitening(flat, whitening) if whitening else None
+        has_rates = rule in ("muon", "soap") and not whitening
+        self._rates = (
+            relative_rates(flat.by_name(flat.weights)).to(flat.weights) if has_rates else None
+        )
         self.max_gradient_norm = max_gradient_norm
         self.ema_decay = ema_decay
         self.updates = 0
@@ -61,7 +70,14 @@ class Optimizer:
         """
         weights = self.flat.weights
         self.updates += 1
+        if self._whitening is not None:
+            self._whitening.apply()
+            norm = None
         step = self.rule.step(self._clipping(loss_scale, norm) / loss_scale, lr, self.updates)
+        if self._whitening is not None:
+            step = self._whitening.apply()
+        elif self._rates is not None:
+            step.mul_(self._rates)
         if self._decay is not None:
             step.add_((weights * self._decay).mul_(lr))
         weights.sub_(step)
@@ -76,5 +92,12 @@ class Optimizer:
             return 1.0
         if norm is not None:
             return min(1.0, self.max_gradient_norm / (norm / loss_scale + 1e-6))
-        on_device = torch.linalg.vector_norm(self.flat.gradient) / loss_scale
+        on_device = _norm(self.flat.gradient) / loss_scale
         return (self.max_gradient_norm / (on_device + 1e-6)).clamp(max=1)
+
+
+def _norm(values: Tensor) -> Tensor:
+    """By rows, since the rounding of one long sum would follow a rank's number of threads."""
+    rows, rest = values.split([len(values) - len(values) % NORM_ROW, len(values) % NORM_ROW])
+    rows = rows.view(-1, NORM_ROW)
+    return ((rows * rows).sum(dim=1).sum() + (rest * rest).sum()).sqrt()

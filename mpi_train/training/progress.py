@@ -15,6 +15,8 @@ class Progress:
 
     planned_epochs: int
     history: list[dict[str, Any]] = field(default_factory=list)  # a row a finished epoch
+    # The starting model's errors, as the row of epoch 0. Empty where the start does not compete.
+    start: dict[str, Any] = field(default_factory=dict)
     best_epoch: int = 0  # counts from 1, as in `history`
     # Of the epoch under way.
     step: int = 0
@@ -35,6 +37,14 @@ class Progress:
         """Finished epochs."""
         return len(self.history)
 
+    @property
+    def best_row(self) -> dict[str, Any]:
+        """Empty until an epoch has finished, since no model is chosen before that."""
+        return self.row_of(self.best_epoch) if self.history else {}
+
+    def row_of(self, epoch: int) -> dict[str, Any]:
+        return self.history[epoch - 1] if epoch else self.start
+
     def add_errors(self, sums: Floats, counts: Floats) -> None:
         self.sums = (self.sums + sums).tolist()
         self.counts = (self.counts + counts).tolist()
@@ -50,6 +60,6 @@ class Progress:
 
     def metrics_of(self, epoch: int, prefix: str | None = None) -> dict[str, float]:
         """Of "train" or "valid", or by default of the one that chooses the best model."""
-        row = self.history[epoch - 1]
+        row = self.row_of(epoch)
         start = f"{prefix or ('valid' if 'valid_loss' in row else 'train')}_"
         return {key.removeprefix(start): row[key] for key in row if key.startswith(start)}

@@ -18,8 +18,9 @@ from mpi_train.report.survey import survey
 from mpi_train.run.allowance import Allowance
 from mpi_train.run.folder import FINDINGS, REPORT, RunFolder
 from mpi_train.stop_signals import StopRequest
-from mpi_train.tables import error_table
+from mpi_train.tables import error_table, errors_by_set
 from mpi_train.training.phases import Phases
+from mpi_train.training.progress import Progress
 from mpi_train.training.splits import Splits
 from mpi_train.training.state import TrainingState
 
@@ -32,15 +33,22 @@ class Best(NamedTuple):
     """The model to report on. Only rank 0's name and row count."""
 
     name: str  # changes with the model, and follows the words "the model of"
-    row: dict[str, Any]  # its epoch's in the history; empty while there is no model
+    progress: Progress  # of the run or the member that has the model
     # Collective. Within it, the evaluator's model has the best weights on every rank.
     in_place: Callable[[], contextlib.AbstractContextManager[None]]
 
+    @property
+    def row(self) -> dict[str, Any]:
+        return self.progress.best_row
+
 
 def best_of(state: TrainingState) -> Best:
-    epoch = state.progress.best_epoch
-    row = state.progress.history[epoch - 1] if epoch else {}
-    return Best(f"epoch {epoch}", row, lambda: state.flat.replaced_by(state.best_weights))
+    name = epoch_name(state.progress.best_epoch)
+    return Best(name, state.progress, lambda: state.flat.replaced_by(state.best_weights))
+
+
+def epoch_name(epoch: int) -> str:
+    return f"epoch {epoch}" if epoch else "epoch 0, the start"
 
 
 class Reporter:
@@ -83,8 +91,8 @@ class Reporter:
             best, phases, lambda name: self._allowances[name].seconds <= LONGEST_DELAY_OF_A_STOP
         )
 
-    def finish(self, best: Best, phases: Phases, test_errors: dict[str, float] | None) -> None:
-        """Logs the run's last words."""
+    def finish(self, best: Best, phases: Phases, outcome: dict[str, Any]) -> None:
+        """Logs the run's last words. `outcome` has the summary's last entries."""
         self._refresh(best, phases, lambda name: True, self.stop.raise_if_signalled)
         if self.world.is_root:
             errors = {
@@ -92,7 +100,8 @@ class Reporter:
                 for name in reversed(self._sets)
                 if self._surveyed.get(name) == best.name
             }
-            table = error_table(errors | {"test": test_errors or {}})
+            start = errors_by_set(outcome.get("start") or {})
+            table = error_table(errors | {"test": outcome.get("test", {})}, start)
             loading = "\n  ".join(lines_that_load(self.folder))
             logger.info(
                 f"Finished. Curves and parity plots are in {self.folder.path / REPORT}. The best "
@@ -148,7 +157,7 @@ class Reporter:
 
     def _guess_seconds(self, subset: Subset, best: Best) -> float:
         share = cost_of(*subset).sum() / cost_of(*self._sets["train"]).sum()
-        return float(PREDICTION_OVER_TRAINING * share * best.row["train_seconds"])
+        return float(PREDICTION_OVER_TRAINING * share * best.progress.history[-1]["train_seconds"])
 
     def _draw(self) -> None:
         try:

@@ -10,12 +10,11 @@ from mpi_train.calibration.outliers import largest_forces
 from mpi_train.config.accept import Doubts
 from mpi_train.config.reading import ReadOptions
 from mpi_train.config.train import TrainConfig
-from mpi_train.data.dataset import Dataset, Subset
+from mpi_train.data.dataset import Subset
 from mpi_train.data.loading import DataLoader, LoadedData
 from mpi_train.data.summary import describe, name_frames, report_notes, report_overlap, symbols
 from mpi_train.errors import InputError
 from mpi_train.model.record import TrainingRecord, require_seen_elements
-from mpi_train.training.replay import Replay
 from mpi_train.training.review import Review
 
 
@@ -25,14 +24,8 @@ class Splits(NamedTuple):
     valid: Subset | None
     test: Subset | None
     digests: dict[str, str | None]  # by option, of the files that decide the run's result
-    general: Subset | None = None  # --replay_data_path, as it was read
-    replay: Replay | None = None  # once the starting model has labelled that
+    replay: Subset | None = None
     review: Review = Review()  # with what the summary lists as accepted, and its warnings
-
-    @property
-    def stepped_on(self) -> Dataset:
-        """The data set whose rows make up the batches."""
-        return self.replay.mixed if self.replay else self.train.dataset
 
     def by_option(self) -> list[tuple[str, Subset]]:
         """The training and validation frames, each with the option whose files have them."""
@@ -41,7 +34,6 @@ class Splits(NamedTuple):
         return [("train_data_path", self.train), *([(option, self.valid)] if self.valid else [])]
 
     def reviewed(self, review: Review) -> "Splits":
-        """Before replay is added."""
         datasets = {name: review.applied_to(own.dataset, name) for name, own in self.by_option()}
         train, *valid = (Subset(datasets[name], own.rows) for name, own in self.by_option())
         atoms = Subset(train.dataset, np.array(review.isolated_atoms, np.int64))
@@ -77,10 +69,10 @@ def load_splits(loader: DataLoader, config: TrainConfig) -> Splits:
         name: loaded[name].digest if name in loaded else None
         for name in ("train_data_path", "valid_data_path", "replay_data_path")
     }
-    test, general = subsets.get("test_data_path"), subsets.get("replay_data_path")
-    if general is not None and len(general.rows) < 2:
+    test, replay = subsets.get("test_data_path"), subsets.get("replay_data_path")
+    if replay is not None and len(replay.rows) < 2:
         raise InputError("--replay_data_path has one frame. Give many, of varied composition.")
-    splits = Splits(train, Subset(train.dataset, lone), valid, test, digests, general)
+    splits = Splits(train, Subset(train.dataset, lone), valid, test, digests, replay)
     require_scores(splits, config)
     loader.world.on_root(lambda: _report(splits, loaded))
     return splits
@@ -190,8 +182,8 @@ def _report(splits: Splits, loaded: dict[str, LoadedData]) -> None:
         report_overlap(splits.train, subset, name)
         if data and data.dataset.isolated_atom.any():
             logger.info(f"The {name} data's isolated atoms are not scored.")
-    if splits.general is not None:
-        logger.info(describe("Replay data", splits.general, loaded["replay_data_path"].notes))
+    if splits.replay is not None:
+        logger.info(describe("Replay data", splits.replay, loaded["replay_data_path"].notes))
     if splits.valid is None:
         logger.warning(
             "No validation data, so the best model follows the training loss. "

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from typing import Any
 
 import numpy as np
@@ -23,17 +24,24 @@ from mpi_train.training.schedule import Schedule, count_plateaus
 STOCK_METRICS = {"loss": "loss", "mae_e": "MAE_energy", "mae_f": "MAE_force", "mae_s": "MAE_stress"}
 
 
+def choose_trained(model: M3GNet, config: TrainConfig) -> None:
+    model.freeze(config.freeze_blocks)
+    model.scale.requires_grad_(config.trainable_scale)
+    model.shift_correction.requires_grad_(config.trainable_shift)
+
+
 class TrainingState:
     """The data's order and the learning rate follow from the step, so they need no state."""
 
-    def __init__(self, model: M3GNet, config: TrainConfig, frames: int) -> None:
-        """`config` has its recipe filled in."""
+    def __init__(self, model: M3GNet, config: TrainConfig, frames: int, whitening: Kinds) -> None:
+        """`config` has its recipe filled in. `whitening` may be empty."""
         assert config.batch_size is not None
         self.model, self.config, self.batch_size = model, config, min(config.batch_size, frames)
         self.steps_per_epoch = -(-frames // self.batch_size)
         self._choose_trained()
         self.flat = FlatParameters(model)
-        self.optimizer = self._new_optimizer()
+        self.optimizer = self._new_optimizer(whitening)
+        self.start_weights = self.flat.weights.clone()  # a restored state overwrites the others
         self.best_weights = self.flat.weights.clone()
         weights = self.flat.weights
         has_outer = config.outer_steps or config.sync_every > 1
@@ -44,15 +52,13 @@ class TrainingState:
         self.progress = Progress(planned_epochs=config.epochs)
 
     def _choose_trained(self) -> None:
-        self.model.freeze(self.config.freeze_blocks)
-        self.model.scale.requires_grad_(self.config.trainable_scale)
-        self.model.shift_correction.requires_grad_(self.config.trainable_shift)
+        choose_trained(self.model, self.config)
 
-    def _new_optimizer(self) -> Optimizer:
+    def _new_optimizer(self, whitening: Kinds) -> Optimizer:
         config = self.config
         assert config.optimizer is not None
         clip, decay = config.max_gradient_norm or 0.0, config.weight_decay or 0.0
-        return Optimizer(self.flat, clip, config.ema_decay, config.optimizer, decay)
+        return Optimizer(self.flat, clip, config.ema_decay, config.optimizer, decay, whitening)
 
     @property
     def steps_taken(self) -> int:
@@ -76,9 +82,12 @@ class TrainingState:
     @property
     def loss(self) -> Loss:
         """The one that is trained on."""
-        energy, forces, stress = np.multiply(self.config.loss_ratios, self.progress.loss_factors)
-        has_vectors = self.config.force_error == "vector"
-        return Loss((energy, forces, stress), self.config.huber_delta, has_vectors)
+        config, progress = self.config, self.progress
+        energy, forces, stress = np.multiply(config.loss_ratios, progress.loss_factors)
+        assert config.energy_loss_growth is not None
+        # By whole epochs, since a batch is prepared before the step before it has been taken.
+        energy *= config.energy_loss_growth ** ((progress.epoch + 0.5) / progress.planned_epochs)
+        return Loss((energy, forces, stress), config.huber_delta, config.force_error == "vector")
 
     @property
     def schedule(self) -> Schedule:
@@ -106,7 +115,7 @@ class TrainingState:
         progress = self.progress
         progress.history.append(row)
         score = progress.metrics_of(progress.epoch)["loss"]
-        if not progress.best_epoch or score < progress.metrics_of(progress.best_epoch)["loss"]:
+        if score < progress.metrics_of(progress.best_epoch).get("loss", math.inf):
             progress.best_epoch = progress.epoch
             self.best_weights.copy_(self.optimizer.averaged_weights)
         fresh = Progress(0)
@@ -116,7 +125,7 @@ class TrainingState:
     def stock_checkpoint(self, *, best: bool) -> dict[str, Any]:
         """The averaged weights of the best epoch, or as they are now."""
         epoch = self.progress.best_epoch if best else self.progress.epoch
-        metrics = self.progress.metrics_of(epoch) if epoch else {}
+        metrics = self.progress.metrics_of(epoch)
         named = {theirs: metrics.get(ours, 0.0) for ours, theirs in STOCK_METRICS.items()}
         with self.flat.replaced_by(self.best_weights if best else self.optimizer.averaged_weights):
             return checkpoint_from_model(self.model, epoch - 1, named)

@@ -20,7 +20,6 @@ from mpi_train.parallel.replicas import Replicas
 from mpi_train.records import Floats, Integers
 from mpi_train.training.gradient import NO_WORK, LocalGradient
 from mpi_train.training.phases import Phases
-from mpi_train.training.replay import with_replay
 from mpi_train.training.speeds import Speeds
 from mpi_train.training.state import TrainingState
 
@@ -37,7 +36,7 @@ class Wishes(NamedTuple):
 
 class Plan(NamedTuple):
     batch: Integers  # of the ranks that exchange gradients
-    counts: Floats  # [LABELS], of that batch without its replayed structures
+    counts: Floats  # [LABELS], of that batch
     share: Share
     prepared: Future[list[HostBatch]]
 
@@ -74,10 +73,8 @@ class Stepper:
     def plans(self, batches: Sequence[Integers]) -> Iterator[Plan]:
         """Each batch's tensors are being built by the time the one before it is handed out."""
         previous = None
-        config, dataset = self.state.config, self.batcher.dataset
-        per_step = config.replay_ratio * self.state.batch_size
-        for step, batch in enumerate(batches, self.state.steps_taken):
-            upcoming = self._plan(with_replay(batch, step, dataset, per_step, config.seed))
+        for batch in batches:
+            upcoming = self._plan(batch)
             if previous is not None:
                 yield previous
             previous = upcoming
@@ -100,28 +97,14 @@ class Stepper:
     def _loss_scale(self) -> float:
         return self.state.loss_scale.value if self.scales_loss else 1.0
 
-    def _ranks_for(self, batch: Integers) -> Integers:
-        dataset, speeds = self.batcher.dataset, self.speeds.relative
-        costs, is_replayed = cost_of(dataset, batch), dataset.is_replayed(batch)
-        if len(self.members) == len(speeds):
-            return share_batch(costs, speeds)
-        # A host that steps on its own must not learn from replayed structures alone.
-        own = share_batch(costs[~is_replayed], speeds)
-        busy = np.unique(own)
-        return np.concatenate([own, busy[share_batch(costs[is_replayed], speeds[busy])]])
-
     def _plan(self, batch: Integers) -> Plan:
         with self.phases("data"):
             dataset = self.batcher.dataset
-            ranks = self._ranks_for(batch)
+            ranks = share_batch(cost_of(dataset, batch), self.speeds.relative)
             own = batch[ranks == self.members[self.exchange.group.rank]]
             batch = batch[np.isin(ranks, self.members)]
-            is_replayed, loss = dataset.is_replayed(batch), self.state.loss
-            counts = label_counts(dataset, batch[~is_replayed])
-            # A mean of their own, so that large general cells cannot drown small molecules.
-            for_replay = loss.coefficient(label_counts(dataset, batch[is_replayed]))
-            for_replay *= self.state.config.replay_loss_ratio
-            share = Share(self.batcher, own, np.stack([loss.coefficient(counts), for_replay]))
+            counts = label_counts(dataset, batch)
+            share = Share(self.batcher, own, self.state.loss.coefficient(counts))
             return Plan(batch, counts, share, self.local.passes.prepare(share))
 
     def _compute(self, plan: Plan, wishes: Callable[[], Wishes]) -> Reports:

@@ -202,3 +202,14 @@ def test_isolated_atoms_settle_what_one_composition_leaves_open(cli):
     write("train.xyz", cells("Cu3Au", offsets=offsets) + atoms)
     assert "undetermined" not in cli(*NEW)
     np.testing.assert_allclose(references("results")[[CU, AU]], [*offsets.values()], atol=5)
+
+
+@pytest.mark.parametrize("members", [[], ["--population", 2, "--population_mode", "committee"]])
+def test_saved_models_have_their_last_touches(cli, members):
+    write("train.xyz", [*cells("Cu4", offsets={"Cu": -5000}), isolated("Cu", -4996.5)])
+    output = cli(*NEW, "--units", 32, *members)
+    assert "isolated atoms' errors" in output and "best_model_small_references.pth" in output
+    assert abs(jobs.summary("results")["isolated_atom_errors"]["Cu"]) < 0.05
+    for model in ("results", "results/last_model.pth"):
+        energy = Calculator(model).get_potential_energy(isolated("Cu", 0))
+        assert energy == pytest.approx(-4996.5, abs=0.05)

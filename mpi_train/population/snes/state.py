@@ -11,6 +11,7 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.population.snes.rule import Snes
+from mpi_train.training.flat import Kinds
 from mpi_train.training.optimizer import Optimizer
 from mpi_train.training.state import TrainingState
 
@@ -20,7 +21,7 @@ WEIGHT, BIAS, SCALE, SHIFT = "readout.last_weight", "readout.last_bias", "scale"
 class SnesState(TrainingState):
     def __init__(self, model: M3GNet, config: TrainConfig, train: Subset) -> None:
         self._elements = train.elements().tolist()
-        super().__init__(model, config, len(train.rows))
+        super().__init__(model, config, len(train.rows), whitening={})
 
     def places(self) -> tuple[Tensor, Tensor, Tensor]:
         """In the flat weights: the output layer's [units + 1], scales and shifts [max_z + 1]."""
@@ -31,7 +32,7 @@ class SnesState(TrainingState):
         for name, parameter in self.model.named_parameters():
             parameter.requires_grad_(name in (WEIGHT, BIAS, SCALE, SHIFT))
 
-    def _new_optimizer(self) -> Optimizer:
+    def _new_optimizer(self, whitening: Kinds) -> Optimizer:
         config, weights = self.config, self.flat.weights.cpu()
         assert config.population is not None
         layer, scales, shifts = self.places()

@@ -5,21 +5,30 @@ host, at intervals that grow as the run settles. Libraries loop over tensors and
 device, which an NPU cannot.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from mpi_train.training.flat import FlatParameters, Kinds
 from mpi_train.training.rules.stacks import Regrouping, Stack
 
-MOMENTUM = 0.9  # Nesterov's
 # Updates that squares and covariances remember: a part of those so far, as early ones age quickly.
 MEMORY_PART, SHORTEST_MEMORY, LONGEST_MEMORY = 0.1, 8, 100
 COVARIANCE_INTERVAL, FIRST_UPDATES = 4, 16  # after these, one gradient in four is as good as all
 EPSILON = 1e-12
-# Of a matrix's mean spread. Along axes that no gradient has, Adam would blow up rounding errors.
-SMALLEST_SPREAD = 1e-3
 LONGEST_INTERVAL = 32  # updates between two searches for the axes
 TIE_BREAK = 1e-6  # of the mean variance
+
+
+class SoapSettings(NamedTuple):
+    momentum: float = 0.9  # Nesterov's
+    # Of a matrix's mean spread. Along axes that no gradient has, Adam would magnify rounding.
+    damping: float = 1e-3
+
+
+# A pretrained model forgets by full steps along axes of which the data says little.
+IN_WHITENED_COORDINATES = SoapSettings(momentum=0.95, damping=2.0)
 
 
 class Side:
@@ -49,8 +58,8 @@ class Side:
 class Soap:
     """Both moments of a matrix are kept along its axes."""
 
-    def __init__(self, flat: FlatParameters) -> None:
-        self.flat, self.layout = flat, Regrouping(flat)
+    def __init__(self, flat: FlatParameters, settings: SoapSettings) -> None:
+        self.flat, self.layout, self.settings = flat, Regrouping(flat), settings
         self.mean, self.mean_square = torch.zeros_like(flat.weights), torch.zeros_like(flat.weights)
         stacked = [(stack, stack.of(self.layout.buffer)) for stack in self.layout.stacks]
         self.parts = [(stack, Side(like), Side(like.mT)) for stack, like in stacked]
@@ -68,9 +77,10 @@ class Soap:
                 self._carry_moments(stack, left.realign(), right.realign())
             torch.bmm(torch.bmm(left.axes.mT, gradient), right.axes, out=gradient)
         spread = self._spread(buffer, min(memory, updates))
-        self.mean.mul_(MOMENTUM).add_(buffer.mul_(1 - MOMENTUM))
-        looking_ahead = buffer.div_(MOMENTUM).add_(self.mean)  # the next mean, over MOMENTUM
-        looking_ahead.div_(spread).mul_(lr * MOMENTUM / (1 - MOMENTUM ** (updates + 1)))
+        momentum = self.settings.momentum
+        self.mean.mul_(momentum).add_(buffer.mul_(1 - momentum))
+        looking_ahead = buffer.div_(momentum).add_(self.mean)  # the next mean, over momentum
+        looking_ahead.div_(spread).mul_(lr * momentum / (1 - momentum ** (updates + 1)))
         for stack, left, right in self.parts:
             step = stack.of(buffer)
             torch.bmm(torch.bmm(left.axes, step), right.axes.mT, out=step)
@@ -82,7 +92,7 @@ class Soap:
         torch.sqrt(self.mean_square.mul_(1 - 1 / memory).add_(spread), out=spread)
         for stack in self.layout.stacks:
             own = stack.of(spread)
-            own.add_(own.mean(dim=(1, 2), keepdim=True).mul_(SMALLEST_SPREAD))
+            own.add_(own.mean(dim=(1, 2), keepdim=True).mul_(self.settings.damping))
         return spread.add_(EPSILON)
 
     def _carry_moments(self, stack: Stack, left: Tensor, right: Tensor) -> None:

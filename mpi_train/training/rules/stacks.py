@@ -50,7 +50,6 @@ class Regrouping:
         gradients, own = flat.by_name(flat.gradient), self.by_name(self.buffer)
         self._gradients = [gradients[name].flatten() for name in order]
         self._own = [own[name].flatten() for name in weights]
-        self._rates = _relative_rates(weights).to(flat.weights)
 
     def by_name(self, regrouped: Tensor) -> dict[str, Tensor]:
         parts = regrouped.split([shape.numel() for shape in self._shapes.values()])
@@ -62,11 +61,11 @@ class Regrouping:
         return torch.cat(self._gradients, out=self.buffer)
 
     def step(self) -> Tensor:
-        """`buffer` at each parameter's own rate, laid out like the weights."""
-        return torch.cat(self._own, out=self._flat.gradient).mul_(self._rates)
+        """`buffer`, laid out like the weights."""
+        return torch.cat(self._own, out=self._flat.gradient)
 
 
-def _relative_rates(weights: dict[str, Tensor]) -> Tensor:
+def relative_rates(weights: dict[str, Tensor]) -> Tensor:
     """[weights]. Layers that act on small basis values start large, and must move as much further.
 
     Their size is taken against that of a square layer which keeps the size of its input. It is

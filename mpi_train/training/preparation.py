@@ -1,0 +1,119 @@
+"""What a fine-tuning measures before its first step: its coordinates and its learning rate."""
+
+import io
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from loguru import logger
+
+from mpi_train.config.train import TrainConfig
+from mpi_train.data.dataset import Subset
+from mpi_train.devices.device import Device
+from mpi_train.errors import InputError
+from mpi_train.evaluation.placement import evaluator_on
+from mpi_train.files import load_torch_file, torch_bytes
+from mpi_train.model.stock_files import model_from_checkpoint
+from mpi_train.parallel.group import Group
+from mpi_train.records import LABELS
+from mpi_train.training import general
+from mpi_train.training.fisher import STRESS_WEIGHT, GradientProbe, measure_fisher, weighted_sum
+from mpi_train.training.flat import FlatParameters, Kinds
+from mpi_train.training.rate_trial import RateTrial, measure_agreement
+from mpi_train.training.recipe import recipe_for
+from mpi_train.training.splits import Splits
+from mpi_train.training.state import choose_trained
+from mpi_train.training.whitening import Whitening, sensitivity, whitening_for
+
+STRUCTURES_PER_ELEMENT, FEWEST_STRUCTURES = 2, 24  # generated ones
+REPLAY_EDGES = 50_000  # at a --replay_ratio of 1
+TRAINING_EDGES, FEWEST_FRAMES, MOST_COMPARED = 25_000, 4, 32
+# Against the general structures. More learns a little faster, and forgets more.
+TRAINING_DATA_WEIGHT = 0.3
+ALONE_WEIGHT = 2.0  # with nothing held. Steps then move its predictions about as far.
+
+
+class Prepared(NamedTuple):
+    whitening: Kinds  # empty where steps are taken in the weights themselves
+    trial: RateTrial | None
+
+
+def prepare_fine_tuning(
+    group: Group,
+    device: Device,
+    config: TrainConfig,
+    start: dict[str, Any],
+    splits: Splits,
+    between_rounds: Callable[[], None],
+) -> Prepared:
+    """Collective. `start` is the starting model's checkpoint."""
+    is_measured = recipe_for(config).keep_general  # MatterSim's recipe and SNES measure nothing
+    keeps_general = is_measured if config.keep_general is None else config.keep_general
+    if not (is_measured or keeps_general or splits.replay):
+        return Prepared({}, None)
+
+    def build() -> GradientProbe:
+        model = model_from_checkpoint(start, "the starting model")
+        choose_trained(model, config)
+        evaluator = evaluator_on(device, model, config)
+        return GradientProbe(group, evaluator, FlatParameters(model), between_rounds)
+
+    probe = group.each(build)
+    own = measure_fisher(probe, general.sample_within(splits.train, TRAINING_EDGES, FEWEST_FRAMES))
+    if group.broadcast(not own):
+        raise InputError(
+            "The starting model has no finite gradient on the training frames. Check their "
+            "geometry, and the model."
+        )
+    held = _held_structures(probe, config, splits, keeps_general)
+    terms = [(weight, measure_fisher(probe, frames)) for weight, frames in held]
+    fisher = weighted_sum([(TRAINING_DATA_WEIGHT if held else ALONE_WEIGHT, own), *terms])
+    content = group.on_root(lambda: torch_bytes(whitening_for(fisher)))
+    whitening = load_torch_file(io.BytesIO(group.broadcast_bytes(content or b"")), "the whitening")
+    if not is_measured or config.lr is not None:
+        return Prepared(whitening, None)
+    error, agreement = _try_the_start(probe, config, splits.train, whitening)
+    trial = group.from_root(lambda: RateTrial(error, agreement, sensitivity(fisher)))
+    logger.debug(trial)
+    return Prepared(whitening, trial)
+
+
+def _held_structures(
+    probe: GradientProbe, config: TrainConfig, splits: Splits, keeps_general: bool
+) -> list[tuple[float, Subset]]:
+    """Each kind with its weight."""
+    model, held = probe.evaluator.model, []
+    if keeps_general:
+        elements = len(general.known_elements(model))
+        count = max(STRUCTURES_PER_ELEMENT * elements, FEWEST_STRUCTURES)
+        logger.info(f"Keeping the start's predictions for {count} generated structures")
+        held.append((1.0, general.generated(probe.group, model, count, general.HELD)))
+    if splits.replay is not None:
+        replay, _ = general.split_replay(splits.replay)
+        frames = general.sample_within(replay, config.replay_ratio * REPLAY_EDGES, FEWEST_FRAMES)
+        logger.info(
+            f"Keeping the start's predictions for {len(frames.rows):,} of the "
+            f"{len(splits.replay.rows):,} replay frames"
+        )
+        held.append((config.replay_loss_ratio, frames))
+    return held
+
+
+def _try_the_start(
+    probe: GradientProbe, config: TrainConfig, train: Subset, whitening: Kinds
+) -> tuple[float, float]:
+    """On the forces, or on another label where those are not trained on."""
+    data, rows = train
+    is_trained = data.has_label[rows] * data.weights[rows] * np.array(config.loss_ratios) > 0
+    kind = next(kind for kind in (1, 0, 2) if is_trained[:, kind].any())
+    labelled = Subset(data, rows[is_trained[:, kind]])
+    frames = general.sample_within(labelled, TRAINING_EDGES, FEWEST_FRAMES, MOST_COMPARED)
+    label, weight = LABELS[kind], (1.0, 1.0, STRESS_WEIGHT)[kind]
+    error, agreement = measure_agreement(
+        probe, frames, Whitening(probe.flat, whitening), label, weight
+    )
+    logger.info(
+        f"The learning rate follows from the start's error on {len(frames.rows)} frames, of which "
+        f"they share {agreement**0.5:.0%}"
+    )
+    return error, agreement

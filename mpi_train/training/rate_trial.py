@@ -1,0 +1,56 @@
+"""A fine-tuning's learning rate, from how much of the start's error the frames have in common.
+
+A start that is wrong about all frames in one way, as about a new level of theory, can take long
+steps. One that has another error on each frame can gain little, and long steps only add noise.
+The frames' gradients tell these apart: they agree in the first case, and not in the second.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from mpi_train.data.dataset import Subset
+from mpi_train.loss import ABSOLUTE, Loss, label_counts
+from mpi_train.records import LABELS
+from mpi_train.training.fisher import GradientProbe
+from mpi_train.training.whitening import Whitening
+
+SMALLEST_AGREEMENT = 2e-4  # less than this cannot be told from none
+SMALLEST_ERROR = 1e-4  # eV/Å, so that a start that fits exactly still gets a rate
+
+
+class RateTrial(NamedTuple):
+    error: float  # the start's MAE, in eV/Å
+    agreement: float  # the mean cosine between two frames' whitened gradients
+    sensitivity: float  # eV/Å by which a step at a rate of 1 moves the predictions
+
+    def rate_that_mends(self, batch_size: int) -> float:
+        """At which one step moves the predictions as far as the error that a batch shares."""
+        shared = batch_size * max(self.agreement, SMALLEST_AGREEMENT)
+        shared /= shared + 1 - self.agreement
+        return max(self.error, SMALLEST_ERROR) * math.sqrt(shared) / self.sensitivity
+
+
+def measure_agreement(
+    probe: GradientProbe, frames: Subset, whitening: Whitening, label: str, weight: float
+) -> tuple[float, float]:
+    """Collective. The MAE of `label` times `weight`, and the frames' agreement on it."""
+    kind, total = LABELS.index(label), torch.zeros_like(probe.flat.gradient)
+    only = np.eye(len(LABELS))[kind]
+
+    def work() -> list[float]:
+        errors = []
+        for _, rows in probe.own_parts(list(frames.rows[:, None])):
+            sums = probe.compute(Subset(frames.dataset, rows), Loss(has_force_vectors=True), only)
+            if sums is not None and (norm := float(torch.linalg.vector_norm(whitening.apply()))):
+                total.add_(probe.flat.gradient / norm)
+                errors.append(sums[ABSOLUTE, kind] / label_counts(frames.dataset, rows)[kind])
+        return errors
+
+    errors = [error for own in probe.group.all_gather(probe.group.each(work)) for error in own]
+    summed = probe.group.sum_on_root(total.cpu().numpy()).astype(np.float64)
+    square, count = probe.group.broadcast(float(summed @ summed)), len(errors)
+    agreement = (square - count) / (count * (count - 1)) if count > 1 else 1.0
+    return weight * sum(errors) / max(count, 1), min(max(agreement, 0.0), 1.0)
