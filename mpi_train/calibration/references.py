@@ -44,16 +44,6 @@ def fit_per_element(subset: Subset, totals: Floats, prior: Floats) -> Floats:
     return fitted
 
 
-def refit_correction(train: Subset, sample: Subset, predicted: Floats, size: int) -> Floats:
-    """What to add to the reference energies [size], given the model's energies for `sample`."""
-    data, labelled = train.dataset, with_energy(train)
-    estimated = data.energy[labelled.rows] - estimated_energies(labelled, sample, predicted, size)
-    correction = fit_per_element(labelled, estimated, np.zeros(size))
-    is_usable = np.isin(sample.rows, labelled.rows)
-    residual = data.energy[sample.rows] - predicted
-    return fit_per_element(Subset(data, sample.rows[is_usable]), residual[is_usable], correction)
-
-
 def estimated_energies(subset: Subset, sample: Subset, predicted: Floats, size: int) -> Floats:
     """[frames], eV: a model's energies, element by element from those for `sample`."""
     by_element = fit_per_element(sample, predicted, np.zeros(size))

@@ -3,7 +3,7 @@ import pytest
 from ase import Atoms
 
 from mpi_train.calibration import sample as sampling
-from mpi_train.calibration.references import fit_per_element, refit_correction
+from mpi_train.calibration.references import estimated_energies, fit_per_element, with_energy
 from mpi_train.data.dataset import Subset, dataset_from_frames
 from tests.structures import frame_of
 
@@ -24,7 +24,9 @@ def subset_of(formulas):
 
 
 def refit(train, sample):
-    return refit_correction(train, sample, -1.0 * sample.dataset.atom_count[sample.rows], 95)
+    labelled, predicted = with_energy(train), -1.0 * sample.dataset.atom_count[sample.rows]
+    modelled = estimated_energies(labelled, sample, predicted, 95)
+    return fit_per_element(labelled, train.dataset.energy[labelled.rows] - modelled, np.zeros(95))
 
 
 def worst_error(subset, correction):

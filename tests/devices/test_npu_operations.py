@@ -11,6 +11,7 @@ from mpi_train.data.dataset import dataset_from_frames
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import AMP_DTYPES, Precision
 from mpi_train.loss import Loss
+from mpi_train.model.m3gnet import is_matrix
 from mpi_train.model.predictors import make_predictor
 from mpi_train.model.shape import ModelShape
 from mpi_train.training.flat import FlatParameters
@@ -29,7 +30,19 @@ class NpuInName(Device):
     kind = "npu"
 
 
-def whole_step(fusion, precision, rule="adam"):
+def unit_whitening(flat):
+    whitening = {"left": {}, "right": {}, "scale": {}}
+    for name, part in flat.by_name(flat.weights).items():
+        if is_matrix(name):
+            count = part.numel() // part.shape[-2:].numel()
+            for side, size in zip(("left", "right"), part.shape[-2:], strict=True):
+                whitening[side][name] = torch.eye(size).repeat(count, 1, 1)
+        else:
+            whitening["scale"][name] = torch.ones(1)
+    return whitening
+
+
+def whole_step(fusion, precision, rule="adam", is_whitened=False):
     # The 1M shape's operations, on narrower tensors.
     model = amplified_model(ModelShape(units=8), torch.float32).requires_grad_()
     device, frames = NpuInName(), labelled_frames(assorted())
@@ -38,7 +51,8 @@ def whole_step(fusion, precision, rule="adam"):
     host_batch = batcher(np.arange(len(frames)), np.ones(3))
     predictor = make_predictor(model, device, Precision(AMP_DTYPES.get(precision)), fusion)
     flat = FlatParameters(model)
-    optimizer = Optimizer(flat, max_gradient_norm=1.0, ema_decay=0.99, rule=rule)
+    whitening = unit_whitening(flat) if is_whitened else None
+    optimizer = Optimizer(flat, 1.0, ema_decay=0.99, rule=rule, whitening=whitening)
 
     def step():
         flat.gradient.zero_()
@@ -71,16 +85,18 @@ def test_no_float64_no_waiting_and_few_operations(fusion, precision):
     assert counter.operations <= STOCK_OPERATIONS / (2 if fusion is False else 4)
 
 
-@pytest.mark.parametrize("rule", ["muon", "soap"])
-def test_between_searches_for_axes_the_matrix_rules_stay_on_the_npu(rule):
-    step = whole_step(None, "fp32", rule)
+@pytest.mark.parametrize(
+    ("rule", "is_whitened"), [("muon", False), ("soap", False), ("soap", True)]
+)
+def test_between_searches_for_axes_the_matrix_rules_stay_on_the_npu(rule, is_whitened):
+    step = whole_step(None, "fp32", rule, is_whitened)
     for _ in range(4):
         step()
     with Trace() as trace, OperationCounter() as counter:
         step()
     assert not host_fallbacks(trace.names) and torch.float64 not in trace.dtypes
     assert counter.synchronisations == 0
-    assert counter.operations <= STOCK_OPERATIONS / 4
+    assert counter.operations <= STOCK_OPERATIONS / (3.5 if is_whitened else 4)
 
 
 def test_the_checks_see_what_stock_does_wrong():

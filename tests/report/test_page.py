@@ -111,3 +111,15 @@ def test_a_report_that_cannot_be_written_costs_one_warning(cli, workspace, monke
     assert cli(*jobs.EXACT, "--epochs", 2).count("are not up to date") == 1
     assert jobs.summary("results")["status"] == "finished"
     assert json.loads(Path("results/report.json").read_text())["sets"]["train"]["frames"] == 14
+
+
+def test_a_fine_tuning_shows_before_and_after_and_its_warnings(browser, cli, workspace):
+    cli(*jobs.TINY, "--epochs", 10, "--lr", 0.02, "--save_path", "first")
+    harmful = ["--optimizer", "adam", "--lr", 1, "--epochs", 1, "--test_data_path", "train.xyz"]
+    cli("--load_model_path", "first", *harmful)
+    text, summary = open_report(browser, workspace / "results"), jobs.summary("results")
+    assert text.index("No epoch has beaten the starting model") < text.index("MAE")
+    for name, key in (("validation", "valid_mae_f"), ("test", "test_mae_f")):
+        assert f"{name}, before\t{1e3 * summary['start'][key]:.3f}" in text
+        assert f"{name}, after" in text
+    assert summary["drift"]["message"] in text

@@ -1,50 +1,47 @@
-"""Fine-tuning with replayed structures and frozen blocks."""
+"""Keeping what the start knew: generated structures, replay data and frozen blocks."""
 
 import re
-from types import SimpleNamespace
-from unittest import mock
 
 import ase.io
 import numpy as np
 import pytest
 import torch
 from ase.build import bulk
-from ase.calculators.emt import EMT
 
-from mpi_train.training import forecast
-from mpi_train.training.replay import replayed_at
-from mpi_train.training.speeds import Speeds
-from mpi_train.training.step import Stepper
+from mpi_train import Calculator
 from tests import jobs, sabotage
+from tests.devices.stand_in import stand_in_device
+from tests.structures import rattled
 
 
-@pytest.fixture(scope="module")
-def pretrained(tmp_path_factory):
-    """Flags that fine-tune a two-block model of nickel, platinum and silver, and its data."""
-    folder, random, frames = tmp_path_factory.mktemp("general"), np.random.RandomState(0), []
-    for _ in range(30):
-        atoms = bulk("Ni", a=3.8).repeat((1, 1, 3))
-        atoms.symbols = random.choice(["Ni", "Pt", "Ag"], 3)
-        atoms.rattle(0.1, rng=random)
-        atoms.calc = EMT()
-        atoms.get_stress()
-        atoms.calc.results = {key: atoms.calc.results[key] for key in ("energy", "forces")}
-        frames.append(atoms)
-    ase.io.write(folder / "train.xyz", frames, parallel=False)
-    ase.io.write(folder / "bare.xyz", [atoms.copy() for atoms in frames], parallel=False)
-    for atoms in frames:
-        atoms.calc.results["energy"] += -1000.0 * (atoms.numbers == 28).sum() + 7.0 * len(atoms)
-    ase.io.write(folder / "other_code.xyz", frames, parallel=False)
-    jobs.run(folder, [*jobs.TINY, "--num_blocks", 2, "--epochs", 12, "--lr", 0.02])
-    flags = ["--load_model_path", folder / "results", "--dtype", "float64", "--balance", "edges"]
-    return [*flags, "--optimizer", "adam", "--batch_size", 4, "--epochs", 3, "--lr", 3e-3], folder
+def force_change(folder, start, structures):
+    """eV/Å"""
+    before, after = Calculator(start), Calculator(f"{folder}/last_model.pth")
+    return np.mean([np.abs(after.get_forces(a) - before.get_forces(a)).mean() for a in structures])
 
 
-def test_replay_holds_the_model_to_what_it_knew(cli, workspace, pretrained):
+def test_by_default_the_release_learns_copper_and_keeps_other_crystals(
+    cli, workspace, released_model
+):
+    cli("--epochs", 4)
+    cli("--epochs", 4, "--no-keep_general", "--save_path", "free")
+    kinds = [("NaCl", "rocksalt", 5.6), ("MgO", "rocksalt", 4.2), ("GaAs", "zincblende", 5.7)]
+    kinds += [("Si", "diamond", 5.4), ("Fe", "bcc", 2.85), ("ZnS", "zincblende", 5.4)]
+    others = [rattled(bulk(*kind).repeat((2, 1, 1))) for kind in kinds]
+    kept, free = (force_change(name, released_model, others) for name in ("results", "free"))
+    assert kept < free / 2
+    summary = jobs.summary("results")
+    assert summary["final"]["valid_mae_f"] < 0.7 * summary["start"]["valid_mae_f"]
+    assert 0 < summary["drift"]["forces"] < jobs.summary("free")["drift"]["forces"] / 2
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "soap"])
+def test_replay_holds_the_model_to_what_it_knew(cli, workspace, pretrained, optimizer):
     flags, general = pretrained
     drifts = []
     for weight in (0, 10):
         replay = ["--replay_data_path", general / "bare.xyz", "--replay_loss_ratio", weight]
+        replay += ["--optimizer", optimizer, "--no-keep_general"]
         output = cli(*flags, *replay, "--epochs", 6, "--save_path", weight)
         drifts.append(jobs.history(str(weight))[-1]["replay_mae_f"])
     assert drifts[1] < drifts[0] / 2
@@ -52,25 +49,14 @@ def test_replay_holds_the_model_to_what_it_knew(cli, workspace, pretrained):
     assert output.count("replay: Loss") == 6
 
 
-def test_replayed_frames_count_in_no_training_error(cli, workspace, pretrained):
-    flags, general = pretrained
-    cli(*flags, "--save_path", "alone")
-    cli(*flags, "--replay_data_path", general / "train.xyz", "--replay_loss_ratio", 0)
-    for row, expected in zip(jobs.history("results"), jobs.history("alone"), strict=True):
-        for name in ("train_loss", "train_mae_e", "train_rmse_f", "valid_loss"):
-            assert row[name] == pytest.approx(expected[name], rel=1e-8)
-
-
-def test_replay_has_reference_energies_of_its_own(cli, workspace, pretrained):
+def test_the_replay_datas_energies_may_be_another_codes(cli, workspace, pretrained):
     flags, general = pretrained
     cli(*flags, "--replay_data_path", general / "train.xyz", "--save_path", "same_code")
     cli(*flags, "--replay_data_path", general / "other_code.xyz")
-    jobs.assert_same_run("results", "same_code", tolerance=1e-3)
+    jobs.assert_same_run("results", "same_code", tolerance=0)
 
 
-def test_the_model_fills_in_single_labels_and_the_users_keys_do_not_apply(
-    cli, workspace, pretrained
-):
+def test_replay_keeps_its_own_forces_and_the_users_keys_do_not_apply(cli, workspace, pretrained):
     flags, general = pretrained
     frames = ase.io.read(general / "train.xyz", ":", parallel=False)
     for atoms in frames:
@@ -78,50 +64,62 @@ def test_the_model_fills_in_single_labels_and_the_users_keys_do_not_apply(
     ase.io.write("forces_only.xyz", frames, parallel=False)
     for path in (workspace / "train.xyz", workspace / "test.xyz"):
         path.write_text(path.read_text().replace("forces:", "dft_forces:"))
-    output = cli(*flags, "--forces_key", "dft_forces", "--replay_data_path", "forces_only.xyz")
-    assert "The starting model labels 30 of 30 replay frames" in output
+    replay = ["--replay_data_path", "forces_only.xyz", "--replay_ratio", 0.02]
+    output = cli(*flags, "--forces_key", "dft_forces", *replay)
+    assert 4 <= int(re.search(r"for (\d+) of the 30 replay frames", output)[1]) < 20
     assert re.search(r"replay +energy, meV/atom +0\.000", output)
     assert float(re.search(r"replay +forces, meV/Å +([\d.]+)", output)[1]) > 1
 
 
-def test_a_host_that_steps_alone_gets_replay_only_with_data_of_its_own():
-    dataset = SimpleNamespace(
-        edge_count=np.array([10, 500, 500]), atom_count=np.ones(3, int), is_replayed=lambda r: r > 0
-    )
-    parts = {"batcher": SimpleNamespace(dataset=dataset), "speeds": Speeds(2, is_measured=False)}
-    for members, expected in (([0], [0, 0, 0]), ([0, 1], [0, 0, 1])):
-        stepper = SimpleNamespace(members=members, **parts)
-        assert Stepper._ranks_for(stepper, np.arange(3)).tolist() == expected
-
-
-def test_check_counts_the_replayed_structures(cli, workspace, pretrained):
-    flags, general = pretrained
-    sizes, share_batch = [], forecast.share_batch
-    with mock.patch.object(
-        forecast, "share_batch", lambda c, s: (sizes.append(len(c)), share_batch(c, s))[1]
-    ):
-        cli("check", *flags, "--replay_data_path", general / "bare.xyz", "--replay_ratio", 2)
-    assert set(sizes) == {12}
-
-
 def test_ranks_and_a_stop_change_nothing(cli, workspace, pretrained):
-    flags, general = pretrained
-    arguments = [*flags, "--replay_data_path", general / "bare.xyz", general / "train.xyz"]
-    arguments += ["--replay_ratio", 0.6, "--freeze_blocks", 1]
+    """With a measured rate, which the ranks share the work for."""
+    _, general = pretrained
+    arguments = ["--load_model_path", general / "results", "--dtype", "float64", "--epochs", 3]
+    arguments += ["--replay_data_path", general / "bare.xyz", general / "train.xyz"]
+    arguments += ["--freeze_blocks", 1, "--optimizer", "adamw", "--balance", "edges"]
     cli(*arguments, "--save_path", "whole")
     stop = sabotage.options(rank=1, step=5, action="SIGUSR1")
-    jobs.run(workspace, arguments, ranks=2, status=75, **stop)
+    jobs.run(workspace, arguments, ranks=3, status=75, **stop)
     refusal = cli(*arguments, "--replay_data_path", general / "bare.xyz", status=2)
     assert "the data of --replay_data_path has changed" in refusal
     cli(*arguments)
     jobs.assert_same_run("results", "whole", tolerance=1e-8)
 
 
-def test_every_general_frame_is_replayed_once_before_any_is_twice():
-    rows = np.arange(10, 17)
-    drawn = np.concatenate([replayed_at(step, rows, 0.7, seed=1) for step in range(20)])
-    assert sorted(drawn[:7]) == sorted(drawn[7:]) == list(rows)
-    assert list(drawn[:7]) != list(drawn[7:])
+def test_the_default_fine_tuning_resumes_bit_for_bit(cli, workspace, pretrained):
+    arguments = ["--load_model_path", pretrained[1] / "results", "--epochs", 2]
+    cli(*arguments, "--save_path", "whole")
+    for _ in range(3):
+        cli(*arguments, "--max_time", "0.001s", status=75)
+    assert "generated structures\n" not in cli(*arguments)  # nothing is measured again
+    jobs.assert_same_run("results", "whole", tolerance=0)
+
+
+def test_the_default_fine_tuning_runs_on_a_card(cli, workspace, pretrained):
+    arguments = ["--load_model_path", pretrained[1] / "results", "--epochs", 1, "--no-use_amp"]
+    cli(*arguments, "--save_path", "cpu")
+    with stand_in_device():
+        cli(*arguments)
+    found, expected = (jobs.history(folder)[-1] for folder in ("results", "cpu"))
+    assert found["valid_loss"] == pytest.approx(expected["valid_loss"], rel=0.02)
+    assert found["lr"] == pytest.approx(expected["lr"], rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_on"),
+    [
+        ([], True),
+        (["--optimizer", "muon"], True),
+        (["--optimizer", "adam"], False),
+        (["--optimizer", "adam", "--keep_general"], True),
+        (["--no-keep_general"], False),
+    ],
+)
+def test_where_it_is_on_and_that_the_drift_is_always_told(cli, workspace, pretrained, flags, is_on):
+    output = cli("--load_model_path", pretrained[1] / "results", "--epochs", 1, *flags)
+    assert ("Keeping the start's predictions" in output) == is_on
+    assert f"keep_general = {str(is_on).lower()}" in (workspace / "results/config.toml").read_text()
+    assert jobs.summary("results")["drift"]["message"] in output
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -143,4 +141,5 @@ def test_what_cannot_work_is_refused(cli, workspace, pretrained):
     flags, _ = pretrained
     assert "has 2 blocks" in cli(*flags, "--freeze_blocks", 3, status=2)
     assert "exclude each other" in cli(*jobs.TINY, "--replay_data_path", "test.xyz", status=2)
+    assert "exclude each other" in cli(*jobs.TINY, "--keep_general", status=2)
     assert "absent.xyz" in cli(*flags, "--replay_data_path", "absent.xyz", status=2)

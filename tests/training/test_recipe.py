@@ -11,6 +11,7 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.training import recipe
 from mpi_train.training.batch_advice import advised_batch_size
+from mpi_train.training.rate_trial import RateTrial
 from tests import jobs
 
 NEW = ["--from_scratch", "--units", 8, "--num_blocks", 1, "--epochs", 2]
@@ -100,3 +101,20 @@ def test_a_run_that_outgrows_its_default_rate_is_told(cli, workspace, monkeypatc
     cli(*short)
     assert "rate was chosen" not in cli(*short, "--epochs", 2)
     assert "chosen for 1 epochs, and may be too high for 4" in cli(*short, "--epochs", 4)
+
+
+def test_a_fine_tunings_batch_is_four_unless_the_set_is_tiny_or_large():
+    sizes = [(214, 1700), (30, 9400), (10, 9400), (45_000, 200)]
+    assert [recipe.default_batch_size(frames_of(*size), False) for size in sizes] == [4, 4, 2, 45]
+
+
+def test_a_fine_tunings_rate_follows_the_error_that_a_batch_shares():
+    def rate(error=0.1, agreement=0.01, **given):
+        trial = RateTrial(error, agreement, sensitivity=10.0)
+        return recipe.with_recipe(TrainConfig(epochs=4, **given), frames_of(450, 200), trial).lr
+
+    assert rate(error=0.2) == pytest.approx(2 * rate(), rel=0.05)
+    assert rate(batch_size=1) == pytest.approx(rate() / 2, rel=0.05)
+    assert rate(agreement=1, batch_size=1) == rate(agreement=1, batch_size=64) > 4 * rate()
+    assert 0 < rate(agreement=0) < rate() / 4
+    assert rate(error=1e6) == recipe.MEASURED.lr and rate(lr=0.5) == 0.5

@@ -21,14 +21,14 @@ CASES = {
     "pbte": from_scratch.lead_telluride,
     "water": from_scratch.water,
     "cluster": race.two_hosts,
-    "fine_tuning": fine_tuning.against_scratch,
-    "replay": fine_tuning.forgetting,
+    "fine_tuning": fine_tuning.accuracy,
+    "forgetting": fine_tuning.forgetting,
+    "alkali": fine_tuning.many_elements,
+    "amp": fine_tuning.mixed_precision,
     "dynamics": from_scratch.dynamics,
     "seeds": from_scratch.seeds,
     "batches": choices.batches,
     "optimizers": choices.optimizers,
-    "amp": choices.mixed_precision,
-    "tuning_rates": fine_tuning.rates,
 }
 
 

@@ -1,7 +1,5 @@
 """One setting at a time, on a small model and validation data."""
 
-import numpy as np
-
 from tools.accuracy.runs import SMALL, Rows, Workshop
 
 
@@ -38,16 +36,3 @@ def optimizers(shop: Workshop) -> Rows:
         for rule in ("soap", "muon", "adamw", "adam"):
             run = shop.train(f"choices/{name}_{rule}", *settings, "--optimizer", rule)
             yield f"{name}, {rule}", f"{1e3 * run.history[-1]['valid_mae_f']:.1f} meV/Å"
-
-
-def mixed_precision(shop: Workshop) -> Rows:
-    for name, settings in _small_sets(shop).items():
-        for flag in ("--no-use_amp", "--use_amp"):
-            runs = [
-                shop.train(f"choices/{name}{flag}_{seed}", *settings, flag, "--seed", seed)
-                for seed in range(3)
-            ]
-            errors = [[1e3 * run.history[-1][f"valid_mae_{kind}"] for kind in "fe"] for run in runs]
-            figures = zip(np.mean(errors, axis=0), np.std(errors, axis=0, ddof=1), strict=True)
-            text = ", ".join(f"{mean:.4g} ± {spread:.2g}" for mean, spread in figures)
-            yield f"{name} {flag}: meV/Å, meV/atom", text

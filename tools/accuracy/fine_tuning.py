@@ -1,69 +1,72 @@
-"""Fine-tuning a small model of MPtrj's sample, which stands in for MatterSim's release."""
+"""Fine-tuning MatterSim's released models with the default settings."""
 
-from tools.accuracy.runs import SMALL, Rows, Run, Workshop
+from mpi_train.config.train import DEFAULT_MODEL
+from tests import jobs
+from tools.accuracy.runs import Rows, Run, Workshop
 
-PRETRAINED_FRAMES, PRETRAINING_EPOCHS, EPOCHS = 900, 16, 10
-TARGETS = ("alkali", "silicon")
-
-
-def _stand_in(shop: Workshop) -> Run:
-    general = shop.part("mptrj", 0, PRETRAINED_FRAMES)
-    return shop.train("stand_in", general, PRETRAINING_EPOCHS, "--from_scratch", *SMALL)
+EPOCHS = {"silicon": 30, "molybdenum": 20, "water30": 20, "acac": 10, "alkali": 5}
+SECOND_SEED = ("--seed", 1)
 
 
-def _on_fifty_frames(shop: Workshop, target: str, name: str, *flags: object) -> Run:
-    train, valid = (shop.part(target, *span, shuffled=True) for span in ((0, 50), (50, 150)))
-    flags += ("--valid_data_path", valid)
-    return shop.train(f"fine_tuning/{target}_{name}", train, EPOCHS, *flags)
+def _tuned(
+    shop: Workshop, data: str, *flags: object, epochs: int = 0, module: str = "mpi_train"
+) -> Run:
+    if data == "acac":
+        train, held_out = shop.part(data, 0, 450), ("--valid_data_path", shop.part(data, 450, 500))
+    elif data == "alkali":
+        valid = shop.part(data, 104, 400, step=5)
+        train, held_out = shop.part(data, 0, 100), ("--valid_data_path", valid)
+    else:
+        train, held_out = shop.file(data), ("--test_data_path", shop.file(f"{data}_test"))
+    epochs = epochs or EPOCHS[data]
+    words = [data, epochs, *(str(flag).rpartition("/")[2] for flag in flags), module]
+    name = "fine_tuning/" + "_".join(map(str, words))
+    return shop.train(name, train, epochs, *held_out, *flags, module=module)
 
 
 def _describe(run: Run) -> str:
-    row = run.history[-1]
-    errors = f"{1e3 * row['valid_mae_f']:.0f} meV/Å, {1e3 * row['valid_mae_e']:.1f} meV/atom"
-    return f"{errors}; {run.train_seconds:.1f} s"
+    """The best model on the test data, or else the last one on the validation data."""
+    summary = jobs.summary(run.folder)
+    name = "test" if "test" in summary else "valid"
+    final = {f"test_{key}": value for key, value in summary.get("test", {}).items()}
+    before, after = (
+        f"{1e3 * row[f'{name}_mae_f']:.1f} / {1e3 * row[f'{name}_mae_e']:.2f}"
+        for row in (summary["start"], final or summary["final"])
+    )
+    return f"{before} to {after}; lr {run.settings['lr']:g}; {run.wall_seconds:.0f} s"
 
 
-def against_scratch(shop: Workshop) -> Rows:
-    """Equal shapes, frames, batches and epochs, and so equal cost."""
-    loaded = ("--load_model_path", _stand_in(shop).folder)
-    compared = {"scratch": ("--from_scratch", *SMALL), "tuned": loaded}
-    ways = compared | {
-        "adam": (*loaded, "--optimizer", "adam"),
-        "frozen": (*loaded, "--freeze_blocks", 1),
-    }
-    for name, flags in compared.items():  # they are close on this set
-        for seed in (1, 2):
-            run = _on_fifty_frames(shop, "alkali", f"{name}_{seed}", *flags, "--seed", seed)
-            yield f"alkali, {name}, seed {seed}", _describe(run)
-    for target in TARGETS:
-        for name, flags in ways.items():
-            yield f"{target}, {name}", _describe(_on_fifty_frames(shop, target, name, *flags))
+def accuracy(shop: Workshop) -> Rows:
+    for data in ("silicon", "molybdenum", "water30", "acac"):
+        yield data, _describe(_tuned(shop, data))
+    for data in ("molybdenum", "acac"):
+        yield f"{data}, second seed", _describe(_tuned(shop, data, *SECOND_SEED))
+
+
+def many_elements(shop: Workshop) -> Rows:
+    for flags in ((), SECOND_SEED, ("--load_model_path", "mattersim-v1.0.0-5m")):
+        for epochs in (5, 30):
+            run = _tuned(shop, "alkali", *flags, epochs=epochs)
+            yield " ".join(map(str, (epochs, "epochs", *flags))), _describe(run)
 
 
 def forgetting(shop: Workshop) -> Rows:
-    """On general frames that neither the stand-in nor replay has seen."""
-    stand_in, unseen = _stand_in(shop), shop.part("mptrj", PRETRAINED_FRAMES, 1000)
-    loaded = ("--load_model_path", stand_in.folder)
-    seen = shop.part("mptrj", 0, PRETRAINED_FRAMES)
-    ways = {
-        "tuned": loaded,
-        "replay": (*loaded, "--replay_data_path", seen),
-        "model_labelled_replay": (*loaded, "--replay_data_path", shop.without_labels(seen)),
-    }
-    yield (
-        "the stand-in's force MAE on them",
-        f"{shop.errors(stand_in, unseen)['forces'][0]:.0f} meV/Å",
-    )
-    for target in TARGETS:
+    general = [shop.part(data, 0, 100) for data in ("mptrj", "alkali")]
+
+    def general_errors(model: Run | str) -> str:
+        return ", ".join(f"{shop.errors(model, path)['forces'][0]:.1f}" for path in general)
+
+    yield "the release: force MAE on MPtrj and alkali", general_errors(DEFAULT_MODEL)
+    replay = ("--replay_data_path", shop.part("mptrj", 100, 400))
+    ways = {"defaults": (), "replay": replay, "--no-keep_general": ("--no-keep_general",)}
+    for data, epochs in (("molybdenum", 20), ("silicon", 10)):
         for name, flags in ways.items():
-            run = _on_fifty_frames(shop, target, name, *flags)
-            general = shop.errors(run, unseen)["forces"][0]
-            yield f"{target}, {name}", f"{general:.0f} meV/Å; on its own set {_describe(run)}"
+            run = _tuned(shop, data, *flags, epochs=epochs)
+            yield f"{data}, {name}", f"{general_errors(run)}; its own: {_describe(run)}"
 
 
-def rates(shop: Workshop) -> Rows:
-    loaded = ("--load_model_path", _stand_in(shop).folder)
-    for target in TARGETS:
-        for rate in (3e-4, 3e-3):
-            run = _on_fifty_frames(shop, target, str(rate), *loaded, "--lr", rate)
-            yield f"{target}, --lr {rate:g}", _describe(run)
+def mixed_precision(shop: Workshop) -> Rows:
+    for data in ("molybdenum", "acac"):
+        yield f"{data}, fp32", _describe(_tuned(shop, data, "--no-use_amp"))
+        yield f"{data}, a CPU's bf16", _describe(_tuned(shop, data, "--use_amp"))
+        yield f"{data}, a card's default", _describe(_tuned(shop, data, module="tools.emulated_card"))

@@ -9,9 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ase.io
 import numpy as np
-from ase import Atoms
 
 from mpi_train.config.toml_file import values_from_toml
 from mpi_train.config.train import TrainConfig
@@ -23,6 +21,10 @@ FILES = {
     "acac_600K": "acac/test_MD_600K.xyz",
     "silicon": "silicon/train.xyz",
     "silicon_test": "silicon/test.xyz",
+    "molybdenum": "molybdenum/train_40.xyz",
+    "molybdenum_test": "molybdenum/test.xyz",
+    "water30": "water30/train.xyz",
+    "water30_test": "water30/test.xyz",
     "pbte": "gpumd/PbTe/train.xyz",
     "water": "mattersim/high_level_water.xyz",
     "alkali": "mattersim/mpf-alkali-TP.xyz",
@@ -53,7 +55,7 @@ class Workshop(NamedTuple):
     def file(self, name: str) -> Path:
         return self.data / FILES[name]
 
-    def part(self, name: str, start: int, stop: int, shuffled: bool = False) -> Path:
+    def part(self, name: str, start: int, stop: int, shuffled: bool = False, step: int = 1) -> Path:
         """Frames of a set, copied as text so that no label changes."""
         lines, frames = self.file(name).read_text().rstrip().splitlines(), []
         while lines:
@@ -64,29 +66,24 @@ class Workshop(NamedTuple):
             frames = [frames[index] for index in np.random.RandomState(0).permutation(len(frames))]
         path = self.output / f"{name}.{start}-{stop}.xyz"
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("".join(frames[start:stop]))
+        path.write_text("".join(frames[start:stop:step]))
         return path
 
-    def without_labels(self, data: Path) -> Path:
-        path = data.with_suffix(".bare.xyz")
-        frames = ase.io.read(data, ":")
-        ase.io.write(path, [Atoms(f.numbers, f.positions, cell=f.cell, pbc=f.pbc) for f in frames])
-        return path
-
-    def train(self, name: str, data: Path, epochs: int, *flags: object) -> Run:
+    def train(self, name: str, data: Path, epochs: int, *flags: object, module: str = "mpi_train") -> Run:
         folder, start = self.output / name, time.perf_counter()
         timing = folder / "wall_seconds.json"
         if not timing.exists():
             flags += ("--overwrite",)  # a continued run would have no whole wall time
-            command("--save_path", folder, "--train_data_path", data, "--epochs", epochs, *flags)
+            command("--save_path", folder, "--train_data_path", data, "--epochs", epochs, *flags, module=module)
             timing.write_text(json.dumps(time.perf_counter() - start))
         return Run(folder, json.loads(timing.read_text()), jobs.history(folder))
 
-    def errors(self, run: Run, data: Path) -> dict[str, tuple[float, float]]:
-        """The best model's MAE and RMSE of "energy" in meV/atom and of "forces" in meV/Å."""
-        output = ["--output", run.folder / "predictions.xyz"]
-        (run.folder / "predictions.xyz").unlink(missing_ok=True)
-        printed = command("predict", "--load_model_path", run.folder, "--data_path", data, *output)
+    def errors(self, model: Run | str, data: Path) -> dict[str, tuple[float, float]]:
+        """MAE and RMSE of "energy" in meV/atom and of "forces" in meV/Å; a run's best model's."""
+        output = self.output / "predictions.xyz"
+        output.unlink(missing_ok=True)
+        loaded = ["--load_model_path", model.folder if isinstance(model, Run) else model]
+        printed = command("predict", *loaded, "--data_path", data, "--output", output)
         found = re.findall(r"(energy|forces), meV/\S+ +([\d.]+) +([\d.]+)", printed)
         return {label: (float(mae), float(rmse)) for label, mae, rmse in found}
 
