@@ -28,9 +28,7 @@ from mpi_train.training.whitening import Whitening, sensitivity, whitening_for
 STRUCTURES_PER_ELEMENT, FEWEST_STRUCTURES = 2, 24  # generated ones
 REPLAY_EDGES = 50_000  # at a --replay_ratio of 1
 TRAINING_EDGES, FEWEST_FRAMES, MOST_COMPARED = 25_000, 4, 32
-# Against the general structures. More learns a little faster, and forgets more.
-TRAINING_DATA_WEIGHT = 0.3
-ALONE_WEIGHT = 2.0  # with nothing held. Steps then move its predictions about as far.
+TRAINING_DATA_WEIGHT = 0.15  # in the Fisher matrix, against 1 for the general structures
 
 
 class Prepared(NamedTuple):
@@ -67,7 +65,7 @@ def prepare_fine_tuning(
         )
     held = _held_structures(probe, config, splits, keeps_general)
     terms = [(weight, measure_fisher(probe, frames)) for weight, frames in held]
-    fisher = weighted_sum([(TRAINING_DATA_WEIGHT if held else ALONE_WEIGHT, own), *terms])
+    fisher = weighted_sum([(TRAINING_DATA_WEIGHT if held else 1.0, own), *terms])
     content = group.on_root(lambda: torch_bytes(whitening_for(fisher)))
     whitening = load_torch_file(io.BytesIO(group.broadcast_bytes(content or b"")), "the whitening")
     if not is_measured or config.lr is not None:

@@ -18,6 +18,8 @@ from mpi_train.training.fisher import GradientProbe
 from mpi_train.training.whitening import Whitening
 
 SMALLEST_AGREEMENT = 2e-4  # less than this cannot be told from none
+# eV/Å. Beyond it the rate grows with the error's root: the first steps mend most of such an error.
+LARGE_ERROR = 0.033
 SMALLEST_ERROR = 1e-4  # eV/Å, so that a start that fits exactly still gets a rate
 
 
@@ -29,8 +31,8 @@ class RateTrial(NamedTuple):
     def rate_that_mends(self, batch_size: int) -> float:
         """At which one step moves the predictions as far as the error that a batch shares."""
         shared = batch_size * max(self.agreement, SMALLEST_AGREEMENT)
-        shared /= shared + 1 - self.agreement
-        return max(self.error, SMALLEST_ERROR) * math.sqrt(shared) / self.sensitivity
+        error = max(self.error, SMALLEST_ERROR) * math.sqrt(shared / (shared + 1 - self.agreement))
+        return min(error, math.sqrt(error * LARGE_ERROR)) / self.sensitivity
 
 
 def measure_agreement(

@@ -113,8 +113,9 @@ def test_a_fine_tunings_rate_follows_the_error_that_a_batch_shares():
         trial = RateTrial(error, agreement, sensitivity=10.0)
         return recipe.with_recipe(TrainConfig(epochs=4, **given), frames_of(450, 200), trial).lr
 
-    assert rate(error=0.2) == pytest.approx(2 * rate(), rel=0.05)
+    assert rate(error=0.05) == pytest.approx(rate() / 2, rel=0.05)
+    assert rate(error=4) == pytest.approx(2 * rate(error=1), rel=0.05)
     assert rate(batch_size=1) == pytest.approx(rate() / 2, rel=0.05)
-    assert rate(agreement=1, batch_size=1) == rate(agreement=1, batch_size=64) > 4 * rate()
+    assert rate(agreement=1, batch_size=1) == rate(agreement=1, batch_size=64) > 2 * rate()
     assert 0 < rate(agreement=0) < rate() / 4
     assert rate(error=1e6) == recipe.MEASURED.lr and rate(lr=0.5) == 0.5

@@ -69,4 +69,7 @@ def mixed_precision(shop: Workshop) -> Rows:
     for data in ("molybdenum", "acac"):
         yield f"{data}, fp32", _describe(_tuned(shop, data, "--no-use_amp"))
         yield f"{data}, a CPU's bf16", _describe(_tuned(shop, data, "--use_amp"))
-        yield f"{data}, a card's default", _describe(_tuned(shop, data, module="tools.emulated_card"))
+        yield (
+            f"{data}, a card's default",
+            _describe(_tuned(shop, data, module="tools.emulated_card")),
+        )

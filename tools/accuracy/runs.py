@@ -69,12 +69,23 @@ class Workshop(NamedTuple):
         path.write_text("".join(frames[start:stop:step]))
         return path
 
-    def train(self, name: str, data: Path, epochs: int, *flags: object, module: str = "mpi_train") -> Run:
+    def train(
+        self, name: str, data: Path, epochs: int, *flags: object, module: str = "mpi_train"
+    ) -> Run:
         folder, start = self.output / name, time.perf_counter()
         timing = folder / "wall_seconds.json"
         if not timing.exists():
             flags += ("--overwrite",)  # a continued run would have no whole wall time
-            command("--save_path", folder, "--train_data_path", data, "--epochs", epochs, *flags, module=module)
+            command(
+                "--save_path",
+                folder,
+                "--train_data_path",
+                data,
+                "--epochs",
+                epochs,
+                *flags,
+                module=module,
+            )
             timing.write_text(json.dumps(time.perf_counter() - start))
         return Run(folder, json.loads(timing.read_text()), jobs.history(folder))
 
