@@ -72,5 +72,7 @@ class Loss:
 def label_counts(dataset: Dataset, structures: Integers) -> Floats:
     """[LABELS]: how many energies, force components and stress components these structures have."""
     energy, forces, stress = dataset.has_label[structures].T
-    components = 3 * dataset.atom_count[structures][forces].sum()
+    components = (
+        3 * (dataset.atom_count[structures] - dataset.masked_count[structures])[forces].sum()
+    )
     return np.array([energy.sum(), components, 9 * stress.sum()], dtype=np.float64)

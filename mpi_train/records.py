@@ -43,9 +43,17 @@ class Frame:
     weights: tuple[float, float, float] = (1.0, 1.0, 1.0)  # factors on the loss terms of LABELS
     config_type: str = ""
     isolated_atom: bool = False  # serves the reference energies instead of being trained on
+    masked: Flags | None = None  # [atoms]: their forces are no labels, as after a constraint
+    level: int = -1  # of theory: an index into the reader's notes, if the file states its settings
+    is_left_out: bool = False  # its file's labels are no labels, so training passes over it
+    is_newly_read: bool = False  # release 0.1 skipped it, so its runs go on without it
     # The input's other per-frame keys and per-atom columns, read only on request.
     info: dict[str, Any] | None = None
     arrays: dict[str, NDArray[Any]] | None = None
+
+    @property
+    def has_labels(self) -> bool:
+        return not (self.energy is None and self.forces is None and self.stress is None)
 
 
 class Edges(NamedTuple):

@@ -36,6 +36,7 @@ def residuals_of(subset: Subset, predicted: Predicted | None) -> Residuals:
     if predicted is not None:
         require_finite(subset, predicted)
         energy, forces = energy - predicted.energy, forces - predicted.forces
+    forces = forces * ~data.masked[data.atoms_of(rows), None]
     squares = np.bincount(data.owners(rows), np.square(forces).mean(axis=1), len(rows))
     has_energy, has_forces, _ = data.has_label[rows].T
     atoms = data.atom_count[rows]

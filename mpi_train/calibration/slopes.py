@@ -1,61 +1,168 @@
-"""Spotting labels with a wrong sign or unit, by their slope against a pretrained model."""
+"""Spotting labels with a wrong sign, unit or order, by their slope against the starting model.
+
+A model that merely disagrees gives odd slopes too. So a slope counts only if it fits a known cause.
+"""
+
+from itertools import permutations
+from typing import NamedTuple
 
 import numpy as np
 
 from mpi_train.calibration.references import fit_per_element
+from mpi_train.config.accept import Doubts
 from mpi_train.data.dataset import Subset
+from mpi_train.data.readers.values import SHEAR_ORDERS
 from mpi_train.evaluation.evaluator import Predicted
-from mpi_train.records import LABELS, Floats
+from mpi_train.records import Flags, Floats
 
-LEAST_CORRELATION = 0.7  # below it the model does not know this data, and the slope means nothing
 FEWEST_VALUES = 8
 FEWEST_FRAMES = 5  # files with fewer are judged together
 POOLED = -1
+LARGEST_FORCE = 20.0  # eV/Å. No model is to be trusted on atoms that collide.
 PLAUSIBLE_SLOPES = (0.6, 1.7)
-# A model that is too soft or too stiff for the data gives such slopes too, but with more scatter.
-SLOPES_OF_A_POOR_MODEL, CLOSE_CORRELATION = (0.25, 4.0), 0.98
+FAR_FROM_ANY_MODEL = 8.0  # a factor on forces or stresses
+ENERGY_UNITS = {"Hartree": 1 / 27.211, "Ry": 1 / 13.606, "kcal/mol": 23.06, "kJ/mol": 96.49}
+ENERGY_UNITS |= {"meV": 1e3}
 # A unit's size, as the slope that labels in that unit would show.
-ENERGY_UNITS = {"Hartree": 1 / 27.211, "Rydberg": 1 / 13.606, "kcal/mol": 23.06, "kJ/mol": 96.49}
 UNITS = {
-    "energy": ENERGY_UNITS | {"meV": 1e3},
-    "forces": {f"{name} per Å": slope for name, slope in ENERGY_UNITS.items()}
-    | {"Hartree/Bohr": 1 / 51.42, "Rydberg/Bohr": 1 / 25.71, "eV/Bohr": 0.529, "meV/Å": 1e3},
-    "stress": {"GPa": 160.2, "kbar": 1602.0, "MPa": 1.602e5, "bar": 1.602e6},
+    "energy": ENERGY_UNITS,
+    "forces": {f"{name}/A": slope for name, slope in ENERGY_UNITS.items()}
+    | {"Hartree/Bohr": 1 / 51.42, "Ry/Bohr": 1 / 25.71, "eV/Bohr": 0.529},
+    "stress": {"GPa": 160.2, "kbar": 1602.0, "MPa": 1.602e5, "bar": 1.602e6}
+    | {"Hartree/Bohr^3": 1 / 183.6, "Ry/Bohr^3": 1 / 91.82},
 }
-ADVICE = {
-    "energy": "Energies must be in eV.",
-    "forces": "Forces must be in eV/Å, and are minus the gradient.",
-    "stress": "Stress is positive when stretched, and a virial when compressed. "
-    "See --stress_unit, --stress_key and --virial_key.",
+COMPRESSIVE_UNITS = {"kbar": "vasp_kbar", "bar": "lammps_bar"}
+MENDS = {
+    "energy": "Give the whole frame's energy, in eV or with --energy_unit.",
+    "forces": "Give minus the gradient of the energy, in eV/Å or with --forces_unit.",
+    "stress": "Stress is positive when stretched, and a virial when compressed. Correct it, or see "
+    "--stress_unit, --stress_key and --virial_key.",
 }
+SHEAR_ROWS, SHEAR_COLUMNS = [1, 0, 0], [2, 2, 1]  # of a tensor: yz, xz, xy
 
 
-def suspicious_labels(sample: Subset, predicted: Predicted) -> list[str]:
-    """A warning for each file and label. Files are judged apart, since one alone may be wrong."""
+class Trust(NamedTuple):
+    correlation: float  # the least at which a slope means something
+    tolerance: float  # of the logarithm of a slope, around that of a cause
+
+
+GENERAL_MODEL, OTHER_MODEL = Trust(0.8, 0.5), Trust(0.98, 0.1)
+
+
+class Line(NamedTuple):
+    """Labels against predictions, through the origin."""
+
+    slope: float = 0.0
+    correlation: float = 0.0  # its size. 0 where the values say nothing.
+
+    @classmethod
+    def through(cls, given: Floats, modelled: Floats) -> "Line":
+        given, modelled = given.ravel(), modelled.ravel()
+        # Near zero, as in relaxed structures, a slope compares noise with the model's own error.
+        if len(given) < FEWEST_VALUES or np.abs(modelled).max() < 1e-3 or not given.any():
+            return cls()
+        product = float(given @ modelled)
+        sizes = np.linalg.norm(given) * np.linalg.norm(modelled)
+        return cls(product / float(modelled @ modelled), abs(product) / float(sizes))
+
+    @property
+    def agrees(self) -> bool:
+        return self.correlation >= 0.7 and PLAUSIBLE_SLOPES[0] < self.slope < PLAUSIBLE_SLOPES[1]
+
+    def misfit(self, size: float) -> float:
+        return abs(float(np.log(abs(self.slope) / size))) if self.slope else np.inf
+
+
+def check_label_scales(
+    sample: Subset, predicted: Predicted, is_general: bool, labels: tuple[str, ...], doubts: Doubts
+) -> None:
+    """Of the `labels` that are trained on. Files are judged apart, since one alone may be wrong."""
     data, rows = sample
-    files, owners = data.place[rows, 0], data.owners(rows)
+    files = data.place[rows, 0]
     files = np.where(np.bincount(files)[files] < FEWEST_FRAMES, POOLED, files)
-    forces = data.forces[data.atoms_of(rows)]
-    warnings = []
     for file in np.unique(files):
-        for kind, label in enumerate(LABELS):
-            is_used = (files == file) & data.has_label[rows, kind] & ~data.isolated_atom[rows]
-            used = Subset(data, rows[is_used])
-            if label == "energy":
-                totals = (data.energy[used.rows], predicted.energy[is_used])
-                given, modelled = (_beyond_composition(used, energy) for energy in totals)
-            elif label == "forces":
-                given, modelled = forces[is_used[owners]], predicted.forces[is_used[owners]]
-            else:
-                given, modelled = map(
-                    _beyond_offset, (data.stress[used.rows], predicted.stress[is_used])
-                )
-            finding = _judge(label, given.ravel(), modelled.ravel())
-            if finding:
-                first = data.origin(used.rows[0]).path
-                place = f"The small files, such as {first}" if file == POOLED else first
-                warnings.append(f"{place}: {finding} {ADVICE[label]}")
-    return warnings
+        is_own = files == file
+        path = data.origin(rows[is_own][0]).path
+        place = (
+            f"{path} and other small files" if len(set(data.place[rows[is_own], 0])) > 1 else path
+        )
+        own = Predicted(*_parts(sample, predicted, is_own))
+        findings = _findings(Subset(data, rows[is_own]), own, is_general)
+        for label, (name, cause, mend) in findings.items():
+            if label in labels:
+                doubts.refuse(name, f"{place}: {cause}", mend)
+
+
+def _parts(sample: Subset, predicted: Predicted, is_own: Flags) -> tuple[Floats, Floats, Floats]:
+    of_atoms = is_own[sample.dataset.owners(sample.rows)]
+    return predicted.energy[is_own], predicted.forces[of_atoms], predicted.stress[is_own]
+
+
+def _findings(
+    frames: Subset, predicted: Predicted, is_general: bool
+) -> dict[str, tuple[str, str, str]]:
+    """By label: the doubt's name, its cause and its mend."""
+    data, rows = frames
+    trust = GENERAL_MODEL if is_general else OTHER_MODEL
+    has_energy, _, has_stress = (data.has_label[rows] & (data.weights[rows] > 0)).T
+    with_energy = Subset(data, rows[has_energy])
+    totals, atoms = data.energy[with_energy.rows], data.atom_count[with_energy.rows]
+    modelled = _beyond_composition(with_energy, predicted.energy[has_energy])
+    energy, per_atom = (
+        Line.through(_beyond_composition(with_energy, given), modelled)
+        for given in (totals, totals * atoms)
+    )
+    forces = _forces_line(frames, predicted)
+    stresses = data.stress[rows[has_stress]], predicted.stress[has_stress]
+    lines = {"forces": forces, "stress": _stress_line(*stresses), "energy": energy}
+
+    found = {label: _cause(label, line, trust) for label, line in lines.items()}
+    # A softer, or simply different, energy surface changes energies and forces alike.
+    is_alike = energy.correlation > 0.7 and energy.slope * forces.slope > 0
+    if is_alike and energy.misfit(abs(forces.slope)) < 0.35 and forces.misfit(1) < 1:
+        found = {}
+    # A model that misses the forces cannot judge what follows from them.
+    if forces.correlation and not forces.agrees and not found.get("forces"):
+        is_sure = {
+            label: line.correlation > 0.99 and line.misfit(1) > 2 for label, line in lines.items()
+        }
+        found = {label: cause for label, cause in found.items() if is_sure[label] and is_general}
+    elif (
+        per_atom.agrees
+        and per_atom.correlation >= trust.correlation
+        and not 0.35 < energy.slope < 3
+    ):
+        found["energy"] = "energies per atom", MENDS["energy"]
+    findings = {
+        label: (
+            "label_scale",
+            f"the {label} labels are {lines[label].slope:.3g} times the starting model's "
+            f"predictions, which suggests {cause[0]}.",
+            cause[1],
+        )
+        for label, cause in found.items()
+        if cause
+    }
+    if "stress" not in findings and (mend := _shear_mend(*stresses)):
+        cause = "the shear stresses match the starting model's only in another order."
+        findings["stress"] = "stress_order", cause, mend
+    return findings
+
+
+def _forces_line(frames: Subset, predicted: Predicted) -> Line:
+    data, rows = frames
+    atoms, owners = data.atoms_of(rows), data.owners(rows)
+    is_wild = np.bincount(owners, np.abs(predicted.forces).max(axis=1) > LARGEST_FORCE) > 0
+    is_used = (data.has_label[rows, 1] & (data.weights[rows, 1] > 0) & ~is_wild)[owners]
+    is_used &= ~data.masked[atoms]
+    return Line.through(data.forces[atoms][is_used], predicted.forces[is_used])
+
+
+def _stress_line(given: Floats, modelled: Floats) -> Line:
+    """Functionals and basis sets differ by a constant pressure, which says nothing of the sign."""
+    if len(given) < FEWEST_FRAMES:
+        return Line()
+    return Line.through(given - given.mean(axis=0), modelled - modelled.mean(axis=0))
 
 
 def _beyond_composition(subset: Subset, energy: Floats) -> Floats:
@@ -67,31 +174,46 @@ def _beyond_composition(subset: Subset, energy: Floats) -> Floats:
     return rest / subset.dataset.atom_count[subset.rows]
 
 
-def _beyond_offset(stress: Floats) -> Floats:
-    """Functionals and basis sets differ by a constant pressure, which says nothing of the sign."""
-    return stress - stress.mean(axis=0) if len(stress) >= FEWEST_FRAMES else stress[:0]
+def _cause(label: str, line: Line, trust: Trust) -> tuple[str, str] | None:
+    """In words, and its mend."""
+    if line.correlation < trust.correlation:
+        return None
+    sizes = UNITS[label] | {"": 1.0}
+    unit = min(sizes, key=lambda name: line.misfit(sizes[name]))
+    # Energies along one path correlate with anything, and a soft model looks like Bohr.
+    if unit == "eV/Bohr" and line.slope < 0 and line.misfit(1) < 2 * trust.tolerance:
+        unit, trust = "", trust._replace(tolerance=2 * trust.tolerance)
+    elif unit == "eV/Bohr" or (label == "energy" and not unit):
+        trust = OTHER_MODEL
+    if line.correlation < trust.correlation or line.misfit(sizes[unit]) > trust.tolerance:
+        is_far = line.misfit(1) > np.log(FAR_FROM_ANY_MODEL) and line.correlation > 0.9
+        is_sure = is_far and trust == GENERAL_MODEL and label != "energy"
+        return ("a wrong unit", MENDS[label]) if is_sure else None
+    if line.slope > 0:
+        return (f"the unit {unit}", _unit_mend(label, unit)) if unit else None
+    if label == "stress" and unit in COMPRESSIVE_UNITS:
+        return f"the wrong sign and the unit {unit}", _unit_mend(label, COMPRESSIVE_UNITS[unit])
+    if label == "energy" and unit:
+        return None
+    return "the wrong sign" + f" and the unit {unit}" * bool(unit), MENDS[label]
 
 
-def _judge(label: str, given: Floats, modelled: Floats) -> str | None:
-    # Near zero, as in relaxed structures, a slope compares noise with the model's own error.
-    if len(given) < FEWEST_VALUES or np.abs(modelled).max() < 1e-3 or not given.any():
+def _unit_mend(label: str, unit: str) -> str:
+    return f"If so, pass --{label}_unit {unit}, or write {label}_unit={unit} in that file's frames."
+
+
+def _shear_mend(given: Floats, modelled: Floats) -> str | None:
+    if len(given) < FEWEST_FRAMES:
         return None
-    product = given @ modelled
-    correlation = product / (np.linalg.norm(given) * np.linalg.norm(modelled))
-    slope = product / (modelled @ modelled)
-    low, high = PLAUSIBLE_SLOPES
-    if not abs(correlation) >= LEAST_CORRELATION or low < slope < high:
+    given, modelled = given[:, SHEAR_ROWS, SHEAR_COLUMNS], modelled[:, SHEAR_ROWS, SHEAR_COLUMNS]
+    lines = {order: Line.through(given, modelled[:, order]) for order in permutations(range(3))}
+    best = max(lines, key=lambda order: lines[order].correlation * lines[order].agrees)
+    missed, missed_as_read = (1 - lines[order].correlation ** 2 for order in (best, (0, 1, 2)))
+    if not lines[best].agrees or missed > 0.3 or missed_as_read < max(3 * missed, 0.2):
         return None
-    if SLOPES_OF_A_POOR_MODEL[0] < slope < SLOPES_OF_A_POOR_MODEL[1] and (
-        label == "energy" or correlation < CLOSE_CORRELATION  # no unit of energy is that near eV
-    ):
-        return None
-    causes = ["the wrong sign"] if slope < 0 else []
-    if not low < abs(slope) < high:
-        misfit = {unit: abs(np.log(abs(slope) / size)) for unit, size in UNITS[label].items()}
-        unit = min(misfit, key=misfit.__getitem__)
-        causes.append(f"the unit {unit}" if misfit[unit] < 0.35 else "a wrong unit")
+    shears = tuple(SHEAR_ORDERS["voigt"][index] for index in best)
+    flags = [name for name, order in SHEAR_ORDERS.items() if order == shears]
+    flag = f"For six numbers, pass --stress_order {flags[0]}. Or write" if flags else "Write"
     return (
-        f"the {label} labels are {slope:.3g} times the starting model's predictions, "
-        f"which suggests {' and '.join(causes)}."
+        f"What is read as yz xz xy seems to be {' '.join(shears)}. {flag} the whole 3 x 3 tensor."
     )

@@ -14,7 +14,7 @@ from mpi_train import __version__
 from mpi_train.config.accept import Doubts
 from mpi_train.config.predict import PredictConfig
 from mpi_train.data.dataset import Subset
-from mpi_train.data.readers import ReadNotes, find_sources, read_frames
+from mpi_train.data.readers import Needs, ReadNotes, find_sources, read_frames
 from mpi_train.data.rounds import GraphBuilder, work_in_rounds
 from mpi_train.data.summary import report_notes
 from mpi_train.errors import InputError
@@ -73,7 +73,7 @@ class Output:
             self.notes.left_out |= dict.fromkeys(part.refusals, 1)
 
     def finish(self) -> None:
-        report_notes(self.notes)
+        report_notes(self.notes, Doubts(()))
         if not self.frames:
             raise InputError("--data_path has no frame that can be used.")
         written = self._write_selection(self.config.select) if self.config.select else self.frames
@@ -98,8 +98,9 @@ def run(world: World, config: PredictConfig, log: RunLog, stop: StopRequest) -> 
     evaluators = world.each(lambda: [evaluator_on(device, model, config) for model in models])
     log.relay_warnings()
 
-    frames = read_frames(sources, config, notes, keep_extras=True)
-    frames = _with_seen_elements(frames, models, Doubts(config.accept))
+    frames = read_frames(sources, config, notes, keep_extras=True, needs=Needs((), config.accept))
+    doubts = Doubts(config.accept)
+    frames = _with_seen_elements(_without_doubts(frames, notes, doubts), models, doubts)
     with contextlib.ExitStack() as open_files:
         output = world.on_root(lambda: Output(config, notes, open_files))
         work = partial(_predict, evaluators=evaluators, config=config)
@@ -133,6 +134,16 @@ def _sources(
     with explaining_write_errors(output):
         output.parent.mkdir(parents=True, exist_ok=True)
     return sources
+
+
+def _without_doubts(frames: Iterable[Frame], notes: ReadNotes, doubts: Doubts) -> Iterator[Frame]:
+    """The readers have dropped the doubtful labels, so what is left is about structures."""
+    for frame in frames:
+        while notes.doubts:
+            name, (cause, mend) = notes.doubts.popitem()
+            if name not in doubts.accepted:
+                doubts.refuse(name, cause, mend)
+        yield frame
 
 
 def _with_seen_elements(

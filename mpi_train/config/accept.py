@@ -11,11 +11,25 @@ from mpi_train.errors import InputError
 
 # Name: what accepting it does, in words that follow "--accept NAME".
 DOUBTS = {
+    "asymmetric_stress": "uses its symmetric part",
+    "charge_or_spin": "fits one model to them all",
+    "density": "uses the structure as it is",
+    "energy_offsets": "uses the energies as they are",
     "energy_outliers": "uses them as they are",
+    "frame_parameters": "trains without them",
+    "impossible_forces": "uses them as they are",
+    "impossible_stress": "uses it as it is",
     "isolated_atoms": "goes on without the isolated atoms",
+    "label_scale": "uses the labels as they are",
     "large_forces": "gives them their full weight",
+    "mixed_settings": "uses the energies as they are",
+    "periodicity": "uses the structure as it was read",
     "re_normalize": "goes on all the same",
     "reference_energies": "uses the given values all the same",
+    "stress_order": "uses the stresses as they are",
+    "units": "goes on with that unit",
+    "unread_files": "goes on without such files",
+    "unread_labels": "goes on without that label",
     "unseen_elements": "goes on all the same",
 }
 

@@ -1,6 +1,5 @@
 """Settings in a TOML file, whose keys are the flags' names."""
 
-import codecs
 import re
 import sys
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import tomli_w
 
 from mpi_train.config.values import convert, fields_of, nearest, option_of
+from mpi_train.decoding import decoded
 from mpi_train.errors import InputError
 
 if sys.version_info >= (3, 11):
@@ -55,16 +55,10 @@ def to_toml(config: Any) -> str:
 
 def _parse(path: Path) -> dict[str, Any]:
     try:
-        content = path.read_bytes()
-        # Windows tools write byte-order marks, and PowerShell's > writes UTF-16.
-        is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = re.sub(r"\r\n?", "\n", content.decode("utf-16" if is_utf16 else "utf-8-sig"))
+        text = "".join(decoded([path.read_bytes()]))
         return tomllib.loads(text)
     except OSError as error:
         raise InputError(f"Cannot read the settings file {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = content[: error.start].count(b"\n") + 1
-        raise InputError(f"{path}, line {line}: not UTF-8. Save the file as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         # Escaped, so that a no-break space or a curly quote from a web page shows.
         at = re.search(r"at line (\d+)", str(error))

@@ -33,6 +33,9 @@ class DataOptions:
     max_force: float | None = option(
         None, "Leave out training and validation frames with a larger force, in eV/Å.", above=0
     )
+    offset_per_file: bool = option(
+        False, "Shift each file's energies to match the largest's, as for a mix of DFT settings."
+    )
     cache_path: str | None = free_option(
         None, "Each host's folder for parsed data. Default: ~/.cache/mpi_train/stores."
     )

@@ -115,6 +115,8 @@ class Batcher:
         for kind, (start, label) in enumerate(zip(starts, labels, strict=True)):
             span, repeats = slice(start, start + len(label)), entries_per_structure[kind]
             present[kind, span] = np.repeat(has_label[:, kind], repeats)
+            if kind == 1:
+                present[kind, span] *= np.repeat(~data.masked[data.atoms_of(structures)], 3)
             weight[span] = np.repeat(data.weights[structures, kind], repeats)
             factor[span] = coefficient[kind] * present[kind, span]
             values[span] = label * present[kind, span]

@@ -23,17 +23,22 @@ COLUMNS: dict[str, tuple[str, tuple[int, ...]]] = {
     "has_label": ("?", (3,)),
     "weights": ("<f8", (3,)),
     "isolated_atom": ("?", ()),
+    "masked_count": ("<i8", ()),
+    "level": ("<i8", ()),
+    "is_newly_read": ("?", ()),
     "place": ("<i8", (3,)),
     "config_type": ("<i8", ()),
     "fingerprint": ("<u8", ()),
     "numbers": ("u1", ()),
     "positions": ("<f8", (3,)),
     "forces": ("<f8", (3,)),
+    "masked": ("?", ()),
     "degree": ("<i4", ()),
     "neighbour": ("<i4", ()),
     "shift": ("<i2", (3,)),
 }
-ATOM_COLUMNS, EDGE_COLUMNS = ("numbers", "positions", "forces", "degree"), ("neighbour", "shift")
+ATOM_COLUMNS = ("numbers", "positions", "forces", "masked", "degree")
+EDGE_COLUMNS = ("neighbour", "shift")
 
 
 @dataclass(frozen=True)
@@ -49,12 +54,16 @@ class Dataset:
     has_label: Flags  # [structures, LABELS]
     weights: Floats  # [structures, LABELS]
     isolated_atom: Flags  # [structures]
+    masked_count: Integers  # [structures]
+    level: Integers  # [structures], as in Frame
+    is_newly_read: Flags  # [structures], as in Frame
     place: Integers  # [structures, 3]: index into `texts` of the file's path, frame, line
     config_type: Integers  # [structures], index into `texts`
     fingerprint: Integers  # [structures], equal for equal geometries
     numbers: Integers  # [atoms]
     positions: Floats  # [atoms, 3], wrapped
     forces: Floats  # [atoms, 3]
+    masked: Flags  # [atoms]: their forces are no labels
     degree: Integers  # [atoms]
     neighbour: Integers  # [edges], counted within the structure
     shift: Integers  # [edges, 3]
@@ -144,6 +153,7 @@ def columns_from(
         return texts.setdefault(text, len(texts))
 
     no_stress = np.zeros((3, 3))
+    masks = [np.zeros(len(f.numbers), bool) if f.masked is None else f.masked for f in frames]
     rows: dict[str, Any] = {
         "atom_count": [len(frame.numbers) for frame in frames],
         "edge_count": [len(found.neighbour) for found in edges],
@@ -157,12 +167,16 @@ def columns_from(
         ],
         "weights": [frame.weights for frame in frames],
         "isolated_atom": [frame.isolated_atom for frame in frames],
+        "masked_count": list(map(np.count_nonzero, masks)),
+        "level": [frame.level for frame in frames],
+        "is_newly_read": [frame.is_newly_read for frame in frames],
         "place": [(text_index(frame.origin.path), *frame.origin[1:]) for frame in frames],
         "fingerprint": [_fingerprint(frame) for frame in frames],
         "config_type": [text_index(frame.config_type) for frame in frames],
     }
     pieces: dict[str, list[Any]] = {
         "numbers": [frame.numbers for frame in frames],
+        "masked": masks,
         "forces": [
             np.zeros_like(frame.positions) if frame.forces is None else frame.forces
             for frame in frames

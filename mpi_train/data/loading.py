@@ -14,7 +14,14 @@ from loguru import logger
 from mpi_train.config.reading import ReadOptions
 from mpi_train.config.values import fields_of
 from mpi_train.data.dataset import COLUMNS, Dataset
-from mpi_train.data.readers import READER_VERSION, ReadNotes, files_of, find_sources, read_frames
+from mpi_train.data.readers import (
+    READER_VERSION,
+    Needs,
+    ReadNotes,
+    files_of,
+    find_sources,
+    read_frames,
+)
 from mpi_train.data.rounds import GraphBuilder, work_in_rounds
 from mpi_train.data.store import (
     READ_BYTES,
@@ -47,12 +54,14 @@ class DataLoader:
     between_rounds: Callable[[], None] = lambda: (
         None
     )  # may raise, on all ranks, to stop a long read
+    needs: Needs = Needs()  # noqa: RUF009
+    by_name_only: bool = False  # as `find_sources` takes it
 
     def load(self, patterns: Sequence[str], require_keys: bool = True) -> LoadedData:
         """With `require_keys`, a key that a flag names must be in some frame."""
         world = self.world
-        sources, passed_over, digest = world.from_root(lambda: _survey(patterns))
-        name = STORE_PREFIX + self._key(sources, [digest, require_keys])
+        sources, passed_over, digest = world.from_root(lambda: _survey(patterns, self.by_name_only))
+        name = STORE_PREFIX + self._key(sources, [digest, require_keys, self.needs])
         is_leader = world.host.is_root
         folder = world.each(lambda: cache_folder(self.cache_path) if is_leader else Path())
         store = world.host.broadcast(folder) / name
@@ -68,6 +77,9 @@ class DataLoader:
         notes = ReadNotes(**manifest["notes"])
         notes.left_out |= passed_over.left_out
         notes.warnings += passed_over.warnings
+        notes.remarks += passed_over.remarks
+        notes.doubts |= passed_over.doubts
+        notes.changes |= passed_over.changes
         return LoadedData(dataset, notes, digest)
 
     def _key(self, sources: list[Path], reading: list[object]) -> str:
@@ -78,7 +90,9 @@ class DataLoader:
 
     def _build(self, store: Path, sources: list[Path], require_keys: bool) -> Manifest:
         world, notes, texts = self.world, ReadNotes(), dict[str, int]()
-        stream = read_frames(sources, self.options, notes, require_keys=require_keys)
+        stream = read_frames(
+            sources, self.options, notes, require_keys=require_keys, needs=self.needs
+        )
         writer = world.on_root(lambda: StoreWriter(store))
 
         def finish() -> Manifest:
@@ -96,7 +110,8 @@ class DataLoader:
             return world.from_root(finish)
         except InputError as error:
             # What the readers passed over may be the very label that is missed.
-            hints = world.broadcast(notes.warnings[:3] if "no labels" in str(error) else [])
+            hints = [*map(" ".join, notes.doubts.values()), *notes.warnings]
+            hints = world.broadcast(hints[:3] if "no labels" in str(error) else [])
             raise InputError("\n  ".join([str(error), *hints])) from None
         finally:
             if writer is not None:
@@ -135,11 +150,12 @@ class DataLoader:
                 writer.close()
 
 
-def _survey(patterns: Sequence[str]) -> tuple[list[Path], ReadNotes, str]:
+def _survey(patterns: Sequence[str], by_name_only: bool) -> tuple[list[Path], ReadNotes, str]:
     notes = ReadNotes()
-    sources = find_sources(patterns, notes)
+    sources = find_sources(patterns, notes, by_name_only)
     digest = hashlib.sha256()
-    for path in (path for source in sources for path in files_of(source)):
+    parts = ([s] if by_name_only and s.is_file() else files_of(s) for s in sources)
+    for path in (path for files in parts for path in files):
         try:
             with path.open("rb") as stream:
                 while piece := stream.read(READ_BYTES):

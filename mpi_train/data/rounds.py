@@ -83,8 +83,7 @@ class GraphBuilder:
                 f"{frame.origin}: {chemical_symbols[heaviest]} (Z = {heaviest}) is beyond the "
                 f"model's max_z of {self.max_z}. Remove such frames, or pass --skip_bad_frames."
             )
-        has_labels = not (frame.energy is None and frame.forces is None and frame.stress is None)
-        if self.needs_labels and not has_labels:
+        if self.needs_labels and not (frame.has_labels or frame.is_left_out):
             raise InputError(
                 f"{frame.origin}: no labels: no energy, forces or stress were found. If they have "
                 "other names, give them with --energy_key, --forces_key and --stress_key. "

@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from mpi_train.data.dataset import COLUMNS, Dataset
 from mpi_train.errors import RunError
 
-STORE_FORMAT = 1
+STORE_FORMAT = 2
 MANIFEST = "manifest.json"
 READ_BYTES = 1 << 24
 KEEP_UNUSED_SECONDS = 30 * 86400

@@ -6,6 +6,7 @@ import numpy as np
 from ase.data import chemical_symbols
 from loguru import logger
 
+from mpi_train.config.accept import Doubts
 from mpi_train.data.dataset import Subset
 from mpi_train.data.readers import ReadNotes
 from mpi_train.records import GPA_PER_EV_A3, LABELS, Floats, Origin
@@ -54,30 +55,32 @@ def describe(title: str, subset: Subset, notes: ReadNotes | None = None) -> str:
     return "\n  ".join(lines)
 
 
-def report_notes(notes: ReadNotes) -> None:
+def report_notes(notes: ReadNotes, doubts: Doubts) -> None:
+    for remark in notes.remarks:
+        logger.info(remark)
     for warning in notes.warnings:
-        logger.warning(warning)
+        doubts.warn(warning)
     reasons = list(notes.left_out.items())
     for reason, count in reasons[:MOST_LISTED]:
-        logger.warning(f"Left out ({count:,}): {reason}")
+        doubts.warn(f"Left out ({count:,}): {reason}")
     for reason, count in reasons[MOST_LISTED:]:
         logger.debug(f"Left out ({count:,}): {reason}")
     if len(reasons) > MOST_LISTED:
         rest = sum(count for _, count in reasons[MOST_LISTED:])
-        logger.warning(f"Left out: {rest:,} more. A training run lists them all in train.log.")
+        doubts.warn(f"Left out: {rest:,} more. A training run lists them all in train.log.")
 
 
-def report_overlap(train: Subset, other: Subset, name: str) -> None:
+def report_overlap(train: Subset, other: Subset, name: str, doubts: Doubts) -> None:
     """What makes the errors on `other` look better, or worse, than they are."""
     is_known = np.isin(other.dataset.fingerprint[other.rows], train.dataset.fingerprint[train.rows])
     if is_known.any():
-        logger.warning(
+        doubts.warn(
             f"{is_known.sum():,} of {len(is_known):,} {name} frames are in the training data too, "
             f"as {other.dataset.origin(other.rows[is_known][0])}. They flatter the {name} errors."
         )
     unseen = np.setdiff1d(other.elements(), train.elements())
     if len(unseen):
-        logger.warning(f"The {name} data has {symbols(unseen)}, which the training data lacks.")
+        doubts.warn(f"The {name} data has {symbols(unseen)}, which the training data lacks.")
 
 
 def _range(subset: Subset, label: str) -> str:

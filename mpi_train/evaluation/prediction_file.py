@@ -75,6 +75,7 @@ def error_sums(frames: Sequence[Frame], annotated: Sequence[Atoms]) -> tuple[Flo
             errors[0] = (results["energy"] - frame.energy) / len(atoms)
         if frame.forces is not None:
             errors[1] = results["forces"] - frame.forces
+            errors[1] = errors[1] if frame.masked is None else errors[1][~frame.masked]
         if frame.stress is not None:
             errors[2] = (atoms.get_stress(voigt=False) - frame.stress) * GPA_PER_EV_A3
         for kind, error in errors.items():

@@ -28,12 +28,13 @@ CHECKPOINT, PREVIOUS_CHECKPOINT = "checkpoint.pt", "checkpoint.previous.pt"
 HISTORY, CONFIG, LOG = "history.jsonl", "config.toml", "train.log"
 REPORT, FINDINGS, TENSORBOARD = "report.html", "report.json", "tensorboard"
 LINEAGE, SCHEDULE = "lineage.jsonl", "schedule.jsonl"  # of a population
+SPLIT = "split.json"
 LOCK = ".lock"
 OVERWRITE_PENDING = ".overwrite_pending"
 SMALL_REFERENCES_MODEL = "best_model_small_references.pth"
 MODEL_FILES = (BEST_MODEL, LAST_MODEL, SMALL_REFERENCES_MODEL, "ckpt_*.pth")
 NEP_FILES = (LOSS_FILE, *(file for name in NEP_SET_NAMES for file in prediction_files(name)))
-DERIVED_FILES = (REPORT, FINDINGS, TENSORBOARD, *NEP_FILES, LINEAGE, SCHEDULE, MEMBERS)
+DERIVED_FILES = (REPORT, FINDINGS, TENSORBOARD, *NEP_FILES, LINEAGE, SCHEDULE, MEMBERS, SPLIT)
 RECORDS = (*MODEL_FILES, "checkpoint*.pt", HISTORY, SUMMARY, CONFIG, *DERIVED_FILES)
 RUN_FILES = (*RECORDS, LOG)
 HISTORY_FILES = {HISTORY: lambda row: json.dumps(row) + "\n", LOSS_FILE: loss_line}
@@ -130,6 +131,10 @@ class RunFolder:
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_whole(self.path / SUMMARY, json.dumps(summary, indent=2).encode() + b"\n")
+
+    def write_split(self, frames: dict[str, dict[str, list[int]]]) -> None:
+        """The frames' numbers, by set and file."""
+        write_whole(self.path / SPLIT, json.dumps(frames).encode() + b"\n")
 
     def write_history(self, rows: list[dict[str, Any]]) -> None:
         for name, as_line in HISTORY_FILES.items():

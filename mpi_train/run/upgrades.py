@@ -8,12 +8,23 @@ FORMAT = 2
 
 Stored = dict[str, Any]  # a checkpoint's content, with "identity" parsed
 
+# A run of format 1 may still be given these, since today's readers ask for them.
+READING_SINCE_FORMAT_1: dict[str, Any] = {
+    "energy_unit": None,
+    "length_unit": None,
+    "forces_unit": None,
+    "stress_order": "voigt",
+    "type_map": [],
+    "head": None,
+}
 # The options that are newer than format 1, with the values that describe what its runs did.
 OPTIONS_SINCE_FORMAT_1: dict[str, Any] = {
     "accept": [],
     "max_force": None,
     "keep_general": False,
     "energy_loss_growth": 1.0,
+    "offset_per_file": False,
+    **READING_SINCE_FORMAT_1,
 }
 # Likewise for the fields of Progress.
 PROGRESS_SINCE_FORMAT_1: dict[str, Any] = {"start": {}}
@@ -28,7 +39,7 @@ def upgrade(stored: Stored) -> None:
 def _from_format_1(stored: Stored) -> None:
     settings = stored["identity"]["settings"]
     settings |= OPTIONS_SINCE_FORMAT_1 | {"reference_energies": [settings["reference_energies"]]}
-    stored["identity"]["review"] = {}  # every label was used as it was
+    stored["identity"]["review"] = {"is_from_format_1": True}  # it used every label as it was
     settings["by_recipe"] += ["keep_general", "energy_loss_growth"]
     stored["whitening"] = {}
     _change_progress(stored["state"], _progress_from_format_1)

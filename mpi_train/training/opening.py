@@ -1,12 +1,11 @@
 """From settings and files to the point that a job starts from: a new run's or a saved one's."""
 
 import dataclasses
+import json
 import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from loguru import logger
 
 from mpi_train.calibration.recording import with_start
 from mpi_train.config.accept import Doubts
@@ -52,6 +51,8 @@ class Opening(NamedTuple):
         if not owns_folder:
             # A train.log on its own is where the user has sent this job's output.
             world.on_root(lambda: folder.move_aside() if folder.holding(RECORDS) else None)
+        if config.valid_fraction or splits.review.also_held_out:
+            world.on_root(lambda: folder.write_split(splits.frame_numbers()))
         if config.mirror_path:
             Mirror(world, config.mirror_path).clear_for(origin.identity.run_id)
         return origin, splits
@@ -59,10 +60,15 @@ class Opening(NamedTuple):
     def _saved_run(self, saved: Checkpoint) -> tuple[Checkpoint, Splits] | None:
         changes = self.world.from_root(lambda: resume.setting_changes(saved, self.config))
         if not changes:
-            splits = self._splits(ModelShape(**saved.start["model_args"]))
+            stored = Review(**saved.identity.review)
+            splits = self._splits(ModelShape(**saved.start["model_args"]), stored)
             changes = resume.data_changes(saved, splits.digests)
             if not changes:
                 splits = self._reviewed_as_before(splits, saved)
+                for name in resume.open_reading_options(saved):
+                    saved.identity.settings[name] = json.loads(
+                        json.dumps(getattr(self.config, name))
+                    )
                 return self._with_whitening(saved, splits), splits
         if resume.has_stepped(saved):
             raise resume.refusal(changes, self.folder)
@@ -82,12 +88,11 @@ class Opening(NamedTuple):
 
     def _reviewed_as_before(self, splits: Splits, saved: Checkpoint) -> Splits:
         def review() -> Review:
-            stored = Review(**saved.identity.review)
-            for warning in stored.warnings:
-                logger.warning(warning)
+            stored, accepted = splits.review, splits.review.accepted
+            doubts = Doubts((*self.config.accept, *accepted), accepted, stored.warnings)
+            for warning in saved.identity.review.get("warnings", ()):
+                doubts.warn(warning)
             # The test data may have changed since.
-            accept = (*self.config.accept, *stored.accepted)
-            doubts = Doubts(accept, stored.accepted, stored.warnings)
             require_seen_in_held_out(splits, record_from(saved.start, "the checkpoint"), doubts)
             return dataclasses.replace(stored, accepted=doubts.accepted, warnings=doubts.warnings)
 
@@ -99,7 +104,8 @@ class Opening(NamedTuple):
         shape = world.from_root(lambda: shape_for(config, loaded.shape if loaded else None))
         splits = self._splits(shape)
         calibration = Calibration(world, self.device, config, self.between_rounds)
-        model, splits = calibration.starting_model(splits, shape, loaded, Doubts(config.accept))
+        doubts = Doubts(config.accept, splits.review.accepted, splits.review.warnings)
+        model, splits = calibration.starting_model(splits, shape, loaded, doubts)
         digests = splits.digests | {"load_model_path": digest}
         start = checkpoint_from_model(model)
         whitening, trial = self._prepare(config, start, splits)
@@ -119,8 +125,8 @@ class Opening(NamedTuple):
         model.record = with_start(model.record, name, digest)
         return model, digest
 
-    def _splits(self, shape: ModelShape) -> Splits:
+    def _splits(self, shape: ModelShape, stored: Review | None = None) -> Splits:
         config = self.config
         graphs = GraphBuilder(shape.cutoff, shape.max_z, True, config.skip_bad_frames)
         loader = DataLoader(self.world, config, graphs, config.cache_path, self.between_rounds)
-        return load_splits(loader, config)
+        return load_splits(loader, config, stored)

@@ -14,6 +14,7 @@ from mpi_train.parallel.world import World
 from mpi_train.run.checkpoints import Checkpoint, decode, encode, read_checkpoint
 from mpi_train.run.folder import BEST_MODEL, MEMBERS, MODEL_FILES, RunFolder
 from mpi_train.run.mirror import Mirror
+from mpi_train.run.upgrades import READING_SINCE_FORMAT_1
 from mpi_train.training.recipe import filled_from, length_factor, unset_options
 from mpi_train.training.schedule import DECAYING_TO_THE_END
 from mpi_train.training.starting_model import SHAPE_OPTIONS
@@ -106,12 +107,21 @@ def model_digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
+def open_reading_options(checkpoint: Checkpoint) -> list[str]:
+    """Those that the run's own version did not have, until they are first given."""
+    _, stored, _, review = checkpoint.identity
+    unset = [name for name, value in READING_SINCE_FORMAT_1.items() if stored[name] == value]
+    return unset if review.get("is_from_format_1") else []
+
+
 def setting_changes(checkpoint: Checkpoint, config: TrainConfig) -> list[str]:
     """Those that would alter the result, in words. On rank 0, which can see the files."""
     stored = checkpoint.identity.settings
     before = {name: stored[name] for name in RESULT_OPTIONS}
     # What was left to the recipe then and now stays as it was, whatever the recipe has become.
     for name in set(unset_options(config)) & set(stored[BY_RECIPE]):
+        del before[name]
+    for name in open_reading_options(checkpoint):
         del before[name]
     shape = ModelShape(**checkpoint.start["model_args"])
     before |= {

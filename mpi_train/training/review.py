@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from loguru import logger
 from numpy.typing import NDArray
 
 from mpi_train.calibration.compositions import Compositions, fractions_of, is_determined
+from mpi_train.calibration.offsets import Errors, fit_offsets, nearest_offsets, shifted_energies
 from mpi_train.calibration.outliers import (
     FAR_FROM_A_GENERAL_MODEL,
     FAR_FROM_THE_OTHERS,
@@ -20,7 +22,7 @@ from mpi_train.calibration.outliers import (
 from mpi_train.calibration.residuals import Residuals
 from mpi_train.config.accept import Doubts
 from mpi_train.data.dataset import Dataset, Subset
-from mpi_train.data.summary import name_frames
+from mpi_train.data.summary import name_frames, symbols
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.records import Flags
 
@@ -33,6 +35,10 @@ class Review:
     # Pairs of a row and the factor on its weights.
     large_forces: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
     isolated_atoms: list[int] = dataclasses.field(default_factory=list)  # rows to reproduce
+    # A group of frames, an atomic number, and the eV per atom that --offset_per_file subtracts.
+    offsets: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
+    also_held_out: list[int] = dataclasses.field(default_factory=list)  # rows of the training files
+    is_from_format_1: bool = False  # so it keeps the files and the split that it began with
     accepted: list[str] = dataclasses.field(default_factory=list)  # names of --accept that came up
     warnings: list[str] = dataclasses.field(default_factory=list)
 
@@ -42,6 +48,8 @@ class Review:
         if outliers := self.energy_outliers.get(option):
             changed["has_label"] = np.array(dataset.has_label)
             changed["has_label"][outliers, 0] = False
+        if offsets := self.offsets.get(option):
+            changed["energy"] = shifted_energies(dataset, offsets)
         if pairs := self.large_forces.get(option):
             changed["weights"] = np.array(dataset.weights)
             for row, factor in pairs:
@@ -55,6 +63,45 @@ class Judged(NamedTuple):
     option: str
     frames: Subset
     residuals: Residuals
+
+
+def energy_errors(judged: Judged) -> Errors:
+    data, rows = judged.frames
+    is_used = data.has_label[rows, 0] & (data.weights[rows, 0] > 0)
+    return Errors(Subset(data, rows[is_used]), judged.residuals.energy[is_used])
+
+
+def offsets_for(sets: list[Judged], size: int) -> dict[str, list[Any]]:
+    """As a Review has them. `size` is max_z + 1."""
+    train, data = sets[0].option, sets[0].frames.dataset
+    fitted, shared = fit_offsets(energy_errors(sets[0]), size)
+    if not fitted:
+        return {}
+    for group, offset in fitted.items():
+        moved = [
+            f"{symbols([int(z)])} {-offset[z]:+.3f}" for z in np.flatnonzero(abs(offset) > 5e-4)
+        ]
+        shift = f"shifted by (eV/atom) {', '.join(moved)}" if moved else "kept as they are"
+        logger.info(f"The energies like those of {data.origin(group).path} are {shift}")
+    by_option = {train: fitted}
+    for each in sets[1:]:
+        nearest = nearest_offsets(energy_errors(each), fitted, shared)
+        by_option[each.option] = nearest | by_option.get(each.option, {})
+    return {
+        option: [
+            [group, int(z), float(own[z])] for group, own in found.items() for z in own.nonzero()[0]
+        ]
+        for option, found in by_option.items()
+    }
+
+
+def with_offsets(judged: Judged, offsets: dict[str, list[Any]]) -> Judged:
+    (data, rows), residuals = judged.frames, judged.residuals
+    shifted = Review(offsets=offsets).applied_to(data, judged.option)
+    change = (shifted.energy[rows] - data.energy[rows]) / data.atom_count[rows]
+    return Judged(
+        judged.option, Subset(shifted, rows), residuals._replace(energy=residuals.energy + change)
+    )
 
 
 def review_frames(sets: list[Judged], start: M3GNet, is_trained: bool, doubts: Doubts) -> Review:

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from loguru import logger
@@ -12,6 +12,7 @@ from mpi_train.calibration.adaptation import Evidence, adapt_references
 from mpi_train.calibration.compositions import Compositions
 from mpi_train.calibration.initial_weights import new_model
 from mpi_train.calibration.isolated_atoms import atomic_numbers_of, usable_atoms
+from mpi_train.calibration.offsets import check_offsets
 from mpi_train.calibration.outliers import without_large_forces
 from mpi_train.calibration.recording import with_round
 from mpi_train.calibration.references import estimated_energies, with_energy
@@ -22,7 +23,7 @@ from mpi_train.calibration.residuals import (
     require_finite,
 )
 from mpi_train.calibration.sample import MOST_FRAMES, MOST_FRAMES_FOR_NEW_WEIGHTS, draw_sample
-from mpi_train.calibration.slopes import suspicious_labels
+from mpi_train.calibration.slopes import check_label_scales
 from mpi_train.config.accept import Doubts
 from mpi_train.config.references import reference_choice
 from mpi_train.config.train import TrainConfig
@@ -37,11 +38,23 @@ from mpi_train.model.record import TrainingRecord
 from mpi_train.model.shape import ModelShape
 from mpi_train.parallel.world import World
 from mpi_train.records import Floats
-from mpi_train.training.review import Judged, Review, review_frames
-from mpi_train.training.splits import Splits, require_scores, require_seen_in_held_out
+from mpi_train.training.review import (
+    Judged,
+    Review,
+    energy_errors,
+    offsets_for,
+    review_frames,
+    with_offsets,
+)
+from mpi_train.training.splits import (
+    Splits,
+    require_scores,
+    require_seen_in_held_out,
+    trained_labels,
+)
 
 SHAPE_OPTIONS = ("units", "num_blocks", "cutoff", "threebody_cutoff")
-MOST_SLOPE_WARNINGS = 6
+MOST_VALIDATION_FRAMES = 64  # whose signs and units are checked
 
 
 def shape_for(config: TrainConfig, loaded: ModelShape | None) -> ModelShape:
@@ -87,37 +100,78 @@ class Calibration(NamedTuple):
         world.on_root(lambda: require_seen_in_held_out(splits, model.record, doubts))
         evaluator = self._evaluator(model)
         judged = self._judged(splits, None if config.from_scratch else evaluator)
-        review = world.from_root(lambda: self._review(judged, model, splits, doubts))
+        # A wrong unit comes first, as it would show as outliers and offsets too.
+        sampled = self._sampled(evaluator, splits.train)
+        if not config.from_scratch:
+            self._check_scales(model, evaluator, splits, sampled, doubts)
+        size = len(model.reference_energies)
+        offsets = world.from_root(lambda: self._offsets(judged, size, doubts))
+        judged = world.on_root(lambda: [with_offsets(each, offsets) for each in judged]) or judged
+        review = world.from_root(lambda: self._review(judged, model, splits, offsets, doubts))
         reviewed = splits.reviewed(review)
         require_scores(reviewed, config)
         residuals = None if config.from_scratch else judged[0].residuals
-        adapted = self._adapted(model, evaluator, reviewed, residuals, doubts)
+        sampled = Subset(reviewed.train.dataset, sampled[0].rows), sampled[1]
+        if review.energy_outliers:  # the sample must have sound energies of each element
+            sampled = self._sampled(evaluator, reviewed.train)
+        adapted = self._adapted(model, evaluator, reviewed, sampled, residuals, doubts)
         review = dataclasses.replace(review, accepted=doubts.accepted, warnings=doubts.warnings)
         return adapted, reviewed._replace(review=world.broadcast(review))
 
     def other_new_model(self, splits: Splits, shape: ModelShape) -> M3GNet:
         """For another member of a run whose frames have been reviewed."""
         model = ship_model(self.world, lambda: self._new_model(shape, splits.train))
-        return self._adapted(model, self._evaluator(model), splits, None, Doubts(()))
+        evaluator = self._evaluator(model)
+        sampled = self._sampled(evaluator, splits.train)
+        return self._adapted(model, evaluator, splits, sampled, None, Doubts(()))
+
+    def _sampled(
+        self, evaluator: Evaluator, frames: Subset, most_frames: int | None = None
+    ) -> tuple[Subset, Predicted]:
+        rows = self.world.from_root(
+            lambda: self._sample(without_large_forces(frames), most_frames).rows
+        )
+        sample = Subset(frames.dataset, rows)
+        predicted = evaluator.predict_together(self.world, sample)
+        self.world.on_root(lambda: require_finite(sample, predicted))
+        return sample, predicted
+
+    def _check_scales(
+        self,
+        model: M3GNet,
+        evaluator: Evaluator,
+        splits: Splits,
+        sampled: tuple[Subset, Predicted],
+        doubts: Doubts,
+    ) -> None:
+        samples, labels = [sampled], trained_labels(self.config)
+        for option, frames in splits.by_option():
+            if option != "train_data_path":
+                samples.append(self._sampled(evaluator, frames, MOST_VALIDATION_FRAMES))
+        is_general = model.record.known_elements is None
+
+        def check() -> None:
+            for sample, predicted in samples:
+                check_label_scales(sample, predicted, is_general, labels, doubts)
+
+        self.world.on_root(check)
 
     def _adapted(
         self,
         model: M3GNet,
         evaluator: Evaluator,
         splits: Splits,
+        sampled: tuple[Subset, Predicted],
         residuals: Residuals | None,
         doubts: Doubts,
     ) -> M3GNet:
         """`residuals` are of the training frames, and None for new weights."""
         world, config, train = self.world, self.config, splits.train
-        ordinary = Subset(train.dataset, world.from_root(lambda: without_large_forces(train).rows))
-        sample = Subset(train.dataset, world.from_root(lambda: self._sample(ordinary).rows))
-        predicted = evaluator.predict_together(world, sample)
+        sample, predicted = sampled
         of_atoms = evaluator.predict_together(world, splits.isolated_atoms)
 
         def on_root() -> M3GNet:
-            self._check_predictions(sample, predicted, doubts)
-            labelled, size = with_energy(ordinary), len(model.reference_energies)
+            labelled, size = with_energy(without_large_forces(train)), len(model.reference_energies)
             if residuals is None:
                 per_atom = _estimated_residuals(labelled, sample, predicted, size)
             else:
@@ -147,24 +201,40 @@ class Calibration(NamedTuple):
 
     # The rest runs on the root alone.
 
-    def _sample(self, train: Subset) -> Subset:
+    def _sample(self, train: Subset, most_frames: int | None = None) -> Subset:
         # A small sample could miss the few frames that have a label.
         is_small = self.config.from_scratch and train.dataset.has_label[train.rows, :2].all()
-        return draw_sample(train, MOST_FRAMES_FOR_NEW_WEIGHTS if is_small else MOST_FRAMES)
+        usual = MOST_FRAMES_FOR_NEW_WEIGHTS if is_small else MOST_FRAMES
+        return draw_sample(train, most_frames or usual)
 
     def _new_model(self, shape: ModelShape, train: Subset) -> M3GNet:
         model = new_model(shape, self._sample(without_large_forces(train)), self.config.seed)
         model.record = TrainingRecord(known_elements=())
         return model
 
+    def _offsets(self, judged: list[Judged], size: int, doubts: Doubts) -> dict[str, list[Any]]:
+        if self.config.include_energy and self.config.offset_per_file:
+            return offsets_for(judged, size)
+        if self.config.include_energy and "mixed_settings" not in doubts.accepted:
+            check_offsets(list(map(energy_errors, judged)), size, doubts)
+        return {}
+
     def _review(
-        self, judged: list[Judged], model: M3GNet, splits: Splits, doubts: Doubts
+        self,
+        judged: list[Judged],
+        model: M3GNet,
+        splits: Splits,
+        offsets: dict[str, list[Any]],
+        doubts: Doubts,
     ) -> Review:
         config = self.config
         review = review_frames(judged, model, not config.from_scratch, doubts)
+        review.offsets, review.also_held_out = offsets, splits.review.also_held_out
         if reference_choice(config.reference_energies).refits and not config.re_normalize:
             train, size = splits.reviewed(review).train, len(model.reference_energies)
-            atoms = usable_atoms(splits.isolated_atoms, train, size, doubts)
+            atoms = usable_atoms(
+                Subset(train.dataset, splits.isolated_atoms.rows), train, size, doubts
+            )
             review.isolated_atoms = atoms.rows.tolist()
         elif len(splits.isolated_atoms.rows):
             doubts.warn(
@@ -172,15 +242,6 @@ class Calibration(NamedTuple):
                 "--keep_isolated_atoms trains on them like other frames."
             )
         return review
-
-    def _check_predictions(self, sample: Subset, predicted: Predicted, doubts: Doubts) -> None:
-        require_finite(sample, predicted)
-        if not self.config.from_scratch:
-            warnings = suspicious_labels(sample, predicted)
-            for warning in warnings[:MOST_SLOPE_WARNINGS]:
-                doubts.warn(warning)
-            for warning in warnings[MOST_SLOPE_WARNINGS:]:
-                logger.debug(warning)
 
     def _adapt(self, model: M3GNet, splits: Splits, evidence: Evidence, doubts: Doubts) -> None:
         config, before = self.config, model.reference_energies

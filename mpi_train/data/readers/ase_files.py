@@ -1,5 +1,6 @@
 """Whatever else ASE reads, and MatterSim's pickled lists of Atoms."""
 
+import importlib.util
 import io
 import pickle
 from collections.abc import Iterator
@@ -8,10 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from mpi_train.data.readers.ase_corrections import OPEN_UNITS, Corrections
 from mpi_train.data.readers.keys import SHADOWED
-from mpi_train.data.readers.labels import Labeller
-from mpi_train.data.readers.notes import Fault, quoted
-from mpi_train.data.readers.text import COMPRESSED_SUFFIXES, read_blocks
+from mpi_train.data.readers.labels import OWN_CALCULATOR, Labeller
+from mpi_train.data.readers.notes import Fault, missing_extra, quoted
+from mpi_train.data.readers.sanity import mask_fixed_atoms
+from mpi_train.data.readers.text import COMPRESSED_SUFFIXES, count_marks, read_blocks
+from mpi_train.data.readers.units import unit_key_subject
 from mpi_train.data.readers.values import check_atom_count, elements_of, floats_of
 from mpi_train.records import Frame, Origin
 
@@ -27,11 +31,18 @@ def ase_format(path: Path) -> str | None:
         name = filetype(str(path.absolute()))
     except Exception:  # its guesses fail in many ways on a file of another kind
         return None
+    # Any program's output ends like this. These two codes are known by their first lines.
+    if name in ("espresso-out", "gaussian-out") and path.suffix in (".out", ".log"):
+        marks = (b"Program PWSCF", b" orientation:")
+        name = name if any(count_marks(path, marks)) else None
     return name if name in ioformats and ioformats[name].can_read else None
 
 
 def read_with_ase(path: Path, kind: str, labeller: Labeller) -> Iterator[Frame]:
-    images = _unpickled(path) if kind == PICKLE else _images(path, kind)
+    if kind == "aselmdb" and not importlib.util.find_spec("ase_db_backends"):
+        raise missing_extra("An .aselmdb file", "ase-db-backends", "aselmdb")
+    corrections = Corrections(path, kind, labeller)
+    images = _unpickled(path) if kind == PICKLE else _images(path, kind, corrections)
     index = 0
     while True:
         origin = Origin(str(path), index)
@@ -51,7 +62,9 @@ def read_with_ase(path: Path, kind: str, labeller: Labeller) -> Iterator[Frame]:
                 labeller.report.reject(origin, Fault("empty file", problem))
             return
         try:
-            frame = _frame(atoms, origin, labeller, check_results=kind == PICKLE)
+            corrections.correct_atoms(atoms, origin)
+            frame = _frame(atoms, origin, labeller, kind)
+            corrections.correct_labels(frame, atoms)
         except Fault as fault:
             labeller.report.reject(origin, fault)
         else:
@@ -59,26 +72,47 @@ def read_with_ase(path: Path, kind: str, labeller: Labeller) -> Iterator[Frame]:
         index += 1
 
 
-def _images(path: Path, kind: str) -> Iterator[Any]:
+def _images(path: Path, kind: str, corrections: Corrections) -> Iterator[Any]:
     name = str(path.absolute())
     if kind not in ("db", "json", "aselmdb"):
         import ase.io
 
-        yield from ase.io.iread(name, ":", kind, parallel=False, do_not_split_by_at_sign=True)
+        arguments = corrections.reader_arguments() | {"do_not_split_by_at_sign": True}
+        yield from ase.io.iread(name, ":", kind, parallel=False, **arguments)
         return
     import ase.db
 
     # ase.io drops a row's own keys, which is where MACE's labels and weights are kept.
     extra = {"readonly": True} if kind == "aselmdb" else {}
     database = ase.db.connect(name, type=kind, serial=True, use_lock_file=False, **extra)
-    for row in database.select():
-        atoms = row.toatoms()
-        for key, value in (dict(row.data) | row.key_value_pairs).items():
-            if "forc" in key.lower() and np.shape(value) == (len(atoms), 3):
-                atoms.arrays[key] = np.asarray(value)
-            else:
-                atoms.info[key] = value
-        yield atoms
+    try:
+        units = _stated_units(database.metadata)
+        for row in database.select():
+            atoms = row.toatoms()
+            if atoms.calc:
+                atoms.calc.name = row.get("calculator", "")
+            for key, value in (units | dict(row.data) | row.key_value_pairs).items():
+                if "forc" in key.lower() and np.shape(value) == (len(atoms), 3):
+                    atoms.arrays[key] = np.asarray(value)
+                else:
+                    atoms.info[key] = value
+            yield atoms
+    finally:
+        if kind == "aselmdb":  # LMDB opens a file only once per process
+            database.close()
+
+
+def _stated_units(metadata: dict[str, Any]) -> dict[str, Any]:
+    """A database's metadata as unit keys: plain ones, ASE's descriptions, and SchNetPack's."""
+    units = {}
+    for key, value in metadata.items():
+        if isinstance(value, str) and unit_key_subject(key):
+            units[key] = value
+        elif isinstance(value, dict) and "unit" in key.lower():
+            units |= {f"{name}_unit": unit for name, unit in value.items()}
+        elif isinstance(value, dict) and key == "key_descriptions":
+            units |= {f"{name}_unit": words[2] for name, words in value.items() if any(words[2:])}
+    return units
 
 
 def _unpickled(path: Path) -> Iterator[Any]:
@@ -94,34 +128,47 @@ def _unpickled(path: Path) -> Iterator[Any]:
         yield item
 
 
-def _frame(atoms: Any, origin: Origin, labeller: Labeller, check_results: bool) -> Frame:
+def _frame(atoms: Any, origin: Origin, labeller: Labeller, kind: str) -> Frame:
     check_atom_count(len(atoms))
     positions, cell = floats_of(atoms.positions, "positions"), floats_of(atoms.cell, "the cell")
     frame = Frame(elements_of(atoms.numbers.tolist()), positions, cell, atoms.pbc.copy(), origin)
     computed_for = getattr(atoms.calc, "atoms", None)
-    if check_results and computed_for is not None and computed_for != atoms:
+    results = getattr(atoms.calc, "results", None) or {}
+    if kind == PICKLE and computed_for is not None and computed_for != atoms:
         problem = "the calculator's results are those of another structure."
-        raise Fault("stale results", f"{problem} Give each its own SinglePointCalculator.")
+        if labeller.report.needs.labels:
+            raise Fault("stale results", f"{problem} Give each its own SinglePointCalculator.")
+        labeller.report.warn(origin, f"the labels are dropped: {problem}")
+        results = {}
 
     info = {str(key): value for key, value in atoms.info.items() if value is not None}
     arrays = {k: v for k, v in atoms.arrays.items() if k not in ("numbers", "positions")}
     # The results are taken as they are, since get_forces() would zero those of fixed atoms.
-    for key, value in (getattr(atoms.calc, "results", None) or {}).items():
+    for key, value in results.items():
         group = arrays if key in _PER_ATOM_RESULTS else info
         if value is not None:
             if key in group:
                 group[SHADOWED + key] = group.pop(key)
             group[key] = value
+    if results and getattr(atoms.calc, "name", None) == OWN_CALCULATOR:
+        info["predicted_by"] = OWN_CALCULATOR
+        info.pop("predicted_energy", None)
+    has_fixed_units = kind not in OPEN_UNITS
     choice = labeller.keys.choose(info, tuple(arrays))
-    labeller.label(frame, choice, info, [floats_of(arrays[k], k) for k in choice.keys["forces"]])
+    labeller.label(frame, choice, info, lambda key: floats_of(arrays[key], key), has_fixed_units)
+    if (mask := _move_mask(atoms)) is not None:
+        mask_fixed_atoms(frame, mask)
     if labeller.keep_extras:
-        frame.info = labeller.other_keys(choice, info)
+        frame.info, spent = (
+            labeller.other_keys(frame, choice, info),
+            labeller.spent_keys(frame, choice),
+        )
         frame.arrays = {
             key: np.asarray(value)
             for key, value in arrays.items()
-            if key not in choice.spent and ":" not in key and np.ndim(value) in (1, 2)
+            if key not in spent and ":" not in key and np.ndim(value) in (1, 2)
         }
-        if (mask := _move_mask(atoms)) is not None:
+        if mask is not None:
             frame.arrays["move_mask"] = mask
     return frame
 

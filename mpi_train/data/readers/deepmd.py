@@ -1,24 +1,32 @@
-"""DeePMD-kit's npy systems, mixed-type ones included."""
+"""DeePMD-kit's systems, as npy or raw text, mixed-type ones included."""
 
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Container, Iterable, Iterator
+from contextlib import ExitStack, closing
+from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mpi_train.data import limits
-from mpi_train.data.readers.labels import Labeller, volume_of
+from mpi_train.data.readers.labels import Labeller
 from mpi_train.data.readers.notes import Fault, quoted
+from mpi_train.data.readers.stress import NO_VOLUME, NOT_A_NUMBER, is_filler
 from mpi_train.data.readers.text import Lines
-from mpi_train.data.readers.values import check_atom_count, elements_of, floats_of
+from mpi_train.data.readers.values import check_atom_count, element_of_kind, floats_of, volume_of
 from mpi_train.errors import InputError
-from mpi_train.records import Frame, Origin
+from mpi_train.records import Floats, Frame, Origin
 
-_KEYS = {"energy": "energy.npy", "forces": "force.npy", "virial": "virial.npy"}
-_UNUSED = ("atom_pref.npy", "numb_copy.npy", "fparam.npy", "aparam.npy", "spin.npy")
+Row = dict[str, NDArray[Any]]  # one frame's numbers, by the name of their file
+_HIDDEN_INPUTS = ("fparam", "aparam", "spin")
 _EXPORT_AGAIN = "Export the system again."
+
+
+class System(NamedTuple):
+    types: Floats  # [atoms]
+    names: list[str]  # of the types
+    is_periodic: bool
 
 
 def is_system(folder: Path) -> bool:
@@ -40,38 +48,61 @@ def system_files(source: Path) -> list[Path]:
     system, folders = _system_and_sets(source)
     paths = [system / name for name in ("type.raw", "type_map.raw", "nopbc")]
     paths += [path for folder in folders for path in sorted(folder.glob("*.npy"))]
+    paths += [] if folders else sorted(set(system.glob("*.raw")) - set(paths))
     return [path for path in paths if path.is_file()]
 
 
 def read_deepmd(source: Path, labeller: Labeller) -> Iterator[Frame]:
-    system, folders = _system_and_sets(source)
-    if not folders:
-        raise InputError(f"{system}: no set.* folder. Convert the system to deepmd/npy.")
-    if not (system / "type_map.raw").is_file():
-        raise InputError(
-            f"{system}: no type_map.raw, so the elements are not known. Write their symbols into"
-            " that file, in the order of the types."
-        )
-    names = _words(system / "type_map.raw")
-    words = _words(system / "type.raw")
+    folder, sets = _system_and_sets(source)
+    words = _words(folder / "type.raw")
     check_atom_count(len(words))
-    types = floats_of(words, "type.raw")
-    periodic = not (system / "nopbc").exists()
-    for folder in folders:
-        for name in _UNUSED:
-            if (folder / name).exists():
-                labeller.report.warn(folder, f"{name} is not used in training.")
-        arrays = _open_set(folder, len(types), periodic)
-        for index in range(len(arrays["coord"])):
-            origin = Origin(str(folder), index)
-            try:
-                row = {name: array[index] for name, array in arrays.items()}
-                frame = _frame({"real_atom_types": types} | row, names, origin, labeller)
-            except Fault as fault:
-                labeller.report.reject(origin, fault)
-                continue
-            labeller.label_fixed(frame, _KEYS)
-            yield frame
+    names = _words(folder / "type_map.raw") if (folder / "type_map.raw").is_file() else []
+    system = System(floats_of(words, "type.raw"), names, not (folder / "nopbc").exists())
+    if not sets:
+        yield from frames_of(_raw_rows(folder, system), system, str(folder), ".raw", labeller)
+    for each in sets:
+        yield from frames_of(_npy_rows(each, system), system, str(each), ".npy", labeller)
+
+
+def array_sizes(system: System) -> dict[str, int]:
+    """Numbers per frame, or 0 for any count."""
+    atoms = len(system.types)
+    sizes = {"coord": 3 * atoms, "energy": 1, "force": 3 * atoms, "virial": 9, "numb_copy": 1}
+    sizes |= {"real_atom_types": atoms} | dict.fromkeys(("atom_pref", *_HIDDEN_INPUTS), 0)
+    return sizes | ({"box": 9} if system.is_periodic else {})
+
+
+def require_arrays(present: Container[str], system: System, place: str) -> None:
+    """`place` has {} for an array's name."""
+    for name in ("coord", "box")[: 1 + system.is_periodic]:
+        if name not in present:
+            advice = "A system with no cell needs an empty file called nopbc." * (name == "box")
+            raise InputError(
+                f"{place.replace('{}', name)}: no such file. {advice or _EXPORT_AGAIN}"
+            )
+
+
+def frames_of(
+    rows: Iterable[Row], system: System, place: str, suffix: str, labeller: Labeller
+) -> Iterator[Frame]:
+    keys = {"energy": f"energy{suffix}", "forces": f"force{suffix}", "virial": f"virial{suffix}"}
+    for index, row in enumerate(rows):
+        origin = Origin(place, index)
+        try:
+            frame = _frame(
+                {"real_atom_types": system.types} | row, system, origin, suffix, labeller
+            )
+            (copies,) = floats_of(row.get("numb_copy", [1]), f"numb_copy{suffix}").clip(0)
+        except Fault as fault:
+            labeller.report.reject(origin, fault)
+            continue
+        if copies != 1:
+            labeller.report.note_change(place, "numb_copy is a weight")
+        labeller.label_fixed(frame, keys, float(copies))
+        for name in _HIDDEN_INPUTS:
+            if name in row:
+                labeller.levels.note_parameter(frame, f"{name}{suffix}", row[name])
+        yield frame
 
 
 def _words(path: Path) -> list[str]:
@@ -84,56 +115,85 @@ def _words(path: Path) -> list[str]:
     return words
 
 
-def _open_set(folder: Path, atoms: int, periodic: bool) -> dict[str, NDArray[Any]]:
-    """The set's arrays, memory-mapped, each [frames, numbers a frame]."""
-    sizes = {"coord": 3 * atoms, "box": 9, "energy": 1, "force": 3 * atoms, "virial": 9}
-    sizes["real_atom_types"] = atoms
-    arrays: dict[str, NDArray[Any]] = {}
-    for name, size in sizes.items():
-        path = folder / f"{name}.npy"
-        if name == "box" and not periodic:
-            continue
-        if not path.exists():
-            if name in ("coord", "box"):
-                advice = "A system with no cell needs an empty file called nopbc." * (name == "box")
-                raise InputError(f"{path}: no such file. {advice or _EXPORT_AGAIN}")
-            continue
+def _raw_rows(folder: Path, system: System) -> Iterator[Row]:
+    sizes = array_sizes(system)
+    paths = {name: path for name in sizes if (path := folder / f"{name}.raw").is_file()}
+    require_arrays(paths, system, f"{folder}/{{}}.raw")
+    with ExitStack() as stack:
+        files = [stack.enter_context(closing(Lines(path))) for path in paths.values()]
+        for index, lines in enumerate(zip_longest(*files, fillvalue=("", 0))):
+            row = {}
+            for (name, path), (text, _) in zip(paths.items(), lines, strict=True):
+                row[name] = np.array(text.split(), dtype=object)
+                if not text or len(row[name]) != (sizes[name] or len(row[name])):
+                    raise InputError(
+                        f"{Origin(str(path), index)}: {len(row[name])} number(s) do not fit the"
+                        f" other files and the {len(system.types)} atoms. {_EXPORT_AGAIN}"
+                    )
+            yield row
+
+
+def _npy_rows(folder: Path, system: System) -> Iterator[Row]:
+    sizes = array_sizes(system)
+    paths = {name: path for name in sizes if (path := folder / f"{name}.npy").exists()}
+    require_arrays(paths, system, f"{folder}/{{}}.npy")
+    arrays: Row = {}  # memory-mapped, each [frames, numbers a frame]
+    for name, path in paths.items():
         try:
             array = np.lib.format.open_memmap(path, mode="r")
         except Exception as error:  # a damaged header fails in Python's own tokenizer or parser
             problem = f"cut off, or not an array of numbers ({quoted(error)})"
             raise InputError(f"{path}: {problem}. {_EXPORT_AGAIN}") from None
-        frames = len(arrays["coord"]) if arrays else array.size // size
-        if array.dtype.kind not in "fiu" or array.size != frames * size:
+        frames = len(arrays["coord"]) if arrays else array.size // sizes[name]
+        size = sizes[name] or array.size // max(frames, 1)
+        if array.dtype.kind not in "fiub" or array.size != frames * size:
             raise InputError(
                 f"{path}: {array.dtype} of shape {array.shape} is not {frames} frame(s) of {size}"
-                f" number(s), for the {atoms} atoms of type.raw. {_EXPORT_AGAIN}"
+                f" number(s), for the {len(system.types)} atoms of type.raw. {_EXPORT_AGAIN}"
             )
         arrays[name] = np.asarray(array).reshape(frames, size)
-    return arrays
+    for index in range(len(arrays["coord"])):
+        yield {name: array[index] for name, array in arrays.items()}
 
 
-def _frame(
-    row: dict[str, NDArray[Any]], names: list[str], origin: Origin, labeller: Labeller
-) -> Frame:
-    types = floats_of(row["real_atom_types"], "real_atom_types.npy")
-    real = types != -1  # mixed-type systems are padded with -1
-    kinds, kind_of_atom = np.unique(types[real], return_inverse=True)
+def _elements(types: Floats, names: list[str], labeller: Labeller) -> NDArray[Any]:
+    kinds, kind_of_atom = np.unique(types, return_inverse=True)
     check_atom_count(len(kind_of_atom))
+    if not names or names[0] == "Type_0":  # dpdata's word for an unknown element
+        alternative = ", or in a file: the system has no type_map.raw with symbols"
+        return labeller.elements_of_types(types.astype(np.int64), 0, alternative)
     for kind in kinds.tolist():
         if not (kind.is_integer() and 0 <= kind < len(names)):
             problem = f"the type {kind:g} is not among the {len(names)} of type_map.raw."
             raise Fault("unknown element", f"{problem} Add its symbol there.")
-    numbers = elements_of([names[int(kind)] for kind in kinds])[kind_of_atom]
-    positions = floats_of(row["coord"].reshape(-1, 3)[real], "coord.npy")
-    cell = floats_of(row.get("box", np.zeros(9)), "box.npy").reshape(3, 3)
+    return np.array([element_of_kind(names[int(k)], "type_map.raw") for k in kinds])[kind_of_atom]
+
+
+def _frame(row: Row, system: System, origin: Origin, suffix: str, labeller: Labeller) -> Frame:
+    types = floats_of(row["real_atom_types"], f"real_atom_types{suffix}")
+    real, report = types != -1, labeller.report  # mixed-type systems are padded with -1
+    numbers = _elements(types[real], system.names, labeller)
+    positions = floats_of(row["coord"].reshape(-1, 3)[real], f"coord{suffix}")
+    cell = floats_of(row.get("box", np.zeros(9)), f"box{suffix}").reshape(3, 3)
     frame = Frame(numbers, positions, cell, np.full(3, "box" in row), origin)
     if "energy" in row:
-        frame.energy = float(floats_of(row["energy"], "energy.npy")[0])
+        with report.reading(frame, "energy"):
+            frame.energy = float(floats_of(row["energy"], f"energy{suffix}")[0])
     if "force" in row:
-        frame.forces = floats_of(row["force"].reshape(-1, 3)[real], "force.npy")
+        with report.reading(frame, "forces"):
+            frame.forces = floats_of(row["force"].reshape(-1, 3)[real], f"force{suffix}")
+            if "atom_pref" in row:
+                if len(row["atom_pref"]) not in (len(types), 3 * len(types)):
+                    raise Fault(None, f"atom_pref{suffix} does not fit the atoms. {_EXPORT_AGAIN}")
+                factors = floats_of(row["atom_pref"], f"atom_pref{suffix}").reshape(len(types), -1)
+                masked = ~factors[real].all(axis=1)
+                frame.masked = masked if masked.any() else None
     if "virial" in row:
-        virial, volume = floats_of(row["virial"], "virial.npy").reshape(3, 3), volume_of(cell)
-        if labeller.has_volume_for_stress(frame, volume):
-            frame.stress = -(virial + virial.T) / (2 * volume)
+        volume = volume_of(cell)
+        if not volume or is_filler(row["virial"]):
+            report.drop(frame, "stress", NOT_A_NUMBER if volume else NO_VOLUME)
+        else:
+            with report.reading(frame, "stress"):
+                virial = floats_of(row["virial"], f"virial{suffix}").reshape(3, 3)
+                frame.stress = -(virial + virial.T) / (2 * volume)
     return frame

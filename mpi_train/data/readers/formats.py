@@ -4,24 +4,46 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mpi_train.config.reading import ReadOptions
+from mpi_train.data.readers.abacus import LOG_NAME, read_abacus
 from mpi_train.data.readers.ase_files import PICKLE, ase_format, read_with_ase
+from mpi_train.data.readers.cp2k_output import read_cp2k_output
+from mpi_train.data.readers.cp2k_trajectory import read_cp2k_trajectory
 from mpi_train.data.readers.deepmd import read_deepmd
+from mpi_train.data.readers.deepmd_hdf5 import read_deepmd_hdf5
 from mpi_train.data.readers.labels import Labeller
-from mpi_train.data.readers.notes import Fault, ReadNotes, Report, quoted
+from mpi_train.data.readers.mlab import read_mlab
+from mpi_train.data.readers.mtp import read_mtp
+from mpi_train.data.readers.notes import Fault, Needs, ReadNotes, Report, quoted
 from mpi_train.data.readers.outcar import read_outcar
-from mpi_train.data.readers.sources import PICKLE_SUFFIXES, XYZ_SUFFIXES, vasp_run_of
+from mpi_train.data.readers.pymatgen_json import read_pymatgen_json
+from mpi_train.data.readers.sanity import check_frame
+from mpi_train.data.readers.signatures import conversion_of, identify
+from mpi_train.data.readers.sources import PICKLE_SUFFIXES, XYZ_SUFFIXES, is_mlab, vasp_run_of
 from mpi_train.data.readers.text import check_expansion, first_text, plain_name
+from mpi_train.data.readers.vasp_pairs import SeenSteps
 from mpi_train.data.readers.vasprun import read_vasprun
 from mpi_train.data.readers.xyz import ATOM_COUNT, read_xyz
 from mpi_train.errors import InputError
 from mpi_train.records import Frame, Origin
 
-_OWN_READERS = {
+_NEW_READERS = {  # since release 0.1
+    "abacus": read_abacus,
+    "cp2k-out": read_cp2k_output,
+    "cp2k-xyz": read_cp2k_trajectory,
+    "hdf5": read_deepmd_hdf5,
+    "ml-ab": read_mlab,
+    "mtp": read_mtp,
+    "pymatgen-json": read_pymatgen_json,
+}
+_OWN_READERS = _NEW_READERS | {
     "extxyz": read_xyz,
     "xyz": read_xyz,
     "vasp-out": read_outcar,
     "vasp-xml": read_vasprun,
 }
+_VASP_FORMATS = ("vasp-out", "vasp-xml", "ml-ab")
+_REPEATED = "configuration that another VASP file has given already"
+ALL_LABELS = Needs()
 
 
 def read_frames(
@@ -31,16 +53,20 @@ def read_frames(
     *,
     keep_extras: bool = False,
     require_keys: bool = True,
+    needs: Needs = ALL_LABELS,
 ) -> Iterator[Frame]:
     """The frames of `sources` in order, one at a time. Bad input raises InputError.
+
+    A doubt does not. It is put in `notes`, and the frame is read as if it were accepted.
 
     `keep_extras` fills each frame's `info` and `arrays`. With `require_keys`, a key that a flag
     names must be in at least one frame, which is known only after the last.
     """
-    labeller = Labeller(options, Report(notes, options.skip_bad_frames), keep_extras)
+    labeller = Labeller(options, Report(notes, options.skip_bad_frames, needs), keep_extras)
+    seen = SeenSteps() if any(map(is_mlab, sources)) else None
     for source in sources:
         try:
-            yield from _read_source(source, labeller)
+            yield from _read_source(source, labeller, seen)
         except Fault as fault:
             labeller.report.reject(Origin(str(source), 0), fault)
         except OSError as error:
@@ -51,18 +77,27 @@ def read_frames(
         labeller.finish(f"{sources[0]}{more}", require_keys)
 
 
-def _read_source(source: Path, labeller: Labeller) -> Iterator[Frame]:
-    if source.is_dir():
-        return read_deepmd(source, labeller)
-    kind = _format_of(source)
-    check_expansion(source, whole=kind not in _OWN_READERS)
-    if kind in _OWN_READERS:
-        return _OWN_READERS[kind](source, labeller)
-    return read_with_ase(source, kind, labeller)
+def _read_source(source: Path, labeller: Labeller, seen: SeenSteps | None) -> Iterator[Frame]:
+    kind = "deepmd" if source.is_dir() else _format_of(source)
+    if kind == "deepmd":
+        frames = read_deepmd(source, labeller)
+    else:
+        check_expansion(source, whole=kind not in _OWN_READERS)
+        reader = _OWN_READERS.get(kind)
+        frames = reader(source, labeller) if reader else read_with_ase(source, kind, labeller)
+    for frame in frames:
+        if seen and kind in _VASP_FORMATS and seen.is_repeated(frame) and kind == "ml-ab":
+            labeller.report.leave_out(str(source), _REPEATED)
+            continue
+        frame.is_newly_read |= kind in _NEW_READERS or kind == "aselmdb"
+        had_labels = frame.has_labels
+        check_frame(frame, labeller.report)
+        frame.is_left_out |= had_labels and not frame.has_labels
+        yield frame
 
 
 def _format_of(path: Path) -> str:
-    """ASE's name for the format. Content decides for our own readers, as files get renamed."""
+    """Content decides where it can, as files get renamed."""
     name, start = plain_name(path), first_text(path).lstrip()
     if not path.stat().st_size:
         raise Fault("empty file", "the file is empty. Copy it again, or remove it from the data.")
@@ -76,10 +111,21 @@ def _format_of(path: Path) -> str:
         return "vasp-xml"
     first, second, *_ = [*start.splitlines(), "", ""]
     counted = ATOM_COUNT.fullmatch(first.strip())
-    if name.endswith(XYZ_SUFFIXES) or (counted and "=" in second):
+    known = identify(path)
+    if how := conversion_of(known):
+        raise Fault(None, f"the file is {known}, which is not read. {how}")
+    if known != "cp2k-xyz" and (name.endswith(XYZ_SUFFIXES) or (counted and "=" in second)):
         return "extxyz"
-    if kind := ase_format(path):
-        return kind
+    if LOG_NAME.fullmatch(path.name):
+        return "abacus"
+    if kind := known or ase_format(path):
+        # ASE guesses RuNNer from the suffix alone, which LAMMPS's data files have too.
+        if kind == "runnerdata" and " atom types" in start:
+            return "lammps-data"
+        is_other_json = kind == "json" and not known and '"numbers"' not in start
+        return "pymatgen-json" if is_other_json else kind
+    if name.endswith(".jsonl"):
+        return "pymatgen-json"
     if counted:
         return "extxyz"
     if vasp_run_of(path) is not None:

@@ -1,26 +1,46 @@
 """Which of a frame's keys hold its labels."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from mpi_train.config.reading import ReadOptions
+from mpi_train.data.readers.units import unit_key_subject
 from mpi_train.errors import InputError
 
 # By the word in the flag's name. Keys match in any case.
 _PLAIN = {
     "energy": ("energy",),
     "forces": ("forces", "force"),
-    "stress": ("stress",),
+    "stress": ("stress", "stresses"),
     "virial": ("virial", "virials"),
 }
 _HINTS = {"energy": "energ", "forces": "forc", "stress": "stress", "virial": "virial"}
-_NOT_LABELS = ("weight", "unit", "spread")
+_NOT_LABELS = re.compile(
+    "weight|unit|spread|std|err|var|max|norm|rms|mask|kinetic|fermi|cut|mag|input_|field"
+    "|pred|model|mace|nep|gap|mattersim|(?<![a-z])(?:ml|dp)(?![a-z])"
+)
+# What people add to a label's name to say that it is the reference, and `energy` a model's.
+_REFERENCE = (
+    "dft|qm|ab_?initio|reference|true|target|vasp|qe|espresso|cp2k|abacus|aims|castep|gpaw|orca"
+    "|pbe|pbesol|r2scan|scan|hse|hse06|b3lyp|ccsd|ccsdt"
+)
+_RIVALS = {
+    kind: re.compile(rf"(?:{_REFERENCE})[-_.]?(?:{names})|(?:{names})[-_.]?(?:ref|{_REFERENCE})")
+    for kind, names in ((kind, "|".join(plain)) for kind, plain in _PLAIN.items())
+}
+_LABEL_NAME = re.compile(r"(.*?)(?:(?:free_|total_)?energy|forces?|stress(?:es)?|virials?)(.*)")
 SHADOWED = "info:"  # marks an ASE object's own key where its calculator has one of that name
 
 
 def folded(key: str) -> str:
     return key.lower().removeprefix(SHADOWED)
+
+
+def is_usual(key: str) -> bool:
+    """Whether it would be read on its own, unlike dft_energy."""
+    return any(folded(key).removeprefix("ref_") in names for names in _PLAIN.values())
 
 
 def _is_relabelled(info: dict[str, Any]) -> bool:
@@ -42,7 +62,10 @@ class Choice:
     spelling: dict[str, str]  # lower case: as in the frame, for every per-frame key
     predicted: bool  # by `predict`, whose output is in eV and Å whatever its input was in
     spent: set[str]  # not to be passed on among the other keys
-    warnings: list[str] = field(default_factory=list)
+    units: dict[str, str]  # quantity, or a key in lower case: the key that states its unit
+    # Keys that may hold a label which is not read, with the flag's value that would read them.
+    unread: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
+    siblings: list[str] = field(default_factory=list)  # taken since a flag names their like
 
 
 class KeyChooser:
@@ -66,6 +89,12 @@ class KeyChooser:
                 self._choices.clear()
             choice = self._choices[keys, columns] = self._choose(keys, columns)
         return choice
+
+    def choose_fixed(self, info: dict[str, Any], columns: tuple[str, ...]) -> Choice:
+        """For a format whose reader gives its labels the usual names, whatever the flags say."""
+        keys = {kind: [kind] if kind in (*info, *columns) else [] for kind in _PLAIN}
+        self.offer({kind: kind for kind in _PLAIN if keys[kind]})
+        return Choice(keys, {}, False, set(), {})
 
     def offer(self, keys: dict[str, str]) -> None:
         """Note the labels of a format that has no keys to choose between."""
@@ -101,62 +130,73 @@ class KeyChooser:
         self._remember(keys + columns)
         spelling = {key.lower(): key for key in keys}
         predicted = "predicted_by" in spelling
-        choice = Choice({}, spelling, predicted, set())
+        units = {subject: key for key in keys if (subject := unit_key_subject(key))}
+        choice = Choice({}, spelling, predicted, set(), units)
+        present = {kind: columns if kind == "forces" else keys for kind in _PLAIN}
+        named = {kind: self._named(kind, present[kind]) for kind in _PLAIN}
+        self._found.update(kind for kind in _PLAIN if named[kind])
         # Asking for the predicted energy asks for the forces and stress that go with it.
-        distil = predicted and self._named("energy", keys) == ["energy"]
-        for kind, plain in _PLAIN.items():
-            present = columns if kind == "forces" else keys
-            reference = tuple(f"ref_{name}" for name in plain)
-            usual = reference if predicted else plain + reference
-            if distil:
-                usual = () if kind == "virial" else (kind,)
-            found = [key for key in present if folded(key) in usual]
-            if kind == "energy" and not found and not predicted:
-                found = [key for key in present if folded(key) == "free_energy"]
+        distil = predicted and named["energy"] == ["energy"]
+        families = [key for found in named.values() for key in found if not predicted]
+        siblings = {kind: _siblings(kind, present[kind], families) for kind in _PLAIN}
+        usual = {kind: _usual(kind, present[kind], predicted, distil) for kind in _PLAIN}
+        has_tensor_sibling = bool(siblings["stress"] or siblings["virial"])
+        for kind in _PLAIN:
             if kind in self._asked:
-                passed_over, found = found, self._named(kind, present)
-                if found:
-                    self._found.add(kind)
-                elif passed_over:
-                    both = ",".join([*self._asked[kind], passed_over[0]])
-                    choice.warnings.append(
-                        f"{passed_over[0]!r} is not read, since --{kind}_key names another key,"
-                        f" which this frame lacks. To use either, pass --{kind}_key {both}."
-                    )
-            choice.keys[kind] = found
+                choice.keys[kind] = named[kind]
+                if not named[kind] and usual[kind]:
+                    both = ",".join([*self._asked[kind], usual[kind][0]])
+                    choice.unread[kind] = [(usual[kind][0], both)]
+            elif siblings[kind] or (kind in ("stress", "virial") and has_tensor_sibling):
+                choice.keys[kind] = siblings[kind]
+                choice.siblings += [key for key in siblings[kind] if key not in usual[kind]]
+            else:
+                choice.keys[kind] = usual[kind]
 
         for winner, loser in (("stress", "virial"), ("virial", "stress")):
-            if winner in self._asked and choice.keys[winner] and loser not in self._asked:
+            if named[winner] and loser not in self._asked:
                 choice.keys[loser] = []
         choice.spent = {key for found in choice.keys.values() for key in found}
         if predicted:
             choice.spent |= {"energy", "forces", "stress", "force_spread", "predicted_energy"}
-            if not choice.keys["energy"]:
-                choice.warnings.append(
-                    "the frame is stamped predicted_by, so its predictions are not taken for"
-                    " labels. To train on them, pass --energy_key energy."
-                )
-        else:
-            self._suggest_flags(choice, keys, columns)
+            return choice
+        for kind, hint in _HINTS.items():
+            is_tensor = kind in ("stress", "virial")
+            if choice.keys[kind] or (is_tensor and choice.keys["stress"] + choice.keys["virial"]):
+                choice.unread.pop(kind, None)
+            elif kind not in choice.unread:
+                likely = [k for k in present[kind] if hint in k.lower()]
+                # Listed after the usual key, so that other files keep their labels.
+                first = self._asked.get(kind, _PLAIN[kind][:1])
+                choice.unread[kind] = [
+                    (key, ",".join([*first, key[:60]]))
+                    for key in likely
+                    if not _NOT_LABELS.search(key.lower())
+                ]
         return choice
 
-    def _suggest_flags(
-        self, choice: Choice, keys: tuple[str, ...], columns: tuple[str, ...]
-    ) -> None:
-        has_tensor = bool(choice.keys["stress"] or choice.keys["virial"])
-        for kind, hint in _HINTS.items():
-            if choice.keys[kind] or kind in self._asked:
-                continue
-            if has_tensor and kind in ("stress", "virial"):
-                continue
-            likely = [
-                key
-                for key in (columns if kind == "forces" else keys)
-                if hint in key.lower() and not any(word in key.lower() for word in _NOT_LABELS)
-            ]
-            if likely:
-                choice.warnings.append(
-                    f"no {kind} label is read, but the frame has"
-                    f" {', '.join(repr(key[:60]) for key in likely[:5])}. If that is the label,"
-                    f" name it with --{kind}_key."
-                )
+
+def _usual(kind: str, present: tuple[str, ...], predicted: bool, distil: bool) -> list[str]:
+    """The keys that give a label without any flag."""
+    reference = tuple(f"ref_{name}" for name in _PLAIN[kind])
+    names = reference if predicted else _PLAIN[kind] + reference
+    if distil:
+        names = () if kind == "virial" else (kind,)
+    found = [key for key in present if folded(key) in names]
+    if predicted:
+        return found
+    if kind == "energy" and not found:
+        found = [key for key in present if folded(key) == "free_energy"]
+    if found and not any(folded(key) in reference for key in found):
+        found += [key for key in present if _RIVALS[kind].fullmatch(key.lower())]
+    return found
+
+
+def _siblings(kind: str, present: tuple[str, ...], named: list[str]) -> list[str]:
+    """The keys that are spelled like a named one, as dft_forces is like dft_energy."""
+    for key in named:
+        if match := _LABEL_NAME.fullmatch(folded(key)):
+            names = [f"{match[1]}{plain}{match[2]}" for plain in _PLAIN[kind]]
+            if found := [other for other in present if folded(other) in names]:
+                return found
+    return []

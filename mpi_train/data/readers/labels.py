@@ -1,211 +1,235 @@
 """A frame's labels from its keys, for extended XYZ and for all that ASE reads."""
 
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from mpi_train.config.reading import ReadOptions
-from mpi_train.data.readers.keys import Choice, KeyChooser
+from mpi_train.data.readers.keys import Choice, KeyChooser, is_usual
+from mpi_train.data.readers.levels import Levels
 from mpi_train.data.readers.notes import Fault, Report, quoted
+from mpi_train.data.readers.stress import set_stress
+from mpi_train.data.readers.unit_choice import FrameUnits, check_unit_flags
 from mpi_train.data.readers.units import KNOWN_UNITS, unit_factor
-from mpi_train.data.readers.values import BAD_SHAPE, numbers_of, parse_float
+from mpi_train.data.readers.values import BAD_SHAPE, element_of_kind, numbers_of
 from mpi_train.data.readers.weights import UNTYPED, frame_weights, parse_type_weights
 from mpi_train.errors import InputError
-from mpi_train.records import Floats, Frame
+from mpi_train.records import Floats, Frame, Integers
 
-_NEP_MISSING = -1e6  # what NEP writes in place of a virial or stress that it was not given
-_VIRIAL_TOLERANCE = 1e-3  # eV/atom between a virial and a stress, as in GPUMD
+OWN_CALCULATOR = "mpi_train"  # the name that ASE stores with our results
 _TOLERANCE = 1e-5  # eV or eV/Å between two keys of one label, to allow for rounding
-
-
-def volume_of(cell: Floats) -> float:
-    """Å³, and 0 for a flat cell. NumPy's determinant would cost a tenth of a frame's parse."""
-    (a, b, c), (d, e, f), (g, h, i) = cell.tolist()
-    volume = abs(a * (e * i - f * h) - b * (d * i - f * g) + c * (d * h - e * g))
-    return volume if volume > 1e-6 else 0.0
+_MOST_ENTROPY = 0.5  # eV/atom. A free energy further from the energy is left from something else.
+_SETTING_KEYS = {"head": "the MACE head", "functional": "the functional", "xc": "the functional"}
+_STATE_KEYS = {
+    "charge": ("charge", "total_charge", "net_charge", "tot_charge"),
+    "spin": ("spin", "total_spin", "multiplicity", "spin_multiplicity", "mult", "uhf"),
+}
 
 
 class Labeller:
     """Holds what one pass over the data shares between its readers."""
 
     def __init__(self, options: ReadOptions, report: Report, keep_extras: bool) -> None:
+        check_unit_flags(options)
+        self.options = options
         self.report = report
         self.keep_extras = keep_extras
         self.keys = KeyChooser(options)
-        self._options = options
+        self.levels = Levels(report)
         self._type_weights = parse_type_weights(options.config_type_weights)
         self._unused_types = set(self._type_weights) - {UNTYPED}
-        self._first_head: str | None = None
-        if options.stress_unit and unit_factor("stress", options.stress_unit) is None:
-            raise InputError(
-                f"--stress_unit is {options.stress_unit!r}. Use {KNOWN_UNITS['stress']}."
-            )
+        self._heads: dict[str, None] = {}
 
     def label(
-        self, frame: Frame, choice: Choice, info: dict[str, Any], forces: list[Floats]
+        self,
+        frame: Frame,
+        choice: Choice,
+        info: dict[str, Any],
+        column: Callable[[str], Floats],
+        has_fixed_units: bool = False,
     ) -> None:
-        """Fill in `frame`. `forces` has an array for each of the chosen force columns."""
-        for message in choice.warnings:
-            self.report.warn(frame.origin, message)
-        used = {}
-        if keys := choice.keys["energy"]:
-            energies = [numbers_of(info[key], key, (1,))[0] for key in keys]
-            _check_agreement("energy", keys, energies)
-            frame.energy = energies[0] * self._factor("energy", frame, choice, info)
-            used["energy"] = keys[0]
-            self._check_free_energy(frame, choice, info, energies[0])
+        """Fill in `frame`, and bring it to Å. `column` gives a per-atom array by its key."""
+        report, used = self.report, {}
+        units = FrameUnits(self.options, choice, info, has_fixed_units, report, frame)
+        if (length := units.factor("length")) != 1:
+            frame.positions, frame.cell = frame.positions * length, frame.cell * length
+        if choice.keys["energy"]:
+            with report.reading(frame, "energy"):
+                used["energy"] = self._set_energy(frame, choice, info, units)
         if keys := choice.keys["forces"]:
-            for key, array in zip(keys, forces, strict=True):
-                if array.shape != frame.positions.shape:
-                    problem = f"{key} has the shape {array.shape}, not 3 numbers an atom."
-                    raise Fault(BAD_SHAPE, f"{problem} Correct it, or set --forces_key.")
-            _check_agreement("forces", keys, forces)
-            factor = self._factor("forces", frame, choice, info)
-            frame.forces = forces[0] if factor == 1 else forces[0] * factor
-            used["forces"] = keys[0]
-        if key := self._set_stress(frame, choice, info):
-            used["stress"] = key
+            with report.reading(frame, "forces"):
+                arrays = [_forces(frame, key, column(key)) for key in keys]
+                frame.forces = arrays[0] * units.factor("forces", keys[0])
+                self._compare(frame, "forces", keys, arrays)
+                used["forces"] = keys[0]
+        if choice.keys["virial"] or choice.keys["stress"]:
+            with report.reading(frame, "stress", is_needed=bool(frame.pbc.any())):
+                used["stress"] = set_stress(frame, choice, info, units, self.options, report)
         self._set_weights(frame, choice, info)
+        self._doubt_unread(frame, choice, info, column)
+        self._set_level(frame, choice, info)
+        for key in choice.siblings:
+            report.note_change(frame.origin, f"{key!r} is read, since a flag names its like")
         for label, key in used.items():  # only now, as a skipped frame must not be counted
-            self.report.count_key(label, key)
+            if getattr(frame, label) is not None:
+                report.count_key(label, key)
 
-    def label_fixed(self, frame: Frame, keys: dict[str, str]) -> None:
+    def label_fixed(self, frame: Frame, keys: dict[str, str], weight: float = 1.0) -> None:
         """Account for a frame of a format whose labels have fixed names and units."""
         self.keys.offer(keys)
         for kind, key in keys.items():
             label = "stress" if kind == "virial" else kind
             if getattr(frame, label) is not None:
                 self.report.count_key(label, key)
-        weight = self._type_weights.get(UNTYPED, 1.0)
+        weight *= self._type_weights.get(UNTYPED, 1.0)
         frame.weights = (weight, weight, weight)
         if self.keep_extras:
             frame.info, frame.arrays = {}, {}
 
-    def other_keys(self, choice: Choice, info: dict[str, Any]) -> dict[str, Any]:
+    def spent_keys(self, frame: Frame, choice: Choice) -> set[str]:
+        """Those that the frame's labels stand for. A dropped label's keys are passed on."""
+        if choice.predicted:
+            return choice.spent
+        labels = {kind: "stress" if kind == "virial" else kind for kind in choice.keys}
+        kinds = [kind for kind, label in labels.items() if getattr(frame, label) is not None]
+        # A rival such as dft_energy is only compared, unless it is the one that is read.
+        firsts = {key for kind in kinds for key in choice.keys[kind][:1]}
+        return firsts | {key for kind in kinds for key in choice.keys[kind] if is_usual(key)}
+
+    def other_keys(self, frame: Frame, choice: Choice, info: dict[str, Any]) -> dict[str, Any]:
         """`info` without the labels, and without units that no longer describe them."""
-        spent = set(choice.spent)
-        for label in KNOWN_UNITS:
-            key = choice.spelling.get(f"{label}_unit")
-            if key and unit_factor(label, str(info[key])) != 1:
-                spent.add(key)
+        spent = self.spent_keys(frame, choice) | {
+            key for subject, key in choice.units.items() if _is_other_unit(subject, info[key])
+        }
         return {key: value for key, value in info.items() if key not in spent}
 
-    def has_volume_for_stress(self, frame: Frame, volume: float) -> bool:
-        if not volume:
-            self.report.leave_out(frame.origin.path, "only the stress, as the cell has no volume")
-        return bool(volume)
+    def elements_of_types(self, types: Integers, first: int, alternative: str = "") -> Integers:
+        """For formats that only number the kinds of atom, from `first` on."""
+        names = [name for word in self.options.type_map for name in word.replace(",", " ").split()]
+        lowest, highest = int(types.min()), int(types.max())
+        if not first <= lowest <= highest < first + len(names):
+            problem = f"the file numbers its atom types ({lowest} to {highest})"
+            lack = f"--type_map has {len(names)}" if names else "does not name their elements"
+            mend = f"Give the elements from type {first} on, as in --type_map Cu Au{alternative}."
+            raise Fault(None, f"{problem}, and {lack}. {mend}")
+        try:
+            return np.array([element_of_kind(name, "--type_map") for name in names])[types - first]
+        except Fault as fault:
+            raise Fault(None, str(fault)) from None
 
     def finish(self, data: str, require_keys: bool) -> None:
-        if require_keys:
-            self.keys.check_flags_matched(data)
-            for name in sorted(self._unused_types):
-                message = f"no frame has the config_type {name!r} of --config_type_weights."
-                self.report.warn(data, message)
-
-    def _factor(self, label: str, frame: Frame, choice: Choice, info: dict[str, Any]) -> float:
-        """From the label's unit to ours: by the flag, else by the frame's own `*_unit` key."""
-        if choice.predicted:
-            return 1.0
-        key = choice.spelling.get(f"{label}_unit")
-        factor = unit_factor(label, str(info[key])) if key else 1.0
-        if label == "stress" and (flag := self._options.stress_unit):
-            stated, factor = factor, unit_factor(label, flag)
-            if key and stated != factor:
-                message = f"--stress_unit {flag} overrides {key}={quoted(info[key])}."
-                self.report.warn(frame.origin, message)
-        if factor is None:
-            problem = f"{key} is {quoted(info[str(key)])}, which is not a known unit."
-            raise Fault(None, f"{problem} Use {KNOWN_UNITS[label]}.")
-        return factor
-
-    def _check_free_energy(
-        self, frame: Frame, choice: Choice, info: dict[str, Any], energy: float
-    ) -> None:
-        key = choice.spelling.get("free_energy")
-        if key is None or self._options.energy_key or choice.keys["energy"][0].lower() != "energy":
+        if not require_keys:
             return
+        self.keys.check_flags_matched(data)
+        if (head := self.options.head) and head not in self._heads:
+            heads = ", ".join(map(quoted, list(self._heads)[:20])) or "no key called head"
+            raise InputError(f"{data}: no frame has --head {head}. The data has {heads}.")
+        for name in sorted(self._unused_types):
+            message = f"no frame has the config_type {name!r} of --config_type_weights."
+            self.report.warn(data, message)
+
+    def _set_energy(
+        self, frame: Frame, choice: Choice, info: dict[str, Any], units: FrameUnits
+    ) -> str:
+        """Returns the key that was used."""
+        keys = choice.keys["energy"]
+        energies = [numbers_of(info[key], key, (1,))[0] for key in keys]
+        key, factor = keys[0], units.factor("energy", keys[0])
+        frame.energy = energies[0] * factor
+        self._compare(frame, "energy", keys, energies)
+        free_key = choice.spelling.get("free_energy")
+        is_plain = [name.lower() for name in keys] == ["energy"] and not self.options.energy_key
+        if not free_key or not is_plain or frame.energy is None:
+            return key
         try:
-            differs = abs(parse_float(str(info[key])) - energy) > 1e-4 * len(frame.numbers)
-        except ValueError:
-            return
-        if differs:
-            self.report.warn(
-                frame.origin,
-                f"'energy' is read, and {key!r} differs from it. With smearing, the forces belong"
-                f" to the free energy: pass --energy_key {key}, or --energy_key energy to keep it.",
-            )
+            free_energy = numbers_of(info[free_key], free_key, (1,))[0] * factor
+        except Fault:  # a filler
+            return key
+        if abs(free_energy - frame.energy) > _MOST_ENTROPY * len(frame.numbers):
+            self._compare(frame, "energy", [key, free_key], [frame.energy, free_energy])
+            return key
+        if free_energy == frame.energy:
+            return key
+        # With smearing, the forces are the gradient of the free energy.
+        frame.energy = free_energy
+        self.report.note_change(frame.origin, f"{free_key!r} is read in place of {key!r}")
+        return free_key
 
-    def _set_stress(self, frame: Frame, choice: Choice, info: dict[str, Any]) -> str:
-        """Returns the key that was used, if any."""
-        if not (choice.keys["virial"] or choice.keys["stress"]):
-            return ""
-        tensors = []  # kind, key, and nine numbers
-        for kind in ("virial", "stress"):
-            for key in choice.keys[kind]:
-                numbers = numbers_of(info[key], key, (6, 9))
-                if numbers.count(_NEP_MISSING) < len(numbers):
-                    tensors.append((kind, key, self._symmetric(frame, key, numbers)))
-        if not tensors:
-            self.report.leave_out(frame.origin.path, "only the stress, which is NEP's -1e6 mark")
-            return ""
-        volume = volume_of(frame.cell)
-        if not self.has_volume_for_stress(frame, volume):
-            return ""
-        stresses = []
-        for kind, _, numbers in tensors:
-            factor = self._factor("energy" if kind == "virial" else kind, frame, choice, info)
-            factor /= -volume if kind == "virial" else 1
-            stresses.append(np.array([factor * value for value in numbers]).reshape(3, 3))
-        kind, key, numbers = tensors[0]
-        for (other_kind, other_key, _), other in zip(tensors[1:], stresses[1:], strict=True):
-            gap = np.abs(other - stresses[0]).max()
-            if gap > _VIRIAL_TOLERANCE * (len(frame.numbers) / volume + np.abs(other).max()):
-                raise Fault(
-                    None,
-                    f"{key!r} and {other_key!r} disagree by {gap:.3g} eV/Å³ (virial = -stress ×"
-                    f" volume). Choose with either --{kind}_key {key} or --{other_kind}_key"
-                    f" {other_key}, or correct --stress_unit.",
-                )
-        if not any(numbers) and frame.pbc.any():
-            message = f"{key!r} is exactly zero, and is trained on. Remove it if it is a filler."
-            self.report.warn(frame.origin, message)
-        frame.stress = stresses[0]
-        return key
+    def _compare(self, frame: Frame, label: str, keys: list[str], values: list[Any]) -> None:
+        for key, value in zip(keys[1:], values[1:], strict=True):
+            if (gap := np.abs(value - values[0]).max()) > _TOLERANCE:
+                cause = f"{keys[0]!r} and {key!r} both give the {label}, and differ by {gap:.3g}."
+                mend = f"Choose with --{label}_key {keys[0]} or --{label}_key {key}."
+                if is_usual(key):
+                    raise Fault(None, f"{cause} {mend}")
+                return self.report.doubt_label(frame, label, "unread_labels", cause, mend)
 
-    def _symmetric(self, frame: Frame, key: str, numbers: list[float]) -> list[float]:
-        if len(numbers) == 6:
-            xx, yy, zz, yz, xz, xy = numbers
-        else:
-            xx, xy, xz, yx, yy, yz, zx, zy, zz = numbers
-            if abs(xy - yx) + abs(xz - zx) + abs(yz - zy) > 0.1 * max(map(abs, numbers)) + 1e-5:
-                message = f"{key!r} is far from symmetric, and its symmetric part is used."
-                self.report.warn(frame.origin, f"{message} Check the order of its numbers.")
-            xy, xz, yz = (xy + yx) / 2, (xz + zx) / 2, (yz + zy) / 2
-        return [xx, xy, xz, xy, yy, yz, xz, yz, zz]
+    def _doubt_unread(
+        self, frame: Frame, choice: Choice, info: dict[str, Any], column: Callable[[str], Floats]
+    ) -> None:
+        for kind, candidates in choice.unread.items():
+            for key, flag_value in candidates:
+                try:
+                    if kind != "forces":
+                        numbers_of(info[key], key, (1,) if kind == "energy" else (6, 9))
+                    elif column(key).shape != frame.positions.shape:
+                        continue
+                except Fault:
+                    continue
+                cause = f"no {kind} label is read, but the frame has {quoted(key)}."
+                mend = f"If that is the label, name it with --{kind}_key {flag_value}."
+                needed = self.report.needs.labels
+                if not needed or kind.replace("virial", "stress") in needed:
+                    self.report.doubt_training("unread_labels", frame.origin, cause, mend)
 
     def _set_weights(self, frame: Frame, choice: Choice, info: dict[str, Any]) -> None:
         if key := choice.spelling.get("config_type"):
             frame.config_type = str(info[key])
             self._unused_types.discard(frame.config_type)
         type_weight = self._type_weights.get(frame.config_type or UNTYPED, 1.0)
-        frame.weights = frame_weights(info, choice, type_weight)
-        if len(frame.numbers) == 1 and not self._options.keep_isolated_atoms:
+        try:
+            frame.weights = frame_weights(info, choice, type_weight)
+        except Fault:
+            if self.report.needs.labels:
+                raise
+        if len(frame.numbers) == 1 and not self.options.keep_isolated_atoms:
             letters = re.sub("[^a-z]", "", frame.config_type.lower())
             frame.isolated_atom = letters in ("isolatedatom", "isolatedatoms")
-        if key := choice.spelling.get("head"):
-            self._first_head = self._first_head or str(info[key])
-            if str(info[key]) != self._first_head:
-                message = "the data has several MACE heads, and one model is fitted to them all."
-                self.report.warn(frame.origin, message)
+
+    def _set_level(self, frame: Frame, choice: Choice, info: dict[str, Any]) -> None:
+        """What made the labels: a model, another head, or DFT with some settings."""
+        spelling = choice.spelling
+        if choice.predicted and not any(choice.keys.values()):
+            # Release 0.1 knew the stamp of `predict`, but not the calculator's name.
+            frame.is_newly_read = info[spelling["predicted_by"]] != OWN_CALCULATOR
+            reason = "prediction of mpi_train (predicted_by); --energy_key energy trains on it"
+            return self.report.discard(frame, reason)
+        if key := spelling.get("head"):
+            head = str(info[key])
+            self._heads[head] = None
+            if self.options.head not in (None, head):
+                return self.report.discard(frame, f"frame of the head {quoted(head)}")
+        stated = [(name, spelling[key]) for key, name in _SETTING_KEYS.items() if key in spelling]
+        self.levels.assign(frame, {name: str(info[key])[:60] for name, key in stated})
+        for quantity, names in _STATE_KEYS.items():
+            for key in filter(None, map(spelling.get, names)):
+                with suppress(Fault):
+                    (value,) = numbers_of(info[key], key, (1,))
+                    if quantity == "charge":
+                        self.levels.note_state(frame, quantity, value)
+                    elif (2 * value).is_integer():  # else a moment that the run found by itself
+                        self.levels.note_state(frame, key.lower(), value)
 
 
-def _check_agreement(kind: str, keys: list[str], values: list[Any]) -> None:
-    for key, value in zip(keys[1:], values[1:], strict=True):
-        gap = np.abs(value - values[0]).max()
-        if gap > _TOLERANCE:
-            raise Fault(
-                None,
-                f"{keys[0]!r} and {key!r} both give the {kind}, and differ by {gap:.3g}. Choose"
-                f" with --{kind}_key {keys[0]} or --{kind}_key {key}.",
-            )
+def _is_other_unit(subject: str, unit: Any) -> bool:
+    return subject in KNOWN_UNITS and unit_factor(subject, str(unit)) != 1
+
+
+def _forces(frame: Frame, key: str, array: Floats) -> Floats:
+    if array.shape != frame.positions.shape:
+        problem = f"{key} has the shape {array.shape}, not 3 numbers an atom."
+        raise Fault(BAD_SHAPE, f"{problem} Correct it, or set --forces_key.")
+    return array

@@ -4,10 +4,14 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from mpi_train.data.readers import cp2k_files
+from mpi_train.data.readers.abacus import LOG_NAME, abacus_files
 from mpi_train.data.readers.deepmd import is_set, is_system, system_files
 from mpi_train.data.readers.notes import ReadNotes
+from mpi_train.data.readers.signatures import conversion_of, identify, labelled_format
 from mpi_train.data.readers.text import plain_name
 from mpi_train.data.readers.vasp_pairs import xml_replaces_outcar
 from mpi_train.errors import InputError
@@ -23,26 +27,46 @@ _MAYBE_DATA = re.compile(
 _VASP_NAME = re.compile(r"(.*?)(?:outcar(.*)|vasprun(.*)\.xml(.*))")
 _NOT_OUTPUT = (".py", ".sh", ".png", ".pdf", ".md", ".log", ".json", ".csv", ".zip", ".tar")
 _PICKLE_REASON = "a pickle can run code, so it is read only when named outright"
-_UNKNOWN_REASON = "a folder gives only extended XYZ, traj, db, VASP and DeePMD data; name the rest"
+_UNKNOWN_REASON = "a folder gives only files that are seen to have DFT labels; name the rest"
+# A VASP folder's other files, of which there may be very many, are not worth opening.
+_VASP_OTHERS = re.compile(
+    r"(?:incar|poscar|contcar|potcar|kpoints|ibzkpt|oszicar|xdatcar|pcdat|report|eigenval|doscar"
+    r"|procar|chg|chgcar|wavecar|ml_ffn?|ml_logfile)"
+)
 _SAME_RUN_REASON = "the vasprun.xml beside it has as many steps, with more digits"
 _SHORTER_REASON = "it is cut off, or the OUTCAR beside it has more steps or stresses"
 
 
-def find_sources(patterns: Sequence[str], notes: ReadNotes | None = None) -> list[Path]:
-    """The data sources that files, folders and globs name, in a repeatable order."""
+@dataclass
+class _Search:
+    by_name_only: bool
+    named: set[Path] = field(default_factory=set)
+    passed_over: dict[Path, str] = field(default_factory=dict)  # with the reason
+    unread: dict[Path, str] = field(default_factory=dict)  # with labels, in this format
+
+
+def find_sources(
+    patterns: Sequence[str], notes: ReadNotes | None = None, by_name_only: bool = False
+) -> list[Path]:
+    """The data sources that files, folders and globs name, in a repeatable order.
+
+    With `by_name_only`, a folder gives no file for its content, as in a run of release 0.1.
+    """
     sources: dict[Path, Path] = {}  # by real path, so that each is read once
-    named: set[Path] = set()
-    passed_over: dict[Path, str] = {}  # with the reason
+    search = _Search(by_name_only)
+    named, passed_over = search.named, search.passed_over
     for pattern in patterns:
         try:
-            found = list(_expand(str(pattern), named, passed_over))
+            paths = list(_expand(str(pattern), search))
+            found = paths if by_name_only else [s for path in paths for s in _runs_of(path)]
         except OSError as error:
             problem = f"{error.filename or pattern}: cannot be read ({error.strerror})."
             raise InputError(f"{problem} Check the path and its permissions.") from None
         if not found:
+            hints = [*_summary(passed_over), *_unread_doubt(search.unread)]
             raise InputError(
-                f"{pattern}: no data found. Name extended XYZ, traj, db, OUTCAR or vasprun.xml"
-                f" files, or DeePMD systems. {' '.join(_summary(passed_over))}".strip()
+                f"{pattern}: no data found. Name files with structures, such as extended XYZ or"
+                f" the output of a DFT code. {' '.join(hints)}".strip()
             )
         for source in found:
             sources.setdefault(source.resolve(), source)
@@ -58,14 +82,62 @@ def find_sources(patterns: Sequence[str], notes: ReadNotes | None = None) -> lis
             elif xml not in named and xml.resolve() in sources:
                 passed_over[sources.pop(xml.resolve())] = _SHORTER_REASON
     if notes is not None:
-        unread = {path: why for path, why in passed_over.items() if path.resolve() not in sources}
-        notes.warnings += _summary(unread)
-    return list(sources.values())
+        _note_the_rest(search, sources, notes)
+    found = list(sources.values())
+    # An ML_AB repeats steps of the other files, which also have their settings.
+    return sorted(found, key=is_mlab) if any(map(vasp_run_of, found)) else found
 
 
 def files_of(source: Path) -> list[Path]:
     """Every file whose content decides what `source` reads as."""
-    return system_files(source) if source.is_dir() else [source]
+    if source.is_dir():
+        return system_files(source)
+    if LOG_NAME.fullmatch(source.name):
+        return abacus_files(source)
+    if cp2k_files.content_of(source) == "pos":
+        return [source, *cp2k_files.companions_of(source).paths()]
+    return [source]
+
+
+def is_mlab(path: Path) -> bool:
+    return "ml_ab" in path.name.lower()
+
+
+def _runs_of(path: Path) -> list[Path]:
+    """The sources that stand for a file: CP2K's positions do for the rest of their run."""
+    if cp2k_files.content_of(path):
+        return [cp2k_files.sibling(path, "pos") or path]
+    is_other = path.is_dir() or plain_name(path).endswith(_DATA_SUFFIXES) or vasp_run_of(path)
+    if not is_other and identify(path) == "cp2k-out":
+        return cp2k_files.trajectories_of(path) or [path]
+    return [path]
+
+
+def _note_the_rest(search: _Search, sources: dict[Path, Path], notes: ReadNotes) -> None:
+    rest = {path: why for path, why in search.passed_over.items() if path.resolve() not in sources}
+    is_routine = {path: why in (_SAME_RUN_REASON, _SHORTER_REASON) for path, why in rest.items()}
+    notes.remarks += _summary({path: why for path, why in rest.items() if is_routine[path]})
+    notes.warnings += _summary({path: why for path, why in rest.items() if not is_routine[path]})
+    folders = {real.parent for real in sources}
+    unread = {
+        path: kind
+        for path, kind in search.unread.items()
+        if path.resolve() not in sources
+        and not (path.name == "vaspout.h5" and path.resolve().parent in folders)
+    }
+    if unread and search.by_name_only:
+        notes.changes["a new run would look at more of the folder's files"] = str(min(unread))
+    elif unread:
+        notes.doubts["unread_files"] = _unread_doubt(unread)
+
+
+def _unread_doubt(unread: dict[Path, str]) -> list[str]:
+    """The cause and the mend."""
+    for path, kind in unread.items():
+        more = f" So are {len(unread) - 1} more files." * (len(unread) > 1)
+        cause = f"{path} is {kind}, which has labels but is not read.{more}"
+        return [cause, f"{conversion_of(kind)} Then move it out of the folder."]
+    return []
 
 
 def vasp_run_of(path: Path) -> tuple[str, str] | None:
@@ -78,15 +150,15 @@ def vasp_run_of(path: Path) -> tuple[str, str] | None:
     return os.path.realpath(path.parent), re.sub(r"[._-]+", ".", rest).strip(".")
 
 
-def _expand(pattern: str, named: set[Path], passed_over: dict[Path, str]) -> Iterator[Path]:
+def _expand(pattern: str, search: _Search) -> Iterator[Path]:
     expanded = os.path.expanduser(pattern)  # noqa: PTH111 (Path's raises for an unknown user)
     visited: set[Path] = set()
     if pattern and Path(expanded).exists():
         path = _system_around(Path(expanded))
         if path.is_dir():
-            yield from _walk(path, visited, passed_over)
+            yield from _walk(path, visited, search)
         elif path.is_file():
-            named.add(path)
+            search.named.add(path)
             yield path
         else:
             raise InputError(f"{pattern}: not a regular file. Save the data to a file first.")
@@ -101,8 +173,8 @@ def _expand(pattern: str, named: set[Path], passed_over: dict[Path, str]) -> Ite
     take_all = bool(Path(expanded).name.strip("*."))
     for path in sorted((_system_around(Path(match)) for match in matches), key=_natural):
         if path.is_dir():
-            yield from _walk(path, visited, passed_over)
-        elif _is_wanted(path, take_all, passed_over):
+            yield from _walk(path, visited, search)
+        elif _is_wanted(path, take_all, search):
             yield path
 
 
@@ -114,7 +186,7 @@ def _system_around(path: Path) -> Path:
     return path
 
 
-def _walk(folder: Path, visited: set[Path], passed_over: dict[Path, str]) -> Iterator[Path]:
+def _walk(folder: Path, visited: set[Path], search: _Search) -> Iterator[Path]:
     if folder.resolve() in visited:  # a link may lead back up
         return
     visited.add(folder.resolve())
@@ -124,22 +196,34 @@ def _walk(folder: Path, visited: set[Path], passed_over: dict[Path, str]) -> Ite
         if path.name.startswith(".") or is_set(path):
             continue
         if path.is_dir():
-            yield from _walk(path, visited, passed_over)
-        elif _is_wanted(path, False, passed_over):
+            yield from _walk(path, visited, search)
+        elif _is_wanted(path, False, search):
             yield path
 
 
-def _is_wanted(path: Path, take_all: bool, passed_over: dict[Path, str]) -> bool:
+def _is_wanted(path: Path, take_all: bool, search: _Search) -> bool:
     name = plain_name(path)
     if name.endswith(PICKLE_SUFFIXES):
-        passed_over[path] = _PICKLE_REASON
+        search.passed_over[path] = _PICKLE_REASON
     elif take_all or name.endswith(_DATA_SUFFIXES) or vasp_run_of(path):
         if not path.is_file():
             raise InputError(f"{path}: a broken link, or not a regular file. Mend or remove it.")
         return True
+    elif kind := _labelled_format(path, name):
+        if not (conversion_of(kind) or search.by_name_only):
+            return True
+        search.unread[path] = kind
     elif _MAYBE_DATA.search(name):
-        passed_over[path] = _UNKNOWN_REASON
+        search.passed_over[path] = _UNKNOWN_REASON
     return False
+
+
+def _labelled_format(path: Path, name: str) -> str | None:
+    if LOG_NAME.fullmatch(path.name):
+        return "abacus"
+    # ABACUS repeats its banner in what it prints, but only its log is read.
+    kind = None if _VASP_OTHERS.fullmatch(name) else labelled_format(path)
+    return None if kind == "abacus" else kind
 
 
 def _natural(path: Path) -> tuple[list[str], str]:

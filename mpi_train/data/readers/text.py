@@ -1,9 +1,7 @@
 """Bytes and lines from plain or compressed files, within the limits on size."""
 
-import codecs
-import io
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import compress, count, islice
 from pathlib import Path
@@ -11,9 +9,11 @@ from typing import Any, BinaryIO
 
 from mpi_train.data import limits
 from mpi_train.data.readers.notes import CUT_OFF, Fault, quoted
+from mpi_train.decoding import decoded
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
 _BLOCK = limits.MIB // 4
+_START = 16_384  # bytes in which a program names itself
 
 
 def plain_name(path: Path) -> str:
@@ -41,13 +41,13 @@ def _decompressor(file: BinaryIO) -> tuple[Any, type[Exception]]:
     return file, OSError
 
 
-def read_blocks(path: Path) -> Generator[bytes, None, None]:
+def read_blocks(path: Path, block_size: int = _BLOCK) -> Generator[bytes, None, None]:
     """The decompressed content, piece by piece."""
     with path.open("rb") as file:
         stream, stream_error = _decompressor(file)
         size = 0
         try:
-            while block := stream.read1(_BLOCK):
+            while block := stream.read1(block_size):
                 size += len(block)
                 if size > max(limits.FREE_EXPANSION, limits.MAX_EXPANSION * file.tell()):
                     raise Fault(
@@ -78,20 +78,27 @@ def check_expansion(path: Path, *, whole: bool) -> None:
             raise
 
 
-def _encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"  # as Windows PowerShell redirects output
-    return "utf-8-sig"
-
-
 def first_text(path: Path) -> str:
     """The start of the file, to tell its format by."""
     start = b""
-    with suppress(Fault), closing(read_blocks(path)) as blocks:
-        start = b"".join(islice(blocks, 2))[:4096]
-    return start.decode(_encoding(start), "replace")
+    with suppress(Fault), closing(read_blocks(path, _START)) as blocks:
+        for block in islice(blocks, 4):
+            start += block
+            if len(start) >= _START:
+                break
+    return "".join(decoded([start]))
+
+
+def count_marks(path: Path, marks: Sequence[bytes]) -> list[int]:
+    """How often each occurs, as far as the file can be read. Its reader explains any damage."""
+    counts, tail = [0] * len(marks), b""
+    with suppress(Fault, OSError):
+        for block in read_blocks(path):
+            text = tail + block
+            for index, mark in enumerate(marks):
+                counts[index] += text.count(mark) - tail.count(mark)
+            tail = text[-max(map(len, marks)) :]
+    return counts
 
 
 class Lines:
@@ -122,6 +129,14 @@ class Lines:
     def advance(self, lines: int) -> None:
         self._at = min(self._at + lines, len(self._texts))
 
+    def take(self, wanted: int, what: str) -> tuple[list[str], list[int]]:
+        """The next lines, which must be there."""
+        texts, numbers = self.peek(wanted)
+        self.advance(wanted)
+        if len(texts) < wanted:
+            raise Fault(CUT_OFF, f"the file ends inside {what}. It is cut off: copy it again.")
+        return texts, numbers
+
     def __iter__(self) -> Iterator[tuple[str, int]]:
         """Line by line. The loop's body may peek at and advance over the lines that follow."""
         while self._at < len(self._texts) or self.peek(1)[0]:
@@ -147,16 +162,10 @@ class Lines:
             self._fault = fault  # kept until the lines before it have been used
 
     def _read(self, path: Path) -> Generator[tuple[list[str], list[int]], None, None]:
-        decoder, rest, number = None, "", 1
+        rest, number = "", 1
         with closing(read_blocks(path)) as blocks:
-            for block in blocks:
-                if decoder is None:
-                    # Bytes that are not UTF-8 are kept, for a comment in a legacy encoding.
-                    encoding = _encoding(block)
-                    errors = "surrogateescape" if encoding == "utf-8-sig" else "replace"
-                    characters = codecs.getincrementaldecoder(encoding)(errors)
-                    decoder = io.IncrementalNewlineDecoder(characters, translate=True)
-                lines = (rest + decoder.decode(block)).split("\n")
+            for text in decoded(blocks):
+                lines = (rest + text).split("\n")
                 if len(lines[0]) > limits.MAX_LINE_LENGTH:  # the others are shorter than a block
                     raise Fault(
                         None,
@@ -169,7 +178,6 @@ class Lines:
                 lines = list(map(str.strip, lines))
                 yield list(filter(None, lines)), list(compress(count(number), lines))
                 number += len(lines)
-        rest += decoder.decode(b"", final=True) if decoder else ""
         if last := rest.rstrip("\x1a").strip():  # DOS ends a file with control-Z
             self.unfinished_line = number if rest.endswith(last) else 0
             yield [last], [number]

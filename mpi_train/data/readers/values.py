@@ -22,6 +22,13 @@ ATOMIC_NUMBERS = {
     for number, symbol in enumerate(chemical_symbols[1:], start=1)
     for spelling in (symbol, symbol.lower(), symbol.upper(), str(number), f"{number}.0")
 }
+SHEAR_ORDERS = {
+    "voigt": ("yz", "xz", "xy"),
+    "vasp": ("xy", "yz", "xz"),
+    "lammps": ("xy", "xz", "yz"),
+}
+# DeePMD's Ni_spin is a virtual atom, and no nickel.
+_KIND = re.compile(r"([A-Za-z]{1,2}|[0-9]+)(?:(?<![0-9])(?!_spin)[0-9_+.-].*)?")
 _FLAGS = {"t": True, "true": True, "1": True, "f": False, "false": False, "0": False}
 
 
@@ -132,6 +139,49 @@ def element_of(text: str, line: int = 0) -> int:
 
 def elements_of(names: Sequence[Any]) -> Integers:
     return np.array([element_of(str(name)) for name in names], dtype=np.int64)
+
+
+def element_of_kind(name: str, where: str) -> int:
+    """Of an atom type's name, which may have a number or a tag, as in Cu1 or Fe_up."""
+    match = _KIND.fullmatch(name)
+    if not match or match[1] not in ATOMIC_NUMBERS:
+        problem = f"{quoted(name)} is not an element."
+        raise Fault("unknown element", f"{problem} Write its chemical symbol in {where}.")
+    return ATOMIC_NUMBERS[match[1]]
+
+
+def table_of(texts: Sequence[str], columns: int, what: str, line: int = 0) -> Floats:
+    """[lines, columns]"""
+    rows = [text.split(None, columns) for text in texts]
+    for row, text in zip(rows, texts, strict=True):
+        if len(row) != columns:
+            problem = f"{what} needs {columns} numbers a line, but has {quoted(text)}."
+            raise Fault(BAD_SHAPE, f"{problem} Correct it.", line)
+    return np.array([number_of(word, what, line) for row in rows for word in row]).reshape(
+        -1, columns
+    )
+
+
+def count_of(text: str, line: int = 0) -> int:
+    """A number of atoms."""
+    if not re.fullmatch("[0-9]{1,100}", text):
+        raise Fault("atom count", f"the atom count is {quoted(text)}. Correct it.", line)
+    check_atom_count(int(text), line)
+    return int(text)
+
+
+def volume_of(cell: Floats) -> float:
+    """Å³, and 0 for a flat cell. NumPy's determinant would cost a tenth of a frame's parse."""
+    (a, b, c), (d, e, f), (g, h, i) = cell.tolist()
+    volume = abs(a * (e * i - f * h) - b * (d * i - f * g) + c * (d * h - e * g))
+    return volume if volume > 1e-6 else 0.0
+
+
+def tensor_of(six: Sequence[float] | Floats, order: str) -> Floats:
+    """[3, 3] from six numbers in one of SHEAR_ORDERS."""
+    (xx, yy, zz), shear = six[:3], dict(zip(SHEAR_ORDERS[order], six[3:], strict=True))
+    yz, xz, xy = shear["yz"], shear["xz"], shear["xy"]
+    return np.array([[xx, xy, xz], [xy, yy, yz], [xz, yz, zz]])
 
 
 def check_atom_count(atoms: int, line: int = 0) -> None:

@@ -9,8 +9,7 @@ from xml.etree.ElementTree import Element, ParseError, XMLPullParser
 import numpy as np
 
 from mpi_train.data.readers.labels import Labeller
-from mpi_train.data.readers.notes import CUT_OFF, Fault, quoted
-from mpi_train.data.readers.outcar import ENDS_EARLY, PREDICTED, UNCONVERGED, VASP_KEYS
+from mpi_train.data.readers.notes import CUT_OFF, Fault, Report, quoted
 from mpi_train.data.readers.text import Lines
 from mpi_train.data.readers.units import EV_A3_PER_KBAR
 from mpi_train.data.readers.values import (
@@ -19,49 +18,103 @@ from mpi_train.data.readers.values import (
     elements_of,
     number_of,
 )
+from mpi_train.data.readers.vasp_settings import (
+    ENDS_EARLY,
+    PREDICTED,
+    TAGS,
+    UNCONVERGED,
+    VaspSettings,
+)
 from mpi_train.records import Floats, Frame, Integers, Origin
 
+_LINE_MODE = "generation[@param='listgenerated']"
+_ENERGY_PART = "energy/i[@name='alphaZ']"
 _USE_OUTCAR = "Use the run's OUTCAR."
 
 
 def read_vasprun(path: Path, labeller: Labeller) -> Iterator[Frame]:
     name, report, index = str(path), labeller.report, 0
-    settings = {"NELM": np.inf, "PSTRESS": 0.0}
-    numbers = None
+    settings, numbers = VaspSettings(), None
     try:
         for section, line in _sections(path):
-            if section.tag == "parameters":
-                for key in settings:
-                    # NELM comes again later, for response functions.
-                    if text := section.findtext(f".//i[@name='{key}']"):
-                        settings[key] = number_of(text.strip(), key, line)
+            if section.tag in ("incar", "parameters"):
+                _note_tags(section, settings, line)
+            elif section.tag == "kpoints" and not index:
+                settings.has_band_path = section.find(_LINE_MODE) is not None
             elif section.tag == "atominfo":
-                rows = section.findall("array[@name='atoms']/set/rc")
-                check_atom_count(len(rows), line)
-                symbols = [row.findtext("c", "").strip() for row in rows]
-                # Some versions cut the symbols of xenon and zirconium to one letter.
-                numbers = elements_of([{"X": "Xe", "r": "Zr"}.get(s, s) for s in symbols])
+                numbers = _atoms(section, settings, line)
             elif section.tag == "varray" and section.get("name") == "forces":
                 report.leave_out(name, PREDICTED)
             elif section.tag == "calculation":
                 origin, index = Origin(name, index, line), index + 1
-                iterations = len(section.findall("scstep"))
+                iterations, reason = _iterations(section, settings), settings.why_no_label()
+                is_converged = iterations < settings.number("NELM", np.inf)
                 if not iterations:
-                    report.leave_out(name, "step with no electronic loop")
-                elif iterations >= settings["NELM"]:
-                    report.leave_out(name, UNCONVERGED)
-                else:
-                    try:
-                        frame = _frame(section, numbers, settings["PSTRESS"], origin)
-                    except Fault as fault:
+                    report.leave_out(name, reason or "step with no electronic loop")
+                    continue
+                if not is_converged and report.needs.labels:
+                    report.leave_out(name, reason or UNCONVERGED)
+                    continue
+                try:
+                    frame = _frame(section, numbers, settings.number("PSTRESS"), origin, report)
+                except Fault as fault:
+                    if reason:
+                        report.leave_out(name, reason)
+                    else:
                         report.reject(origin, fault)
-                        continue
-                    labeller.label_fixed(frame, VASP_KEYS)
-                    yield frame
+                    continue
+                frame.is_newly_read |= len(section.findall("scstep")) >= settings.number(
+                    "NELM", np.inf
+                )
+                settings.account_for(frame, labeller, is_converged)
+                yield frame
         if not index:
             raise Fault("no ionic step", "the file has no ionic step. Check that VASP ran.")
     except Fault as fault:
-        report.reject(Origin(name, index), fault)
+        reason = settings.why_no_label()  # if there is one, damage costs nothing
+        if not reason:
+            report.reject(Origin(name, index), fault)
+        elif not index:
+            report.leave_out(name, reason)
+
+
+def _note_tags(section: Element, settings: VaspSettings, line: int) -> None:
+    """The first of each counts: NELM comes again later, for response functions."""
+    found: dict[str, str] = {}
+    for item in section.iter():
+        if (tag := item.get("name", "")) in TAGS and (text := (item.text or "").strip()):
+            found.setdefault(tag, text)
+    for tag in ("NELM", "PSTRESS"):
+        if tag in found and section.tag == "parameters":
+            found[tag] = f"{number_of(found[tag], tag, line):f}"
+    # Some versions cut these lists short among the parameters, but not in INCAR's echo.
+    settings.tags |= found | {k: v for k, v in settings.tags.items() if k.startswith("LDAU")}
+
+
+def _atoms(section: Element, settings: VaspSettings, line: int) -> Integers:
+    def symbol(text: str) -> str:
+        # Some versions cut the symbols of xenon and zirconium to one letter.
+        return {"X": "Xe", "r": "Zr"}.get(text.strip(), text.strip())
+
+    rows = section.findall("array[@name='atoms']/set/rc")
+    check_atom_count(len(rows), line)
+    kinds = section.findall("array[@name='atomtypes']/set/rc")
+    table = [[cell.text or "" for cell in kind] for kind in kinds if len(kind) == 5]
+    settings.species = [
+        (symbol(element), " ".join(title.split()[:3]), int(number_of(count.strip(), "atomtypes")))
+        for count, element, _, _, title in table
+    ]
+    settings.tags["ZVAL"] = " ".join(row[3] for row in table)
+    return elements_of([symbol(row.findtext("c", "")) for row in rows])
+
+
+def _iterations(step: Element, settings: VaspSettings) -> int:
+    """Of the ground state's loop, whose first and last iteration list the energy's parts."""
+    loops = step.findall("scstep")
+    if not settings.is_response:
+        return len(loops)
+    ends = [at for at, loop in enumerate(loops) if loop.find(_ENERGY_PART) is not None]
+    return ends[1] + 1 if len(ends) > 1 else len(loops)
 
 
 def _sections(path: Path) -> Iterator[tuple[Element, int]]:
@@ -95,7 +148,9 @@ def _sections(path: Path) -> Iterator[tuple[Element, int]]:
         raise Fault(CUT_OFF, f"the file ends early, at {quoted(text)}. {ENDS_EARLY}", line)
 
 
-def _frame(step: Element, numbers: Integers | None, pressure: float, origin: Origin) -> Frame:
+def _frame(
+    step: Element, numbers: Integers | None, pressure: float, origin: Origin, report: Report
+) -> Frame:
     energy = step.findtext("energy/i[@name='e_fr_energy']")
     if numbers is None or energy is None:
         raise Fault("incomplete step", f"the step lacks its elements or energy. {_USE_OUTCAR}")
@@ -104,11 +159,14 @@ def _frame(step: Element, numbers: Integers | None, pressure: float, origin: Ori
     frame = Frame(numbers.copy(), positions, cell, np.ones(3, dtype=bool), origin)
     # Under PSTRESS (kbar) this is an enthalpy, where OUTCAR's TOTEN is not.
     work = pressure * EV_A3_PER_KBAR * abs(float(np.linalg.det(cell)))
-    frame.energy = number_of(energy.strip(), "e_fr_energy") - work
-    frame.forces = _vectors(step, "", "forces", len(numbers))
+    with report.reading(frame, "energy"):
+        frame.energy = number_of(energy.strip(), "e_fr_energy") - work
+    with report.reading(frame, "forces"):
+        frame.forces = _vectors(step, "", "forces", len(numbers))
     if step.find("varray[@name='stress']") is not None:
-        kbar = _vectors(step, "", "stress", 3)
-        frame.stress = -EV_A3_PER_KBAR * (kbar + kbar.T) / 2
+        with report.reading(frame, "stress"):
+            kbar = _vectors(step, "", "stress", 3)
+            frame.stress = -EV_A3_PER_KBAR * (kbar + kbar.T) / 2
     return frame
 
 

@@ -7,16 +7,17 @@ from pathlib import Path
 
 from mpi_train.data.readers.labels import Labeller
 from mpi_train.data.readers.notes import CUT_OFF, Fault, quoted
+from mpi_train.data.readers.sanity import check_open_faces, mask_fixed_atoms
 from mpi_train.data.readers.text import Lines
 from mpi_train.data.readers.values import check_atom_count
+from mpi_train.data.readers.xyz_cell import find_other_cell, parse_cell
 from mpi_train.data.readers.xyz_columns import PLAIN_XYZ, parse_atoms, parse_layout
-from mpi_train.data.readers.xyz_header import parse_cell, parse_header, typed
-from mpi_train.records import Frame, Origin
+from mpi_train.data.readers.xyz_header import parse_header, typed
+from mpi_train.records import Floats, Frame, Origin
 
-# Joining files leaves their byte-order marks between frames.
-ATOM_COUNT = re.compile(r"\ufeff?\s*([+-]?[0-9]{1,100})\s*(?:#.*)?")
+ATOM_COUNT = re.compile(r"\s*([+-]?[0-9]{1,100})\s*(?:#.*)?")
 _GEOMETRY_KEYS = ("lattice", "pbc", "properties")
-_OTHER_CELL_KEYS = ("cell", "box", "lattice_vectors")
+_FREEDOM_COLUMNS = ("move_mask", "selective_dynamics")  # true where an atom may move
 
 
 def read_xyz(path: Path, labeller: Labeller) -> Iterator[Frame]:
@@ -33,7 +34,7 @@ def read_xyz(path: Path, labeller: Labeller) -> Iterator[Frame]:
                     raise Fault("empty file", "the file has no frames. Remove it from the data.")
                 lines.advance(1)
                 count = ATOM_COUNT.fullmatch(texts[0])
-                if not count and (lost or texts[0].lstrip("\ufeff")[:1] in ("#", "")):
+                if not count and (lost or texts[0].startswith("#")):
                     continue
                 origin, lost = Origin(name, index, numbers[0]), False
                 if not count:
@@ -92,27 +93,50 @@ def _parse_frame(
         properties = next((v for k, v in info.items() if k.lower() == "properties"), PLAIN_XYZ)
     layout = parse_layout(properties)
     choice = labeller.keys.choose(info, layout.names)
-    cell, pbc = parse_cell(info, choice)
-    others = [n for n in layout.names if n not in choice.spent] if labeller.keep_extras else []
-    table = parse_atoms(texts, numbers, layout, choice.keys["forces"], others)
+    cell, pbc, cell_key = parse_cell(info, choice)
+    try:
+        table = parse_atoms(texts, numbers, layout, choice.keys["forces"], [])
+    except Fault:  # it comes again below, as a fault of the structure or of the label alone
+        table = parse_atoms(texts, numbers, layout, [], [])
+    if re.match("(?i)VEC[123]", after):
+        problem = f"the cell follows the atoms, in lines such as {quoted(after)}."
+        raise Fault("VEC lines", f'{problem} Write those VEC vectors as Lattice="..." in line 2.')
     if len(after.split(None, layout.width)) == layout.width and after[0] != "#":
         problem = f"the frame has {len(texts)} atoms, but {quoted(after)} follows them."
         raise Fault("atom count", f"{problem} Correct the count.", origin.line)
+    parsed = dict(zip(choice.keys["forces"], table.floats[1:], strict=False))
 
-    frame = Frame(table.numbers, table.floats[0], cell, pbc, origin)
-    labeller.label(frame, choice, info, table.floats[1:])
-    if "lattice" not in choice.spelling:
-        for key in filter(None, map(choice.spelling.get, _OTHER_CELL_KEYS)):
-            message = f"the frame is read as a molecule. If {key!r} is its cell, call it Lattice."
-            labeller.report.warn(origin, message)
+    def column(key: str) -> Floats:
+        if key in parsed:
+            return parsed[key]
+        return parse_atoms(texts, numbers, layout, [key], []).floats[1]
+
+    frame, report = Frame(table.numbers, table.floats[0], cell, pbc, origin), labeller.report
+    if not cell_key:
+        find_other_cell(frame, header, choice, report)
+    elif cell_key.lower() != "lattice":
+        report.note_change(origin, f"{cell_key!r} is read as the cell")
+    is_ipi = not cell_key and bool(frame.pbc.any())  # its comment has given the units
+    labeller.label(frame, choice, info, column, is_ipi)
+    check_open_faces(frame, report)
+    for name in layout.names:
+        if name.lower() in _FREEDOM_COLUMNS:
+            (is_free,) = parse_atoms(texts, numbers, layout, [], [name]).others
+            if is_free.dtype.kind in "bi":
+                mask_fixed_atoms(frame, is_free.astype(bool))
     if labeller.keep_extras:
         frame.info = {
             key: typed(value)
-            for key, value in labeller.other_keys(choice, info).items()
+            for key, value in labeller.other_keys(frame, choice, info).items()
             # ASE would write an empty value so that it swallows the next key.
-            if key and key.lower() not in _GEOMETRY_KEYS and str(value).strip()
+            if key not in ("", cell_key)
+            and key.lower() not in _GEOMETRY_KEYS
+            and str(value).strip()
         }
-        frame.arrays = dict(zip(others, table.others, strict=True))
+        spent = labeller.spent_keys(frame, choice)
+        others = [name for name in layout.names if name not in spent]
+        arrays = parse_atoms(texts, numbers, layout, [], others).others if others else []
+        frame.arrays = dict(zip(others, arrays, strict=True))
     return frame
 
 

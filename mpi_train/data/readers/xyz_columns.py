@@ -117,6 +117,11 @@ def _wrong_width(texts: list[str], lines: list[int], layout: Layout) -> Fault:
     for text, line in zip(texts, lines, strict=True):
         if (width := len(text.split())) != layout.width:
             advice = "Correct the line, or Properties."
+            if layout.properties == PLAIN_XYZ and width > layout.width:
+                rest = "forces:R:3" if width == 7 else f"other:R:{width - layout.width}"
+                advice = (
+                    f"Name the columns in the second line, as in Properties={PLAIN_XYZ}:{rest}."
+                )
             if text.isdigit():
                 advice = "The next frame seems to start here: correct this frame's atom count."
             problem = f"{quoted(text)} has {width} column(s), where Properties={layout.properties}"

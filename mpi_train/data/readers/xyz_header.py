@@ -1,4 +1,4 @@
-"""The second line of an extended XYZ frame: keys and values, lattice and periodicity."""
+"""The second line of an extended XYZ frame: its keys and values."""
 
 import json
 import re
@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mpi_train.data.readers.keys import Choice
 from mpi_train.data.readers.notes import Fault, quoted
-from mpi_train.data.readers.values import numbers_of, parse_flag, parse_float, words_of
-from mpi_train.records import Flags, Floats
+from mpi_train.data.readers.values import parse_flag, parse_float
 
 BAD_HEADER = "bad second line"
 _END = r"(?=[,;]?(?:\s|$))"
@@ -44,8 +42,6 @@ _INTEGER = re.compile(r"-?(?:0|[1-9][0-9]{0,17})")
 
 def parse_header(line: str) -> dict[str, Any]:
     """Values are text, or True for a word that stands alone."""
-    if not line.isascii():
-        line = _repaired(line)
     if "=" not in line:
         return {"comment": line} if line else {}
     info: dict[str, Any] = {}
@@ -73,14 +69,6 @@ def parse_header(line: str) -> dict[str, Any]:
     return info
 
 
-def _repaired(line: str) -> str:
-    try:
-        line.encode()
-    except UnicodeEncodeError:  # the file is not UTF-8
-        line = line.encode(errors="surrogateescape").decode("cp1252", errors="replace")
-    return line
-
-
 def _check_word(word: str, key_before: str) -> None:
     """Refuse a lone word that is the remains of a key's value."""
     is_item = word.lstrip("+-.")[:1].isdigit()
@@ -100,30 +88,6 @@ def _unwrapped(key: str, value: str) -> str:
         problem = f"the quotes of {quoted(f'{key}={value}')} are not closed before a space."
         raise Fault(BAD_HEADER, f'{problem} Close them, and write a quote inside them as \\".')
     return value.rstrip(",;")
-
-
-def parse_cell(info: dict[str, Any], choice: Choice) -> tuple[Floats, Flags]:
-    """The cell [3, 3] in Å, and the periodicity [3]."""
-    key = choice.spelling.get("lattice")
-    numbers = numbers_of(info[key], key, (9,)) if key else [0.0] * 9
-    spanned = [any(numbers[:3]), any(numbers[3:6]), any(numbers[6:])]
-    pbc = spanned
-    if key := choice.spelling.get("pbc"):
-        pbc = _parse_pbc(str(info[key]))
-        if not all(spanned) and any(p and not s for p, s in zip(pbc, spanned, strict=True)):
-            problem = f"{key} is {quoted(info[key])}, but a periodic direction has no vector."
-            raise Fault(BAD_HEADER, f'{problem} Give Lattice="...", or write F for that direction.')
-    return np.array(numbers).reshape(3, 3), np.array(pbc)
-
-
-def _parse_pbc(text: str) -> list[bool]:
-    if text == "T T T":
-        return [True, True, True]
-    words = list(text) if re.fullmatch("[TF]{3}", text) else words_of(text)
-    flags = [parse_flag(word) for word in words]
-    if len(flags) not in (1, 3) or None in flags:
-        raise Fault(BAD_HEADER, f'pbc is {quoted(text)}. Write three flags, as in pbc="T T F".')
-    return [bool(flag) for flag in flags] * (3 // len(flags))
 
 
 def typed(value: Any) -> Any:

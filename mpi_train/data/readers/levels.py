@@ -1,0 +1,71 @@
+"""Levels of theory: frames whose energies can be compared, by the settings that files state."""
+
+from typing import Any
+
+import numpy as np
+from ase.data import chemical_symbols
+
+from mpi_train.data.readers.notes import Report
+from mpi_train.records import Frame
+
+Level = dict[str, list[str]]  # setting: its value, and the first file that has it
+_MOST_LEVELS = 256
+
+
+def conflict(level: Level, other: Level) -> str | None:
+    """The first setting that both have with different values, in words."""
+    for setting, (value, path) in level.items():
+        if setting in other and other[setting][0].lower() != value.lower():
+            return f"{setting} is {value} in {path}, but {other[setting][0]} in {other[setting][1]}"
+    return None
+
+
+class Levels:
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        self._latest: tuple[dict[str, str], int] = {}, -1
+        self._states: dict[tuple[str, bytes], tuple[float, str]] = {}
+        self._parameters: dict[str, tuple[frozenset[Any], str]] = {}
+
+    def assign(self, frame: Frame, settings: dict[str, str]) -> None:
+        """To the first level that has nothing against these settings."""
+        if not settings or frame.is_left_out:
+            return
+        if settings != self._latest[0]:
+            levels = self._report.notes.levels
+            own = {name: [value, frame.origin.path] for name, value in settings.items()}
+            fitting = (index for index, level in enumerate(levels) if not conflict(level, own))
+            index = next(fitting, min(len(levels), _MOST_LEVELS - 1))
+            if index == len(levels):
+                levels.append({})
+            levels[index] = own | levels[index]
+            self._latest = settings, index
+        frame.level = self._latest[1]
+
+    def note_parameter(self, frame: Frame, name: str, values: Any) -> None:
+        """An input of another kind of model, such as DeePMD's electronic temperature."""
+        own = frozenset(np.ravel(values).tolist())
+        first, place = self._parameters.setdefault(name, (own, str(frame.origin)))
+        has_spins = name.startswith("spin") and len(own) > 1
+        if (own != first or has_spins) and self._report.needs.labels:
+            how = "differs between atoms" if own == first else f"differs from that in {place}"
+            cause = f"{name} {how}. The labels depend on it, but the model cannot see it."
+            self._report.doubt("frame_parameters", frame.origin, cause, "Keep to one value of it.")
+
+    def note_state(self, frame: Frame, quantity: str, value: float) -> None:
+        """The model sees only atoms, so the same atoms must have one charge and one spin."""
+        if frame.is_left_out or frame.isolated_atom or not self._report.needs.labels:
+            return
+        counts = np.bincount(frame.numbers)
+        elements = np.flatnonzero(counts)
+        formula = elements.tobytes() + counts[elements].tobytes()
+        first, place = self._states.setdefault((quantity, formula), (value, str(frame.origin)))
+        if abs(first - value) > 0.05:
+            name = "".join(f"{chemical_symbols[z]}{counts[z]}" for z in elements)
+            self._report.doubt(
+                "charge_or_spin",
+                frame.origin,
+                f"{name} has the {quantity} {value:g}, but {first:g} in {place}. The model sees"
+                " neither charge nor spin, so it cannot fit both.",
+                "Train one model for each state.",
+            )

@@ -1,0 +1,109 @@
+"""Telling which program wrote a file, from its first lines."""
+
+import re
+from pathlib import Path
+
+from mpi_train.data.readers.text import count_marks, first_text, plain_name
+
+CP2K_COMMENT = re.compile(
+    r"i =\s*(\d{1,12}),(?:\s*time =\s*\S+,)?\s*E =\s*(\S+)"  # of its trajectories
+)
+# Format: what its start matches. Those that ASE reads have ASE's names.
+_SIGNATURES = {
+    "cp2k-xyz": rf"\A\s*\d+[ \t]*\n\s*{CP2K_COMMENT.pattern}[ \t]*\n",
+    "cp2k-out": r"^ ?CP2K\| version string|^ ?DBCSR\| ",
+    "abacus": r"^ *(?:WELCOME TO ABACUS|ABACUS v\d)",
+    "ml-ab": r"\A\s*\S+ Version\s+\*{10,}\s+The number of configurations",
+    "mtp": r"^\s?BEGIN_CFG\s",
+    "runnerdata": r"^begin\b.*\n(?:.*\n){0,30}?\s*atom\s+[-+.\d]",
+    "lammps-dump-text": r"\AITEM: (?:TIME|UNITS)",
+    "json": r'\A\s*\{\s*"(?:\d+|ids|nextid)"\s*:(?![\s\S]*"sites")[\s\S]*?"(?:cell|ctime|numbers)"',
+    "pymatgen-json": r'\A\s*[\[{][\s\S]*?"(?:structure|@module|matpes_id)"',
+    "espresso-out": r"^ +Program PWSCF",
+    "gaussian-out": r"Entering Gaussian System|^ Gaussian \d\d: |^ Cite this work as:\n Gaussian",
+    "castep-castep": r"CCC +AA +SSS +TTTTT",
+    "aims-output": r"Invoking FHI-aims",
+    "abinit-out": r"^\.Version .* of ABINIT",
+    "gpaw-out": r"^  ___ ___ ___ _ _ _",
+    "orca-output": r"\* O   R   C   A \*",
+    "nwchem-out": r"Northwest Computational Chemistry Package",
+    "onetep-out": r"Linear-Scaling Ab Initio Total Energy Program",
+    "gamess-us-out": r"\* +GAMESS VERSION",
+    "qbox": r"<\w+:simulation xmlns:",
+    "turbomole-gradient": r"\A\$grad",
+    "xsf": r"\A# total energy *=",
+}
+_WITH_DPDATA = "Convert it with `dpdata -i {} -o deepmd/npy -O converted PATH`."
+_WITH_PYTHON = "Load it in Python, and write its structures with ase.io.write as extended XYZ."
+# Formats that have labels, but are not read: what their start matches, and how to convert them.
+_UNREAD = {
+    "SIESTA's output": (
+        r"(?i)WELCOME TO SIESTA|^Siesta Version",
+        _WITH_DPDATA.format("siesta/output"),
+    ),
+    "OpenMX's output": (r"Welcome to OpenMX|performed by OpenMX", _WITH_DPDATA.format("openmx/md")),
+    "PWmat's MOVEMENT": (r"\A\s*\d+ +atoms, ?Iteration", _WITH_DPDATA.format("pwmat/movement")),
+    "Psi4's output": (r"Psi4: An Open-Source", _WITH_DPDATA.format("psi4/out")),
+    "the output of DFTB+": (r"DFTB\+ (?:release|development)", _WITH_DPDATA.format("dftbplus")),
+    "the output of cp.x": (r"^ +Program CP v", _WITH_DPDATA.format("qe/cp/traj")),
+    "a Gaussian checkpoint": (r"^Number of atoms +I ", _WITH_DPDATA.format("gaussian/fchk")),
+    "ABACUS's MD_dump": (r"\AMDSTEP:", "Name the running_md.log beside it instead."),
+    "dpdata's JSON": (r'"@module": "dpdata', _WITH_DPDATA.format("auto")),
+}
+_UNREAD_SUFFIXES = {
+    ".npz": ("a NumPy archive", _WITH_PYTHON),
+    ".parquet": ("a Parquet table", _WITH_PYTHON),
+    ".lmdb": ("an LMDB database that is not ASE's", _WITH_PYTHON),
+    ".pckl.gzip": ("pacemaker's table", _WITH_PYTHON),
+    "vaspout.h5": ("VASP's HDF5 output", "Name the run's vasprun.xml or OUTCAR instead."),
+}
+_HDF5_SUFFIXES = (".hdf5", ".h5")
+_NOT_OUTPUT = re.compile(
+    r"\.(?:py|ipynb|sh|md|rst|html|toml|yaml|png|jpg|pdf|pth|pt|npy|raw|upf|orb|cube|wfn)$"
+)
+# What a file must have for a folder to give it. The others here are the output of DFT codes.
+_LABEL_MARKS = {
+    "json": (b'energy"', b'forces"'),
+    "pymatgen-json": (b'"forces"', b'"force"'),
+    "mtp": (b"Energy", b" fx"),
+}
+
+
+def identify(path: Path) -> str | None:
+    """The name of a format that is read, or else the words for one in `conversion_of`."""
+    name = plain_name(path)
+    for suffix, (what, _) in _UNREAD_SUFFIXES.items():
+        if name.endswith(suffix):
+            return what
+    if name.endswith(_HDF5_SUFFIXES):
+        return "hdf5"
+    if name.endswith(".aselmdb"):
+        return "aselmdb"
+    start = first_text(path)
+    patterns = {what: pattern for what, (pattern, _) in _UNREAD.items()} | _SIGNATURES
+    return next((kind for kind, sign in patterns.items() if re.search(sign, start, re.M)), None)
+
+
+def conversion_of(kind: str | None) -> str | None:
+    """How to convert a format that is not read."""
+    advice = dict(_UNREAD_SUFFIXES.values()) | {what: how for what, (_, how) in _UNREAD.items()}
+    return advice.get(kind or "")
+
+
+def labelled_format(path: Path) -> str | None:
+    """For a file that a folder holds: its format, if it has labels."""
+    name = plain_name(path)
+    if _NOT_OUTPUT.search(name) or not path.is_file():
+        return None
+    if name.endswith(".geom") and not path.with_suffix(".castep").exists():
+        return "castep-geom"
+    kind = identify(path)
+    if kind in ("lammps-dump-text", "ABACUS's MD_dump", "cp2k-xyz"):
+        return None  # a force field's forces, or a part of a run that another file stands for
+    if kind == "hdf5":
+        return kind if any(count_marks(path, (b"type.raw", b"energ", b"forces"))) else None
+    if kind == "a NumPy archive":
+        return kind if any(count_marks(path, (b"energ", b"force", b"E.npy"))) else None
+    if kind in _LABEL_MARKS and not any(count_marks(path, _LABEL_MARKS[kind])):
+        return None
+    return kind
