@@ -3,6 +3,7 @@
     python -m tools.benchmark_data small_cells.xyz
 
 The file is repeated to 10,000 and to 100,000 frames. Each is started twice, in new processes.
+Without a file, it reads generated data of each format at two sizes instead.
 """
 
 import argparse
@@ -12,12 +13,13 @@ import sys
 import tempfile
 import threading
 import time
+import tracemalloc
 from pathlib import Path
 
 import ase.io
 
 from mpi_train.config.reading import ReadOptions
-from mpi_train.data.readers import ReadNotes, read_frames
+from mpi_train.data.readers import ReadNotes, find_sources, read_frames
 from mpi_train.tables import format_table
 
 
@@ -51,11 +53,13 @@ def start_once(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
+    parser.add_argument("data", type=Path, nargs="?")
     parser.add_argument("--start_once", action="store_true", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.start_once:
         return start_once(given.data)
+    if given.data is None:
+        return compare_formats()
 
     text, frames, rows = given.data.read_text(), len(ase.io.read(given.data, ":")), []
     for size in (10_000, 100_000):
@@ -72,6 +76,32 @@ def main() -> None:
             if size == 10_000:
                 compare_parsers(path)
     print(format_table(["frames", "first start, s", "MB", "second start, s", "MB"], rows))
+
+
+def compare_formats() -> None:
+    from tests.data.format_samples import FORMATS, random_crystals
+
+    def read(path: Path) -> None:
+        options = ReadOptions(type_map=("Cu", "Au"))
+        for _ in read_frames(find_sources([str(path)]), options, ReadNotes()):
+            pass
+
+    rows = []
+    for name, write in FORMATS.items():
+        rows.append([name])
+        for count in (200, 2000):
+            with tempfile.TemporaryDirectory() as folder:
+                path = write(random_crystals(0, count), Path(folder))
+                if count == 200:
+                    read(path)  # for the imports
+                start = time.process_time()
+                read(path)
+                seconds = time.process_time() - start
+                tracemalloc.start()
+                read(path)
+                rows[-1] += [f"{seconds:.2f}", f"{tracemalloc.get_traced_memory()[1] / 1e6:.1f}"]
+                tracemalloc.stop()
+    print(format_table(["format", "200 frames, s", "MB", "2,000 frames, s", "MB"], rows))
 
 
 def compare_parsers(path: Path) -> None:

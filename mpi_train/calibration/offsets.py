@@ -64,7 +64,7 @@ def fit_offsets(errors: Errors, size: int) -> tuple[dict[int, Floats], Floats]:
             joint = np.block([[normal + own, own], [own, own + 1e-5 * np.eye(size)]])
             offsets[group] = np.linalg.solve(joint, [*(right + own_right), *own_right])[size:]
         normal, right = normal + own, right + own_right - own @ offsets[group]
-    return offsets, np.linalg.solve(normal, right)
+    return offsets, np.linalg.solve(normal, right).astype(np.float64)
 
 
 def nearest_offsets(
@@ -131,7 +131,7 @@ def _offset(batch: Errors, other: Errors) -> float:
 
 
 def _descriptors(frames: Subset) -> Floats:
-    """[frames, 2 DISTANCES]: smoothed counts of all neighbours, and of those of the same element."""
+    """[frames, 2 DISTANCES]: smoothed counts of all neighbours, and of the like ones."""
     data, found = frames.dataset, []
     for row in frames.rows[:: -(-len(frames.rows) // MOST_FRAMES)]:
         one = data.select(np.array([row]))

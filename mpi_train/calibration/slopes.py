@@ -19,6 +19,7 @@ FEWEST_VALUES = 8
 FEWEST_FRAMES = 5  # files with fewer are judged together
 POOLED = -1
 LARGEST_FORCE = 20.0  # eV/Å. No model is to be trusted on atoms that collide.
+LARGEST_OFFSET = 0.3  # eV/Å³, of one method's pressure against another's
 PLAUSIBLE_SLOPES = (0.6, 1.7)
 FAR_FROM_ANY_MODEL = 8.0  # a factor on forces or stresses
 ENERGY_UNITS = {"Hartree": 1 / 27.211, "Ry": 1 / 13.606, "kcal/mol": 23.06, "kJ/mol": 96.49}
@@ -46,7 +47,7 @@ class Trust(NamedTuple):
     tolerance: float  # of the logarithm of a slope, around that of a cause
 
 
-GENERAL_MODEL, OTHER_MODEL = Trust(0.8, 0.5), Trust(0.98, 0.1)
+GENERAL_MODEL, OTHER_MODEL = Trust(0.8, 0.6), Trust(0.98, 0.1)
 
 
 class Line(NamedTuple):
@@ -117,16 +118,18 @@ def _findings(
     lines = {"forces": forces, "stress": _stress_line(*stresses), "energy": energy}
 
     found = {label: _cause(label, line, trust) for label, line in lines.items()}
-    # A softer, or simply different, energy surface changes energies and forces alike.
-    is_alike = energy.correlation > 0.7 and energy.slope * forces.slope > 0
-    if is_alike and energy.misfit(abs(forces.slope)) < 0.35 and forces.misfit(1) < 1:
-        found = {}
-    # A model that misses the forces cannot judge what follows from them.
-    if forces.correlation and not forces.agrees and not found.get("forces"):
-        is_sure = {
-            label: line.correlation > 0.99 and line.misfit(1) > 2 for label, line in lines.items()
-        }
-        found = {label: cause for label, cause in found.items() if is_sure[label] and is_general}
+    # A softer energy surface, such as EMT's for gold, looks like Bohr, but its energies show it.
+    is_soft = energy.correlation < 0.95 or energy.misfit(1) > 0.15
+    # Where energies and forces disagree alike, the labels are sound and the model is wrong.
+    is_turned = forces.slope < 0 and energy.slope < 0 and energy.correlation > 0.7
+    if forces.misfit(1) < 1 and (is_turned or (forces.slope > 0 and is_soft)):
+        found["forces"] = None
+    knows_forces = forces.correlation >= 0.7 and 0.4 < forces.slope < 2.5
+    if forces.correlation and not knows_forces and not found["forces"]:
+        # Such a model cannot judge what follows from the forces, short of a huge factor.
+        for label, line in lines.items():
+            if not (is_general and line.correlation > 0.99 and line.misfit(1) > 2):
+                found[label] = None
     elif (
         per_atom.agrees
         and per_atom.correlation >= trust.correlation
@@ -160,9 +163,11 @@ def _forces_line(frames: Subset, predicted: Predicted) -> Line:
 
 def _stress_line(given: Floats, modelled: Floats) -> Line:
     """Functionals and basis sets differ by a constant pressure, which says nothing of the sign."""
-    if len(given) < FEWEST_FRAMES:
-        return Line()
-    return Line.through(given - given.mean(axis=0), modelled - modelled.mean(axis=0))
+    if len(given) >= FEWEST_FRAMES:
+        return Line.through(given - given.mean(axis=0), modelled - modelled.mean(axis=0))
+    line = Line.through(given, modelled)
+    is_huge = abs(line.slope) > 50 and np.abs(given).max() > LARGEST_OFFSET
+    return line if is_huge else Line()
 
 
 def _beyond_composition(subset: Subset, energy: Floats) -> Floats:
@@ -187,7 +192,7 @@ def _cause(label: str, line: Line, trust: Trust) -> tuple[str, str] | None:
         trust = OTHER_MODEL
     if line.correlation < trust.correlation or line.misfit(sizes[unit]) > trust.tolerance:
         is_far = line.misfit(1) > np.log(FAR_FROM_ANY_MODEL) and line.correlation > 0.9
-        is_sure = is_far and trust == GENERAL_MODEL and label != "energy"
+        is_sure = is_far and trust == GENERAL_MODEL and (label != "energy" or line.slope > 1)
         return ("a wrong unit", MENDS[label]) if is_sure else None
     if line.slope > 0:
         return (f"the unit {unit}", _unit_mend(label, unit)) if unit else None

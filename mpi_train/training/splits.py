@@ -242,8 +242,8 @@ def _report(splits: Splits, loaded: dict[str, LoadedData], doubts: Doubts) -> No
     logger.info(describe("Training data", splits.train, loaded["train_data_path"].notes))
     if rows := splits.review.also_held_out:
         logger.info(
-            f"{len(rows):,} frames of the training files are validation or test frames too, and are "
-            f"not trained on, as {splits.train.dataset.origin(rows[0])}"
+            f"{len(rows):,} frames of the training files are validation or test frames too, and "
+            f"are not trained on, as {splits.train.dataset.origin(rows[0])}"
         )
     if len(splits.isolated_atoms.rows):
         elements = symbols(splits.isolated_atoms.elements())

@@ -134,7 +134,7 @@ def test_a_wrong_sign_or_unit_shows_against_the_starting_model(
         },
         "predictions.xyz",
     )
-    output = cli(*model, "--epochs", 1, "--train_data_path", "train.xyz")
+    output = cli(*model, "--epochs", 1, "--train_data_path", "train.xyz", status=2 * bool(expected))
     assert output.count("times the starting model's") == (expected is not None)
     assert expected is None or (f"train.xyz: the {label} labels" in output and expected in output)
 
@@ -176,17 +176,18 @@ def test_an_offset_between_codes_changes_only_the_reference_energies(cli, refere
 
 def test_the_summary(cli, workspace):
     lone = "1\nenergy=-1.0 config_type=IsolatedAtom\nH 0 0 0\n"
+    first = "".join(Path("train.xyz").read_text().splitlines(keepends=True)[:4])
     overlapping = "2\nenergy=1\nO 0 0 0\nO 0 0 0\n"
-    Path("extra.xyz").write_text(Path("test.xyz").read_text() * 2 + lone + overlapping)
+    Path("extra.xyz").write_text(Path("test.xyz").read_text() * 2 + first + lone + overlapping)
     data = ["--train_data_path", "train.xyz", "extra.xyz", "--valid_data_path", "test.xyz"]
     output = cli(*ONE_EPOCH, *data, "--skip_bad_frames")
     for expected in (
-        "Training data: 24 frames (20 periodic)",
+        "Training data: 15 frames (13 periodic)",
         "elements: H O Cu Au",
-        "stress: 20 frames",
+        "stress: 13 frames",
         "read from forces\n",
-        "duplicates: 5 frames repeat another",
-        "5 of 5 validation frames are in the training data too",
+        "duplicates: 1 frames repeat another",
+        "10 frames of the training files are validation or test frames too",
         "Isolated atoms: H",
         "Left out (1): extra.xyz",
     ):

@@ -1,14 +1,18 @@
 """What must hold for any seed. The tests try a few seeds, and tools/fuzz_readers.py many."""
 
 import random
+import shutil
 
 import numpy as np
 
 from mpi_train.data.neighbours import find_edges
 from mpi_train.errors import InputError
 from tests.data.dialects import file_bytes, file_text, mutated, random_frame
-from tests.data.reading import assert_same_frame, read, saved
+from tests.data.format_samples import FORMATS, random_crystals
+from tests.data.reading import assert_same_frame, read, read_to_predict, saved
 from tests.data.vasp_samples import outcar_text, vasprun_text
+
+OWN_PARSERS = ("ML_AB", "MTP", "MatPES", "MPtrj", "CP2K output", "CP2K trajectory", "DeePMD raw")
 
 
 def _sample(seed):
@@ -52,15 +56,41 @@ def damaged_vasp_is_read_or_refused(seed, folder):
     _damage_and_read(text.encode(), name, rng, folder)
 
 
+def other_formats_read_back(seed, folder):
+    rng = random.Random(seed)
+    frames, name = random_crystals(seed, rng.randint(1, 3)), rng.choice(OWN_PARSERS)
+    path = FORMATS[name](frames, _empty(folder))
+    found, notes = read(path, type_map=("Cu", "Au"))
+    assert not (notes.left_out or notes.warnings or notes.doubts)
+    for one, expected in zip(found, frames, strict=True):
+        assert_same_frame(one, expected, tolerance=1e-5)
+
+
+def damaged_other_formats_are_read_or_refused(seed, folder):
+    rng, folder = random.Random(seed), _empty(folder)
+    source = FORMATS[rng.choice(OWN_PARSERS)](random_crystals(seed, 2), folder)
+    for _ in range(rng.choice([1, 1, 2, 5])):
+        path = rng.choice(sorted(path for path in folder.rglob("*") if path.is_file()))
+        path.write_bytes(mutated(path.read_bytes(), rng))
+    _sound_frames_or_refusal(source, rng, type_map=("Cu", "Au"))
+
+
+def _empty(folder):
+    shutil.rmtree(folder / "run", ignore_errors=True)
+    (folder / "run").mkdir()
+    return folder / "run"
+
+
 def _damage_and_read(content, name, rng, folder):
     for _ in range(rng.choice([1, 1, 2, 5])):
         content = mutated(content, rng)
     _sound_frames_or_refusal(saved(folder, content, name), rng)
 
 
-def _sound_frames_or_refusal(path, rng):
+def _sound_frames_or_refusal(path, rng, **options):
+    reader = rng.choice([read, read, read_to_predict])
     try:
-        frames, _ = read(path, skip_bad_frames=rng.random() < 0.4, keep_extras=rng.random() < 0.5)
+        frames, _ = reader(path, skip_bad_frames=rng.random() < 0.4, **options)
         for frame in frames:
             assert frame.positions.shape == (len(frame.numbers), 3)
             assert frame.forces is None or frame.forces.shape == frame.positions.shape
@@ -72,7 +102,7 @@ def _sound_frames_or_refusal(path, rng):
     except InputError as error:
         message = str(error)
         assert message.startswith(str(path)), message
-        assert ", frame " in message, message
+        assert ", frame " in message or path.is_dir(), message
         assert len(message.encode()) < 2000, message  # which also fails if it cannot be printed
         assert "\n" not in message, message
         return []
@@ -84,4 +114,6 @@ PROPERTIES = [
     lost_lines_never_change_a_frame,
     damaged_xyz_is_read_or_refused,
     damaged_vasp_is_read_or_refused,
+    other_formats_read_back,
+    damaged_other_formats_are_read_or_refused,
 ]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mpi_train.config.reading import ReadOptions
-from mpi_train.data.readers import ReadNotes, find_sources, read_frames
+from mpi_train.data.readers import Needs, ReadNotes, find_sources, read_frames
 from mpi_train.errors import InputError
 from tests.structures import SHARED_DATA as PUBLIC
 
@@ -23,12 +23,25 @@ def frame_text(keys="energy=-1.5", atoms=ATOMS, columns=COLUMNS, cell=CELL):
     return f"{len(atoms.splitlines())}\n{cell} {keys} {columns}\n{atoms}"
 
 
-def read(*paths, keep_extras=False, **options):
+def read(*paths, keep_extras=False, needs=Needs(), **options):  # noqa: B008
     """The frames and the notes."""
     notes = ReadNotes()
     sources = find_sources([str(path) for path in paths], notes)
-    frames = read_frames(sources, ReadOptions(**options), notes, keep_extras=keep_extras)
+    frames = read_frames(
+        sources, ReadOptions(**options), notes, keep_extras=keep_extras, needs=needs
+    )
     return list(frames), notes
+
+
+def read_to_predict(*paths, accept=(), **options):
+    return read(*paths, keep_extras=True, needs=Needs((), accept), **options)
+
+
+def doubt(name, *paths, **options):
+    """The cause and the mend of the one doubt that training would refuse."""
+    doubts = read(*paths, **options)[1].doubts
+    assert list(doubts) == [name]
+    return " ".join(doubts[name])
 
 
 def saved(folder, content, name="data.xyz"):

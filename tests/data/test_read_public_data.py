@@ -35,7 +35,7 @@ def frame_from(atoms, energy="energy", forces="forces", stress="stress"):
 def test_extended_xyz(name):
     keys = JANUS if name.startswith("janus") else {}
     frames, notes = read(PUBLIC / name, **keys)
-    assert (notes.left_out, notes.warnings) == ({}, [])
+    assert (notes.left_out, notes.warnings, notes.doubts) == ({}, [], {})
     for frame, atoms in zip(frames, ase.io.read(PUBLIC / name, ":", parallel=False), strict=True):
         assert_same_frame(frame, frame_from(atoms, *keys.values()))
         assert frame.isolated_atom == ("isolated" in atoms.info.get("config_type", "").lower())

@@ -29,7 +29,9 @@ def folder(tmp_path):
 def found(folder, *patterns):
     notes = ReadNotes()
     sources = find_sources([str(folder / pattern) for pattern in patterns], notes)
-    return [str(source.relative_to(folder)) for source in sources], " ".join(notes.warnings)
+    return [str(source.relative_to(folder)) for source in sources], " ".join(
+        notes.warnings + notes.remarks
+    )
 
 
 @pytest.mark.parametrize("pattern", ["", "*", "**"])

@@ -87,7 +87,7 @@ def _load(log: Path, calculation: str, parameters: dict[str, list[str]]) -> dict
         raise Fault(
             "incomplete run",
             "an ABACUS log is read as OUT.SUFFIX/running_CALCULATION.log, with the INPUT and STRU"
-            " of its own run in the folder above. Restore them, or convert the run to extended XYZ.",
+            " of its own run in the folder above. Restore them, or convert it to extended XYZ.",
         )
     if sum(path.stat().st_size for path in abacus_files(log)) > limits.MAX_WHOLE_FILE:
         limit = limits.MAX_WHOLE_FILE // limits.MIB

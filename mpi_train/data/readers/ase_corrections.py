@@ -1,6 +1,8 @@
 """Where ASE's reader of a format guesses, or departs from the format's definition."""
 
+import io
 import re
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -10,8 +12,9 @@ from ase.units import Bohr, Hartree
 
 from mpi_train.data.readers.labels import Labeller
 from mpi_train.data.readers.notes import Fault
-from mpi_train.data.readers.text import Lines, count_marks, first_text
+from mpi_train.data.readers.text import Lines, count_marks, first_text, read_blocks
 from mpi_train.data.readers.values import number_of
+from mpi_train.decoding import decoded
 from mpi_train.records import Frame
 
 DUMP, N2P2 = "lammps-dump-text", "runnerdata"
@@ -33,6 +36,7 @@ _SETTINGS = {
         r"|Multiplicity +Mult +\.+ +(?P<multiplicity>\d+)"
     ),
 }
+_GAUSSIAN_SUMMARY = re.compile(r"\n ?1[\\|]1[\\|](?:GINC|UNPC).*(?:\n.+)*")
 _ESPRESSO_POTENTIAL = re.compile(r"PseudoPot\. # ?\d+ for +(\w+) +read from file")
 
 
@@ -43,7 +47,7 @@ class Corrections:
         self._kind, self._labeller = kind, labeller
         self._start = first_text(path) if kind in (DUMP, "xsf") else ""
         self._settings = _settings(path, kind)
-        self._has_other_axes = self._has_failed = False
+        self._has_other_axes = self._has_failed = self._is_later_job = False
         if kind == "gaussian-out":
             marks = (b"Input orientation:", b"Z-Matrix orientation:", b"-- run terminated")
             *orientations, failures = count_marks(path, marks)
@@ -54,12 +58,22 @@ class Corrections:
         if kind == N2P2:
             _require_n2p2_units(labeller)
 
-    def reader_arguments(self) -> dict[str, Any]:
-        if self._kind != N2P2:
-            return {}
-        from ase.io.runner.runneratoms import Units
+    def images(self, path: Path) -> Iterator[Any]:
+        import ase.io
 
-        return {"input_units": Units.ASE}  # as they stand, for the flags to convert
+        arguments: dict[str, Any] = {"parallel": False, "do_not_split_by_at_sign": True}
+        if self._kind == N2P2:
+            from ase.io.runner.runneratoms import Units
+
+            arguments["input_units"] = Units.ASE  # as they stand, for the flags to convert
+        if self._kind != "gaussian-out":
+            yield from ase.io.iread(str(path.absolute()), ":", self._kind, **arguments)
+            return
+        # ASE stops at the first job's summary, though the forces may come from a later job.
+        for job in _GAUSSIAN_SUMMARY.split("".join(decoded(read_blocks(path)))):
+            if " orientation:" in job:
+                yield from ase.io.iread(io.StringIO(job), ":", self._kind, **arguments)
+                self._is_later_job = True
 
     def correct_atoms(self, atoms: Any, place: object) -> None:
         """Before the labels are read."""
@@ -85,6 +99,7 @@ class Corrections:
 
     def correct_labels(self, frame: Frame, atoms: Any) -> None:
         kind, labeller, report = self._kind, self._labeller, self._labeller.report
+        frame.is_newly_read |= self._is_later_job
         has_no_unit = not (labeller.options.forces_unit or "forces_unit" in atoms.info)
         if kind == DUMP and frame.forces is not None and has_no_unit:
             cause = "the LAMMPS dump does not state its units, and its forces are taken as eV/Å."
@@ -104,11 +119,12 @@ class Corrections:
                 raise Fault(
                     None,
                     "Gaussian gives its forces in the input's axes, but this log has the positions"
-                    " only in the standard orientation. Run it with Geom=PrintInputOrient or NoSymm.",
+                    " only in the standard orientation. Run it with Geom=PrintInputOrient or"
+                    " NoSymm.",
                 )
         elif kind in _SETTINGS and frame.energy is None and frame.forces is None:
             frame.is_newly_read = True
-            report.discard(frame, "step with no self-consistent energy, as in a band run")
+            report.discard(frame, "step with no self-consistent energy, such as a band run's")
         states = {key: self._settings.get(key) for key in ("charge", "multiplicity")}
         level = {f"the {k}": value for k, value in self._settings.items() if k not in states}
         labeller.levels.assign(frame, level)
@@ -121,9 +137,9 @@ class Corrections:
         columns = re.search(r"ITEM: ATOMS(.*)", self._start)
         if columns and "element" in columns[1].split():
             return
-        if not self._labeller.options.type_map and atoms.has("masses"):
-            if abs(atoms.get_masses() - atomic_masses[atoms.numbers]).max() < 0.03:
-                return
+        is_natural = abs(atoms.get_masses() - atomic_masses[atoms.numbers]).max() < 0.03
+        if atoms.has("masses") and is_natural and not self._labeller.options.type_map:
+            return
         types = atoms.arrays.get("type", atoms.numbers)
         alternative = ", or write LAMMPS's column element into the dump" * (self._kind == DUMP)
         atoms.numbers = self._labeller.elements_of_types(types, 1, alternative)

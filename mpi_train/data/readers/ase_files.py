@@ -33,8 +33,7 @@ def ase_format(path: Path) -> str | None:
         return None
     # Any program's output ends like this. These two codes are known by their first lines.
     if name in ("espresso-out", "gaussian-out") and path.suffix in (".out", ".log"):
-        marks = (b"Program PWSCF", b" orientation:")
-        name = name if any(count_marks(path, marks)) else None
+        return name if any(count_marks(path, (b"Program PWSCF", b" orientation:"))) else None
     return name if name in ioformats and ioformats[name].can_read else None
 
 
@@ -75,10 +74,7 @@ def read_with_ase(path: Path, kind: str, labeller: Labeller) -> Iterator[Frame]:
 def _images(path: Path, kind: str, corrections: Corrections) -> Iterator[Any]:
     name = str(path.absolute())
     if kind not in ("db", "json", "aselmdb"):
-        import ase.io
-
-        arguments = corrections.reader_arguments() | {"do_not_split_by_at_sign": True}
-        yield from ase.io.iread(name, ":", kind, parallel=False, **arguments)
+        yield from corrections.images(path)
         return
     import ase.db
 

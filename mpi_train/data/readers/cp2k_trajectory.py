@@ -1,4 +1,4 @@
-"""CP2K's MD and optimisations: positions, with the forces, cells and output that lie beside them."""
+"""CP2K's MD and optimisations: positions, with the forces, cells and output beside them."""
 
 import re
 from collections.abc import Generator, Iterator

@@ -44,8 +44,8 @@ def read_mlab(path: Path, labeller: Labeller) -> Iterator[Frame]:
                 yield frame
     if index < declared:
         problem = f"the file has {index} of its {declared} configurations."
-        fault = Fault(CUT_OFF, f"{problem} It is cut off: copy it again, or correct the number.")
-        labeller.report.reject(Origin(name, index), fault)
+        message = f"{problem} It is cut off: copy it again, or correct the number."
+        labeller.report.reject(Origin(name, index), Fault(CUT_OFF, message))
 
 
 def _frame(lines: Lines, origin: Origin, report: Report) -> Frame:

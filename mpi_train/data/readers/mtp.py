@@ -82,7 +82,7 @@ def _frame(blocks: dict[str, list[str]], origin: Origin, labeller: Labeller) -> 
     else:
         positions = columns("cartes_x", "cartes_y", "cartes_z")
     numbers = labeller.elements_of_types(columns("type")[:, 0].astype(np.int64), first=0)
-    frame = Frame(numbers, positions, cell, cell.any(axis=1), origin)
+    frame = Frame(numbers, positions, cell, np.any(cell, axis=1), origin)
     info = {"energy": blocks["energy"][1]} if "energy" in blocks else {}
     if "plusstress" in blocks:  # the virial, in eV
         order, values = (text.split() for text in blocks["plusstress"])

@@ -179,7 +179,7 @@ def _repeats(titles: list[str], period: int) -> bool:
 
 def _frame(run: _Run, step: _Step, text: str, line: int, origin: Origin, report: Report) -> Frame:
     if run.numbers is None or run.lattice is None or step.atoms is None:
-        problem = "the step lacks its elements, lattice or forces."
+        problem = "the step lacks its elements, lattice or forces, or has VASP 4's layout."
         raise Fault("incomplete step", f"{problem} Use the run's vasprun.xml.")
     texts, lines = step.atoms
     if len(run.lattice[0]) < 3 or len(texts) != len(run.numbers) + 1 or texts[-1].strip("-"):
@@ -193,7 +193,7 @@ def _frame(run: _Run, step: _Step, text: str, line: int, origin: Origin, report:
     frame = Frame(run.numbers.copy(), positions, cell, np.ones(3, dtype=bool), origin)
     frame.is_newly_read = step.columns > 6
     with report.reading(frame, "energy"):
-        frame.energy = number_of(text.partition("=")[2].removesuffix("eV").strip(), "TOTEN", line)
+        frame.energy = number_of(text.partition("=")[2].partition("eV")[0].strip(), "TOTEN", line)
     with report.reading(frame, "forces"):
         frame.forces = _numbers(rows, lines, what, slice(3, 6))
     if step.stress:

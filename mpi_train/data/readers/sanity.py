@@ -17,9 +17,9 @@ _COLLISION, _BOND, _NO_CONTACT = 0.65, 1.25, 1.6
 _HYDROGEN_BOND = 2.1  # Å
 _REACH = 4.0  # Å, more than the length of a bond
 _LARGEST_FORCE = 1000.0  # eV/Å, unless atoms collide
-_LARGEST_FORCE_WITHOUT_CONTACT = 1.5  # eV/Å
+_LARGEST_FORCE_WITHOUT_CONTACT = 2.0  # eV/Å
 _MOST_PACKING, _LEAST_VOLUME = 8.0, 0.3  # atoms' volume over the cell's, and Å³ per atom
-_LARGEST_TENSION = 1000 / GPA_PER_EV_A3  # eV/Å³. Diamond tears at a quarter of it.
+_LARGEST_TENSION = 300 / GPA_PER_EV_A3  # eV/Å³, of the mean. Diamond tears well below it.
 _LARGEST_VIRIAL, _DENSE = 150.0, 8.0  # eV/atom, and the Å³ per atom below which it grows
 
 
@@ -48,7 +48,7 @@ def mask_fixed_atoms(frame: Frame, is_free: Flags) -> None:
     is_fixed = np.broadcast_to(~is_free.reshape(len(frame.forces), -1), frame.forces.shape)
     is_zeroed = is_fixed.any() and not frame.forces[is_fixed].any()
     if is_zeroed and frame.forces.any():
-        frame.masked = is_fixed.any(axis=1)
+        frame.masked = np.any(is_fixed, axis=1)
 
 
 def check_open_faces(frame: Frame, report: Report) -> None:
@@ -92,6 +92,11 @@ def _pairs(frame: Frame, reach: float = _REACH) -> Pairs | None:
     return Pairs(centre, neighbour, vector, distance, distance / (radii[centre] + radii[neighbour]))
 
 
+def _may_collide(frame: Frame) -> bool:
+    pairs = _pairs(frame)
+    return pairs is None or pairs.stretch.min(initial=np.inf) <= _COLLISION
+
+
 def _check_density(frame: Frame, volume: float, largest_force: float, report: Report) -> None:
     mend = "If the lengths are not in Å, give their unit with --length_unit."
     if volume and frame.pbc.all():
@@ -112,12 +117,10 @@ def _check_density(frame: Frame, volume: float, largest_force: float, report: Re
 
 
 def _check_forces(frame: Frame, forces: Floats, largest: float, report: Report) -> None:
-    if largest > _LARGEST_FORCE:
-        pairs = _pairs(frame)
-        if pairs and pairs.stretch.min(initial=np.inf) > _COLLISION:
-            cause = f"a force of {largest:.3g} eV/Å is impossible, as no atoms collide."
-            mend = "Give the unit with --forces_unit, or remove the frame if its run failed."
-            return report.doubt_label(frame, "forces", "impossible_forces", cause, mend)
+    if largest > _LARGEST_FORCE and not _may_collide(frame):
+        cause = f"a force of {largest:.3g} eV/Å is impossible, as no atoms collide."
+        mend = "Give the unit with --forces_unit, or remove the frame if its run failed."
+        return report.doubt_label(frame, "forces", "impossible_forces", cause, mend)
     if not largest and not _is_balanced(frame):
         report.note_change(frame.origin, "forces of zeros are left out")
         return report.drop(frame, "forces", "which are all exactly zero without a symmetry")
@@ -125,7 +128,7 @@ def _check_forces(frame: Frame, forces: Floats, largest: float, report: Report) 
         # True forces add up to nothing, so the missing part was on the atoms that have none.
         is_zero, noise = ~forces.any(axis=1), 0.02 + 0.005 * len(forces) ** 0.5
         if is_zero.any() and np.abs(forces.sum(axis=0)).max() > noise:
-            frame.masked = is_zero
+            frame.masked = np.asarray(is_zero)
     if frame.masked is not None:
         report.note_change(frame.origin, "zeroed or masked forces are not trained on")
         reason = "only the force on an atom, which a constraint has zeroed or a mask excludes"
@@ -157,7 +160,7 @@ def _check_stress(
         # Colliding atoms have a virial of about their force times their distance.
         virial = _LARGEST_VIRIAL * max(1.0, _DENSE / volume) ** 2 + 3 * largest_force
         tension = sum(numbers[::4]) / 3
-        if size * volume > virial or tension > _LARGEST_TENSION:
+        if tension > _LARGEST_TENSION or (size * volume > virial and not _may_collide(frame)):
             cause = f"a stress of {size * GPA_PER_EV_A3:.3g} GPa is impossible in this structure."
             mend = (
                 "Give its unit with --stress_unit (GPa, vasp_kbar, lammps_bar), name a virial with"

@@ -41,10 +41,16 @@ _UNREAD = {
         r"(?i)WELCOME TO SIESTA|^Siesta Version",
         _WITH_DPDATA.format("siesta/output"),
     ),
-    "OpenMX's output": (r"Welcome to OpenMX|performed by OpenMX", _WITH_DPDATA.format("openmx/md")),
+    "OpenMX's output": (
+        r"Welcome to OpenMX|performed by OpenMX|\(Hartree\) Temperature=",
+        _WITH_DPDATA.format("openmx/md"),
+    ),
     "PWmat's MOVEMENT": (r"\A\s*\d+ +atoms, ?Iteration", _WITH_DPDATA.format("pwmat/movement")),
     "Psi4's output": (r"Psi4: An Open-Source", _WITH_DPDATA.format("psi4/out")),
-    "the output of DFTB+": (r"DFTB\+ (?:release|development)", _WITH_DPDATA.format("dftbplus")),
+    "the output of DFTB+": (
+        r"DFTB\+ (?:release|development)|\AFermi distribution",
+        _WITH_DPDATA.format("dftbplus"),
+    ),
     "the output of cp.x": (r"^ +Program CP v", _WITH_DPDATA.format("qe/cp/traj")),
     "a Gaussian checkpoint": (r"^Number of atoms +I ", _WITH_DPDATA.format("gaussian/fchk")),
     "ABACUS's MD_dump": (r"\AMDSTEP:", "Name the running_md.log beside it instead."),
