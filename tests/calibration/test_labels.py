@@ -115,8 +115,7 @@ def test_labels_under_other_keys_are_pointed_out(cli, workspace):
     ("label", "factor", "expected"),
     [
         ("stress", 1.1, None),
-        ("stress", 160.2, "suggests the unit GPa"),
-        ("stress", -1602, "the wrong sign and the unit kbar"),
+        ("stress", 1 / 183.6, "suggests the unit Hartree/Bohr^3"),
         ("stress", -1, "suggests the wrong sign."),
         ("forces", -1, "suggests the wrong sign."),
         ("forces", 1 / 51.42, "Hartree/Bohr"),

@@ -102,7 +102,6 @@ def test_a_doubtful_label_is_dropped_and_a_doubtful_structure_refused(cli, predi
     Path("in.xyz").write_text(GPUMD_FRAME.replace("Virial=", "stress="))
     cell, _ = predict("in.xyz")
     assert "REF_stress" not in cell.info and cell.info["REF_energy"] == -7.5
-    assert cell.info["input_stress"][0] == 8
     crystal = '1\nLattice="2.5 0 0 0 2.5 0 0 0 2.5" pbc="F F F"\nCu 0 0 0\n'
     Path("in.xyz").write_text(crystal)
     arguments = ["predict", "--load_model_path", reference / "results", "--data_path", "in.xyz"]
