@@ -19,6 +19,7 @@ FEWEST_VALUES = 8
 FEWEST_FRAMES = 5  # files with fewer are judged together
 POOLED = -1
 LARGEST_FORCE = 20.0  # eV/Å. No model is to be trusted on atoms that collide.
+LEAST_FORCE = 0.2  # eV/Å, as an RMS
 LARGEST_OFFSET = 0.3  # eV/Å³, of one method's pressure against another's
 PLAUSIBLE_SLOPES = (0.6, 1.7)
 FAR_FROM_ANY_MODEL = 8.0  # a factor on forces or stresses
@@ -55,6 +56,7 @@ class Line(NamedTuple):
 
     slope: float = 0.0
     correlation: float = 0.0  # its size. 0 where the values say nothing.
+    size: float = 0.0  # the predictions' RMS
 
     @classmethod
     def through(cls, given: Floats, modelled: Floats) -> "Line":
@@ -64,7 +66,8 @@ class Line(NamedTuple):
             return cls()
         product = float(given @ modelled)
         sizes = np.linalg.norm(given) * np.linalg.norm(modelled)
-        return cls(product / float(modelled @ modelled), abs(product) / float(sizes))
+        square = float(modelled @ modelled)
+        return cls(product / square, abs(product) / float(sizes), (square / len(given)) ** 0.5)
 
     @property
     def agrees(self) -> bool:
@@ -124,6 +127,9 @@ def _findings(
     is_turned = forces.slope < 0 and energy.slope < 0 and energy.correlation > 0.7
     if forces.misfit(1) < 1 and (is_turned or (forces.slope > 0 and is_soft)):
         found["forces"] = None
+    # A barely trained model predicts forces in the right direction, but far too small.
+    if not is_general and forces.size < LEAST_FORCE and not 0 < abs(forces.slope) < 2.5:
+        return {}
     knows_forces = forces.correlation >= 0.7 and 0.4 < forces.slope < 2.5
     if forces.correlation and not knows_forces and not found["forces"]:
         # Such a model cannot judge what follows from the forces, short of a huge factor.

@@ -18,6 +18,11 @@ RELEASES = {
     "mattersim-v1.0.0-1M.pth": "812737ca1933fb8860195a5376986fb82f697212",
     "mattersim-v1.0.0-5M.pth": "7641430c8b1a4877eaed73c11920c6ad7f3846d6",
 }
+# The same files, as a model's record names its start.
+RELEASE_SHA256 = (
+    "28b0b0b0f13efefee06b47ea4c9105a26bd3e2c8396da193430da96b3b49a8be",
+    "e3df9fa708725e3d453140646c7d1838324b347a3d1214cf1440522146f872b5",
+)
 
 
 def find_model(name_or_path: str) -> Path:

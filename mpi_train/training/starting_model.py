@@ -34,6 +34,7 @@ from mpi_train.evaluation.evaluator import Evaluator, Predicted
 from mpi_train.evaluation.placement import evaluator_on
 from mpi_train.evaluation.shipping import ship_model
 from mpi_train.model.m3gnet import M3GNet
+from mpi_train.model.pretrained import RELEASE_SHA256
 from mpi_train.model.record import TrainingRecord
 from mpi_train.model.shape import ModelShape
 from mpi_train.parallel.world import World
@@ -148,7 +149,8 @@ class Calibration(NamedTuple):
         for option, frames in splits.by_option():
             if option != "train_data_path":
                 samples.append(self._sampled(evaluator, frames, MOST_VALIDATION_FRAMES))
-        is_general = model.record.known_elements is None
+        # A model without a record may be a weak one from scratch, so only the start's hash tells.
+        is_general = any(digest in RELEASE_SHA256 for _, digest in model.record.started_from[:1])
 
         def check() -> None:
             for sample, predicted in samples:

@@ -42,7 +42,7 @@ def write_copper(name, seed, shift=0.0, count=8, crystal="fcc", **info):
     return name
 
 
-def judge(is_general=True, **changes):
+def judge(is_general=True, weakness=1, **changes):
     """The start predicts the true labels, with some noise."""
     data, rng = dataset_from_frames(random_crystals(0, 16), 3.0), np.random.RandomState(0)
     noisy = (
@@ -51,7 +51,9 @@ def judge(is_general=True, **changes):
     )
     changed = {label: change(getattr(data, label)) for label, change in changes.items()}
     sample = Subset.whole(dataclasses.replace(data, **changed))
-    check_label_scales(sample, Predicted(*noisy), is_general, LABELS, Doubts(()))
+    check_label_scales(
+        sample, Predicted(*(values / weakness for values in noisy)), is_general, LABELS, Doubts(())
+    )
 
 
 @pytest.mark.parametrize(
@@ -72,7 +74,14 @@ def test_a_slope_that_fits_a_cause_is_refused(changes, part):
 def test_a_start_that_only_disagrees_refuses_nothing():
     judge(forces=lambda f: 0.53 * f, energy=lambda e: 0.6 * e)
     judge(forces=lambda f: -f, energy=lambda e: -e)
+    judge(False, weakness=23.06)
     judge(False, forces=lambda f: 15 * f, energy=lambda e: 23 * e, stress=lambda s: -s)
+
+
+def test_a_weak_model_without_a_record_is_not_taken_for_a_release(cli, workspace):
+    start = jobs.REPOSITORY / "tests/stored/0.1.0/snes/last_model.pth"
+    data = ["--train_data_path", write_copper("a.xyz", 0, count=12), "--optimizer", "adam"]
+    assert "times the starting" not in cli("--load_model_path", start, "--epochs", 1, *data)
 
 
 def test_files_of_two_codes_are_refused_until_they_get_offsets(cli, workspace):

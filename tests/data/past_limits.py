@@ -84,7 +84,9 @@ CASES = {
     "expanding blanks": lambda folder: expanding(folder, b"\n", "data.xyz.gz"),
     "expanding pickle": lambda folder: expanding(folder, b"\0", "data.pkl.gz"),
     "JSON entry": lambda folder: read(sparse(folder, "a.json", '[{"structure": "')),
-    "MTP atoms": lambda folder: read(saved(folder, "BEGIN_CFG\nSize\n2000000000\nAtomData: id\n")),
+    "MTP atoms": lambda folder: read(
+        saved(folder, "BEGIN_CFG\nSize\n2000000000\nAtomData: id\n", "a.cfg")
+    ),
     "ML_AB line": lambda folder: read(sparse(folder, "ML_AB", MLAB_START)),
     "CP2K atoms": lambda folder: read(saved(folder, "2000000000\ni = 0, E = 1\n", "a-pos-1.xyz")),
     "CP2K line": lambda folder: read(sparse(folder, "a.out", " CP2K| version string: 9\n")),
