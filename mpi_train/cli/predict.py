@@ -124,6 +124,8 @@ def _sources(
     config: PredictConfig, model_files: list[Path], output: Path, notes: ReadNotes
 ) -> list[Path]:
     sources = find_sources(config.data_path, notes)
+    if unread := notes.doubts.pop("unread_files", None):
+        notes.warnings.append(" ".join(unread))
     inputs = [*sources, *model_files]
     if output.exists() and any(output.samefile(path) for path in inputs):
         raise InputError(f"--output {output} is one of the inputs, and would replace it.")

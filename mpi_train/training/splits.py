@@ -188,7 +188,7 @@ def _labelled(subset: Subset, data: LoadedData, option: str) -> Subset:
     rows = rows[dataset.has_label[rows].any(axis=1)]
     if not len(rows):
         is_lone = len(dataset) and dataset.isolated_atom.all()
-        left = "isolated atoms alone" if is_lone else "no labels that can be used"
+        left = "isolated atoms alone" if is_lone else "no labels, so no frame that can be used"
         reasons = "".join(f"\n  Left out: {reason}" for reason in list(data.notes.left_out)[:3])
         raise InputError(f"--{option} has {left}. Add files with labelled structures.{reasons}")
     return Subset(dataset, rows)

@@ -71,7 +71,8 @@ def test_the_xsf_of_aenet_is_in_electron_volts(tmp_path):
 def test_qbox_is_in_atomic_units(tmp_path):
     vectors = "<position>1 0 0</position><velocity>0 0 0</velocity><force>0.01 0 0</force>"
     text = (
-        '<fpmd:simulation xmlns:fpmd="x">\n<release> rel1_73_3 x </release>\n<species name="h">\n<symbol>H</symbol>\n'
+        '<fpmd:simulation xmlns:fpmd="x">\n<release> rel1_73_3 x </release>\n'
+        '<species name="h">\n<symbol>H</symbol>\n'
         "<atomic_number>1</atomic_number>\n<mass>1</mass>\n</species>\n<cmd>run</cmd>\n"
         '<iteration count="1">\n<etotal>-0.5</etotal>\n<atomset>\n'
         '<unit_cell a="9 0 0" b="0 9 0" c="0 0 9"/>\n'

@@ -28,6 +28,7 @@ LINE_MODE = '<kpoints><generation param="listgenerated"/></kpoints>\n<parameters
         (outcar("ICHARG =     11    charge: 1-file 2-atom 10-const"), "ICHARG = 11"),
         (outcar("IALGO  =      2    algorithm"), "ALGO = None"),
         (vasprun(ICHARG=12), "ICHARG = 12"),
+        (vasprun(METAGGA="Mbj"), "METAGGA = MBJ"),
         (vasprun(ALGO="G0W0"), "ALGO = G0W0"),
         (vasprun_text().replace("<parameters>", LINE_MODE), "line mode"),
     ],

@@ -76,9 +76,11 @@ class Report:
         """None of the frame's labels is one. Its structure can still be predicted."""
         frame.energy = frame.forces = frame.stress = None
         frame.is_left_out = True
-        self.leave_out(frame.origin.path, reason if self.needs.labels else f"labels of a {reason}")
+        self.leave_out(
+            frame.origin.path, reason if self.needs.labels else f"only the labels: {reason}"
+        )
         if not frame.is_newly_read:
-            self.note_change(frame.origin, f"a {reason} is left out")
+            self.note_change(frame.origin, f"left out as no label: {reason}")
 
     def drop(self, frame: Frame, label: str, reason: str) -> None:
         setattr(frame, label, None)

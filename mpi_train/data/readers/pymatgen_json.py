@@ -179,9 +179,9 @@ def _structure(structure: dict[str, Any], origin: Origin) -> Frame:
     sites, lattice = structure["sites"], structure.get("lattice")
     check_atom_count(len(sites))
     for site in sites:
-        if len(site["species"]) != 1 or site["species"][0].get("occu", 1) != 1:
+        if len(site["species"]) != 1 or float(site["species"][0].get("occu", 1)) != 1:
             raise Fault("disordered", "a site is partly occupied. Give an ordered structure.")
-    numbers = elements_of([site["species"][0]["element"] for site in sites])
+    numbers = elements_of([site["species"][0]["element"].strip() for site in sites])
     key = "abc" if lattice and "abc" in sites[0] else "xyz"
     positions = floats_of([site[key] for site in sites], key).reshape(len(sites), 3)
     if not lattice:

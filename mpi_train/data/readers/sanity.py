@@ -100,7 +100,8 @@ def _may_collide(frame: Frame) -> bool:
 def _check_density(frame: Frame, volume: float, largest_force: float, report: Report) -> None:
     mend = "If the lengths are not in Å, give their unit with --length_unit."
     if volume and frame.pbc.all():
-        least = max(_LEAST_VOLUME, _ATOM_VOLUMES[frame.numbers].mean() / _MOST_PACKING)
+        own = _ATOM_VOLUMES.take(frame.numbers).sum() / len(frame.numbers)
+        least = max(_LEAST_VOLUME, own / _MOST_PACKING)
         if volume < least and _pairs(frame, 0.5):
             cause = f"the cell has {volume:.3g} Å³ per atom, an impossible density."
             report.doubt("density", frame.origin, cause, mend)

@@ -42,13 +42,13 @@ _UNREAD = {
         _WITH_DPDATA.format("siesta/output"),
     ),
     "OpenMX's output": (
-        r"Welcome to OpenMX|performed by OpenMX|\(Hartree\) Temperature=",
+        r"Welcome to OpenMX|performed by OpenMX|\(Hartree\) (?:Temperature|Cell_Vectors)=",
         _WITH_DPDATA.format("openmx/md"),
     ),
     "PWmat's MOVEMENT": (r"\A\s*\d+ +atoms, ?Iteration", _WITH_DPDATA.format("pwmat/movement")),
     "Psi4's output": (r"Psi4: An Open-Source", _WITH_DPDATA.format("psi4/out")),
     "the output of DFTB+": (
-        r"DFTB\+ (?:release|development)|\AFermi distribution",
+        r"DFTB\+ (?:release|development)|\A *Fermi distribution",
         _WITH_DPDATA.format("dftbplus"),
     ),
     "the output of cp.x": (r"^ +Program CP v", _WITH_DPDATA.format("qe/cp/traj")),

@@ -57,6 +57,8 @@ class VaspSettings:
             return f"non-self-consistent run (ICHARG = {start:g}), as for bands or a DOS"
         if _BEYOND_DFT.match(self.word("ALGO")):
             return f"run beyond the ground state (ALGO = {self.word('ALGO')})"
+        if (meta := self.word("METAGGA")) in ("MBJ", "LMBJ"):
+            return f"run for band gaps with a potential but no energy (METAGGA = {meta})"
         if algorithm in _FIXED_ORBITALS:
             return f"run with fixed orbitals (ALGO = {_FIXED_ORBITALS[algorithm]})"
         if algorithm == 90 and self.number("NELM") == 1:
