@@ -163,12 +163,13 @@ def test_an_offset_between_codes_changes_only_the_reference_energies(cli, refere
         "--train_data_path",
         "train.xyz",
     ]
-    cli(*arguments, "--no-use_amp", "--save_path", "plain")
-    frames = ase.io.read("train.xyz", ":", parallel=False)
-    for atoms in frames:
-        atoms.calc.results["energy"] -= (14.0 * atoms.numbers**2.4).sum()
-    ase.io.write("train.xyz", frames, parallel=False)
-    cli(*arguments, "--no-use_amp")
+    # Both are shifted, since references that nearly fit are kept and not refitted.
+    for folder, scale in (("plain", 1.0), ("results", 13.0)):
+        frames = ase.io.read("train.xyz", ":", parallel=False)
+        for atoms in frames:
+            atoms.calc.results["energy"] -= (scale * atoms.numbers**2.4).sum()
+        ase.io.write("train.xyz", frames, parallel=False)
+        cli(*arguments, "--no-use_amp", "--save_path", folder)
     offset, plain = (jobs.history(folder)[0]["train_mae_e"] for folder in ("results", "plain"))
     assert offset == pytest.approx(plain, abs=1e-3)
 
