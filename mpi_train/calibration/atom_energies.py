@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mpi_train.calibration.general_structures import HELD, elements_of, general_structures
 from mpi_train.calibration.isolated_atoms import MOST_COHESION, TOLERANCE, atomic_numbers_of
 from mpi_train.calibration.sample import draw_sample
-from mpi_train.data.dataset import Subset
+from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.devices.device import Device
 from mpi_train.evaluation.evaluator import batcher_for
 from mpi_train.model.m3gnet import M3GNet, Readout
@@ -49,7 +50,10 @@ def reproduce_atoms(model: M3GNet, atoms: Subset, train: Subset) -> None:
     if np.abs(atom_errors(model, atoms)).max(initial=0) < CONVERGED:
         return
     numbers, readout = atomic_numbers_of(atoms), model.readout
-    features = torch.cat([model.embedding[numbers], _bonded_features(model, train)])
+    held = [train, _general(model)] if model.record.started_from else [train]
+    features = torch.cat(
+        [model.embedding[numbers], *(_bonded_features(model, own) for own in held)]
+    )
     wanted = readout(features)
     wanted[: len(numbers)] -= torch.from_numpy(atom_errors(model, atoms)) / model.scale[numbers]
     for _ in range(MOST_ITERATIONS):
@@ -93,8 +97,14 @@ def _linearized(readout: Readout, features: Tensor) -> list[Layer]:
     return [Layer(*parts) for parts in zip(weights, inputs[:-1], slopes, strict=True)]
 
 
+def _general(model: M3GNet) -> Subset:
+    """So that a fine-tuned model keeps its predictions for other materials too."""
+    frames = general_structures(*elements_of(model), np.arange(MOST_FRAMES), HELD)
+    return Subset.whole(dataset_from_frames(frames, model.shape.cutoff))
+
+
 def _bonded_features(model: M3GNet, train: Subset) -> Tensor:
-    """[atoms, units]: what the readout gets for some training atoms, as many of each element."""
+    """[atoms, units]: what the readout gets for some atoms of `train`, as many of each element."""
     data, random, cpu = train.dataset, np.random.RandomState(0), Device()
     rows = random.permutation(draw_sample(train, MOST_FRAMES).rows)
     rows = rows[: 1 + np.searchsorted(np.cumsum(data.edge_count[rows]), MOST_EDGES)]

@@ -11,8 +11,10 @@ from ase.data import atomic_numbers, covalent_radii
 from scipy.spatial.transform import Rotation
 from vesin import NeighborList
 
+from mpi_train.model.m3gnet import M3GNet
 from mpi_train.records import Flags, Floats, Frame, Integers, Origin
 
+HELD, CHECKED = 1, 2  # streams of structures, so that no check is on a held one
 # Po to Ra are left out: the data of general models has next to none of them.
 TABLE = np.setdiff1d(np.arange(1, 95), np.arange(84, 89))
 # Repeated about as often as they occur in known compounds.
@@ -50,6 +52,14 @@ class Contents(NamedTuple):
     is_anion: Flags  # [atoms]
     body: Integers  # [atoms], ascending
     offset: Floats  # [atoms, 3], Å from the body's centre
+
+
+def elements_of(model: M3GNet) -> tuple[Integers, Integers]:
+    """Those that it knows, and those to favour: the elements of all rounds of its training."""
+    record = model.record
+    whole_table = TABLE[model.shape.max_z >= TABLE]
+    known = whole_table if record.known_elements is None else np.array(record.known_elements)
+    return known, np.array(record.trained_elements) if record.trained_elements else known
 
 
 def general_structures(

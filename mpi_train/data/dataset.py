@@ -93,6 +93,11 @@ class Dataset:
         """For each of `atoms_of(structures)`, its structure's position in `structures`."""
         return np.repeat(np.arange(len(structures)), self.atom_count[structures])
 
+    def has_force_label(self, structures: Integers) -> Flags:
+        """For each of `atoms_of(structures)`."""
+        of_frame = self.has_label[structures, LABELS.index("forces")][self.owners(structures)]
+        return of_frame & ~self.masked[self.atoms_of(structures)]
+
     def sum_by_element(self, structures: Integers, per_element: Floats) -> Floats:
         """[structures]: the sum of `per_element[Z]` over each structure's atoms."""
         per_atom = per_element[self.numbers[self.atoms_of(structures)]]

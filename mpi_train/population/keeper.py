@@ -11,6 +11,9 @@ from mpi_train.run.folder import BEST_MODEL, LAST_MODEL, LINEAGE, MEMBERS, SCHED
 from mpi_train.tables import Row
 from mpi_train.training.keeper import Keeper
 from mpi_train.training.model_files import write_model
+from mpi_train.training.progress import Progress
+
+NEAR_MISS = 1.1  # times the start's loss
 
 
 class PopulationKeeper(Keeper):
@@ -100,9 +103,10 @@ class PopulationKeeper(Keeper):
             unpack(self.state, packed)
             with members.viewing(member) as state:
                 if state.progress.best_row and member not in members.ledger.diverged:
-                    # Members that all fell back on the start would agree, and show no spread.
-                    is_trained = bool(state.progress.best_epoch)
-                    for name, best in ((LAST_MODEL, False), (BEST_MODEL, is_trained)):
+                    for name, best in (
+                        (LAST_MODEL, False),
+                        (BEST_MODEL, _offers_best(state.progress)),
+                    ):
                         model = state.stock_checkpoint(best=best)
                         write_model(self._folder_of(member).path / name, model, self.splits)
         self._write_records()
@@ -124,3 +128,11 @@ class PopulationKeeper(Keeper):
         population = {"mode": config.population_mode, "members": config.population}
         population["best_member"] = self.members.ledger.best if self.members else None
         super().write_summary(status, population=population, **details)
+
+
+def _offers_best(progress: Progress) -> bool:
+    """Members that all fell back on the start would show no spread, so a near miss is kept."""
+    last, best = (
+        progress.metrics_of(epoch)["loss"] for epoch in (progress.epoch, progress.best_epoch)
+    )
+    return bool(progress.best_epoch) or last > NEAR_MISS * best

@@ -41,6 +41,8 @@ class Findings:
         np.add.at(self._frames_by_type, data.config_type[rows], 1)
         for kind, (labels, predictions, owners) in enumerate(_pairs(subset, predicted)):
             has_label = data.has_label[rows[owners], kind]
+            if kind == FORCES:
+                has_label = data.has_force_label(rows)
             labels, predictions = labels[has_label], predictions[has_label]
             owners, errors = owners[has_label], np.abs(predictions - labels)
             tallies = np.stack([np.ones_like(errors), errors, errors**2], axis=2).sum(axis=1)

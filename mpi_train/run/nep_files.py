@@ -32,7 +32,7 @@ def prediction_lines(subset: Subset, predicted: Predicted) -> list[bytes]:
     """For each of QUANTITIES, rows of predictions followed by labels."""
     data, rows = subset
     atoms = data.atom_count[rows][:, None]
-    has_energy, has_forces, has_stress = data.has_label[rows].T
+    has_energy, _, has_stress = data.has_label[rows].T
     energies = [energy[:, None] / atoms for energy in (predicted.energy, data.energy[rows])]
     forces = [predicted.forces, data.forces[data.atoms_of(rows)]]
     # NEP counts compression as positive, in the stress files too. Adding 0 turns -0 into 0.
@@ -43,7 +43,7 @@ def prediction_lines(subset: Subset, predicted: Predicted) -> list[bytes]:
     volume_per_atom = np.abs(np.linalg.det(data.cell[rows]))[:, None] / atoms
     return [
         _lines(energies, has_energy, "%.10g"),  # all-electron energies need the digits
-        _lines(forces, has_forces[data.owners(rows)]),
+        _lines(forces, data.has_force_label(rows)),
         _lines([pressure * volume_per_atom for pressure in pressures], has_stress),
         _lines([pressure * GPA_PER_EV_A3 for pressure in pressures], has_stress),
     ]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from loguru import logger
 
+from mpi_train.calibration.general_structures import CHECKED
 from mpi_train.data.dataset import Subset
 from mpi_train.evaluation.evaluator import Evaluator, Predicted
 from mpi_train.parallel.world import World
@@ -47,15 +48,14 @@ class Baseline:
         logger.info(f"The starting model's errors:\n{error_table(errors_by_set(row))}")
         return row
 
-    def comparison(self, best: Best) -> dict[str, Any]:
-        """The summary's "start", with the test data's errors too, and its "drift"."""
+    def comparison(self, best: Best, saved: Evaluator) -> dict[str, Any]:
+        """The summary's "start", with the test data's errors too, and the "drift" of `saved`."""
         start = best.progress.start | self._errors({"test": self.splits.test})
         model = self.evaluator.model
-        frames = general.generated(self.world, model, CHECKED_STRUCTURES, general.CHECKED)
+        frames = general.generated(self.world, model, CHECKED_STRUCTURES, CHECKED)
         with self._start_in_place():
             before = self._predict(frames)
-        with best.in_place():
-            after = self._predict(frames)
+        after = self.world.broadcast(saved.predict_together(self.world, frames))
         drift = drift_between(frames, before, after)
         logger.info(drift["message"])
         return {"start": start or None, "drift": drift}
@@ -82,11 +82,11 @@ class Baseline:
         data = frames.dataset.select(frames.rows)
         with self._start_in_place():
             found = self._predict(Subset.whole(data))
-        _, has_forces, has_stress = data.has_label.T
+        has_forces, has_stress = data.has_force_label(np.arange(len(data))), data.has_label[:, 2]
         labelled = dataclasses.replace(
             data,
             energy=found.energy,
-            forces=np.where(has_forces.repeat(data.atom_count)[:, None], data.forces, found.forces),
+            forces=np.where(has_forces[:, None], data.forces, found.forces),
             has_label=np.column_stack([np.ones((len(data), 2), bool), has_stress]),
         )
         return Subset.whole(labelled)

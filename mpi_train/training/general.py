@@ -2,26 +2,18 @@
 
 import numpy as np
 
-from mpi_train.calibration.general_structures import TABLE, general_structures
+from mpi_train.calibration.general_structures import elements_of, general_structures
 from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.data.shares import cost_of
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.parallel.group import Group
-from mpi_train.records import Integers
 
-HELD, CHECKED = 1, 2  # the streams of generated structures, so that no check is on a held one
 HELD_OUT_PART, MOST_HELD_OUT = 0.1, 32  # of the replay frames, which are scored after every epoch
 
 
-def known_elements(model: M3GNet) -> Integers:
-    known = model.record.known_elements
-    return TABLE[model.shape.max_z >= TABLE] if known is None else np.array(known)
-
-
 def generated(group: Group, model: M3GNet, count: int, stream: int) -> Subset:
-    """Collective. The same on every rank. The elements of all rounds of training are favoured."""
-    known = known_elements(model)
-    favoured = np.array(model.record.trained_elements) if model.record.trained_elements else known
+    """Collective. The same on every rank."""
+    known, favoured = elements_of(model)
     own = np.array_split(np.arange(count), group.size)[group.rank]
     parts = group.all_gather(group.each(lambda: general_structures(known, favoured, own, stream)))
     frames = [frame for part in parts for frame in part]

@@ -13,12 +13,13 @@ from mpi_train.data.readers import find_sources
 from mpi_train.devices.precision import FULL_PRECISION
 from mpi_train.devices.select import choose_precision
 from mpi_train.errors import StoppedEarly
-from mpi_train.evaluation.evaluator import batcher_for
+from mpi_train.evaluation.evaluator import Evaluator, batcher_for
 from mpi_train.evaluation.placement import evaluator_on, place_ranks
-from mpi_train.files import load_torch_file, torch_bytes
+from mpi_train.evaluation.shipping import ship_model
+from mpi_train.files import BEST_MODEL, load_torch_file, torch_bytes
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.model.predictors import make_predictor
-from mpi_train.model.stock_files import model_from_checkpoint
+from mpi_train.model.stock_files import model_from_checkpoint, read_model
 from mpi_train.parallel.buffers import uses_device_buffers
 from mpi_train.parallel.group import RanksLost
 from mpi_train.parallel.watchdog import Watchdog
@@ -261,6 +262,11 @@ class Job:
         received = io.BytesIO(world.broadcast_bytes(content, source))
         state.restore(load_torch_file(received, "the survivors' state"))
 
+    def _saved_best_model(self) -> Evaluator:
+        """From its file, since saving may adjust it to isolated atoms."""
+        model = ship_model(self.world, lambda: read_model(self.keeper.folder.path / BEST_MODEL))
+        return self.world.each(lambda: evaluator_on(self.device, model, self.config))
+
     def _finish(self) -> None:
         if self.state.has_stalled:
             patience = self.config.early_stop_patience
@@ -275,7 +281,7 @@ class Job:
                 )
         if not self.config.from_scratch:
             self.watchdog.activity = "the comparison with the starting model"
-            details |= self.baseline.comparison(best)
+            details |= self.baseline.comparison(best, self._saved_best_model())
         self.keeper.log.relay_warnings()
         self.watchdog.activity = "the predictions for the report"
         self.reporter.finish(best, self.phases, details)

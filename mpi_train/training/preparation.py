@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from loguru import logger
 
+from mpi_train.calibration.general_structures import HELD, elements_of
+from mpi_train.calibration.outliers import without_large_forces
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.devices.device import Device
@@ -28,6 +30,7 @@ from mpi_train.training.whitening import Whitening, sensitivity, whitening_for
 STRUCTURES_PER_ELEMENT, FEWEST_STRUCTURES = 2, 24  # generated ones
 REPLAY_EDGES = 50_000  # at a --replay_ratio of 1
 TRAINING_EDGES, FEWEST_FRAMES, MOST_COMPARED = 25_000, 4, 32
+NO_FORCE_ERROR = 5e-3  # eV/Å
 TRAINING_DATA_WEIGHT = 0.15  # in the Fisher matrix, against 1 for the general structures
 
 
@@ -57,7 +60,10 @@ def prepare_fine_tuning(
         return GradientProbe(group, evaluator, FlatParameters(model), between_rounds)
 
     probe = group.each(build)
-    own = measure_fisher(probe, general.sample_within(splits.train, TRAINING_EDGES, FEWEST_FRAMES))
+    train = Subset(
+        splits.train.dataset, group.from_root(lambda: without_large_forces(splits.train).rows)
+    )
+    own = measure_fisher(probe, general.sample_within(train, TRAINING_EDGES, FEWEST_FRAMES))
     if group.broadcast(not own):
         raise InputError(
             "The starting model has no finite gradient on the training frames. Check their "
@@ -70,10 +76,8 @@ def prepare_fine_tuning(
     whitening = load_torch_file(io.BytesIO(group.broadcast_bytes(content or b"")), "the whitening")
     if not is_measured or config.lr is not None:
         return Prepared(whitening, None)
-    error, agreement = _try_the_start(probe, config, splits.train, whitening)
-    trial = group.from_root(lambda: RateTrial(error, agreement, sensitivity(fisher)))
-    logger.debug(trial)
-    return Prepared(whitening, trial)
+    moved = group.from_root(lambda: sensitivity(fisher))
+    return Prepared(whitening, _try_the_start(probe, config, train, whitening, moved))
 
 
 def _held_structures(
@@ -82,10 +86,10 @@ def _held_structures(
     """Each kind with its weight."""
     model, held = probe.evaluator.model, []
     if keeps_general:
-        elements = len(general.known_elements(model))
+        elements = len(elements_of(model)[0])
         count = max(STRUCTURES_PER_ELEMENT * elements, FEWEST_STRUCTURES)
         logger.info(f"Keeping the start's predictions for {count} generated structures")
-        held.append((1.0, general.generated(probe.group, model, count, general.HELD)))
+        held.append((1.0, general.generated(probe.group, model, count, HELD)))
     if splits.replay is not None:
         replay, _ = general.split_replay(splits.replay)
         frames = general.sample_within(replay, config.replay_ratio * REPLAY_EDGES, FEWEST_FRAMES)
@@ -98,20 +102,22 @@ def _held_structures(
 
 
 def _try_the_start(
-    probe: GradientProbe, config: TrainConfig, train: Subset, whitening: Kinds
-) -> tuple[float, float]:
-    """On the forces, or on another label where those are not trained on."""
+    probe: GradientProbe, config: TrainConfig, train: Subset, whitening: Kinds, sensitivity: float
+) -> RateTrial:
+    """On the forces. Where they are absent, or zero by symmetry, on the other labels too."""
     data, rows = train
     is_trained = data.has_label[rows] * data.weights[rows] * np.array(config.loss_ratios) > 0
-    kind = next(kind for kind in (1, 0, 2) if is_trained[:, kind].any())
-    labelled = Subset(data, rows[is_trained[:, kind]])
-    frames = general.sample_within(labelled, TRAINING_EDGES, FEWEST_FRAMES, MOST_COMPARED)
-    label, weight = LABELS[kind], (1.0, 1.0, STRESS_WEIGHT)[kind]
-    error, agreement = measure_agreement(
-        probe, frames, Whitening(probe.flat, whitening), label, weight
-    )
+    mapping, trials = Whitening(probe.flat, whitening), list[RateTrial]()
+    for label, weight in (("forces", 1.0), ("energy", 1.0), ("stress", STRESS_WEIGHT)):
+        labelled = Subset(data, rows[is_trained[:, LABELS.index(label)]])
+        frames = general.sample_within(labelled, TRAINING_EDGES, FEWEST_FRAMES, MOST_COMPARED)
+        error, agreement = measure_agreement(probe, frames, mapping, label)
+        trials.append(RateTrial(weight * error, agreement, sensitivity))
+        if trials[0].error > NO_FORCE_ERROR:
+            break
+    trial = max(trials, key=lambda own: own.rate_that_mends(1))
     logger.info(
-        f"The learning rate follows from the start's error on {len(frames.rows)} frames, of which "
-        f"they share {agreement**0.5:.0%}"
+        "The learning rate follows from the start's errors, of which the frames share "
+        f"{trial.agreement**0.5:.0%}"
     )
-    return error, agreement
+    return trial

@@ -20,6 +20,8 @@ from mpi_train.training.whitening import Whitening
 SMALLEST_AGREEMENT = 2e-4  # less than this cannot be told from none
 # eV/Å. Beyond it the rate grows with the error's root: the first steps mend most of such an error.
 LARGE_ERROR = 0.033
+LARGEST_ODDS = 4  # that limit rises with the ratio of the shared to the other part, up to this
+LARGEST_EXCESS = 10.0  # of a frame's error over the median, so that one frame cannot set the rate
 SMALLEST_ERROR = 1e-4  # eV/Å, so that a start that fits exactly still gets a rate
 
 
@@ -32,27 +34,40 @@ class RateTrial(NamedTuple):
         """At which one step moves the predictions as far as the error that a batch shares."""
         shared = batch_size * max(self.agreement, SMALLEST_AGREEMENT)
         error = max(self.error, SMALLEST_ERROR) * math.sqrt(shared / (shared + 1 - self.agreement))
-        return min(error, math.sqrt(error * LARGE_ERROR)) / self.sensitivity
+        odds = self.agreement / (1 - self.agreement) if self.agreement < 1 else math.inf
+        large = LARGE_ERROR * min(max(odds, 1), LARGEST_ODDS)
+        return min(error, math.sqrt(error * large)) / self.sensitivity
 
 
 def measure_agreement(
-    probe: GradientProbe, frames: Subset, whitening: Whitening, label: str, weight: float
+    probe: GradientProbe, frames: Subset, whitening: Whitening, label: str
 ) -> tuple[float, float]:
-    """Collective. The MAE of `label` times `weight`, and the frames' agreement on it."""
+    """Collective. The MAE of `label` in the loss's unit, and the frames' agreement on it."""
     kind, total = LABELS.index(label), torch.zeros_like(probe.flat.gradient)
-    only = np.eye(len(LABELS))[kind]
+    only, loss = np.eye(len(LABELS))[kind], Loss(has_force_vectors=True)
 
     def work() -> list[float]:
         errors = []
         for _, rows in probe.own_parts(list(frames.rows[:, None])):
-            sums = probe.compute(Subset(frames.dataset, rows), Loss(has_force_vectors=True), only)
+            frame = Subset(frames.dataset, rows)
+            sums = probe.compute(frame, loss, only)
             if sums is not None and (norm := float(torch.linalg.vector_norm(whitening.apply()))):
-                total.add_(probe.flat.gradient / norm)
-                errors.append(sums[ABSOLUTE, kind] / label_counts(frames.dataset, rows)[kind])
+                # The refit leaves energy errors of both signs, also where the frames are alike.
+                sign = _sign_of_energy_error(probe, frame) if label == "energy" else 1.0
+                total.add_(probe.flat.gradient * (sign / norm))
+                errors.append(float(sums[ABSOLUTE, kind] / label_counts(*frame)[kind]))
         return errors
 
     errors = [error for own in probe.group.all_gather(probe.group.each(work)) for error in own]
     summed = probe.group.sum_on_root(total.cpu().numpy()).astype(np.float64)
     square, count = probe.group.broadcast(float(summed @ summed)), len(errors)
-    agreement = (square - count) / (count * (count - 1)) if count > 1 else 1.0
-    return weight * sum(errors) / max(count, 1), min(max(agreement, 0.0), 1.0)
+    if count < 2:
+        return sum(errors), 1.0
+    agreement = (square - count) / (count * (count - 1))
+    error = np.minimum(errors, LARGEST_EXCESS * np.median(errors)).mean()
+    return float(error), min(max(agreement, 0.0), 1.0)
+
+
+def _sign_of_energy_error(probe: GradientProbe, frame: Subset) -> float:
+    error = probe.evaluator.predict(frame).energy - frame.dataset.energy[frame.rows]
+    return float(np.sign(error[0]))

@@ -25,6 +25,7 @@ SHORT_RUN_STEPS, LOWEST_LENGTH_FACTOR = 2000, 0.25
 # Of the error that a batch's frames share, the part by which one step moves the predictions.
 STEP_PARTS = {"soap": 0.1, "muon": 0.05, "adamw": 0.015}
 FINE_TUNING_BATCH, FEWEST_STEPS_AN_EPOCH = 4, 8
+LARGE_CELL = 5000  # edges; half as many such cells make a batch
 
 
 class Recipe(NamedTuple):
@@ -108,7 +109,8 @@ def default_batch_size(train: Subset, from_scratch: bool) -> int:
     natural = natural_batch_size(train)
     if from_scratch:
         return natural
-    return max(natural, min(FINE_TUNING_BATCH, math.ceil(len(train.rows) / FEWEST_STEPS_AN_EPOCH)))
+    floor = FINE_TUNING_BATCH // 2 if cost_of(*train).mean() > LARGE_CELL else FINE_TUNING_BATCH
+    return max(natural, min(floor, math.ceil(len(train.rows) / FEWEST_STEPS_AN_EPOCH)))
 
 
 def natural_batch_size(train: Subset) -> int:

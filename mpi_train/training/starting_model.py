@@ -251,6 +251,8 @@ class Calibration(NamedTuple):
             re_normalize(model, config, splits.train)
         else:
             choice = reference_choice(config.reference_energies)
+            if model.record.fitted_compositions and not config.include_energy:
+                choice = choice._replace(refits=False)  # unused labels must not undo a round
             adapt_references(model, evidence, choice, config.from_scratch, doubts)
             if (config.init_scale, config.init_shift) != (None, None):
                 logger.warning(

@@ -39,6 +39,6 @@ def drift_between(frames: Subset, before: Predicted, after: Predicted) -> dict[s
     message = (
         f"Drift from the starting model, on {len(rows)} generated structures of other materials: "
         f"typically {1e3 * forces:.1f} meV/Å, which is {part:.1%} of their forces, and "
-        f"{1e3 * energy:.1f} meV/atom."
+        f"{1e3 * energy:.1f} meV/atom apart from the reference energies."
     )
     return {"forces": forces, "part_of_forces": part, "energy": energy, "message": message}

@@ -17,6 +17,8 @@ from mpi_train.training.rules.stacks import Regrouping, Stack
 # Far from the start the model is not linear in its weights, so no direction is quite free.
 FACTOR_DAMPING = 0.1  # of a factor's mean eigenvalue
 LEVEL_DAMPING = 1.0  # of the median matrix's level
+# Of the weights. A few alike frames feel fewer, and would allow huge steps along all the others.
+FEWEST_DIRECTIONS = 0.15
 
 
 class Whitening:
@@ -61,7 +63,8 @@ def whitening_for(fisher: Kinds) -> Kinds:
         .item()
         for name in left
     )
-    factor = sensitivity(fisher) / math.sqrt(whitened + TINY)
+    weights = sum(len(part) * part.shape[1] * right[name].shape[1] for name, part in left.items())
+    factor = sensitivity(fisher) / math.sqrt(max(whitened, FEWEST_DIRECTIONS * weights))
     return {
         "left": {name: factor * part for name, part in left.items()},
         "right": right,

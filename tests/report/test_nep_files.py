@@ -7,11 +7,16 @@ import ase.io
 import numpy as np
 import pytest
 from ase import units
+from ase.build import molecule
 from numpy.testing import assert_allclose
 
+from mpi_train.data.dataset import Subset, dataset_from_frames
+from mpi_train.evaluation.evaluator import Predicted
+from mpi_train.report.findings import Findings
 from mpi_train.run.folder import NEP_FILES
+from mpi_train.run.nep_files import prediction_lines
 from tests import jobs
-from tests.structures import shared_file
+from tests.structures import frame_of, rattled, shared_file
 
 QUANTITIES = ("energy", "force", "virial", "stress")
 
@@ -102,3 +107,18 @@ def test_neps_own_files_are_moved_aside(cli, workspace):
     Path("loss.out").write_text("by nep")
     cli(*jobs.EXACT, "--epochs", 1, "--save_path", ".")
     assert Path("old-1/loss.out").read_text() == "by nep"
+
+
+def test_masked_forces_are_no_labels_in_the_report_or_the_files():
+    atoms = rattled(molecule("H2O"))
+    frame = frame_of(atoms, forces=np.zeros((3, 3)), masked=np.array([False, True, False]))
+    frames = Subset.whole(dataset_from_frames([frame], 5.0))
+    forces = np.array([[1.0] * 3, [50.0] * 3, [1.0] * 3])
+    predicted, findings = (
+        Predicted(np.zeros(1), forces, np.zeros((1, 3, 3))),
+        Findings(frames.dataset),
+    )
+    findings.add(frames, predicted)
+    assert findings.as_plain_values()["errors"]["mae_f"] == 1
+    rows = np.loadtxt(prediction_lines(frames, predicted)[1].splitlines())
+    assert rows[:, 3].tolist() == [0, -1e6, 0]

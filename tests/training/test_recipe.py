@@ -103,9 +103,9 @@ def test_a_run_that_outgrows_its_default_rate_is_told(cli, workspace, monkeypatc
     assert "chosen for 1 epochs, and may be too high for 4" in cli(*short, "--epochs", 4)
 
 
-def test_a_fine_tunings_batch_is_four_unless_the_set_is_tiny_or_large():
-    sizes = [(214, 1700), (30, 9400), (10, 9400), (45_000, 200)]
-    assert [recipe.default_batch_size(frames_of(*size), False) for size in sizes] == [4, 4, 2, 45]
+def test_a_fine_tunings_batch_is_four_for_ordinary_cells_and_sets():
+    sizes = [(214, 1700), (30, 9400), (10, 1700), (45_000, 200)]
+    assert [recipe.default_batch_size(frames_of(*size), False) for size in sizes] == [4, 2, 2, 45]
 
 
 def test_a_fine_tunings_rate_follows_the_error_that_a_batch_shares():

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from mpi_train import Calculator
+from mpi_train.population import keeper
 from tests import jobs
 
 NOTHING_BEAT_IT = "No epoch has beaten the starting model"
@@ -17,8 +18,9 @@ def start(pretrained, tmp_path, monkeypatch):
     """A model, in a working directory with the data that it has learnt."""
     folder = pretrained[1]
     monkeypatch.chdir(tmp_path)
-    for name in ("train.xyz", "test.xyz"):
-        (tmp_path / name).write_bytes((folder / "train.xyz").read_bytes())
+    frames = ase.io.read(folder / "train.xyz", ":", parallel=False)
+    ase.io.write("train.xyz", frames[:20], parallel=False)
+    ase.io.write("test.xyz", frames[20:], parallel=False)
     return folder / "results"
 
 
@@ -46,13 +48,27 @@ def test_the_start_still_competes_after_a_stop(cli, start, tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["committee", "pbt"])
-def test_the_start_competes_with_a_population_whose_members_still_differ(cli, start, mode):
+def test_the_start_competes_with_a_population_and_replaces_ruined_members(cli, start, mode):
     members = ["--population", 2, "--population_mode", mode]
     assert NOTHING_BEAT_IT in cli("--load_model_path", start, *HARMFUL, *members)
     assert_has_the_starts_weights("results", start)
-    if mode == "committee":
-        atoms = ase.io.read("test.xyz", 0, parallel=False)
-        assert Calculator("results").get_property("force_spread", atoms) > 0
+    for member in ("results/members/0", "results/members/1"):
+        assert_has_the_starts_weights(member, start)
+
+
+def test_members_that_narrowly_miss_the_start_still_differ(cli, start, monkeypatch):
+    monkeypatch.setattr(keeper, "NEAR_MISS", float("inf"))
+    members = ["--population", 2, "--population_mode", "committee"]
+    assert NOTHING_BEAT_IT in cli("--load_model_path", start, *HARMFUL, *members)
+    atoms = ase.io.read("test.xyz", 0, parallel=False)
+    assert Calculator("results").get_property("force_spread", atoms) > 0
+
+
+def test_energies_that_are_not_trained_on_leave_an_earlier_rounds_references(cli, start):
+    data = ["--train_data_path", start.parent / "other_code.xyz", "--no-include_energy"]
+    cli("--load_model_path", start, *data, "--epochs", 1)
+    found, expected = (jobs.weights(folder)["normalizer.shift"] for folder in ("results", start))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def test_the_starts_errors_are_those_of_its_predictions_on_the_same_frames(

@@ -105,7 +105,7 @@ def test_frames_agree_on_a_common_error_and_not_on_noise(probe):
     agreements = []
     for labels in (1.5 * forces, forces + 0.1 * noise):
         labelled = dataclasses.replace(data, forces=labels, has_label=np.ones((16, 3), bool))
-        error, agreement = measure_agreement(probe, Subset.whole(labelled), mapping, "forces", 1.0)
+        error, agreement = measure_agreement(probe, Subset.whole(labelled), mapping, "forces")
         assert error == pytest.approx(np.abs(labels - forces).mean(), rel=0.2)
         agreements.append(agreement)
     assert agreements[0] > 0.3 and agreements[1] < 0.05
