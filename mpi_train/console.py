@@ -26,7 +26,7 @@ def log_to_console(is_speaker: Callable[[], bool] = lambda: True) -> None:
         _print,
         level="INFO",
         format=line_format("HH:mm:ss"),
-        colorize=sys.stdout.isatty() and sys.stderr.isatty(),
+        colorize=all(stream and stream.isatty() for stream in (sys.stdout, sys.stderr)),
         # An error that another rank logs is one that it could not tell the others.
         filter=lambda record: is_speaker() or record["level"].name == "ERROR",
     )
@@ -48,6 +48,8 @@ def borrowing_the_log(is_speaker: Callable[[], bool]) -> Iterator[None]:
 
 def _print(message: Any) -> None:
     stream = sys.stderr if message.record["level"].name in PREFIXES else sys.stdout
+    if stream is None:  # the process was started with it closed
+        return
     encoding = stream.encoding or "ascii"  # a batch job's locale may have no Å
     with contextlib.suppress(OSError):  # a closed pipe or a full disk must not end the run here
         text = message.encode(encoding, "replace").decode(encoding)

@@ -1,37 +1,51 @@
 """Writing a file so that it is either whole or as it was, and reading torch files safely."""
 
 import contextlib
+import errno
 import io
+import itertools
 import os
 import pickle
 import uuid
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from loguru import logger
+
 from mpi_train.errors import InputError, RunError
+from mpi_train.paths import writable_file
 
 PARTIAL_SUFFIX = ".partial"
 # By these, a run folder stands for its models. `run/folder.py` has the rest of its layout.
 BEST_MODEL, SUMMARY, MEMBERS = "best_model.pth", "summary.json", "members"
+ADVICE_BY_ERRNO = {
+    errno.ENOSPC: "Free some space",
+    errno.EDQUOT: "Free some space",
+    errno.EACCES: "Mend the permissions",
+    errno.EPERM: "Mend the permissions",
+    errno.ENOENT: "Its folder has been renamed or deleted. Put it back",
+}
 
 
 @contextlib.contextmanager
-def explaining_write_errors(path: Path) -> Iterator[None]:
+def explaining_write_errors(path: Path | str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        advice = ADVICE_BY_ERRNO.get(error.errno or 0, "Mend that")
         raise RunError(
             f"Cannot write {path}: {error.strerror or error}. What was written before is intact. "
-            "Free some space or mend the permissions, then repeat the command."
+            f"{advice}, then repeat the command."
         ) from None
 
 
 @contextlib.contextmanager
 def replacing(path: Path, keep_old_as: Path | None = None) -> Iterator[IO[bytes]]:
     """A stream whose content takes the place of `path` once all of it is on the disk."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+    # Shortened, since the name itself may be as long as a name can be.
+    partial = path.with_name(f".{path.name[:50]}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
     try:
         with explaining_write_errors(path):
             with partial.open("wb") as stream:
@@ -52,12 +66,27 @@ def write_whole(path: Path, content: bytes, keep_old_as: Path | None = None) -> 
         stream.write(content)
 
 
+def refuse_to_replace_inputs(output: Path, inputs: Iterable[Path]) -> None:
+    if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
+        raise InputError(f"--output {output} is one of the inputs, and would replace it.")
+
+
+def move_aside(path: Path, reason: str) -> None:
+    """From a.xyz to a.old-1.xyz, or to the next number that is free."""
+    names = (path.with_suffix(f".old-{number}{path.suffix}") for number in itertools.count(1))
+    aside = next(name for name in names if not os.path.lexists(name))
+    with explaining_write_errors(aside):
+        path.rename(aside)
+    logger.warning(f"Moved {path} to {aside}, because {reason}.")
+
+
 def write_new_files(folder: Path, files: dict[str, bytes]) -> None:
     """Writes none of them if one would replace a file with other content."""
+    for name, content in files.items():
+        path = writable_file(str(folder / name), "a new file")
+        if path.exists() and not (os.access(path, os.R_OK) and path.read_bytes() == content):
+            raise InputError(f"{path} exists and would be lost. Name another folder.")
     with explaining_write_errors(folder):
-        for name, content in files.items():
-            if (folder / name).exists() and (folder / name).read_bytes() != content:
-                raise InputError(f"{folder / name} exists and would be lost. Name another folder.")
         for name, content in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             write_whole(folder / name, content)
@@ -85,14 +114,16 @@ def load_torch_file(source: Path | IO[bytes], name: str) -> Any:
     """Tensors and plain values only: a file that would run code is refused."""
     import torch
 
+    damaged = "it is damaged, cut off, or no PyTorch file"
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about the pickle protocol of files that then fail
             return torch.load(source, map_location="cpu", weights_only=True)
     except OSError as error:
-        reason = error.strerror or str(error)
+        # In an archive that is cut off, torch seeks to before the start.
+        reason = damaged if error.errno == errno.EINVAL else error.strerror or str(error)
     except pickle.UnpicklingError:
         reason = "it is no PyTorch file, or it holds objects that could run code when loaded"
     except Exception:  # a damaged archive fails in many ways inside torch
-        reason = "it is damaged, cut off, or no PyTorch file"
+        reason = damaged
     raise InputError(f"Cannot read {name}: {reason}.")

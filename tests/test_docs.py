@@ -3,7 +3,9 @@
 import re
 import shlex
 
+import numpy as np
 import pytest
+from ase.calculators.emt import EMT
 
 from mpi_train.cli.main import COMMANDS
 from mpi_train.config.flags import split_flags, values_from_flags
@@ -16,6 +18,7 @@ from tools import option_reference
 PAGES = sorted([*jobs.REPOSITORY.glob("*.md"), *jobs.REPOSITORY.glob("docs/*.md")])
 PROGRAM = r"(?:python -m mpi_train|launch/(?:tcp|ucx|ucx_cuda)\.sh|\w+\.sbatch)(?= |$)"
 LAUNCH_OPTIONS = {"hosts", "hostfile", "interface", "venv", "setup", "forward", "ulfm", "launcher"}
+OTHER_PROGRAMS_FLAGS = {"deps", "frames"}  # pip's --no-deps, and one of tools/
 
 
 def blocks(page, language):
@@ -38,7 +41,7 @@ def test_every_command_is_accepted():
             del words[: 1 if words[0] == "--ulfm" else 2]
         name = words.pop(0) if words and words[0] in COMMANDS else "train"
         flags = split_flags(COMMANDS[name].flags_from(words))
-        flags.pop("config", None)
+        flags = [flag for flag in flags if flag.name != "config"]
         config_class = COMMANDS[name].config_class
         config_class(**values_from_flags(config_class, flags))
 
@@ -46,8 +49,12 @@ def test_every_command_is_accepted():
 def test_every_flag_in_the_text_exists():
     known = {name for command in COMMANDS.values() for name in fields_of(command.config_class)}
     text = "".join(page.read_text("utf-8") for page in PAGES)
-    named = set(re.findall(r"`--(?:no-)?([a-z]+_\w+)", text))
-    assert named and named <= known
+    spans = re.findall(r"`(--[^`\n]+)`", text)
+    named = {flag for span in spans for flag in re.findall(r"--(?:no-)?([a-z][\w-]*)", span)}
+    scripts = "".join(path.read_text() for path in jobs.REPOSITORY.glob("launch/*.sh"))
+    known |= {"config", "help", "version", "no-", *re.findall(r"--([a-z][\w-]*)", scripts)}
+    unknown = {flag for flag in named - known if flag.replace("-", "_") not in known}
+    assert {"lr", "batch_size"} <= named and unknown <= OTHER_PROGRAMS_FLAGS
 
 
 def test_every_settings_file_is_accepted(tmp_path):
@@ -76,4 +83,8 @@ def test_the_python_runs(stock, trained_example, tmp_path, monkeypatch, name):
     names = {}
     for block in blocks(jobs.REPOSITORY / name, "python"):
         exec(block, names)
-    assert abs(names["atoms"].get_forces()).max() < 10  # eV/Å, so nothing has blown up
+    # The example's labels are EMT's, so the page's calculator must be close to that.
+    atoms = names["atoms"]
+    atoms.rattle(0.05, seed=0)
+    expected = EMT().get_forces(atoms)
+    assert np.linalg.norm(atoms.get_forces() - expected) < 0.5 * np.linalg.norm(expected)

@@ -32,6 +32,7 @@ CRYSTALS = (
 )
 WATER_VOLUME = 29.9  # Å³ a molecule, at 1 g/cm³
 BATCH_SIZE, STEPS, DYNAMICS_STEPS = 16, 2, 10
+MOST_STRUCTURES, MOST_ATOMS = 100_000, 10_000_000  # of an epoch, which is held in memory
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ def scenarios_for(config: BenchConfig) -> Iterator[Scenario]:
     for scenario in _data_sets(config):
         if config.task == "dynamics":
             steps = config.steps or DYNAMICS_STEPS
+            _require_moderate_size(steps, len(scenario.frames[0].numbers))
             scenario = _scenario(scenario.name, scenario.frames[:1] * steps, batch_size=1)
         yield scenario
 
@@ -61,13 +63,23 @@ def _data_sets(config: BenchConfig) -> Iterator[Scenario]:
     for name in config.scenarios:
         random = np.random.default_rng(0)
         batch_size = config.batch_size or (1 if name == "water" else BATCH_SIZE)
+        count = batch_size * (config.steps or STEPS)
+        _require_moderate_size(count, config.water_atoms if name == "water" else 1)
         frames = [
             _labelled(
                 _structure(name, index, config.water_atoms, random), Origin(name, index), random
             )
-            for index in range(batch_size * (config.steps or STEPS))
+            for index in range(count)
         ]
         yield _scenario(name, frames, batch_size)
+
+
+def _require_moderate_size(structures: int, atoms_each: int = 1) -> None:
+    if structures > MOST_STRUCTURES or structures * atoms_each > MOST_ATOMS:
+        raise InputError(
+            f"bench holds at most {MOST_STRUCTURES:,} structures and {MOST_ATOMS:,} atoms. Lower "
+            "--steps, --batch_size or --water_atoms."
+        )
 
 
 def random_model(shape: ModelShape) -> M3GNet:
@@ -84,6 +96,7 @@ def random_model(shape: ModelShape) -> M3GNet:
 def _from_files(config: BenchConfig) -> Scenario:
     batch_size = config.batch_size or BATCH_SIZE
     wanted = None if config.steps is None else config.steps * batch_size
+    _require_moderate_size(wanted or 1)
     sources = find_sources(config.data_path)
     frames = list(itertools.islice(read_frames(sources, ReadOptions(), ReadNotes()), wanted))
     if not frames:

@@ -1,5 +1,6 @@
 """`bench`: how fast a step is on this device. It needs no MPI."""
 
+import contextlib
 import dataclasses
 import json
 from pathlib import Path
@@ -13,17 +14,25 @@ from mpi_train.benchmark.scenarios import scenarios_for
 from mpi_train.benchmark.stock import stock_version
 from mpi_train.benchmark.table import LEGEND, table_for
 from mpi_train.config.bench import BenchConfig
+from mpi_train.data.readers import files_of, find_sources
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.devices.select import choose_precision, open_device
 from mpi_train.errors import InputError
-from mpi_train.files import write_whole
+from mpi_train.files import (
+    explaining_write_errors,
+    move_aside,
+    refuse_to_replace_inputs,
+    write_whole,
+)
 from mpi_train.model.predictors import checked_library
 
 
 def run(config: BenchConfig) -> None:
-    if config.output and not Path(config.output).parent.is_dir():
-        raise InputError(f"--output: there is no folder {Path(config.output).parent}.")
+    output = Path(config.output).expanduser() if config.output else None
+    if output:
+        sources = find_sources(config.data_path)
+        refuse_to_replace_inputs(output, (file for source in sources for file in files_of(source)))
     if config.threads:
         torch.set_num_threads(config.threads)
     device = open_device(config.device)
@@ -34,7 +43,7 @@ def run(config: BenchConfig) -> None:
 
     versions = {"mpi_train": __version__, "torch": torch.__version__, "mattersim": stock}
     listed = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
-    print(f"{config.task} on {device.describe()}; {listed}\n", flush=True)
+    _show(f"{config.task} on {device.describe()}; {listed}\n")
     rows: list[dict[str, Any]] = []
     report = {
         "device": device.describe(),
@@ -46,11 +55,32 @@ def run(config: BenchConfig) -> None:
     for shape in config.shapes:
         for scenario in scenarios:
             results = Comparison(config, device, scenario, shape).measure(variants)
-            print(table_for(scenario, shape, results), flush=True)
             rows += map(dataclasses.asdict, results)
-            if config.output:
-                write_whole(Path(config.output), json.dumps(report, indent=2).encode())
-    print(LEGEND)
+            if output:
+                _write_report(output, report)
+            _show(table_for(scenario, shape, results))
+    _show(LEGEND)
+
+
+def _show(text: str) -> None:
+    with explaining_write_errors("the standard output"), contextlib.suppress(BrokenPipeError):
+        print(text, flush=True)
+
+
+def _write_report(path: Path, report: dict[str, Any]) -> None:
+    if path.exists() and not _is_replaceable(path):
+        move_aside(path, "it is no report of bench")
+    with explaining_write_errors(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, json.dumps(report, indent=2).encode())
+
+
+def _is_replaceable(path: Path) -> bool:
+    """Empty, or an earlier report."""
+    with contextlib.suppress(OSError), path.open("rb") as stream:
+        start = stream.read(1000)
+        return not start or (start.startswith(b"{") and b'"compiled_kernels":' in start)
+    return False
 
 
 def _variants(config: BenchConfig, device: Device, has_stock: bool) -> list[tuple[str, Precision]]:

@@ -8,6 +8,7 @@ from loguru import logger
 from mpi_train import __version__
 from mpi_train.calibration.initial_weights import new_model
 from mpi_train.calibration.sample import draw_sample
+from mpi_train.cli.preflight import check_before_training
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.loading import DataLoader
 from mpi_train.data.rounds import GraphBuilder
@@ -46,6 +47,7 @@ POOR_EFFICIENCY = 0.6
 
 
 def run(world: World, config: TrainConfig, log: RunLog, stop: StopRequest) -> None:
+    check_before_training(world, config)
     config = config.with_starting_model()
     logger.info(
         f"mpi_train {__version__}, Python {platform.python_version()}, {platform.platform()}"

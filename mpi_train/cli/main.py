@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import os
 import signal
 import sys
 import time
@@ -13,12 +14,13 @@ from mpi_train.config.bench import BenchConfig
 from mpi_train.config.download import DownloadConfig
 from mpi_train.config.example import ExampleConfig, TemplatesConfig
 from mpi_train.config.flags import describe_flags, split_flags, values_from_flags
+from mpi_train.config.path_options import check_paths
 from mpi_train.config.predict import PredictConfig
 from mpi_train.config.train import TrainConfig
 from mpi_train.config.values import nearest
 from mpi_train.devices.allocator import keep_freed_memory
 from mpi_train.devices.environment import prepare_environment
-from mpi_train.errors import EXIT_FINISHED, InputError, RunError
+from mpi_train.errors import EXIT_FAILED, EXIT_FINISHED, InputError, RunError
 from mpi_train.launcher import MPI_ADVICE, launched_as, start_mpi
 from mpi_train.stop_signals import StopRequest
 
@@ -56,10 +58,35 @@ def run_program() -> int:
     """`main`, in a process of its own."""
     # Searching torch's many objects for cycles would take a third of a short job's time.
     gc.set_threshold(50_000)
+    _prepare_streams()
+    # These end a command as Ctrl-C does, so that it cleans up. `train` sets handlers of its own.
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.default_int_handler)
     try:
         return main()
+    except KeyboardInterrupt:
+        print("Error: Interrupted.", file=sys.stderr, flush=True)
+        return EXIT_FAILED
     finally:
+        _drop_unwritable_output()
         gc.freeze()  # which spares the searches at the exit
+
+
+def _prepare_streams() -> None:
+    """A closed one gets the null device, or the next file to be opened would take its place."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115, PTH123
+        getattr(sys, name).reconfigure(errors="backslashreplace")  # a locale may have no Å
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try again as it exits, and then change the exit status to 120."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -106,6 +133,7 @@ def _run_alone(name: str, words: list[str]) -> None:
     command = COMMANDS[name]
     flags = split_flags(command.flags_from(words))
     config = command.config_class(**values_from_flags(command.config_class, flags))
+    check_paths(config)
     log_to_console()
     importlib.import_module(f"mpi_train.cli.{name}").run(config)
 
@@ -118,5 +146,11 @@ def _help(name: str) -> str:
             "",
             "A flag beats mpi_train.toml (or the file of --config FILE), whose keys are the flags'",
             "names. Flags take _ or -. Times are written as 90s, 30m or 12h.",
+        ]
+    if name == "predict":
+        lines += [
+            "",
+            "Keys, units and the other options that `train` has too, except --load_model_path,",
+            "are also taken from mpi_train.toml (or the file of --config FILE). A flag beats it.",
         ]
     return "\n".join([*lines, describe_flags(COMMANDS[name].config_class)])

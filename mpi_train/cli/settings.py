@@ -1,58 +1,96 @@
 """A command's settings, from its flags, its TOML file and the working directory."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 from loguru import logger
 
-from mpi_train.config.flags import split_flags, values_from_flags
+from mpi_train.config.flags import Flag, split_flags, values_from_flags
 from mpi_train.config.given import ruled_out_by, with_fallbacks
 from mpi_train.config.predict import PredictConfig
-from mpi_train.config.toml_file import DEFAULT_FILE, values_from_toml
-from mpi_train.config.train import TrainConfig
+from mpi_train.config.toml_file import DEFAULT_FILE, keys_in_toml, values_from_toml
+from mpi_train.config.train import DEFAULT_MODEL, TrainConfig
+from mpi_train.config.values import fields_of
 from mpi_train.errors import InputError
+from mpi_train.files import BEST_MODEL
+from mpi_train.paths import readable_path, require_working_directory
+
+NEARBY_MODELS = (BEST_MODEL, f"*/{BEST_MODEL}", f"*/*/{BEST_MODEL}", "*.pth")
 
 
 def read_settings(command: str, words: list[str]) -> TrainConfig | PredictConfig:
-    flags = split_flags(words)
+    require_working_directory()
+    file, flags = settings_file(split_flags(words))
     if command == "predict":
-        return PredictConfig(**values_from_flags(PredictConfig, flags))
-    named_file = flags.pop("config", None)
+        return _predict_settings(file, values_from_flags(PredictConfig, flags))
     given = values_from_flags(TrainConfig, flags)
-    values = _values_from_file(named_file)
+    values = {}
+    if file:
+        values = values_from_toml(TrainConfig, file)
+        logger.info(f"Settings from {file}")
     for name in ruled_out_by(given):
         values.pop(name, None)
     config = TrainConfig(**values | given)
-    if command == "check" and not Path("train.xyz").exists():
+    if command == "check" and not os.path.lexists("train.xyz"):
         return config  # devices and links can be checked without data
     return with_default_data(config)
 
 
-def _values_from_file(named: list[str] | None) -> dict[str, Any]:
-    if named is not None and len(named) != 1:
-        raise InputError("--config needs one value, a TOML file.")
-    path = Path(named[0] if named else DEFAULT_FILE).expanduser()
-    if not named and not path.exists():
-        return {}
-    values = values_from_toml(TrainConfig, path)
-    logger.info(f"Settings from {path}")
-    return values
+def settings_file(flags: list[Flag]) -> tuple[Path | None, list[Flag]]:
+    """The TOML file, if there is one, and the flags other than --config."""
+    named = [flag.words for flag in flags if flag.name == "config"]
+    others = [flag for flag in flags if flag.name != "config"]
+    if not named:
+        return Path(DEFAULT_FILE) if os.path.lexists(DEFAULT_FILE) else None, others
+    if len(named) > 1 or len(named[0]) != 1:
+        raise InputError("--config needs one value, a TOML file, and may be given once.")
+    return readable_path(named[0][0], "--config"), others
 
 
 def with_default_data(config: TrainConfig) -> TrainConfig:
     """The files that `nep` would read."""
     if config.train_data_path:
         return config
-    if not Path("train.xyz").exists():
+    require_working_directory()
+    if not os.path.lexists("train.xyz"):
         raise InputError(
             f"No training data: there is no train.xyz in {Path.cwd()}. Name the data with "
             "--train_data_path, or see --help."
         )
     found = {"train_data_path": ("train.xyz",)}
     has_validation = config.valid_data_path or config.valid_fraction
-    test_paths = {Path(path).resolve() for path in config.test_data_path}
-    test_file = Path("test.xyz")
-    if test_file.exists() and not has_validation and test_file.resolve() not in test_paths:
+    is_test_data = os.path.realpath("test.xyz") in map(os.path.realpath, config.test_data_path)
+    if os.path.lexists("test.xyz") and not has_validation and not is_test_data:
         logger.info("test.xyz is the validation set, as in NEP: it chooses the best model")
         found["valid_data_path"] = ("test.xyz",)
     return with_fallbacks(config, found)
+
+
+def _predict_settings(file: Path | None, given: dict[str, Any]) -> PredictConfig:
+    if file and "data_path" in keys_in_toml(file):  # which only a file for `predict` has
+        logger.info(f"Settings from {file}")
+        given, file = values_from_toml(PredictConfig, file) | given, None
+    config = PredictConfig(**given)
+    of_training = values_from_toml(TrainConfig, file) if file else {}
+    if not config.load_model_path:
+        _refuse_if_another_model_may_be_meant(of_training)
+        config = with_fallbacks(config, {"load_model_path": (DEFAULT_MODEL,)})
+    # A training's load_model_path is the model that it starts from, and not its result.
+    shared = fields_of(PredictConfig).keys() - {"load_model_path", *given}
+    taken = {name: value for name, value in of_training.items() if name in shared}
+    if taken:
+        listed = ", ".join(f"{name} = {value!r}" for name, value in taken.items())
+        logger.info(f"Settings from {file}: {listed}")
+    return with_fallbacks(config, taken)
+
+
+def _refuse_if_another_model_may_be_meant(of_training: dict[str, Any]) -> None:
+    nearby = (path for pattern in NEARBY_MODELS for path in Path().glob(pattern))
+    start = of_training.get("load_model_path", DEFAULT_MODEL)
+    other = of_training.get("save_path") or next(nearby, start)
+    if other != DEFAULT_MODEL:
+        raise InputError(
+            f"predict needs to know which model to use. Give --load_model_path {other} for that "
+            f"one, or --load_model_path {DEFAULT_MODEL} for MatterSim's release."
+        )

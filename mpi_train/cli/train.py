@@ -1,5 +1,13 @@
 """The `train` command."""
 
-from mpi_train.population.choice import run_training as run
+from mpi_train.cli.preflight import check_before_training
+from mpi_train.config.train import TrainConfig
+from mpi_train.parallel.world import World
+from mpi_train.population.choice import run_training
+from mpi_train.run.log import RunLog
+from mpi_train.stop_signals import StopRequest
 
-__all__ = ["run"]
+
+def run(world: World, config: TrainConfig, log: RunLog, stop: StopRequest) -> None:
+    check_before_training(world, config)
+    run_training(world, config, log, stop)

@@ -23,6 +23,7 @@ DOUBTS = {
     "label_scale": "uses the labels as they are",
     "large_forces": "gives them their full weight",
     "mixed_settings": "uses the energies as they are",
+    "nep_prediction": "trains all the same",
     "periodicity": "uses the structure as it was read",
     "re_normalize": "goes on all the same",
     "reference_energies": "uses the given values all the same",

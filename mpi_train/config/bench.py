@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from mpi_train.config.option import option
+from mpi_train.config.values import check_values
 from mpi_train.errors import InputError
 
 LISTED_CHOICES = {
@@ -18,7 +19,9 @@ class BenchConfig:
     """Measure the latency, throughput and peak memory of a step, beside stock MatterSim."""
 
     device: str = option("auto", "Where to run.", choices=("auto", "npu", "cuda", "hpu", "cpu"))
-    threads: int | None = option(None, "CPU threads. Default: one for each core.", at_least=1)
+    threads: int | None = option(
+        None, "CPU threads. Default: one for each core.", at_least=1, at_most=1024
+    )
     task: str = option(
         "train",
         "What to time. Dynamics moves each scenario's first structure with ASE.",
@@ -27,7 +30,9 @@ class BenchConfig:
     scenarios: tuple[str, ...] = option(
         LISTED_CHOICES["scenarios"], "Generated data: any of molecules, cells and water."
     )
-    data_path: tuple[str, ...] = option((), "Files, folders or globs to use instead of scenarios.")
+    data_path: tuple[str, ...] = option(
+        (), "Files, folders or globs to use instead of scenarios.", path="input"
+    )
     batch_size: int | None = option(
         None, "Structures a step. Default: 1 for the water scenario, otherwise 16.", at_least=1
     )
@@ -37,7 +42,9 @@ class BenchConfig:
         "or 10 of dynamics.",
         at_least=1,
     )
-    water_atoms: int = option(192, "Atoms in a cell of the water scenario.", at_least=24)
+    water_atoms: int = option(
+        192, "Atoms in a cell of the water scenario.", at_least=24, at_most=1_000_000
+    )
     shapes: tuple[str, ...] = option(LISTED_CHOICES["shapes"], "Model sizes: 1M, 5M or both.")
     paths: tuple[str, ...] = option(
         ("stock", "plain", "fused"),
@@ -53,9 +60,10 @@ class BenchConfig:
         None, "Edges a pass. Default: the trainer's.", at_least=1
     )
     repeats: int = option(3, "Timed epochs, of which the median counts.", at_least=1)
-    output: str | None = option(None, "A JSON file for the results.")
+    output: str | None = option(None, "A JSON file for the results.", path="output_file")
 
     def __post_init__(self) -> None:
+        check_values(self)
         for name, known in LISTED_CHOICES.items():
             by_lower_case = {choice.lower(): choice for choice in known}
             given = getattr(self, name)

@@ -9,7 +9,9 @@ from mpi_train.config.option import option
 class ExampleConfig:
     """Example"""
 
-    folder: str = option("demo", "Where to write it. The word --folder may be left out.")
+    folder: str = option(
+        "demo", "Where to write it. The word --folder may be left out.", path="output_folder"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,5 +19,7 @@ class TemplatesConfig:
     """Templates"""
 
     folder: str = option(
-        ".", "Where to write them. The word --folder may be left out. Default: here."
+        ".",
+        "Where to write them. The word --folder may be left out. Default: here.",
+        path="output_folder",
     )

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from mpi_train.config.values import Field, convert, fields_of, kind_of, nearest, option_of
 from mpi_train.errors import InputError
@@ -12,28 +12,30 @@ from mpi_train.errors import InputError
 HELP_WIDTH = 100
 
 
-def split_flags(words: Sequence[str]) -> dict[str, list[str]]:
-    """Each flag's name, with `_` for `-`, and the words that follow it. The last of a name wins."""
-    flags: dict[str, list[str]] = {}
-    values: list[str] | None = None
+class Flag(NamedTuple):
+    name: str  # with `_` for `-`
+    words: list[str]  # that follow it
+
+
+def split_flags(words: Sequence[str]) -> list[Flag]:
+    flags: list[Flag] = []
     for word in words:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
-            name = name.replace("-", "_")
-            flags.pop(name, None)  # so that its position is the last one too
-            values = flags[name] = [value] if equals else []
-        elif values is None:
+            flags.append(Flag(name.replace("-", "_"), [value] if equals else []))
+        elif not flags:
             raise InputError(f"Expected a flag, starting with --, but got {word!r}. See --help.")
         else:
-            values.append(word)
+            flags[-1].words.append(word)
     return flags
 
 
-def values_from_flags(config_class: type, flags: dict[str, list[str]]) -> dict[str, Any]:
+def values_from_flags(config_class: type, flags: list[Flag]) -> dict[str, Any]:
+    """A repeated flag adds to a list. Of a single value, the last counts."""
     fields = fields_of(config_class)
     negations = {f"no_{name}": name for name, field in fields.items() if kind_of(field) is bool}
-    values = {}
-    for flag, words in flags.items():
+    values: dict[str, Any] = {}
+    for flag, words in flags:
         field = fields.get(negations.get(flag, flag))
         if field is None:
             suggestion = nearest(flag, [*fields, *negations]).replace("no_", "no-", 1)
@@ -45,6 +47,10 @@ def values_from_flags(config_class: type, flags: dict[str, list[str]]) -> dict[s
         if len(words) > 1 and kind is not tuple:
             raise InputError(f"--{flag} takes one value, but {words[1]!r} follows it too.")
         value = convert(field, given, f"--{flag}")
+        if kind is tuple and field.name in values:
+            if not option_of(field).repeatable:
+                raise InputError(f"--{flag} is given twice. Give it once, with all its values.")
+            value = values[field.name] + value
         values[field.name] = not value if flag in negations else value
     return values
 

@@ -25,7 +25,9 @@ class RemembersGiven:
         fallbacks = {}
         for name, field in fields_of(cls).items():
             value = keywords.get(name, field.default)
-            is_unchanged = name in inherited and inherited[name] == value
+            # A NumPy value can only be the caller's, and comparing it may give an array.
+            is_plain = type(value) in (bool, int, float, str, tuple)
+            is_unchanged = is_plain and name in inherited and inherited[name] == value
             if name not in keywords or value is None or is_unchanged:
                 fallbacks[name] = value
         config = object.__new__(cls)

@@ -1,7 +1,7 @@
 """Declaring an option. Flags, TOML keys, help and checks all derive from the declaration."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -10,8 +10,13 @@ class Option:
     choices: tuple[str, ...] = ()
     at_least: float | None = None
     above: float | None = None
+    at_most: float | None = None
     below: float | None = None
     duration: bool = False  # seconds, which may be written as 90s, 30m or 12h
+    path: Literal["input", "output_file", "output_folder"] | None = None
+    on_every_host: bool = False  # of a path; otherwise it is on rank 0's host
+    used_with: str | None = None  # the switch without which a path is not used
+    repeatable: bool = True  # of a list: whether a repeated flag adds to it, or is refused
     changes_result: bool = True  # so a run cannot be continued with another value
     command_line_only: bool = False  # neither read from nor written to a file
 

@@ -7,6 +7,7 @@ from mpi_train.errors import InputError
 
 DEFAULT_MEMBERS = 4
 DEFAULT_INDIVIDUALS = 50  # NEP's
+MOST_MEMBERS, MOST_INDIVIDUALS = 1000, 100_000
 NEEDED_BY_OPTION = {
     "pbt_interval": "--population_mode pbt",
     "pbt_lr_range": "--population_mode pbt",
@@ -24,6 +25,7 @@ class PopulationOptions:
         f"Members, on any number of ranks. Default: {DEFAULT_MEMBERS} with --population_mode, "
         f"and {DEFAULT_INDIVIDUALS} individuals with --optimizer snes.",
         at_least=1,
+        at_most=MOST_INDIVIDUALS,
     )
     population_mode: str | None = option(
         None,
@@ -55,6 +57,11 @@ class PopulationOptions:
         mode = self.population_mode
         if (is_snes or mode) and self.population == 1:
             raise InputError(f"{mode or 'snes'} needs a --population of at least 2.")
+        if mode and (self.population or 0) > MOST_MEMBERS:
+            raise InputError(
+                f"--population must be at most {MOST_MEMBERS:,} with --population_mode, but is "
+                f"{self.population}. Each member costs as much as a single run."
+            )
         if not (is_snes or mode) and (self.population or 1) > 1:
             raise InputError(
                 "--population needs a purpose. Add --population_mode pbt to tune the settings, "

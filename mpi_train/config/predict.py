@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 from mpi_train.config.accept import AcceptOptions, checked_names
+from mpi_train.config.given import RemembersGiven
 from mpi_train.config.hardware import HardwareOptions
 from mpi_train.config.option import option
 from mpi_train.config.reading import ReadOptions
 from mpi_train.config.train import DEFAULT_MODEL
+from mpi_train.config.values import check_values
 from mpi_train.errors import InputError
 
 
@@ -15,11 +17,15 @@ class PredictFiles:
     """Files"""
 
     load_model_path: tuple[str, ...] = option(
-        (DEFAULT_MODEL,),
-        "Checkpoints or run folders. Several, or a committee's folder, give their mean and spread.",
+        (),
+        "Checkpoints or run folders. Several, or a committee's folder, give their mean and spread. "
+        f"Default: {DEFAULT_MODEL}, but only where no model of your own is near.",
+        path="input",
     )
-    data_path: tuple[str, ...] = option((), "Files, folders or globs with the structures.")
-    output: str = option("predictions.xyz", "The extended XYZ file to write.")
+    data_path: tuple[str, ...] = option(
+        (), "Files, folders or globs with the structures.", path="input"
+    )
+    output: str = option("predictions.xyz", "The extended XYZ file to write.", path="output_file")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,10 +46,16 @@ class SelectOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictConfig(PredictFiles, SelectOptions, ReadOptions, AcceptOptions, HardwareOptions):
+class PredictOptions(ReadOptions, AcceptOptions, HardwareOptions):
+    """Those that predicting shares with training."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictConfig(PredictFiles, SelectOptions, PredictOptions, RemembersGiven):
     """Predict energies, forces and stress, and print errors where the data has labels."""
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, _fallbacks: object) -> None:
+        check_values(self)
         object.__setattr__(self, "accept", checked_names(self.accept))
         if not self.data_path:
             raise InputError("predict needs --data_path, the structures to predict.")

@@ -38,7 +38,9 @@ class ReadOptions:
         choices=("voigt", "vasp", "lammps"),
     )
     type_map: tuple[str, ...] = option(
-        (), "Elements in the order of the atom types, for MTP, LAMMPS and DeePMD files without."
+        (),
+        "Elements in the order of the atom types, for MTP, LAMMPS and DeePMD files without.",
+        repeatable=False,
     )
     head: str | None = option(None, "Of several MACE heads in the data, use only this one.")
     config_type_weights: str | None = option(

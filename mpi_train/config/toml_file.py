@@ -1,9 +1,12 @@
 """Settings in a TOML file, whose keys are the flags' names."""
 
+import os
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote_to_bytes
 
 import tomli_w
 
@@ -17,13 +20,14 @@ else:
     import tomli as tomllib
 
 DEFAULT_FILE = "mpi_train.toml"
+ESCAPED_PATH = "file:"  # begins a path whose bytes are not UTF-8, which TOML cannot hold
 
 
 def values_from_toml(config_class: type, path: Path) -> dict[str, Any]:
     fields = fields_of(config_class)
     values = {}
     for key, given in _parse(path).items():
-        name = key.lstrip("-").replace("-", "_")
+        name = _name_of(key)
         if isinstance(given, dict):
             raise InputError(f"{path}: [{key}] starts a table. Remove it: all keys are top-level.")
         if name not in fields:
@@ -35,7 +39,13 @@ def values_from_toml(config_class: type, path: Path) -> dict[str, Any]:
         if option_of(fields[name]).command_line_only:
             raise InputError(f"{path}: --{name} works on the command line only. Remove it here.")
         values[name] = convert(fields[name], given, f"{path}: {key}")
+        if option_of(fields[name]).path:
+            values[name] = _map_texts(_path_from_text, values[name])
     return values
+
+
+def keys_in_toml(path: Path) -> set[str]:
+    return set(map(_name_of, _parse(path)))
 
 
 def storable_values(config: Any) -> dict[str, Any]:
@@ -50,7 +60,38 @@ def storable_values(config: Any) -> dict[str, Any]:
 def to_toml(config: Any) -> str:
     """Text that `--config` reads back. TOML has no null, so unset options are left out."""
     values = storable_values(config).items()
-    return tomli_w.dumps({name: value for name, value in values if value not in (None, ())})
+    return tomli_w.dumps(
+        {name: _map_texts(_as_text, value) for name, value in values if value not in (None, ())}
+    )
+
+
+def _name_of(key: str) -> str:
+    return key.lstrip("-").replace("-", "_")
+
+
+def _map_texts(change: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(change, value))
+    return change(value) if isinstance(value, str) else value
+
+
+def _as_text(word: str) -> str:
+    """Python holds the bytes of a path that the locale cannot decode as surrogates."""
+    content = word.encode(errors="surrogateescape")
+    try:
+        return content.decode()
+    except UnicodeDecodeError:
+        return ESCAPED_PATH + quote(content)
+
+
+def _path_from_text(text: str) -> str:
+    if text.startswith(ESCAPED_PATH) and "%" in text:
+        return os.fsdecode(unquote_to_bytes(text.removeprefix(ESCAPED_PATH)))
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:  # under an ASCII locale, where names on the disk are still UTF-8
+        return os.fsdecode(text.encode())
+    return text
 
 
 def _parse(path: Path) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from mpi_train.config.values import check_values
 from mpi_train.errors import InputError
 
 DEFAULT_MODEL = "mattersim-v1.0.0-1m"
+LONGEST_CUTOFF = 100  # Å
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,13 +24,19 @@ class DataOptions:
 
     # A continued run compares the files' content, so the paths are free to change.
     train_data_path: tuple[str, ...] = free_option(
-        (), "Files, folders or globs. Default: train.xyz, with test.xyz for validation if present."
+        (),
+        "Files, folders or globs. Default: train.xyz, with test.xyz for validation if present.",
+        path="input",
     )
-    valid_data_path: tuple[str, ...] = free_option((), "Data that chooses the best model.")
+    valid_data_path: tuple[str, ...] = free_option(
+        (), "Data that chooses the best model.", path="input"
+    )
     valid_fraction: float = option(
         0.0, "Hold out this part of the training data for validation.", at_least=0, below=1
     )
-    test_data_path: tuple[str, ...] = free_option((), "Data that is scored once, at the end.")
+    test_data_path: tuple[str, ...] = free_option(
+        (), "Data that is scored once, at the end.", path="input"
+    )
     max_force: float | None = option(
         None, "Leave out training and validation frames with a larger force, in eV/Å.", above=0
     )
@@ -37,7 +44,10 @@ class DataOptions:
         False, "Shift each file's energies to match the largest's, as for a mix of DFT settings."
     )
     cache_path: str | None = free_option(
-        None, "Each host's folder for parsed data. Default: ~/.cache/mpi_train/stores."
+        None,
+        "Each host's folder for parsed data. Default: ~/.cache/mpi_train/stores.",
+        path="output_folder",
+        on_every_host=True,
     )
 
 
@@ -46,14 +56,24 @@ class ModelOptions:
     """Model"""
 
     load_model_path: str | None = free_option(
-        None, f"A checkpoint, a run folder, or mattersim-v1.0.0-5m. Default: {DEFAULT_MODEL}."
+        None,
+        f"A checkpoint, a run folder, or mattersim-v1.0.0-5m. Default: {DEFAULT_MODEL}.",
+        path="input",
     )
     from_scratch: bool = option(False, "Start from new weights.")
     # These four are compared with the model's own values instead.
-    units: int | None = free_option(None, "Width of a new model. Default: 128.", at_least=1)
-    num_blocks: int | None = free_option(None, "Depth of a new model. Default: 3.", at_least=1)
-    cutoff: float | None = free_option(None, "Of a new model, in Å. Default: 5.", above=0)
-    threebody_cutoff: float | None = free_option(None, "Of a new model, in Å. Default: 4.", above=0)
+    units: int | None = free_option(
+        None, "Width of a new model. Default: 128.", at_least=1, at_most=4096
+    )
+    num_blocks: int | None = free_option(
+        None, "Depth of a new model. Default: 3.", at_least=1, at_most=100
+    )
+    cutoff: float | None = free_option(
+        None, "Of a new model, in Å. Default: 5.", above=0, at_most=LONGEST_CUTOFF
+    )
+    threebody_cutoff: float | None = free_option(
+        None, "Of a new model, in Å. Default: 4.", above=0, at_most=LONGEST_CUTOFF
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,7 +148,13 @@ class SpeedOptions:
         0.6, "With --sync_every: the outer optimizer's momentum.", at_least=0, below=1
     )
     enable_profiling: bool = free_option(False, "Trace a few steps, and log where their time goes.")
-    profiler_output_dir: str = free_option("profiles", "Each host's folder for the traces.")
+    profiler_output_dir: str = free_option(
+        "profiles",
+        "Each host's folder for the traces.",
+        path="output_folder",
+        on_every_host=True,
+        used_with="enable_profiling",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -192,6 +218,18 @@ class TrainConfig(
     @property
     def wants_amp(self) -> bool | None:
         return self.use_amp if self.dtype == "float32" and self.optimizer != "snes" else False
+
+    def refuse_options_without_effect(self) -> None:
+        """For a new run. MatterSim's own flags are spared, so that its command lines carry over."""
+        needs = {
+            "outer_lr": ("--sync_every", self.sync_every > 1),
+            "outer_momentum": ("--sync_every", self.sync_every > 1),
+            "replay_ratio": ("--replay_data_path", bool(self.replay_data_path)),
+            "replay_loss_ratio": ("--replay_data_path", bool(self.replay_data_path)),
+        }
+        for name, (needed, is_met) in needs.items():
+            if not is_met and getattr(self, name) != getattr(TrainConfig, name):
+                raise InputError(f"--{name} has no effect without {needed}. Leave it out.")
 
     def require_validation_for_pbt(self) -> None:
         """Once the default data has been looked for."""

@@ -39,7 +39,9 @@ class ForgettingOptions:
         "in fine-tuning, except with adam and snes.",
     )
     replay_data_path: tuple[str, ...] = free_option(
-        (), "Your own structures whose predictions are to be kept as well. They need no labels."
+        (),
+        "Your own structures whose predictions are to be kept as well. They need no labels.",
+        path="input",
     )
     replay_ratio: float = option(
         1.0, "How many of those are measured. 1 is about 100 small cells.", above=0, below=100

@@ -6,14 +6,16 @@ import math
 import os
 import re
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
 from mpi_train.config.option import Option
 from mpi_train.errors import InputError
 
 SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
-BOOLEAN_WORDS = {"true": True, "false": False}
+BOOLEAN_WORDS = {"true": True, "false": False, "1": True, "0": False}
+# Beyond any real use, and finite in the int64 or float32 that a value may become.
+LARGEST = {int: 10**12, float: 1e30}
 Field = dataclasses.Field[Any]
 
 
@@ -40,7 +42,7 @@ def check_values(config: Any) -> None:
     """Holds a frozen config that was built in Python to the same rules as flags."""
     for name, field in fields_of(config).items():
         value = getattr(config, name)
-        if value != field.default:
+        if value is not None or field.default is not None:
             object.__setattr__(config, name, convert(field, value, name))
 
 
@@ -58,30 +60,40 @@ def convert(field: Field, given: Any, where: str) -> Any:
         return by_lower_case[value.lower()]
     for words, limit, holds in (
         ("at least", option.at_least, lambda limit: value >= limit),
+        ("at most", option.at_most or LARGEST.get(kind), lambda limit: abs(value) <= limit),
         ("above", option.above, lambda limit: value > limit),
         ("below", option.below, lambda limit: value < limit),
     ):
         if limit is not None and not holds(limit):
-            raise InputError(f"{where} must be {words} {limit}, but is {given!r}.")
+            raise InputError(f"{where} must be {words} {limit:,}, but is {given!r}.")
     return value
 
 
 def _as_kind(kind: type, given: Any) -> Any:
     if kind is tuple:
-        items = given if isinstance(given, list | tuple) else [given]
-        return tuple(_as_kind(str, item) for item in items)
+        return tuple(_as_kind(str, item) for item in _items_of(given))
     if kind is str:
         if not os.fspath(given) or "\0" in os.fspath(given):
             raise ValueError
-        return os.fspath(given)
+        return str(os.fspath(given))  # and so no subclass, such as NumPy's
     if kind is bool:
         if str(given).lower() not in BOOLEAN_WORDS:
             raise ValueError
         return BOOLEAN_WORDS[str(given).lower()]
     number = float(given)
-    if isinstance(given, bool) or not math.isfinite(number) or kind(number) != number:
+    if str(given) in ("True", "False") or not math.isfinite(number) or kind(number) != number:
         raise ValueError
     return kind(number)
+
+
+def _items_of(given: Any) -> list[Any]:
+    """Of a list, an array, a set or a generator. Anything else is one item."""
+    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+        return [given]
+    items = sorted(given, key=str) if isinstance(given, Set) else list(given)
+    if isinstance(given, Iterator) and not items:  # as from a glob that matches nothing
+        raise ValueError
+    return items
 
 
 def _duration(given: Any) -> float:

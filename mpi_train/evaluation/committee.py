@@ -10,6 +10,7 @@ import numpy as np
 from mpi_train.errors import InputError
 from mpi_train.files import BEST_MODEL, MEMBERS, SUMMARY
 from mpi_train.model.pretrained import find_model
+from mpi_train.paths import readable_path
 from mpi_train.records import Floats
 
 
@@ -35,18 +36,30 @@ def frame_spreads(energies: Floats, forces: Floats) -> dict[str, float]:
 
 def committee_size(folder: Path) -> int:
     """0 for anything but a committee's run folder."""
-    population = {}
-    with contextlib.suppress(OSError, ValueError):
-        population = json.loads((folder / SUMMARY).read_bytes()).get("population", {})
-    return population["members"] if population.get("mode") == "committee" else 0
+    mode, members = _population(folder) or (None, 0)
+    return members if mode == "committee" else 0
+
+
+def _population(folder: Path) -> tuple[str, int] | None:
+    """Its mode and size, where the run's summary gives them."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        population = json.loads((folder / SUMMARY).read_bytes())["population"]
+        return population["mode"], int(population["members"])
+    return None
 
 
 def _members(name: str) -> list[Path]:
-    folder = Path(name).expanduser()
-    members = range(committee_size(folder))
-    paths = [folder / MEMBERS / str(member) / BEST_MODEL for member in members]
+    folder = readable_path(name, "a model")
+    members = readable_path(str(folder / MEMBERS), "a model")
+    if _population(folder) is None and any(members.glob(f"*/{BEST_MODEL}")):
+        raise InputError(
+            f"{folder / SUMMARY} is missing or damaged, so it is not known whether {folder} is a "
+            f"committee. Name the models themselves: {members}/*/{BEST_MODEL} for a committee, or "
+            f"{folder / BEST_MODEL} for the best member alone."
+        )
+    paths = [members / str(member) / BEST_MODEL for member in range(committee_size(folder))]
     for path in paths:
-        if not path.is_file():
+        if not readable_path(str(path), "a model").is_file():
             raise InputError(
                 f"The committee in {folder} lacks {path}. Let its run finish an epoch, or name "
                 "the models one by one."

@@ -10,11 +10,13 @@ from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.stress import full_3x3_to_voigt_6_stress
 
+from mpi_train import __version__
 from mpi_train.evaluation.committee import frame_spreads
 from mpi_train.evaluation.evaluator import Predicted
 from mpi_train.loss import ABSOLUTE, SQUARED, SUMS_SHAPE
 from mpi_train.records import GPA_PER_EV_A3, Floats, Frame
 
+STAMP_KEYS = ("predicted_by", "predicted_with", "predicted_energy", "predicted_checksum")
 # An earlier prediction's keys give way to this one's.
 OWN_KEYS = (
     "energy",
@@ -24,13 +26,12 @@ OWN_KEYS = (
     "force_spread",
     "max_force_spread",
     "energy_spread",
-    "predicted_by",
-    "predicted_energy",
+    *STAMP_KEYS,
 )
 LABEL_KEYS = ("REF_energy", "REF_forces", "REF_stress")
 
 
-def annotate(frames: Sequence[Frame], by_model: Sequence[Predicted], stamp: str) -> list[Atoms]:
+def annotate(frames: Sequence[Frame], by_model: Sequence[Predicted], models: str) -> list[Atoms]:
     """The models' mean as each frame's result, and its labels under REF_ keys."""
     energy, forces, stress = (np.stack(column) for column in zip(*by_model, strict=True))
     ends = np.cumsum([len(frame.numbers) for frame in frames])
@@ -42,8 +43,11 @@ def annotate(frames: Sequence[Frame], by_model: Sequence[Predicted], stamp: str)
         if frame.stress is not None or (frame.pbc.any() and atoms.cell.rank == 3):
             results["stress"] = full_3x3_to_voigt_6_stress(stress[:, index].mean(axis=0))
         atoms.calc = SinglePointCalculator(atoms, **results)
-        atoms.info["predicted_by"] = stamp
-        atoms.info["predicted_energy"] = results["energy"]  # shows if `energy` is replaced later
+        atoms.info["predicted_by"] = f"mpi_train-{__version__}"
+        atoms.info["predicted_with"] = models
+        # These two show if a result is replaced later.
+        atoms.info["predicted_energy"] = results["energy"]
+        atoms.info["predicted_checksum"] = _checksum(results)
         if len(by_model) > 1:
             atoms.info |= frame_spreads(energy[:, index], own_forces)
         annotated.append(atoms)
@@ -53,11 +57,25 @@ def annotate(frames: Sequence[Frame], by_model: Sequence[Predicted], stamp: str)
 def without_results(annotated: Atoms) -> Atoms:
     """For DFT to label. The input's labels go too: in a trajectory, they are a model's."""
     atoms = annotated.copy()
+    atoms.info["selected_with"] = atoms.info["predicted_with"]
     inputs = [f"input_{key}" for key in OWN_KEYS + LABEL_KEYS]
-    for key in (*LABEL_KEYS, *inputs, "predicted_by", "predicted_energy"):
+    for key in (*LABEL_KEYS, *inputs, *STAMP_KEYS):
         atoms.info.pop(key, None)
         atoms.arrays.pop(key, None)
     return atoms
+
+
+def is_as_written(atoms: Atoms) -> bool:
+    """Whether a frame that is read back has only the results that it was written with."""
+    results = atoms.calc.results if atoms.calc else {}
+    if "predicted_by" not in atoms.info:
+        return "selected_with" in atoms.info and not results.keys() & set(OWN_KEYS)
+    rounding = 3e-8 * len(atoms)  # forces are written with eight decimals
+    return (
+        results.get("energy") == atoms.info.get("predicted_energy")
+        and "free_energy" not in results
+        and abs(_checksum(results) - atoms.info.get("predicted_checksum", np.inf)) <= rounding
+    )
 
 
 def as_extended_xyz(annotated: list[Atoms]) -> bytes:
@@ -83,6 +101,10 @@ def error_sums(frames: Sequence[Frame], annotated: Sequence[Atoms]) -> tuple[Flo
             sums[SQUARED, kind] += np.square(error).sum()
             counts[kind] += np.size(error)
     return sums, counts
+
+
+def _checksum(results: dict[str, Any]) -> float:
+    return float(sum(np.abs(results.get(key, 0)).sum() for key in ("forces", "stress")))
 
 
 def _with_labels(frame: Frame) -> Atoms:

@@ -12,6 +12,7 @@ from mpi_train.errors import InputError, RunError
 from mpi_train.files import BEST_MODEL, explaining_write_errors, write_whole
 from mpi_train.model import release_sources
 from mpi_train.model.release_sources import SourceFailed
+from mpi_train.paths import readable_path
 
 # File name: git blob id.
 RELEASES = {
@@ -27,12 +28,12 @@ RELEASE_SHA256 = (
 
 def find_model(name_or_path: str) -> Path:
     """The file that `--load_model_path` means, downloaded first if it is a release."""
-    path = Path(name_or_path).expanduser()
+    path = readable_path(name_or_path, "a model")
     if path.is_file():
         return path
     if release := release_named(name_or_path):
         return cached_release(release)
-    if (path / BEST_MODEL).is_file():
+    if readable_path(str(path / BEST_MODEL), "a model").is_file():
         return path / BEST_MODEL
     raise InputError(
         f"--load_model_path: there is no file {path} on rank 0's host. Give a checkpoint, "

@@ -10,6 +10,7 @@ from loguru import logger
 from torch import Tensor
 
 from mpi_train import __version__
+from mpi_train.config.train import LONGEST_CUTOFF
 from mpi_train.errors import InputError
 from mpi_train.files import load_torch_file
 from mpi_train.model.constants import basis_constants
@@ -21,6 +22,9 @@ from mpi_train.model.stock_names import stock_views, to_stock
 SHIFT = "normalizer.shift"
 RECORD = "training_record"  # a key that MatterSim passes over
 STOCK_DEFAULT_SHAPE = ModelShape(num_blocks=4)  # what MatterSim assumes for an absent argument
+LEARNED_MODULES = ("atom_embedding.", "edge_encoder.", "graph_conv.", "final.")
+LIMITS = dict.fromkeys(("max_n", "max_l"), MAX_BASIS_SIZE)
+LIMITS |= dict.fromkeys(("cutoff", "threebody_cutoff"), LONGEST_CUTOFF)
 ADVICE = "Give --load_model_path a .pth file that MatterSim or mpi_train wrote."
 
 
@@ -61,8 +65,16 @@ def model_from_checkpoint(checkpoint: Any, name: str) -> M3GNet:
             view.copy_(part)
     model.reference_energies = _take(unread, SHIFT, model.scale.shape, name).double().numpy()
     model.record = record_from(checkpoint, name)
+    if surplus := [key for key in unread if str(key).startswith(LEARNED_MODULES)]:
+        raise InputError(
+            f"{name} holds {surplus[0]}, for which an M3GNet with its model_args (num_blocks = "
+            f"{shape.num_blocks}) has no place. Without it the predictions would be wrong. Correct "
+            "model_args in the file."
+        )
     if unread:
-        logger.warning(f"{name} has tensors that M3GNet does not use: {', '.join(unread)}.")
+        logger.warning(
+            f"{name} has tensors that M3GNet does not use: {', '.join(map(str, unread))}."
+        )
     return model
 
 
@@ -99,7 +111,7 @@ def _shape_from(model_args: dict[str, Any], name: str) -> ModelShape:
     values = {}
     for key, default in dataclasses.asdict(STOCK_DEFAULT_SHAPE).items():
         value = model_args.get(key, default)
-        limit = MAX_BASIS_SIZE if key in ("max_n", "max_l") else math.inf
+        limit = LIMITS.get(key, math.inf)
         is_number = isinstance(value, int | type(default)) and math.isfinite(value)
         if not (is_number and 0 < value <= limit):
             raise InputError(f"{name}: no M3GNet has model_args[{key!r}] = {value!r}. {ADVICE}")

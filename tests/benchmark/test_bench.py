@@ -1,5 +1,7 @@
 import json
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import ase.io
 import pytest
@@ -53,16 +55,19 @@ def test_every_scenario_without_stock(report_of, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("task", ["train", "predict", "dynamics"])
-def test_beside_stock(stock, report_of, task):
+def test_beside_stock(stock, report_of, monkeypatch, task):
+    clock = iter([0, 6, 10, 12])  # stock's epoch takes 6 s, and ours 2 s
+    monkeypatch.setattr(measuring, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    steps = 10 if task == "dynamics" else 2
     settings = {
         "paths": ("stock", "fused" if task == "dynamics" else "portable"),
         "precisions": ("fp32",),
         "scenarios": ("molecules",),
     }
     theirs, ours = report_of(task=task, **settings)["results"]
-    assert ours["speedup_over_stock"] == pytest.approx(
-        theirs["step_seconds"] / ours["step_seconds"]
-    )
+    assert [row["step_seconds"] * steps for row in (theirs, ours)] == pytest.approx([6, 2])
+    assert (theirs["speedup_over_stock"], ours["speedup_over_stock"]) == (1, 3)
+    assert ours["structures_per_second"] == (5 if task == "dynamics" else 2)
     assert theirs["synchronisations"] > 0
     assert theirs["operations"] > ours["operations"]
 
@@ -96,11 +101,22 @@ def test_a_path_that_runs_out_of_memory_is_left_out(report_of, monkeypatch):
     assert {row["path"] for row in report["results"]} == {"fused"}
 
 
-def test_bad_settings_are_named(tmp_path):
+def test_bad_settings_are_named(cli):
     with pytest.raises(InputError, match="--shapes takes any of 1M, 5M"):
         BenchConfig(shapes=("2M",))
-    with pytest.raises(InputError, match="no folder"):
-        bench.run(BenchConfig(output=str(tmp_path / "absent" / "bench.json")))
+    for flag in ("--threads", "--steps", "--batch_size", "--water_atoms"):
+        assert flag in cli("bench", flag, "1e12", status=2)
+
+
+def test_the_report_replaces_no_input_and_no_other_file(cli, workspace, report_of):
+    labelled = Path("train.xyz").read_bytes()
+    for data in ("train.xyz", "."):
+        output = cli("bench", "--data_path", data, "--output", "./train.xyz", status=2)
+        assert "is one of the inputs" in output
+    Path("bench.json").write_bytes(labelled)
+    for _ in range(2):
+        report_of(paths=("plain",), precisions=("fp32",), scenarios=("molecules",))
+    assert [path.read_bytes() for path in Path().glob("bench.old-*.json")] == [labelled]
 
 
 def test_the_counter_skips_views_and_sees_waits():

@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from mpi_train.devices.precision import Precision
@@ -18,8 +19,21 @@ def test_check_reports_ranks_self_test_link_data_and_speed_and_writes_no_run(wor
     assert len(re.findall(r"^  [01]( +ok \(\S+\)){4}$", output, re.MULTILINE)) == 2
     assert re.search(r"Link between the 2 hosts: [\d,]+ µs, [\d,]+ Mbit/s", output)
     assert "Training data: 14 frames" in output
-    assert 0 < int(re.search(r"efficiency (\d+)%", output)[1]) <= 100
+    assert re.search(r"efficiency \d+%", output)
     assert not (workspace / "results").exists()
+
+
+@pytest.mark.parametrize(("exchange", "step", "efficiency"), [(0.0, 500, 100), (1.5, 2000, 25)])
+def test_the_forecast_follows_from_the_measured_times(
+    cli, workspace, monkeypatch, exchange, step, efficiency
+):
+    """With a gradient that takes no time, an update of 0.5 s, and nothing to hide the exchange."""
+    times = np.ones(3), np.full((3, 1), 1e-12), np.full((3, 1), 0.5)
+    monkeypatch.setattr("mpi_train.training.forecast._time_steps", lambda *_: times)
+    link = SimpleNamespace(latency=0, bandwidth=1, exchange_seconds=lambda *_: exchange)
+    monkeypatch.setattr("mpi_train.cli.check.measure_link", lambda _: link)
+    expected = f"{step:,} ms a step, {4 * step / 1e3:.1f} s an epoch, efficiency {efficiency}%"
+    assert expected in cli("check", *jobs.TINY)
 
 
 def test_check_needs_neither_data_nor_a_model(cli, workspace):

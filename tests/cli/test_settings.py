@@ -1,10 +1,13 @@
+import dataclasses
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from mpi_train.cli.settings import read_settings
+from mpi_train.config.given import is_given
 from mpi_train.config.toml_file import to_toml
 from mpi_train.config.train import TrainConfig
 from mpi_train.config.values import fields_of
@@ -65,6 +68,15 @@ def test_files_from_windows(workspace, encoding):
         ("--epochs 2.5", None, "a whole number"),
         ("--epochs 1 2", None, "takes one value"),
         ("--lr nan", None, "a finite number"),
+        ("--units 100000", None, "--units must be at most 4,096"),
+        ("--num_blocks 1000000", None, "--num_blocks must be at most"),
+        ("--cutoff 1e300", None, "--cutoff must be at most"),
+        ("--epochs 1e300", None, "--epochs must be at most"),
+        ("--huber_delta 1e300", None, "--huber_delta must be at most"),
+        ("--optimizer snes --population 1e9", None, "--population must be at most"),
+        ("--population_mode committee --population 5000", None, "at most 1,000"),
+        ("--type_map Cu Au --type_map Au Cu", None, "given twice"),
+        ("--config a.toml --config b.toml", None, "given once"),
         ("--batch_size 0", None, "at least 1"),
         ("--max_time 1:30:00", None, "a time such as"),
         ("--device gpu", None, "one of auto, npu, cuda"),
@@ -84,6 +96,33 @@ def test_files_from_windows(workspace, encoding):
 def test_mistakes_are_explained(workspace, flags, toml, expected):
     with pytest.raises(InputError, match=expected):
         settings(flags, toml)
+
+
+def test_a_repeated_flag_adds_to_a_list_and_replaces_a_value(workspace):
+    for name in ("train_data_path", "valid_data_path", "test_data_path", "replay_data_path"):
+        config = settings(f"--{name} a b --lr 1 --{name}=c --lr 2", f"{name} = 'from_the_file'")
+        assert (getattr(config, name), config.lr) == (("a", "b", "c"), 2)
+    assert settings("--accept units --accept density").accept == ("units", "density")
+
+
+@pytest.mark.parametrize("as_numpy", [lambda value: np.array([value])[0], np.array])
+def test_numpy_values_become_plain_ones_even_where_they_equal_the_default(as_numpy):
+    for name, field in fields_of(TrainConfig).items():
+        if type(field.default) in (bool, int, float):
+            given = {name: as_numpy(field.default)}
+            for config in (TrainConfig(**given), dataclasses.replace(TrainConfig(), **given)):
+                assert repr(getattr(config, name)) == repr(field.default) and is_given(config, name)
+
+
+def test_python_values_take_their_options_types():
+    config = TrainConfig(force_loss_ratio=1, seed=42.0, from_scratch=0, device=np.str_("cpu"))
+    assert to_toml(config) == to_toml(TrainConfig(device="cpu"))
+    for paths in (lambda: np.array(["a", "b"]), lambda: {"b", "a"}, lambda: map(Path, "ab")):
+        assert TrainConfig(train_data_path=paths()).train_data_path == ("a", "b")
+        assert dataclasses.replace(config, test_data_path=paths()).test_data_path == ("a", "b")
+    for bad in ({"lr": np.ones(2)}, {"seed": None}, {"train_data_path": iter([])}):
+        with pytest.raises(InputError, match=f"{next(iter(bad))} needs"):
+            TrainConfig(**bad)
 
 
 def test_settings_survive_being_written(workspace):

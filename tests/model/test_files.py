@@ -1,3 +1,4 @@
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +51,9 @@ def test_missing_constants_are_computed_and_extra_keys_named(checkpoint):
         ("model", LEARNED, torch.full((16, 48), torch.nan), "NaN"),
         ("model_args", "units", 10**9, "model_args imply"),
         ("model_args", "num_blocks", 10**9, "is missing"),
+        ("model_args", "num_blocks", 1, r"holds graph_conv\.1\..*num_blocks = 1"),
+        ("model", "final.g.3.linear.weight", torch.ones(1, 16), "has no place"),
+        ("model_args", "cutoff", 1e300, "no M3GNet has"),
         ("model_args", "max_l", 5, "no M3GNet has"),
         ("model_args", "cutoff", "five", "no M3GNet has"),
     ],
@@ -60,12 +64,37 @@ def test_what_stock_would_load_wrongly_is_refused(checkpoint, part, key, value, 
         model_from_checkpoint(checkpoint, "file")
 
 
-def test_a_file_that_would_run_code_is_refused(tmp_path):
+@pytest.mark.parametrize(
+    "save",
+    [
+        torch.save,
+        lambda content, path: torch.save(content, path, _use_new_zipfile_serialization=False),
+        lambda content, path: path.write_bytes(pickle.dumps(content)),
+    ],
+    ids=["zip", "legacy", "pickle"],
+)
+def test_a_file_that_would_run_code_is_refused(tmp_path, monkeypatch, save):
     class Payload:
         def __reduce__(self):
             return Path.touch, (tmp_path / "ran",)
 
-    torch.save({"model": Payload()}, tmp_path / "model.pth")
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # as MACE sets it on import
+    save({"model": Payload()}, tmp_path / "model.pth")
     with pytest.raises(InputError, match="could run code"):
         read_model(tmp_path / "model.pth")
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_torchscript_file_is_not_loaded(tmp_path, monkeypatch):
+    torch.jit.script(torch.nn.Linear(1, 1)).save(tmp_path / "model.pth")
+    monkeypatch.setattr(torch.jit, "load", lambda *_, **__: pytest.fail("it holds code"))
+    with pytest.raises(InputError, match="Cannot read"):
+        read_model(tmp_path / "model.pth")
+
+
+@pytest.mark.parametrize("length", [0, 100, 9000, -10])
+def test_a_file_that_is_cut_off_is_called_so(tmp_path, checkpoint, length):
+    torch.save(checkpoint, path := tmp_path / "model.pth")
+    path.write_bytes(path.read_bytes()[:length])
+    with pytest.raises(InputError, match="cut off"):
+        read_model(path)

@@ -101,7 +101,7 @@ def papers_soap(gradients):
                 covariances[side] = decay * covariances[side] + part @ part.T
             elif step % 4 == 0:
                 covariances[side] = decay**4 * covariances[side] + part @ part.T
-        if soap.is_time_to_realign(step):
+        if step in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48) or step % 32 == 0:
             old, axes = axes, [np.linalg.eigh(covariance)[1] for covariance in covariances]
             if old:
                 square = (axes[0].T @ old[0]) ** 2 @ square @ (old[1].T @ axes[1]) ** 2
@@ -110,7 +110,7 @@ def papers_soap(gradients):
         second = min(decay, 1 - 1 / step)
         square = second * square + (1 - second) * (left.T @ gradient @ right) ** 2
         spread = np.sqrt(square)
-        spread += soap.SMALLEST_SPREAD * spread.mean()
+        spread += spread.mean() / 1000
         ahead = (first * mean + (1 - first) * gradient) / (1 - first ** (step + 1))
         change -= 0.01 * left @ (left.T @ ahead @ right / spread) @ right.T
     return change

@@ -14,9 +14,11 @@ repeatable = settings(derandomize=True, deadline=None, database=None)
 
 @repeatable
 @given(COSTS, SPEEDS)
-def test_no_rank_finishes_later_than_the_fastest_would_alone(costs, speeds):
+def test_no_rank_finishes_much_later_than_in_an_even_split_or_than_the_fastest_alone(costs, speeds):
     loads = np.bincount(share_batch(costs, speeds), costs, minlength=len(speeds))
-    assert loads.sum() == costs.sum()
+    # The bound of list scheduling: the last to finish had no earlier place for its last structure.
+    slack = (len(speeds) - 1) * costs.max(initial=0)
+    assert (loads / speeds).max() <= (costs.sum() + slack) / speeds.sum() * (1 + 1e-9)
     assert (loads / speeds).max() <= costs.sum() / speeds.max() * (1 + 1e-9)
 
 

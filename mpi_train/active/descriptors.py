@@ -52,7 +52,7 @@ def signature_of(data: Dataset, structure: int, cutoff: float, spreads: Floats) 
     return Signature(np.array(densities, np.float32), counts[0], tuple(reduced))
 
 
-class Collection:
+class SelectedSet:
     """The atoms of the structures that a new one is compared with."""
 
     def __init__(self) -> None:

@@ -1,0 +1,1 @@
+"""Active learning: choosing the structures that are most worth labelling."""
