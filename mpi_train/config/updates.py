@@ -16,7 +16,7 @@ class LossOptions:
     stress_loss_ratio: float = option(0.1, "Weight of the stress term, in GPa.", at_least=0)
     energy_loss_growth: float | None = option(
         None,
-        "The energy term's weight grows from 1 to this during the run. Default: 6 in fine-tuning "
+        "The energy term's weight grows from 1 to this during the run. Default: 20 in fine-tuning "
         "with a decaying learning rate, except with adam; otherwise 1.",
         above=0,
     )
