@@ -9,7 +9,7 @@ from loguru import logger
 from mpi_train.config.flags import Flag, split_flags, values_from_flags
 from mpi_train.config.given import ruled_out_by, with_fallbacks
 from mpi_train.config.predict import PredictConfig
-from mpi_train.config.toml_file import DEFAULT_FILE, keys_in_toml, values_from_toml
+from mpi_train.config.toml_file import DEFAULT_FILE, values_by_owner, values_from_toml
 from mpi_train.config.train import DEFAULT_MODEL, TrainConfig
 from mpi_train.config.values import fields_of
 from mpi_train.errors import InputError
@@ -68,11 +68,11 @@ def with_default_data(config: TrainConfig) -> TrainConfig:
 
 
 def _predict_settings(file: Path | None, given: dict[str, Any]) -> PredictConfig:
-    if file and "data_path" in keys_in_toml(file):  # which only a file for `predict` has
+    owner, of_training = values_by_owner(file, _owner_of) if file else (TrainConfig, {})
+    if owner is PredictConfig:
         logger.info(f"Settings from {file}")
-        given, file = values_from_toml(PredictConfig, file) | given, None
+        given, of_training = of_training | given, {}
     config = PredictConfig(**given)
-    of_training = values_from_toml(TrainConfig, file) if file else {}
     if not config.load_model_path:
         _refuse_if_another_model_may_be_meant(of_training)
         config = with_fallbacks(config, {"load_model_path": (DEFAULT_MODEL,)})
@@ -83,6 +83,10 @@ def _predict_settings(file: Path | None, given: dict[str, Any]) -> PredictConfig
         listed = ", ".join(f"{name} = {value!r}" for name, value in taken.items())
         logger.info(f"Settings from {file}: {listed}")
     return with_fallbacks(config, taken)
+
+
+def _owner_of(keys: set[str]) -> type:
+    return PredictConfig if "data_path" in keys else TrainConfig
 
 
 def _refuse_if_another_model_may_be_meant(of_training: dict[str, Any]) -> None:

@@ -24,9 +24,22 @@ ESCAPED_PATH = "file:"  # begins a path whose bytes are not UTF-8, which TOML ca
 
 
 def values_from_toml(config_class: type, path: Path) -> dict[str, Any]:
+    return _values(config_class, _parse(path), path)
+
+
+def values_by_owner(
+    path: Path, owner_of: Callable[[set[str]], type]
+) -> tuple[type, dict[str, Any]]:
+    """For the class that `owner_of` chooses by the keys. It reads once, as a pipe needs."""
+    content = _parse(path)
+    owner = owner_of(set(map(_name_of, content)))
+    return owner, _values(owner, content, path)
+
+
+def _values(config_class: type, content: dict[str, Any], path: Path) -> dict[str, Any]:
     fields = fields_of(config_class)
     values = {}
-    for key, given in _parse(path).items():
+    for key, given in content.items():
         name = _name_of(key)
         if isinstance(given, dict):
             raise InputError(f"{path}: [{key}] starts a table. Remove it: all keys are top-level.")
@@ -42,10 +55,6 @@ def values_from_toml(config_class: type, path: Path) -> dict[str, Any]:
         if option_of(fields[name]).path:
             values[name] = _map_texts(_path_from_text, values[name])
     return values
-
-
-def keys_in_toml(path: Path) -> set[str]:
-    return set(map(_name_of, _parse(path)))
 
 
 def storable_values(config: Any) -> dict[str, Any]:
