@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -43,6 +44,15 @@ class LoadedData(NamedTuple):
     digest: str  # of the files' content, wherever they lie
 
 
+class _Survey(NamedTuple):
+    """The files as they were before any was parsed."""
+
+    sources: list[Path]
+    passed_over: ReadNotes
+    versions: dict[Path, tuple[int, int]]  # of each file: its inode, and when that last changed
+    digest: str
+
+
 @dataclasses.dataclass(frozen=True)
 class DataLoader:
     """All methods are collective."""
@@ -60,14 +70,15 @@ class DataLoader:
     def load(self, patterns: Sequence[str], require_keys: bool = True) -> LoadedData:
         """With `require_keys`, a key that a flag names must be in some frame."""
         world = self.world
-        sources, passed_over, digest = world.from_root(lambda: _survey(patterns, self.by_name_only))
-        name = STORE_PREFIX + self._key(sources, [digest, require_keys, self.needs])
+        survey = world.from_root(lambda: _survey(patterns, self.by_name_only))
+        passed_over, digest = survey.passed_over, survey.digest
+        name = STORE_PREFIX + self._key(survey.sources, [digest, require_keys, self.needs])
         is_leader = world.host.is_root
         folder = world.each(lambda: cache_folder(self.cache_path) if is_leader else Path())
         store = world.host.broadcast(folder) / name
         own = world.each(lambda: checked_manifest(store) if is_leader else None)
 
-        manifest = world.broadcast(own) or self._build(store, sources, require_keys)
+        manifest = world.broadcast(own) or self._build(store, survey, require_keys)
         # Checked again, because a host that shares rank 0's disk has the new store too.
         if is_leader and not world.is_root and own != manifest:
             own = checked_manifest(store, expected=manifest)
@@ -88,8 +99,8 @@ class DataLoader:
         described = json.dumps([settings, reading, [str(source) for source in sources]])
         return hashlib.sha256(described.encode()).hexdigest()[:32]
 
-    def _build(self, store: Path, sources: list[Path], require_keys: bool) -> Manifest:
-        world, notes, texts = self.world, ReadNotes(), dict[str, int]()
+    def _build(self, store: Path, survey: _Survey, require_keys: bool) -> Manifest:
+        world, sources, notes, texts = self.world, survey.sources, ReadNotes(), dict[str, int]()
         stream = read_frames(
             sources, self.options, notes, require_keys=require_keys, needs=self.needs
         )
@@ -97,6 +108,7 @@ class DataLoader:
 
         def finish() -> Manifest:
             assert writer is not None
+            _require_unchanged(survey, self.by_name_only)
             return writer.finish({"texts": list(texts), "notes": dataclasses.asdict(notes)})
 
         try:
@@ -150,20 +162,43 @@ class DataLoader:
                 writer.close()
 
 
-def _survey(patterns: Sequence[str], by_name_only: bool) -> tuple[list[Path], ReadNotes, str]:
+def _survey(patterns: Sequence[str], by_name_only: bool) -> _Survey:
     notes = ReadNotes()
     sources = find_sources(patterns, notes, by_name_only)
-    digest = hashlib.sha256()
+    return _Survey(sources, notes, *_versions_and_digest(sources, by_name_only))
+
+
+def _versions_and_digest(
+    sources: list[Path], by_name_only: bool
+) -> tuple[dict[Path, tuple[int, int]], str]:
+    versions, digest = {}, hashlib.sha256()
     parts = ([s] if by_name_only and s.is_file() else files_of(s) for s in sources)
     for path in (path for files in parts for path in files):
         try:
             with path.open("rb") as stream:
+                status = os.fstat(stream.fileno())
+                versions[path] = status.st_ino, status.st_ctime_ns
                 while piece := stream.read(READ_BYTES):
                     digest.update(piece)
                 digest.update(b"%d" % stream.tell())
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    return sources, notes, digest.hexdigest()
+    return versions, digest.hexdigest()
+
+
+def _require_unchanged(survey: _Survey, by_name_only: bool) -> None:
+    """A store is named after the digest, so it must not hold other content.
+
+    The versions show a file that was changed and put back, and the digest a change within one tick
+    of a coarse clock.
+    """
+    versions, digest = _versions_and_digest(survey.sources, by_name_only)
+    changed = sorted(path for path, _ in versions.items() ^ survey.versions.items())
+    if changed or digest != survey.digest:
+        raise InputError(
+            f"{changed[0] if changed else 'The data'} changed while it was being read. Repeat the "
+            "command when nothing writes to it any more, or give a copy."
+        )
 
 
 def _append(

@@ -6,12 +6,14 @@ another format is built again.
 
 import contextlib
 import json
+import mmap
 import os
 import shutil
 import tempfile
 import time
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,7 @@ from mpi_train.errors import RunError
 STORE_FORMAT = 2
 MANIFEST = "manifest.json"
 READ_BYTES = 1 << 24
+LARGEST_COPY = 1 << 23  # bytes of a column that each rank holds itself
 KEEP_UNUSED_SECONDS = 30 * 86400
 KEEP_UNFINISHED_SECONDS = 86400
 STORE_PREFIX, UNFINISHED_PREFIX = "store-", "unfinished-"
@@ -69,13 +72,35 @@ def checked_manifest(store: Path, expected: Manifest | None = None) -> Manifest 
 
 
 def open_store(store: Path, manifest: Manifest) -> Dataset:
-    """Memory-mapped, so the ranks of a host share one copy, and only of the parts in use."""
-    columns = {}
+    """Large columns are mapped, so a host's ranks share one copy, and only of the parts in use."""
+    columns, mappings = {}, []
     for name, (dtype, row_shape) in COLUMNS.items():
-        is_empty = manifest["columns"][name][0] == 0  # such a file cannot be mapped
-        values = np.empty(0, dtype) if is_empty else np.memmap(store / name, dtype, mode="r")
-        columns[name] = np.asarray(values).reshape(-1, *row_shape)
-    return Dataset(**columns, texts=manifest["texts"])
+        length = manifest["columns"][name][0]
+        content: bytes | mmap.mmap = b""
+        with contextlib.suppress(OSError, ValueError), (store / name).open("rb") as file:
+            if length > LARGEST_COPY:
+                content = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ)
+                mappings.append(content)
+            else:
+                content = file.read()
+        if len(content) != length:
+            raise _damaged(store)
+        columns[name] = np.frombuffer(content, dtype).reshape(-1, *row_shape)
+    require_whole = partial(_require_whole, store, mappings)
+    return Dataset(**columns, texts=manifest["texts"], require_whole=require_whole)
+
+
+def _require_whole(store: Path, mappings: list[mmap.mmap]) -> None:
+    """A read past the end of a mapped file would kill the process with SIGBUS."""
+    if any(mapping.size() < len(mapping) for mapping in mappings):
+        raise _damaged(store)
+
+
+def _damaged(store: Path) -> RunError:
+    return RunError(
+        f"The parsed data in {store} was cut short, or became unreadable, while in use. Repeat the "
+        "command, which builds it again and continues from the last checkpoint."
+    )
 
 
 class StoreWriter:

@@ -11,7 +11,7 @@ from mpi_train.config.reading import ReadOptions
 from mpi_train.data import loading, rounds, store
 from mpi_train.data.dataset import COLUMNS, dataset_from_frames
 from mpi_train.data.readers import ReadNotes, read_frames
-from mpi_train.errors import RunError
+from mpi_train.errors import InputError, RunError
 from mpi_train.parallel.group import Group
 from mpi_train.parallel.world import World
 from tests import jobs, sabotage
@@ -43,7 +43,9 @@ def assert_as_in_the_files(dataset):
     assert [dataset.origin(row) for row in range(len(dataset))] == [f.origin for f in frames]
 
 
-def test_files_are_parsed_once_into_mapped_columns(load):
+@pytest.mark.parametrize("largest_copy", [0, store.LARGEST_COPY])
+def test_files_are_parsed_once_into_columns(load, monkeypatch, largest_copy):
+    monkeypatch.setattr(store, "LARGEST_COPY", largest_copy)
     assert load()[1]
     dataset, was_parsed = load()
     assert (
@@ -62,6 +64,35 @@ def test_other_content_or_settings_get_another_store(load):
     path.write_text(path.read_text().replace("Cu", "Ag", 1))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # same size, same time
     assert 47 in load()[0].numbers
+
+
+@pytest.mark.parametrize("is_put_back", [False, True])
+def test_a_file_that_changes_during_the_read_is_not_stored(load, monkeypatch, is_put_back):
+    path, kept = Path("test.xyz"), Path("kept.xyz")
+
+    def read_another_file(*arguments, **options):
+        path.rename(kept)
+        path.write_text(kept.read_text().replace("Cu", "Ag", 1))
+        yield from read_frames(*arguments, **options)
+        if is_put_back:
+            kept.replace(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(loading, "read_frames", read_another_file)
+        with pytest.raises(InputError, match=r"test\.xyz changed while it was being read"):
+            load()
+    assert not list(Path("cache").iterdir())
+
+
+def test_a_store_that_is_cut_short_in_use_does_not_kill_the_process(load, monkeypatch):
+    copied = load()[0]
+    monkeypatch.setattr(store, "LARGEST_COPY", 1000)
+    mapped = load()[0]
+    for path in Path("cache").glob("*/*"):
+        os.truncate(path, 0)
+    assert_as_in_the_files(copied)
+    with pytest.raises(RunError, match="cut short"):
+        mapped.select(np.arange(len(mapped)))
 
 
 @pytest.mark.parametrize("damage", ["bit", "cut", "gone", "manifest", "format"])
