@@ -7,6 +7,7 @@ MAX_LINE_LENGTH = 4 * MIB  # characters
 MAX_FRAME_LENGTH = 256 * MIB  # characters
 MAX_RECORD_LENGTH = 64 * MIB  # characters of one entry of a JSON file
 MAX_WHOLE_FILE = 1024 * MIB  # bytes of a run that dpdata loads at once
+MAX_WIDE_TEXT = 256 * MIB  # bytes of a file in UTF-16, which is decoded at once
 MAX_COLUMNS = 10_000  # of an atom's line
 MAX_MAGNITUDE = 1e12  # of any number in use, so that its square is finite in float32
 

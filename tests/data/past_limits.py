@@ -24,10 +24,8 @@ from tests.data.reading import frame_text, read, saved
 HEADROOM = 700 * MIB
 
 
-def long_line(folder):
-    with (folder / "data.xyz").open("wb") as file:
-        file.truncate(4096 * MIB)  # sparse
-    read(folder / "data.xyz")
+def long_line(folder, name="data.xyz", start=""):
+    return saved(folder, start + "1" * 5 * MIB, name)
 
 
 def long_frame(folder):
@@ -55,7 +53,7 @@ def large_abacus_run(folder):
 
 
 def long_raw_line(folder):
-    saved(folder, "0", "type.raw"), saved(folder, "", "nopbc"), sparse(folder, "coord.raw", "")
+    saved(folder, "0", "type.raw"), saved(folder, "", "nopbc"), long_line(folder, "coord.raw")
     read(folder)
 
 
@@ -78,18 +76,19 @@ def grid(*shape):
 CASES = {
     "atoms": lambda folder: read(saved(folder, "2000000000" + frame_text()[1:])),
     "columns": lambda folder: read(saved(folder, frame_text(columns="Properties=a:R:999999999"))),
-    "line": long_line,
+    "line": lambda folder: read(long_line(folder)),
+    "zero bytes": lambda folder: read(sparse(folder, "data.xyz", "")),
     "frame": long_frame,
     "expanding frames": lambda folder: expanding(folder, b"1\n\nH 0 0 0\n", "data.xyz.gz"),
     "expanding blanks": lambda folder: expanding(folder, b"\n", "data.xyz.gz"),
     "expanding pickle": lambda folder: expanding(folder, b"\0", "data.pkl.gz"),
-    "JSON entry": lambda folder: read(sparse(folder, "a.json", '[{"structure": "')),
+    "JSON entry": lambda folder: read(saved(folder, '[{"structure": "' + "1" * 65 * MIB, "a.json")),
     "MTP atoms": lambda folder: read(
         saved(folder, "BEGIN_CFG\nSize\n2000000000\nAtomData: id\n", "a.cfg")
     ),
-    "ML_AB line": lambda folder: read(sparse(folder, "ML_AB", MLAB_START)),
+    "ML_AB line": lambda folder: read(long_line(folder, "ML_AB", MLAB_START)),
     "CP2K atoms": lambda folder: read(saved(folder, "2000000000\ni = 0, E = 1\n", "a-pos-1.xyz")),
-    "CP2K line": lambda folder: read(sparse(folder, "a.out", " CP2K| version string: 9\n")),
+    "CP2K line": lambda folder: read(long_line(folder, "a.out", " CP2K| version string: 9\n")),
     "ABACUS run": large_abacus_run,
     "raw line": long_raw_line,
     "expanding HDF5": hollow_hdf5,

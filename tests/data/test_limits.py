@@ -12,6 +12,7 @@ EXPECTED = {
     "atoms": "limit of 1000000",
     "columns": "limit of 10000 columns",
     "line": "limit of 4 MiB",
+    "zero bytes": "UTF-16 beyond the limit of 256 MiB",
     "frame": "limit of 256 MiB",
     "expanding frames": "limit of 200 times",
     "expanding blanks": "limit of 200 times",

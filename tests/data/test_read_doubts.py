@@ -213,5 +213,14 @@ def test_encodings(tmp_path, encoding, before):
     assert one(tmp_path, text.encode(encoding), keep_extras=True).info["note"] == "é"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("shift", range(3))
+def test_a_character_or_a_line_end_may_lie_across_two_blocks(tmp_path, encoding, shift):
+    note = "上面" * 100_000  # in UTF-16, the first of these has the byte of a line end
+    text = "\r\n" * 140_000 + " " * shift + frame_text(f"energy=1 note={note}")
+    frame = one(tmp_path, (" " * shift + text).encode(encoding), keep_extras=True)
+    assert (frame.info["note"] == note, frame.origin.line) == (True, 140_001)
+
+
 def test_a_comment_in_another_encoding_costs_nothing(tmp_path):
     assert one(tmp_path, frame_text("note=铜的表面亖 energy=1").encode("gbk")).energy == 1

@@ -6,6 +6,7 @@ import sys
 import ase.io
 import numpy as np
 import pytest
+from ase.units import Bohr
 
 from mpi_train.data.readers import files_of
 from tests.data import format_samples as samples
@@ -90,6 +91,39 @@ def test_where_a_cp2k_trajectory_gets_its_cell(tmp_path):
     saved(tmp_path, "&CELL\n ABC [nm] 0.4 0.5 0.6 ! box\n PERIODIC XY\n&END CELL\n", "run.inp")
     first = read(path)[0][0]
     assert (np.diag(first.cell).tolist(), first.pbc.tolist()) == ([4, 5, 6], [True, True, False])
+
+
+@pytest.mark.parametrize("words", ["MD| Cell lengths [bohr]", "CELL LNTHS[bohr]   ="])
+def test_cp2k_prints_enough_of_an_isotropic_cell_but_not_of_a_flexible_one(tmp_path, words):
+    path = samples.write_cp2k_trajectory(FRAMES, tmp_path)
+    (tmp_path / "run-1.cell").unlink()
+    cells = [scale * FRAMES[0].cell for scale in (1, 1.01, 1.02)]
+    output = samples.cp2k_header(FRAMES[0], "MD") + " MD_PAR| Ensemble type NPT_I\n"
+    for frame, cell in zip(FRAMES, cells, strict=True):
+        lengths = samples.rows(np.linalg.norm(cell, axis=1) / Bohr, words)
+        output += f"{samples.cp2k_step(frame)}{lengths} next\n"
+    saved(tmp_path, output, "run.out")
+    np.testing.assert_allclose([frame.cell for frame in read(path)[0]], cells, atol=1e-8)
+    saved(tmp_path, output.replace("next", "MD| Cell angles [deg] 90 90 90"), "run.out")
+    assert "cell at step 1 is not known" in refusal(path)
+
+
+def test_cp2k_forces_of_another_name_are_found_by_their_steps(tmp_path):
+    path = samples.write_cp2k_trajectory(FRAMES, tmp_path)
+    (tmp_path / "run.out").unlink()
+    (tmp_path / "run-frc-1.xyz").rename(tmp_path / "nvt.force-frc-1.xyz")
+    for source in (path, tmp_path):
+        found = [frame.forces for frame in read(source)[0]]
+        np.testing.assert_allclose(found, [frame.forces for frame in FRAMES], atol=1e-6)
+
+
+def test_a_failed_step_of_a_recent_abacus_is_left_out(tmp_path):
+    log = samples.write_abacus(FRAMES, tmp_path)
+    edit(log, f"final etot is {FRAMES[1].energy} eV", "!!SCF IS NOT CONVERGED!!")
+    frames, notes = read(tmp_path)
+    for found, expected in zip(frames, FRAMES[::2], strict=True):
+        assert_same_frame(found, expected, tolerance=1e-6)
+    assert [("converge" in why, count) for why, count in notes.left_out.items()] == [(True, 1)]
 
 
 def test_cp2k_forces_are_paired_by_step_and_never_read_as_positions(tmp_path):

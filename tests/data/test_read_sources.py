@@ -54,8 +54,9 @@ def test_what_is_named_is_read(folder):
     assert found(folder, *names, "*.cif") == ([*names, "d.cif"], "")
 
 
-def test_a_glob_does_not_reach_a_pickle(folder):
-    assert "a pickle can run code" in refusal(folder / "*.pkl")
+def test_a_glob_gives_no_pickle_to_a_run_that_began_without(folder):
+    assert found(folder, "c*")[0] == ["c.pkl"]
+    assert folder / "c.pkl" not in find_sources([str(folder / "[ac]*")], by_name_only=True)
 
 
 def test_nothing_found_is_refused(folder):

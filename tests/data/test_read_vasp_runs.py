@@ -1,9 +1,11 @@
 """What a VASP run's settings mean for its labels."""
 
+import re
+
 import pytest
 
 from mpi_train.data.readers.levels import conflict
-from tests.data.format_samples import random_crystals, write_mlab
+from tests.data.format_samples import random_crystals, write_deepmd_raw, write_mlab
 from tests.data.reading import FORCES, doubt, read, read_to_predict, refusal, saved
 from tests.data.vasp_samples import outcar_text, vasprun_text
 
@@ -19,6 +21,11 @@ def vasprun(text=None, **tags):
     )
 
 
+def with_k_points(*lines):
+    return outcar().replace("   ions per", "\n".join([*lines, "   ions per"]))
+
+
+PATH = "Interpolating k-points between supplied coordinates."  # as VASP 6 spells it
 LINE_MODE = '<kpoints><generation param="listgenerated"/></kpoints>\n<parameters>'
 
 
@@ -27,6 +34,8 @@ LINE_MODE = '<kpoints><generation param="listgenerated"/></kpoints>\n<parameters
     [
         (outcar("ICHARG =     11    charge: 1-file 2-atom 10-const"), "ICHARG = 11"),
         (outcar("IALGO  =      2    algorithm"), "ALGO = None"),
+        (with_k_points("  interpolating k-points between supplied coordinates"), "line mode"),
+        (with_k_points(PATH), "line mode"),
         (vasprun(ICHARG=12), "ICHARG = 12"),
         (vasprun(METAGGA="Mbj"), "METAGGA = MBJ"),
         (vasprun(ALGO="G0W0"), "ALGO = G0W0"),
@@ -39,6 +48,33 @@ def test_a_run_without_labels_is_left_out_but_predicted(tmp_path, text, setting)
         frames, notes = reader(saved(tmp_path, text, "run"))
         assert [(frame.has_labels, frame.is_left_out) for frame in frames] == [(False, True)] * 2
         assert [(setting in why, count) for why, count in notes.left_out.items()] == [(True, 2)]
+
+
+@pytest.mark.parametrize("mesh", ["Automatic generation of k-mesh.", " KPOINTS_OPT: bands"])
+def test_a_path_beside_a_mesh_leaves_the_labels(tmp_path, mesh):
+    frames, _ = read(saved(tmp_path, with_k_points(mesh, PATH), "OUTCAR"))
+    assert [frame.energy for frame in frames] == [-1.5, -2.5]
+
+
+def test_steps_that_nwrite_does_not_print_are_counted(tmp_path):
+    parts = re.split(r"(?s)( +direct lattice.*?(?=  free  energy))", outcar(iterations=(2, 2, 2)))
+    text = "".join(parts[:3] + parts[4:])
+    assert "lacks its elements, lattice or forces" in refusal(saved(tmp_path, text, "OUTCAR"))
+    text = text.replace("   NELM ", "   NWRITE =      0    write-flag & timer\n   NELM ")
+    frames, notes = read(saved(tmp_path, text, "OUTCAR"))
+    assert [frame.energy for frame in frames] == [-1.5, -3.5]
+    assert [("NWRITE = 0" in why, count) for why, count in notes.left_out.items()] == [(True, 1)]
+
+
+def test_a_dft_code_is_not_suspected_of_lengths_in_bohr(tmp_path):
+    (apart,) = random_crystals(0, 1)
+    apart.positions, apart.cell, apart.forces = (
+        2 * apart.positions,
+        2 * apart.cell,
+        9 * apart.forces,
+    )
+    assert not read(write_mlab([apart], tmp_path))[1].doubts
+    assert "Bohr" in doubt("density", write_deepmd_raw([apart], tmp_path / "converted"))
 
 
 def test_a_response_run_is_judged_by_its_ground_state(tmp_path):

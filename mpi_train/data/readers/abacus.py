@@ -3,6 +3,7 @@
 import contextlib
 import io
 import re
+import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,7 +21,8 @@ from mpi_train.records import Frame, Origin
 LOG_NAME = re.compile(r"running_([\w-]+)\.log")
 _FORMATS = {"scf": "scf", "md": "md", "relax": "relax", "cell-relax": "relax"}
 _KEYS = {"energy": "final etot", "forces": "TOTAL-FORCE", "stress": "TOTAL-STRESS"}
-_UNCONVERGED = (b"convergence has not been achieved", b"convergence has NOT been achieved")
+_OLD_MARK, _NEW_MARK = b"!! convergence has not been achieved", b"!!SCF IS NOT CONVERGED!!"
+_UNCONVERGED = (b"convergence has not been achieved", b"convergence has NOT been", _NEW_MARK)
 _SETTINGS = {"dft_functional": "default", "vdw_method": "none", "basis_type": "pw", "lspinorb": "0"}
 
 
@@ -101,10 +103,28 @@ def _load(log: Path, calculation: str, parameters: dict[str, list[str]]) -> dict
     try:
         with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
             warnings.simplefilter("ignore")  # what they say is counted here
-            return reader.from_labeled_system(str(_run_of(log)))
+            with _run_for_dpdata(log) as run:
+                return reader.from_labeled_system(str(run))
     except Exception as error:  # dpdata has no error type of its own
         problem = f"dpdata cannot read this ABACUS run ({type(error).__name__}: {quoted(error)})."
         raise Fault("unreadable run", f"{problem} Check that it has finished.") from None
+
+
+@contextlib.contextmanager
+def _run_for_dpdata(log: Path) -> Iterator[Path]:
+    """dpdata knows only the old mark of a failed MD step, and would shift the later energies."""
+    if log.name != "running_md.log" or not any(count_marks(log, (_NEW_MARK,))):
+        yield _run_of(log)
+        return
+    output = log.resolve().parent
+    with tempfile.TemporaryDirectory() as folder:
+        run = Path(folder)
+        for path in set(output.parent.iterdir()) - {output}:
+            (run / path.name).symlink_to(path)
+        (run / output.name).mkdir()
+        (run / output.name / "MD_dump").symlink_to(output / "MD_dump")
+        (run / output.name / log.name).write_bytes(log.read_bytes().replace(_NEW_MARK, _OLD_MARK))
+        yield run
 
 
 def _frame(data: dict[str, Any], numbers: Any, origin: Origin, labeller: Labeller) -> Frame:

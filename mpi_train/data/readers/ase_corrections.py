@@ -7,14 +7,14 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from ase.data import atomic_masses
+from ase.data import atomic_masses, chemical_symbols
 from ase.units import Bohr, Hartree
 
+from mpi_train.data.readers import espresso
 from mpi_train.data.readers.labels import Labeller
 from mpi_train.data.readers.notes import Fault
-from mpi_train.data.readers.text import Lines, count_marks, first_text, read_blocks
+from mpi_train.data.readers.text import Lines, count_marks, first_text, read_text
 from mpi_train.data.readers.values import number_of
-from mpi_train.decoding import decoded
 from mpi_train.records import Frame
 
 DUMP, N2P2 = "lammps-dump-text", "runnerdata"
@@ -52,6 +52,10 @@ class Corrections:
             marks = (b"Input orientation:", b"Z-Matrix orientation:", b"-- run terminated")
             *orientations, failures = count_marks(path, marks)
             self._has_other_axes, self._has_failed = not any(orientations), failures > 0
+        self._is_hybrid, self._hubbard = False, {}
+        if kind == "espresso-out":
+            self._is_hybrid = all(count_marks(path, (espresso.EXACT_EXCHANGE,)))
+            self._hubbard = espresso.hubbard_parameters(path)
         if kind == "lammps-dump-binary":
             problem = "a binary LAMMPS dump does not say what its columns are."
             raise Fault(None, f"{problem} Write a text dump with the column element.")
@@ -66,11 +70,16 @@ class Corrections:
             from ase.io.runner.runneratoms import Units
 
             arguments["input_units"] = Units.ASE  # as they stand, for the flags to convert
+        if self._is_hybrid:
+            self._labeller.report.note_change(path, "a hybrid functional's last energy is read")
+            text = io.StringIO(espresso.with_hybrid_energies(path))
+            yield from ase.io.iread(text, ":", self._kind, **arguments)
+            return
         if self._kind != "gaussian-out":
             yield from ase.io.iread(str(path.absolute()), ":", self._kind, **arguments)
             return
         # ASE stops at the first job's summary, though the forces may come from a later job.
-        for job in _GAUSSIAN_SUMMARY.split("".join(decoded(read_blocks(path)))):
+        for job in _GAUSSIAN_SUMMARY.split("".join(read_text(path))):
             if " orientation:" in job:
                 yield from ase.io.iread(io.StringIO(job), ":", self._kind, **arguments)
                 self._is_later_job = True
@@ -127,6 +136,11 @@ class Corrections:
             report.discard(frame, "step with no self-consistent energy, such as a band run's")
         states = {key: self._settings.get(key) for key in ("charge", "multiplicity")}
         level = {f"the {k}": value for k, value in self._settings.items() if k not in states}
+        if kind == "espresso-out":
+            level |= {
+                f"the Hubbard U of {chemical_symbols[number]}": self._hubbard.get(number, "0.00 eV")
+                for number in sorted(set(frame.numbers.tolist()))
+            }
         labeller.levels.assign(frame, level)
         for quantity, value in states.items():
             if value is not None:

@@ -1,8 +1,7 @@
 """Whatever else ASE reads, and MatterSim's pickled lists of Atoms."""
 
 import importlib.util
-import io
-import pickle
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from mpi_train.data.readers.keys import SHADOWED
 from mpi_train.data.readers.labels import OWN_CALCULATOR, Labeller
 from mpi_train.data.readers.notes import Fault, missing_extra, quoted
 from mpi_train.data.readers.sanity import mask_fixed_atoms
-from mpi_train.data.readers.text import COMPRESSED_SUFFIXES, count_marks, read_blocks
+from mpi_train.data.readers.text import count_marks
 from mpi_train.data.readers.units import unit_key_subject
 from mpi_train.data.readers.values import check_atom_count, elements_of, floats_of
 from mpi_train.records import Frame, Origin
@@ -41,12 +40,14 @@ def read_with_ase(path: Path, kind: str, labeller: Labeller) -> Iterator[Frame]:
     if kind == "aselmdb" and not importlib.util.find_spec("ase_db_backends"):
         raise missing_extra("An .aselmdb file", "ase-db-backends", "aselmdb")
     corrections = Corrections(path, kind, labeller)
-    images = _unpickled(path) if kind == PICKLE else _images(path, kind, corrections)
+    images = _images(path, kind, corrections)
     index = 0
     while True:
         origin = Origin(str(path), index)
         try:
-            atoms = next(images, None)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", FutureWarning)  # of ASE's plans, not of the data
+                atoms = next(images, None)
         except Exception as error:  # ASE's readers have no error type of their own
             message = (
                 f"the file cannot be read as {kind} ({type(error).__name__}: {quoted(error)})."
@@ -73,6 +74,11 @@ def read_with_ase(path: Path, kind: str, labeller: Labeller) -> Iterator[Frame]:
 
 def _images(path: Path, kind: str, corrections: Corrections) -> Iterator[Any]:
     name = str(path.absolute())
+    if kind == PICKLE:
+        from mpi_train.data.readers.pickles import unpickled_atoms  # ASE's constraints are slow
+
+        yield from unpickled_atoms(path)
+        return
     if kind not in ("db", "json", "aselmdb"):
         yield from corrections.images(path)
         return
@@ -111,26 +117,13 @@ def _stated_units(metadata: dict[str, Any]) -> dict[str, Any]:
     return units
 
 
-def _unpickled(path: Path) -> Iterator[Any]:
-    from ase import Atoms
-
-    compressed = path.suffix.lower() in COMPRESSED_SUFFIXES
-    with io.BytesIO(b"".join(read_blocks(path))) if compressed else path.open("rb") as file:
-        content = pickle.load(file)
-    for item in content if isinstance(content, list | tuple) else [content]:
-        if not isinstance(item, Atoms):
-            problem = f"the pickle holds a {type(item).__name__}."
-            raise Fault(None, f"{problem} Save a list of ase.Atoms instead.")
-        yield item
-
-
 def _frame(atoms: Any, origin: Origin, labeller: Labeller, kind: str) -> Frame:
     check_atom_count(len(atoms))
     positions, cell = floats_of(atoms.positions, "positions"), floats_of(atoms.cell, "the cell")
     frame = Frame(elements_of(atoms.numbers.tolist()), positions, cell, atoms.pbc.copy(), origin)
     computed_for = getattr(atoms.calc, "atoms", None)
     results = getattr(atoms.calc, "results", None) or {}
-    if kind == PICKLE and computed_for is not None and computed_for != atoms:
+    if kind == PICKLE and computed_for is not None and atoms != computed_for:
         problem = "the calculator's results are those of another structure."
         if labeller.report.needs.labels:
             raise Fault("stale results", f"{problem} Give each its own SinglePointCalculator.")

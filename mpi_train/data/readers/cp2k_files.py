@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from mpi_train.data.readers.signatures import identify
+from mpi_train.data.readers.signatures import CP2K_COMMENT, identify
 from mpi_train.data.readers.text import first_text
 
 _TRAJECTORY = re.compile(r"(.*?)[-_.]?(pos|frc|vel)((?:[-_]\w*)?)\.xyz(?:\.gz|\.bz2|\.xz)?")
@@ -28,10 +28,20 @@ def content_of(path: Path) -> str | None:
 
 
 def sibling(path: Path, content: str) -> Path | None:
-    if match := _TRAJECTORY.fullmatch(path.name):
-        other = path.with_name(path.name[: match.start(2)] + content + path.name[match.end(2) :])
-        return other if other.is_file() else None
-    return None
+    """The run's file of that content. The input may name it freely, but its steps are the same."""
+    if not (match := _TRAJECTORY.fullmatch(path.name)):
+        return None
+    other = path.with_name(path.name[: match.start(2)] + content + path.name[match.end(2) :])
+    if other.is_file():
+        return other
+    others = (p for p in sorted(path.parent.glob(f"*{content}*.xyz*")) if content_of(p) == content)
+    return next((other for other in others if _first_step(other) == _first_step(path)), None)
+
+
+def _first_step(trajectory: Path) -> tuple[str, ...] | None:
+    """Its number and its energy."""
+    match = CP2K_COMMENT.search(first_text(trajectory))
+    return match.groups() if match else None
 
 
 def trajectories_of(output: Path) -> list[Path]:

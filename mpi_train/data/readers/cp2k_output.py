@@ -41,6 +41,8 @@ _MARK = re.compile(
     r"|(?P<unconverged>.{0,60}SCF run NOT converged|outer SCF loop FAILED|Leaving inner SCF loop)"
     r"|(?P<energy>ENERGY\| Total FORCE_EVAL)"
     r"|(?P<forces>ATOMIC FORCES in \[a\.u\.\]|FORCES\| Atomic forces \[hartree/bohr\])"
+    r"|(?P<lengths>(?:MD\| Cell lengths |CELL LNTHS)\[bohr\])"
+    r"|(?P<angles>MD\| Cell angles|CELL ANGLS)"
     r"|(?:STRESS TENSOR|STRESS\| \w+ stress tensor) \[(?P<stress>\w+)\]"
 )
 _ROW = re.compile(r"(?:FORCES\|\s+)?\d+\s")
@@ -81,6 +83,7 @@ class Evaluation:
     forces: list[str] = field(default_factory=list)  # Hartree/Bohr
     stress: list[str] = field(default_factory=list)  # positive when compressed
     stress_unit: str = ""
+    cell_lengths: str = ""  # Bohr, of an MD step in which the cell keeps its shape
 
     def set_forces(self, frame: Frame, report: Report) -> None:
         with report.reading(frame, "forces"):
@@ -131,6 +134,10 @@ def evaluations(path: Path) -> Iterator[Evaluation]:
                 rows = lines.take(4, "the stress")[0][1:]
                 latest.stress = [" ".join(row.split()[-3:]) for row in rows]
                 latest.stress_unit = mark[name]
+            elif name == "lengths" and latest:
+                latest.cell_lengths = " ".join(text.split()[-3:])
+            elif name == "angles" and latest:  # a flexible cell turns too, which is not printed
+                latest.cell_lengths = ""
             else:
                 _note_setting(run, name, mark[name], text)
     if latest:

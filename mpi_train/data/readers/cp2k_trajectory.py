@@ -75,7 +75,7 @@ def read_cp2k_trajectory(path: Path, labeller: Labeller) -> Iterator[Frame]:
                 key = round(step.energy / _SAME_ENERGY)
                 output = printed.get(key) or printed.get(key - 1) or printed.get(key + 1)
                 try:
-                    frame = _structure(step, box, cells, origin, labeller)
+                    frame = _structure(step, box, cells, output, origin, labeller)
                     _label(frame, step, ahead, output, files, labeller)
                 except Fault as fault:
                     report.reject(origin, fault)
@@ -165,13 +165,21 @@ def _input_box(path: Path) -> _Box | None:
 
 
 def _structure(
-    step: _Step, box: _Box, cells: dict[int, str], origin: Origin, labeller: Labeller
+    step: _Step,
+    box: _Box,
+    cells: dict[int, str],
+    output: Evaluation | None,
+    origin: Origin,
+    labeller: Labeller,
 ) -> Frame:
     elements = {name: element_of_kind(name, "the trajectory") for name in set(step.names)}
     numbers = np.array([elements[name] for name in step.names])
     cell, pbc = box.cell, periodic_directions(box.periodicity)
     if step.number in cells:
         cell = np.reshape(numbers_of(cells[step.number], "the .cell file", (9,)), (3, 3))
+    elif output and output.cell_lengths and cell is not None:
+        lengths = np.array(numbers_of(output.cell_lengths, "the cell's lengths", (3,))) * Bohr
+        cell = cell * (lengths / np.linalg.norm(cell, axis=1))[:, None]
     elif (box.is_changing and step.number) or (cells and cell is None):
         raise Fault("no cell", f"CP2K's cell at step {step.number} is not known. {_PRINT_CELLS}.")
     if cell is None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mpi_train.config.reading import ReadOptions
 from mpi_train.data.readers.abacus import LOG_NAME, read_abacus
+from mpi_train.data.readers.ase_corrections import OPEN_UNITS
 from mpi_train.data.readers.ase_files import PICKLE, ase_format, read_with_ase
 from mpi_train.data.readers.cp2k_output import read_cp2k_output
 from mpi_train.data.readers.cp2k_trajectory import read_cp2k_trajectory
@@ -17,8 +18,8 @@ from mpi_train.data.readers.notes import Fault, Needs, ReadNotes, Report, quoted
 from mpi_train.data.readers.outcar import read_outcar
 from mpi_train.data.readers.pymatgen_json import read_pymatgen_json
 from mpi_train.data.readers.sanity import check_frame
-from mpi_train.data.readers.signatures import conversion_of, identify
-from mpi_train.data.readers.sources import PICKLE_SUFFIXES, XYZ_SUFFIXES, is_mlab, vasp_run_of
+from mpi_train.data.readers.signatures import PICKLE_SUFFIXES, conversion_of, identify
+from mpi_train.data.readers.sources import XYZ_SUFFIXES, is_mlab, vasp_run_of
 from mpi_train.data.readers.text import check_expansion, first_text, plain_name
 from mpi_train.data.readers.vasp_pairs import SeenSteps
 from mpi_train.data.readers.vasprun import read_vasprun
@@ -42,6 +43,8 @@ _OWN_READERS = _NEW_READERS | {
     "vasp-xml": read_vasprun,
 }
 _VASP_FORMATS = ("vasp-out", "vasp-xml", "ml-ab")
+# Users' scripts write these. The rest come from DFT codes, whose unit of length is certain.
+_CONVERTED = ("extxyz", "xyz", "deepmd", "hdf5", "mtp", "pymatgen-json", *OPEN_UNITS)
 _REPEATED = "configuration that another VASP file has given already"
 ALL_LABELS = Needs()
 
@@ -91,7 +94,7 @@ def _read_source(source: Path, labeller: Labeller, seen: SeenSteps | None) -> It
             continue
         frame.is_newly_read |= kind in _NEW_READERS or kind == "aselmdb"
         had_labels = frame.has_labels
-        check_frame(frame, labeller.report)
+        check_frame(frame, labeller.report, may_be_in_bohr=kind in _CONVERTED)
         frame.is_left_out |= had_labels and not frame.has_labels
         yield frame
 

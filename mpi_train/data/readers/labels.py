@@ -27,6 +27,7 @@ _STATE_KEYS = {
     "charge": ("charge", "total_charge", "net_charge", "tot_charge"),
     "spin": ("spin", "total_spin", "multiplicity", "spin_multiplicity", "mult", "uhf"),
 }
+_LEVEL_KEYS = frozenset(_SETTING_KEYS).union(*_STATE_KEYS.values())
 
 
 class Labeller:
@@ -62,14 +63,16 @@ class Labeller:
         if keys := choice.keys["forces"]:
             with report.reading(frame, "forces"):
                 arrays = [_forces(frame, key, column(key)) for key in keys]
-                frame.forces = arrays[0] * units.factor("forces", keys[0])
+                factor = units.factor("forces", keys[0])
+                frame.forces = arrays[0] if factor == 1 else arrays[0] * factor
                 self._compare(frame, "forces", keys, arrays)
                 used["forces"] = keys[0]
         if choice.keys["virial"] or choice.keys["stress"]:
-            with report.reading(frame, "stress", is_needed=bool(frame.pbc.any())):
+            with report.reading(frame, "stress", is_needed=any(frame.pbc.tolist())):
                 used["stress"] = set_stress(frame, choice, info, units, self.options, report)
         self._set_weights(frame, choice, info)
-        self._doubt_unread(frame, choice, info, column)
+        if choice.unread:
+            self._doubt_unread(frame, choice, info, column)
         self._set_level(frame, choice, info)
         for key in choice.siblings:
             report.note_change(frame.origin, f"{key!r} is read, since a flag names its like")
@@ -159,6 +162,8 @@ class Labeller:
         return free_key
 
     def _compare(self, frame: Frame, label: str, keys: list[str], values: list[Any]) -> None:
+        if len(keys) == 1:
+            return
         for key, value in zip(keys[1:], values[1:], strict=True):
             if (gap := np.abs(value - values[0]).max()) > _TOLERANCE:
                 cause = f"{keys[0]!r} and {key!r} both give the {label}, and differ by {gap:.3g}."
@@ -207,6 +212,8 @@ class Labeller:
             frame.is_newly_read = info[spelling["predicted_by"]] != OWN_CALCULATOR
             reason = "prediction of mpi_train (predicted_by); --energy_key energy trains on it"
             return self.report.discard(frame, reason)
+        if _LEVEL_KEYS.isdisjoint(spelling):
+            return
         if key := spelling.get("head"):
             head = str(info[key])
             self._heads[head] = None

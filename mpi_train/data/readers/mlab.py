@@ -87,5 +87,8 @@ def _section(lines: Lines, title: str, rows: int) -> list[str]:
             raise Fault(BAD_SHAPE, f"{problem} Correct it.", numbers[-1])
         lines.advance(rows + 1)
         return texts[1 : rows + 1]
-    problem = f"the configuration lacks the section {title!r}, or its end."
+    if ahead and ahead[0].startswith(_START):
+        problem = f"the configuration lacks the section {title!r}."
+        raise Fault("incomplete step", f"{problem} Add it, or mend the script that wrote it.")
+    problem = f"the file ends before the section {title!r} does."
     raise Fault(CUT_OFF, f"{problem} It is cut off: copy the file again.")

@@ -1,7 +1,5 @@
 """How readers report: faults that stop a frame, and notes on what was used or left out."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -86,16 +84,9 @@ class Report:
         setattr(frame, label, None)
         self.leave_out(frame.origin.path, f"only the {label}, {reason}")
 
-    @contextmanager
-    def reading(self, frame: Frame, label: str, is_needed: bool = True) -> Iterator[None]:
-        """A fault inside costs only the label, where the job can do without it."""
-        try:
-            yield
-        except Fault as fault:
-            if is_needed and label in self.needs.labels:
-                raise
-            frame.is_newly_read = True
-            self._drop_doubtful(frame, label, str(fault), fault.reason or "unclear")
+    def reading(self, frame: Frame, label: str, is_needed: bool = True) -> "_Reading":
+        """A context in which a fault costs only the label, where the job can do without it."""
+        return _Reading(self, frame, label, is_needed and label in self.needs.labels)
 
     def doubt(self, name: str, place: object, cause: str, mend: str) -> None:
         self.notes.doubts.setdefault(name, [f"{place}: {cause}", mend])
@@ -111,9 +102,9 @@ class Report:
         if label in self.needs.labels or name in self.needs.accept:
             self.doubt(name, frame.origin, cause, mend)
         else:
-            self._drop_doubtful(frame, label, f"{cause} {mend}", name.replace("_", " "))
+            self.drop_doubtful(frame, label, f"{cause} {mend}", name.replace("_", " "))
 
-    def _drop_doubtful(self, frame: Frame, label: str, message: str, reason: str) -> None:
+    def drop_doubtful(self, frame: Frame, label: str, message: str, reason: str) -> None:
         self.drop(frame, label, f"for a doubt ({reason})")
         self.note_change(frame.origin, f"a doubtful {label} label is not scored")
         self.warn(frame.origin, f"the {label} label is dropped: {message}", f"{label} {reason}")
@@ -127,6 +118,26 @@ class Report:
             raise InputError(f"{place}: {fault} --skip_bad_frames leaves it out.") from None
         self.leave_out(origin.path, f"bad frame ({fault.reason})")
         self.warn(place, f"left out: {fault}", topic=f"{origin.path} {fault.reason}")
+
+
+@dataclass(slots=True)
+class _Reading:
+    """A class, since a generator's context takes thrice the time, and each label enters one."""
+
+    report: Report
+    frame: Frame
+    label: str
+    is_needed: bool
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if self.is_needed or not isinstance(error, Fault):
+            return False
+        self.frame.is_newly_read = True
+        self.report.drop_doubtful(self.frame, self.label, str(error), error.reason or "unclear")
+        return True
 
 
 def missing_extra(what: str, package: str, extra: str) -> Fault:

@@ -30,11 +30,13 @@ from mpi_train.records import Floats, Frame, Integers, Origin
 
 _TAG = re.compile(rf"(?:.{{0,40}}for each species +)?({'|'.join(TAGS)}) *=(.*)")
 _MARK = re.compile(
-    r"POTCAR:|ions per type|direct lattice vectors|interpolating k-points|KPOINTS_OPT"
+    r"POTCAR:|ions per type|direct lattice vectors"
+    r"|[Ii]nterpolating k-points|Automatic generation of k-mesh|KPOINTS_OPT"
     rf"|(?:{'|'.join(TAGS)}) *=|angular momentum for each|[UJ] \(eV\) +for each"
     r"|-+ (?:Iteration|aborting loop)|FORCE on cell|ML FORCE on cell|in kB"
     r"|POSITION +TOTAL-FORCE|free  energy (?:  |ML )TOTEN|General timing"
 )
+_NOT_WRITTEN = "step whose positions and forces are not written (NWRITE = 0)"
 _UNDER_A_FIELD = "step under the electric field of LCALCEPS"
 
 
@@ -59,6 +61,7 @@ class _Run:
     steps: int = 0
     lattice: tuple[list[str], list[int]] | None = None
     step: _Step | None = None
+    has_mesh: bool = False  # of k-points. A path beside it is that of KPOINTS_OPT.
     predicting: bool = False  # the stress that follows is the ML force field's
     finished: bool = False
 
@@ -82,6 +85,9 @@ def read_outcar(path: Path, labeller: Labeller) -> Iterator[Frame]:
                     is_converged = not step.gave_up and step.iterations < run.max_iterations
                     if not is_converged and report.needs.labels:
                         report.leave_out(name, run.settings.why_no_label() or UNCONVERGED)
+                        continue
+                    if step.atoms is None and run.settings.number("NWRITE", 2) == 0:
+                        report.leave_out(name, run.settings.why_no_label() or _NOT_WRITTEN)
                         continue
                     try:
                         frame = _frame(run, step, text, line, origin, report)
@@ -120,6 +126,7 @@ def _note_line(run: _Run, text: str, line: int, lines: Lines) -> None:
     if text.startswith("POTCAR:"):
         if run.numbers is not None:  # another run has been appended
             run.potentials, run.numbers, run.settings, run.steps = [], None, VaspSettings(), 0
+            run.has_mesh = False
         run.potentials.append(" ".join(text.split()[1:4]))
     elif text.startswith("ions per type"):
         counts = [int(word) if word.isdecimal() else -1 for word in text[:4000].split()[4:]]
@@ -134,8 +141,10 @@ def _note_line(run: _Run, text: str, line: int, lines: Lines) -> None:
             run.max_iterations = np.inf if "*" in limit else number_of(limit, "NELM", line)
         if "non-selfconsistent" not in text:  # an older switch, which is called METAGGA too
             run.settings.tags[tag[1]] = tag[2]
-    elif text.startswith(("interpolating k-points", "KPOINTS_OPT")):
-        run.settings.has_band_path = run.numbers is None and text.startswith("interpolating")
+    elif text.startswith(("Automatic generation", "KPOINTS_OPT")):
+        run.has_mesh, run.settings.has_band_path = True, False
+    elif text.lower().startswith("interpolating"):
+        run.settings.has_band_path |= run.numbers is None and not run.has_mesh
     elif text.startswith("direct lattice"):
         run.lattice = lines.peek(3)
     elif text.startswith("General timing"):

@@ -16,7 +16,7 @@ from mpi_train.data import limits
 from mpi_train.data.readers.labels import Labeller
 from mpi_train.data.readers.notes import CUT_OFF, Fault, quoted
 from mpi_train.data.readers.stress import NOT_A_NUMBER, is_filler
-from mpi_train.data.readers.text import read_blocks
+from mpi_train.data.readers.text import read_text
 from mpi_train.data.readers.units import EV_A3_PER_KBAR
 from mpi_train.data.readers.values import (
     BAD_SHAPE,
@@ -26,7 +26,6 @@ from mpi_train.data.readers.values import (
     numbers_of,
     tensor_of,
 )
-from mpi_train.decoding import decoded
 from mpi_train.records import Frame, Origin
 
 # MPtrj's other energies have the Materials Project's corrections, which no force belongs to.
@@ -43,8 +42,8 @@ _DEEPEST = 4
 def read_pymatgen_json(path: Path, labeller: Labeller) -> Iterator[Frame]:
     name, index = str(path), 0
     try:
-        with closing(read_blocks(path)) as blocks:
-            for record in _records(_Values(decoded(blocks))):
+        with closing(read_text(path)) as pieces:
+            for record in _records(_Values(pieces)):
                 origin, index = Origin(name, index), index + 1
                 try:
                     yield _frame(record, origin, labeller)

@@ -19,8 +19,10 @@ _REACH = 4.0  # Å, more than the length of a bond
 _LARGEST_FORCE = 1000.0  # eV/Å, unless atoms collide
 _LARGEST_FORCE_WITHOUT_CONTACT = 2.0  # eV/Å
 _MOST_PACKING, _LEAST_VOLUME = 8.0, 0.3  # atoms' volume over the cell's, and Å³ per atom
+_ALWAYS_POSSIBLE = float(_ATOM_VOLUMES.max()) / _MOST_PACKING  # Å³ per atom
 _LARGEST_TENSION = 300 / GPA_PER_EV_A3  # eV/Å³, of the mean. Diamond tears well below it.
 _LARGEST_VIRIAL, _DENSE = 150.0, 8.0  # eV/atom, and the Å³ per atom below which it grows
+_LENGTH_MEND = "If the lengths are not in Å, give their unit with --length_unit."
 
 
 class Pairs(NamedTuple):
@@ -31,10 +33,14 @@ class Pairs(NamedTuple):
     stretch: Floats  # [pairs]: the distance over the sum of the covalent radii
 
 
-def check_frame(frame: Frame, report: Report) -> None:
+def check_frame(frame: Frame, report: Report, may_be_in_bohr: bool) -> None:
     volume = volume_of(frame.cell) / len(frame.numbers)  # Å³ per atom
     largest = 0.0 if frame.forces is None else float(np.abs(frame.forces).max())
-    _check_density(frame, volume, largest, report)
+    if 0 < volume < _ALWAYS_POSSIBLE:
+        _check_packing(frame, volume, report)
+    # A wrong unit holds for a whole file, so a few frames are worth the neighbour search.
+    if may_be_in_bohr and frame.origin.frame < 3:
+        _check_contact(frame, largest, report)
     if frame.forces is not None:
         _check_forces(frame, frame.forces, largest, report)
     if frame.stress is not None:
@@ -53,7 +59,7 @@ def mask_fixed_atoms(frame: Frame, is_free: Flags) -> None:
 
 def check_open_faces(frame: Frame, report: Report) -> None:
     """GPUMD ignores pbc, so its users' crystals may well say F."""
-    if frame.pbc.all() or not volume_of(frame.cell):
+    if all(frame.pbc.tolist()) or not volume_of(frame.cell):
         return
     inverse = np.linalg.inv(frame.cell)
     vacuum = (1 - np.ptp(frame.positions @ inverse, axis=0)) / np.linalg.norm(inverse, axis=0)
@@ -97,24 +103,23 @@ def _may_collide(frame: Frame) -> bool:
     return pairs is None or pairs.stretch.min(initial=np.inf) <= _COLLISION
 
 
-def _check_density(frame: Frame, volume: float, largest_force: float, report: Report) -> None:
-    mend = "If the lengths are not in Å, give their unit with --length_unit."
-    if volume and frame.pbc.all():
-        own = _ATOM_VOLUMES.take(frame.numbers).sum() / len(frame.numbers)
-        least = max(_LEAST_VOLUME, own / _MOST_PACKING)
-        if volume < least and _pairs(frame, 0.5):
-            cause = f"the cell has {volume:.3g} Å³ per atom, an impossible density."
-            report.doubt("density", frame.origin, cause, mend)
-    # A wrong unit holds for a whole file, so a few frames are worth the neighbour search.
-    is_probed = frame.origin.frame < 3 and len(frame.numbers) > 2
-    if is_probed and largest_force > _LARGEST_FORCE_WITHOUT_CONTACT:
-        pairs = None if np.isin(frame.numbers, _NOBLE_GASES).any() else _pairs(frame, 2 * _REACH)
-        if pairs and pairs.stretch.min(initial=np.inf) > _NO_CONTACT:
-            cause = (
-                f"forces reach {largest_force:.3g} eV/Å, but the density is so low that no two"
-                " atoms touch, as with lengths in Bohr."
-            )
-            report.doubt_training("density", frame.origin, cause, mend)
+def _check_packing(frame: Frame, volume: float, report: Report) -> None:
+    own = _ATOM_VOLUMES.take(frame.numbers).sum() / len(frame.numbers)
+    if volume < max(_LEAST_VOLUME, own / _MOST_PACKING) and frame.pbc.all() and _pairs(frame, 0.5):
+        cause = f"the cell has {volume:.3g} Å³ per atom, an impossible density."
+        report.doubt("density", frame.origin, cause, _LENGTH_MEND)
+
+
+def _check_contact(frame: Frame, largest_force: float, report: Report) -> None:
+    if len(frame.numbers) < 3 or largest_force <= _LARGEST_FORCE_WITHOUT_CONTACT:
+        return
+    pairs = None if np.isin(frame.numbers, _NOBLE_GASES).any() else _pairs(frame, 2 * _REACH)
+    if pairs and pairs.stretch.min(initial=np.inf) > _NO_CONTACT:
+        cause = (
+            f"forces reach {largest_force:.3g} eV/Å, but the density is so low that no two"
+            " atoms touch, as with lengths in Bohr."
+        )
+        report.doubt_training("density", frame.origin, cause, _LENGTH_MEND)
 
 
 def _check_forces(frame: Frame, forces: Floats, largest: float, report: Report) -> None:
@@ -125,7 +130,7 @@ def _check_forces(frame: Frame, forces: Floats, largest: float, report: Report) 
     if not largest and not _is_balanced(frame):
         report.note_change(frame.origin, "forces of zeros are left out")
         return report.drop(frame, "forces", "which are all exactly zero without a symmetry")
-    if frame.masked is None and largest and not forces.all():
+    if frame.masked is None and largest and np.count_nonzero(forces) < forces.size:
         # True forces add up to nothing, so the missing part was on the atoms that have none.
         is_zero, noise = ~forces.any(axis=1), 0.02 + 0.005 * len(forces) ** 0.5
         if is_zero.any() and np.abs(forces.sum(axis=0)).max() > noise:

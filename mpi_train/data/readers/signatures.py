@@ -54,6 +54,14 @@ _UNREAD = {
     "the output of cp.x": (r"^ +Program CP v", _WITH_DPDATA.format("qe/cp/traj")),
     "a Gaussian checkpoint": (r"^Number of atoms +I ", _WITH_DPDATA.format("gaussian/fchk")),
     "ABACUS's MD_dump": (r"\AMDSTEP:", "Name the running_md.log beside it instead."),
+    "ASE's old trajectory of pickles": (
+        r"\APickleTrajectory",
+        "If you trust it, convert it with `python -m ase.io.trajectory PATH`.",
+    ),
+    "a part of ASE's bundle trajectory": (
+        r'"format": "BundleTrajectory"',
+        "Convert its folder with `ase convert FOLDER converted.traj`.",
+    ),
     "dpdata's JSON": (r'"@module": "dpdata', _WITH_DPDATA.format("auto")),
 }
 _UNREAD_SUFFIXES = {
@@ -63,6 +71,7 @@ _UNREAD_SUFFIXES = {
     ".pckl.gzip": ("pacemaker's table", _WITH_PYTHON),
     "vaspout.h5": ("VASP's HDF5 output", "Name the run's vasprun.xml or OUTCAR instead."),
 }
+PICKLE_SUFFIXES = (".pkl", ".pickle")
 _HDF5_SUFFIXES = (".hdf5", ".h5")
 _NOT_OUTPUT = re.compile(
     r"\.(?:py|ipynb|sh|md|rst|html|toml|yaml|png|jpg|pdf|pth|pt|npy|raw|upf|orb|cube|wfn)$"
@@ -103,6 +112,9 @@ def labelled_format(path: Path) -> str | None:
         return None
     if name.endswith(".geom") and not path.with_suffix(".castep").exists():
         return "castep-geom"
+    if name.endswith(PICKLE_SUFFIXES):
+        atoms, *labels = count_marks(path, (b"Atoms", b"energy", b"forces"))
+        return "pickle" if atoms and any(labels) else None
     kind = identify(path)
     if kind in ("lammps-dump-text", "ABACUS's MD_dump", "cp2k-xyz"):
         return None  # a force field's forces, or a part of a run that another file stands for

@@ -11,22 +11,25 @@ from mpi_train.data.readers import cp2k_files
 from mpi_train.data.readers.abacus import LOG_NAME, abacus_files
 from mpi_train.data.readers.deepmd import is_set, is_system, system_files
 from mpi_train.data.readers.notes import ReadNotes
-from mpi_train.data.readers.signatures import conversion_of, identify, labelled_format
+from mpi_train.data.readers.signatures import (
+    PICKLE_SUFFIXES,
+    conversion_of,
+    identify,
+    labelled_format,
+)
 from mpi_train.data.readers.text import plain_name
 from mpi_train.data.readers.vasp_pairs import xml_replaces_outcar
 from mpi_train.errors import InputError
 
 XYZ_SUFFIXES = (".xyz", ".extxyz", ".exyz")
-PICKLE_SUFFIXES = (".pkl", ".pickle")
 _DATA_SUFFIXES = (*XYZ_SUFFIXES, ".traj", ".db", ".aselmdb")
 _MAYBE_DATA = re.compile(
     r"\.(?:xyz|extxyz|traj)\.|\.(?:cif|cfg|xsf|castep|geom|pwo|dump|lammpstrj|json|jsonl|npz|h5"
-    r"|hdf5|lmdb|parquet|zip|tar|tgz|zst)$"
+    r"|hdf5|lmdb|parquet|zip|tar|tgz|zst|pkl|pickle)$"
 )
 # VASP's names, with what users add to them, but not a script or a plot named after them.
 _VASP_NAME = re.compile(r"(.*?)(?:outcar(.*)|vasprun(.*)\.xml(.*))")
 _NOT_OUTPUT = (".py", ".sh", ".png", ".pdf", ".md", ".log", ".json", ".csv", ".zip", ".tar")
-_PICKLE_REASON = "a pickle can run code, so it is read only when named outright"
 _UNKNOWN_REASON = "a folder gives only files that are seen to have DFT labels; name the rest"
 # A VASP folder's other files, of which there may be very many, are not worth opening.
 _VASP_OTHERS = re.compile(
@@ -203,13 +206,13 @@ def _walk(folder: Path, visited: set[Path], search: _Search) -> Iterator[Path]:
 
 def _is_wanted(path: Path, take_all: bool, search: _Search) -> bool:
     name = plain_name(path)
-    if name.endswith(PICKLE_SUFFIXES):
-        search.passed_over[path] = _PICKLE_REASON
-    elif take_all or name.endswith(_DATA_SUFFIXES) or vasp_run_of(path):
+    if search.by_name_only and name.endswith(PICKLE_SUFFIXES):
+        take_all = False  # no glob gave a pickle then
+    if take_all or name.endswith(_DATA_SUFFIXES) or vasp_run_of(path):
         if not path.is_file():
             raise InputError(f"{path}: a broken link, or not a regular file. Mend or remove it.")
         return True
-    elif kind := _labelled_format(path, name):
+    if kind := _labelled_format(path, name):
         if not (conversion_of(kind) or search.by_name_only):
             return True
         search.unread[path] = kind

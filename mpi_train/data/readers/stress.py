@@ -42,7 +42,7 @@ def set_stress(
         keys = [(kind, key) for kind, key in keys if key != "stress"]
     volume, reason = volume_of(frame.cell), NO_VOLUME
     is_given_order = not (choice.predicted or units.are_fixed)
-    stresses: list[tuple[str, str, Floats]] = []  # [3, 3], eV/Å³, not yet symmetric
+    stresses: list[tuple[str, str, list[float]]] = []  # [9], eV/Å³, not yet symmetric
     for kind, key in keys:
         try:
             numbers = numbers_of(info[key], key, (6, 9))
@@ -55,16 +55,17 @@ def set_stress(
             reason = "which is NEP's -1e6 mark"
         elif volume:
             order = options.stress_order if is_given_order else "voigt"
-            tensor = tensor_of(numbers, order) if len(numbers) == 6 else np.reshape(numbers, (3, 3))
+            if len(numbers) == 6:
+                numbers = tensor_of(numbers, order).ravel().tolist()
             factor = -units.factor(kind, key) / volume if kind == "virial" else _factor(units, key)
-            stresses.append((kind, key, factor * tensor))
+            stresses.append((kind, key, [factor * number for number in numbers]))
     if not stresses:
         report.drop(frame, "stress", reason)
         return ""
     kind, key, stress = stresses[0]
-    frame.stress = (stress + stress.T) / 2
+    frame.stress = _symmetric(stress)
     for other_kind, other_key, other in stresses[1:]:
-        gap = np.abs((other + other.T) / 2 - frame.stress).max()
+        gap = np.abs(_symmetric(other) - frame.stress).max()
         if gap > _VIRIAL_TOLERANCE * (len(frame.numbers) / volume + np.abs(other).max()):
             cause = f"{key!r} and {other_key!r} disagree by {gap:.3g} eV/Å³"
             cause += " (virial = -stress × volume)." if kind != other_kind else "."
@@ -80,6 +81,13 @@ def set_stress(
     return key
 
 
+def _symmetric(numbers: list[float]) -> Floats:
+    """[3, 3]. For nine numbers, Python's arithmetic is faster than NumPy's."""
+    xx, xy, xz, yx, yy, yz, zx, zy, zz = numbers
+    xy, xz, yz = (xy + yx) / 2, (xz + zx) / 2, (yz + zy) / 2
+    return np.array([xx, xy, xz, xy, yy, yz, xz, yz, zz]).reshape(3, 3)
+
+
 def _factor(units: FrameUnits, key: str) -> float:
     if flagged := units.flagged("stress"):
         return flagged
@@ -90,10 +98,10 @@ def _factor(units: FrameUnits, key: str) -> float:
 
 
 def _doubt(
-    frame: Frame, kind: str, key: str, stress: Floats, units: FrameUnits, report: Report
+    frame: Frame, kind: str, key: str, stress: list[float], units: FrameUnits, report: Report
 ) -> None:
-    _, xy, xz, yx, _, yz, zx, zy, _ = numbers = stress.ravel().tolist()
-    if abs(xy - yx) + abs(xz - zx) + abs(yz - zy) > 0.1 * max(map(abs, numbers)) + _NOISE:
+    _, xy, xz, yx, _, yz, zx, zy, _ = stress
+    if abs(xy - yx) + abs(xz - zx) + abs(yz - zy) > 0.1 * max(map(abs, stress)) + _NOISE:
         cause, mend = f"{key!r} is far from symmetric.", "Write it as xx xy xz yx yy yz zx zy zz."
         return report.doubt_label(frame, "stress", "asymmetric_stress", cause, mend)
     if kind != "stress" or not (flagged := units.flagged(kind)):

@@ -1,7 +1,7 @@
 """Bytes and lines from plain or compressed files, within the limits on size."""
 
 import zlib
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import compress, count, islice
 from pathlib import Path
@@ -13,6 +13,7 @@ from mpi_train.decoding import decoded
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
 _BLOCK = limits.MIB // 4
+_NOT_ASCII = bytes(range(128, 256))
 _START = 16_384  # bytes in which a program names itself
 
 
@@ -61,6 +62,31 @@ def read_blocks(path: Path, block_size: int = _BLOCK) -> Generator[bytes, None, 
             raise Fault(CUT_OFF, message) from None
 
 
+def read_text(path: Path) -> Generator[str, None, None]:
+    """Piece by piece, with Unix line ends."""
+    with closing(read_blocks(path)) as blocks:
+        for text in decoded(_between_characters(blocks)):
+            for start in range(0, len(text), _BLOCK):
+                # Files that were joined by `cat` keep their byte-order marks.
+                yield text[start : start + _BLOCK].replace("\ufeff", "")
+
+
+def _between_characters(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """Pieces that end in an ASCII byte. Text with zero bytes, as in UTF-16, is not cut."""
+    held = bytearray()
+    for block in blocks:
+        whole = b"" if b"\0" in block else block.rstrip(_NOT_ASCII)
+        if whole:
+            yield bytes(held) + whole
+            held.clear()
+        held += block[len(whole) :]
+        if len(held) > limits.MAX_WIDE_TEXT:
+            limit = limits.MAX_WIDE_TEXT // limits.MIB
+            problem = f"the file is not text, or is UTF-16 beyond the limit of {limit} MiB."
+            raise Fault(None, f"{problem} Save it as UTF-8.")
+    yield bytes(held)
+
+
 def check_expansion(path: Path, *, whole: bool) -> None:
     """Decompress ahead of the parser, which would take minutes to reach the limit."""
     with path.open("rb") as file:
@@ -86,7 +112,7 @@ def first_text(path: Path) -> str:
             start += block
             if len(start) >= _START:
                 break
-    return "".join(decoded([start]))
+    return "".join(decoded([start[:_START]]))
 
 
 def count_marks(path: Path, marks: Sequence[bytes]) -> list[int]:
@@ -163,8 +189,8 @@ class Lines:
 
     def _read(self, path: Path) -> Generator[tuple[list[str], list[int]], None, None]:
         rest, number = "", 1
-        with closing(read_blocks(path)) as blocks:
-            for text in decoded(blocks):
+        with closing(read_text(path)) as pieces:
+            for text in pieces:
                 lines = (rest + text).split("\n")
                 if len(lines[0]) > limits.MAX_LINE_LENGTH:  # the others are shorter than a block
                     raise Fault(

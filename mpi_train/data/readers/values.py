@@ -1,5 +1,6 @@
 """Numbers and elements from text or from arrays, refused unless they are sound."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -98,7 +99,7 @@ def numbers_of(value: Any, what: str, sizes: Sequence[int]) -> list[float]:
 def _parse_list(text: str, what: str, sizes: Sequence[int]) -> list[float]:
     try:
         numbers = list(map(float, text.split()))
-        if sum(map(abs, numbers)) <= limits.MAX_MAGNITUDE and "_" not in text:
+        if math.hypot(*numbers) <= limits.MAX_MAGNITUDE and "_" not in text:
             return numbers
     except ValueError:
         pass

@@ -14,7 +14,7 @@ ENDS_EARLY = "The run was stopped or is still going, or the file is cut off."
 TAGS = (
     *("ICHARG", "ALGO", "IALGO", "NELM", "IBRION", "LEPSILON", "LCALCEPS", "LCHIMAG", "PSTRESS"),
     *("GGA", "METAGGA", "LHFCALC", "AEXX", "HFSCREEN", "IVDW", "LUSE_VDW", "LSORBIT"),
-    *("LDAU", "LDAUL", "LDAUU", "LDAUJ", "NELECT", "ZVAL", "NUPDOWN"),
+    *("LDAU", "LDAUL", "LDAUU", "LDAUJ", "NELECT", "ZVAL", "NUPDOWN", "NWRITE"),
 )
 _HUBBARD = ("LDAUL", "LDAUU", "LDAUJ")
 _FIXED_ORBITALS = {2: "None", 3: "Eigenval", 4: "Subrot"}  # IALGO: its ALGO

@@ -44,6 +44,8 @@ def frame_weights(
     info: dict[str, Any], choice: Choice, type_weight: float
 ) -> tuple[float, float, float]:
     energy = forces = stress = type_weight
+    if choice.spelling.keys().isdisjoint(_POWERS):
+        return energy, forces, stress
     present = [name for name in _POWERS if name in choice.spelling]
     if "config_stress_weight" in present and "config_virials_weight" in present:
         # MACE has a loss term for each, where there is one here. The key that was read decides.

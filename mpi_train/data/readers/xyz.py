@@ -98,7 +98,7 @@ def _parse_frame(
         table = parse_atoms(texts, numbers, layout, choice.keys["forces"], [])
     except Fault:  # it comes again below, as a fault of the structure or of the label alone
         table = parse_atoms(texts, numbers, layout, [], [])
-    if re.match("(?i)VEC[123]", after):
+    if after[:4].upper() in ("VEC1", "VEC2", "VEC3"):
         problem = f"the cell follows the atoms, in lines such as {quoted(after)}."
         raise Fault("VEC lines", f'{problem} Write those VEC vectors as Lattice="..." in line 2.')
     if len(after.split(None, layout.width)) == layout.width and after[0] != "#":

@@ -1,5 +1,6 @@
 """The atom lines of an extended XYZ frame, as its Properties key lays them out."""
 
+import math
 import re
 from collections.abc import Sequence
 from functools import lru_cache
@@ -148,13 +149,13 @@ def _floats(words: list[Any], lines: list[int], column: Column) -> Floats:
     width = column.stop - column.start
     try:
         numbers = list(map(float, flat))
-        sound = sum(map(abs, numbers)) <= limits.MAX_MAGNITUDE and "_" not in "".join(flat)
+        sound = math.hypot(*numbers) <= limits.MAX_MAGNITUDE and "_" not in "".join(flat)
     except ValueError:
         sound = False
     if not sound:  # the slow way knows more spellings, and which word is at fault
         what = f"the column {column.name}"
         numbers = [number_of(word, what, lines[at // width]) for at, word in enumerate(flat)]
-    return np.array(numbers).reshape(-1, width)
+    return np.fromiter(numbers, np.float64, len(numbers)).reshape(-1, width)
 
 
 def _passed_on(words: list[Any], column: Column) -> NDArray[Any]:

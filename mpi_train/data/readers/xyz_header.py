@@ -30,6 +30,8 @@ _PAIR = re.compile(
     """,
     re.VERBOSE,
 )
+# With a single quotation mark in the place of each quoted value.
+_PLAIN_LINE = re.compile(r'(?:[\w.-]+=(?:"|[\w.:/^+-]+)(?: +|$))+', re.ASCII)
 _CLOSERS = {'"': '"', "'": "'", "“": "”", "{": "}", "[": "]"}
 _ESCAPE = re.compile(r'\\(["\\])')
 # Keys whose loss would change a frame silently, so that damage to them is an error.
@@ -44,6 +46,8 @@ def parse_header(line: str) -> dict[str, Any]:
     """Values are text, or True for a word that stands alone."""
     if "=" not in line:
         return {"comment": line} if line else {}
+    if plain := _plain_pairs(line):
+        return plain
     info: dict[str, Any] = {}
     words: list[str] = []
     key = ""
@@ -67,6 +71,20 @@ def parse_header(line: str) -> dict[str, Any]:
             if word.lower() not in given:
                 info[word] = "" if _VITAL.fullmatch(word) else True
     return info
+
+
+def _plain_pairs(line: str) -> dict[str, Any] | None:
+    """For a line as programs write it, in a third of the time. None for any other."""
+    parts = line.split('"')
+    values, outside = parts[1::2], '"'.join(parts[::2])
+    if not len(parts) % 2 or not _PLAIN_LINE.fullmatch(outside) or "\\" in line:
+        return None
+    if "=" in "".join(values):
+        return None
+    words, in_quotes = outside.replace("=", " ").split(), iter(values)
+    pairs = zip(words[::2], words[1::2], strict=True)
+    info = {key: next(in_quotes) if value == '"' else value for key, value in pairs}
+    return info if 2 * len(info) == len(words) else None
 
 
 def _check_word(word: str, key_before: str) -> None:
