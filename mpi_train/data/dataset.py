@@ -1,7 +1,7 @@
 """Many structures with their neighbour lists, as a few long arrays that can be memory-mapped."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -68,7 +68,6 @@ class Dataset:
     neighbour: Integers  # [edges], counted within the structure
     shift: Integers  # [edges, 3]
     texts: Sequence[str]
-    require_whole: Callable[[], None] | None = None  # of the files that the columns map
 
     def __len__(self) -> int:
         return len(self.atom_count)
@@ -85,17 +84,10 @@ class Dataset:
 
     def atoms_of(self, structures: Integers) -> Integers:
         """The rows of the per-atom columns that belong to `structures`, in their order."""
-        return self._rows(self.atom_start[structures], self.atom_count[structures])
+        return _ranges(self.atom_start[structures], self.atom_count[structures])
 
     def edges_of(self, structures: Integers) -> Integers:
-        return self._rows(self.edge_start[structures], self.edge_count[structures])
-
-    def _rows(self, starts: Integers, counts: Integers) -> Integers:
-        """The concatenation of `arange(start, start + count)`. They are about to be read."""
-        rows = np.arange(counts.sum()) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
-        if self.require_whole:
-            self.require_whole()
-        return rows
+        return _ranges(self.edge_start[structures], self.edge_count[structures])
 
     def owners(self, structures: Integers) -> Integers:
         """For each of `atoms_of(structures)`, its structure's position in `structures`."""
@@ -209,3 +201,8 @@ def _fingerprint(frame: Frame) -> int:
     # The offset keeps decimal input off the boundaries, where the last bit would decide.
     rounded = np.floor(geometry * 1e4 + 0.49731).astype(np.int64)
     return int.from_bytes(hashlib.blake2b(rounded.tobytes(), digest_size=8).digest(), "little")
+
+
+def _ranges(starts: Integers, counts: Integers) -> Integers:
+    """The concatenation of `arange(start, start + count)`."""
+    return np.arange(counts.sum()) + np.repeat(starts - (np.cumsum(counts) - counts), counts)

@@ -13,7 +13,7 @@ import tempfile
 import time
 import zlib
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 
 from mpi_train.data.dataset import COLUMNS, Dataset
 from mpi_train.errors import RunError
+from mpi_train.records import Integers
 
 STORE_FORMAT = 2
 MANIFEST = "manifest.json"
@@ -71,6 +72,25 @@ def checked_manifest(store: Path, expected: Manifest | None = None) -> Manifest 
     return None
 
 
+@dataclass(frozen=True)
+class _StoredDataset(Dataset):
+    """Checks its files before rows are read, since a read past their end would end in SIGBUS."""
+
+    store: Path
+    mappings: list[mmap.mmap]
+
+    def atoms_of(self, structures: Integers) -> Integers:
+        return self._readable(super().atoms_of(structures))
+
+    def edges_of(self, structures: Integers) -> Integers:
+        return self._readable(super().edges_of(structures))
+
+    def _readable(self, rows: Integers) -> Integers:
+        if any(mapping.size() < len(mapping) for mapping in self.mappings):
+            raise _damaged(self.store)
+        return rows
+
+
 def open_store(store: Path, manifest: Manifest) -> Dataset:
     """Large columns are mapped, so a host's ranks share one copy, and only of the parts in use."""
     columns, mappings = {}, []
@@ -86,14 +106,7 @@ def open_store(store: Path, manifest: Manifest) -> Dataset:
         if len(content) != length:
             raise _damaged(store)
         columns[name] = np.frombuffer(content, dtype).reshape(-1, *row_shape)
-    require_whole = partial(_require_whole, store, mappings)
-    return Dataset(**columns, texts=manifest["texts"], require_whole=require_whole)
-
-
-def _require_whole(store: Path, mappings: list[mmap.mmap]) -> None:
-    """A read past the end of a mapped file would kill the process with SIGBUS."""
-    if any(mapping.size() < len(mapping) for mapping in mappings):
-        raise _damaged(store)
+    return _StoredDataset(**columns, texts=manifest["texts"], store=store, mappings=mappings)
 
 
 def _damaged(store: Path) -> RunError:

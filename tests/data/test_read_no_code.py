@@ -67,10 +67,17 @@ def test_a_live_calculator_gives_its_results(tmp_path):
     assert (frame.energy, frame.forces.tolist()) == (atoms.get_potential_energy(), forces.tolist())
 
 
+def test_atoms_that_lack_an_attribute_are_refused(tmp_path):
+    atoms = samples.atoms_of(FRAMES[0])
+    del atoms.arrays
+    assert "cannot be read as pickle" in refusal(saved(tmp_path, pickle.dumps([atoms]), "a.pkl"))
+
+
 def test_a_folder_or_a_glob_gives_every_pickle_of_a_file(tmp_path):
     saved(tmp_path, b"".join(pickle.dumps(samples.atoms_of(frame)) for frame in FRAMES), "a.pkl")
     for source in (tmp_path, tmp_path / "*.pkl"):
-        assert [frame.energy for frame in read(source)[0]] == [frame.energy for frame in FRAMES]
+        found = [(frame.energy, frame.is_newly_read) for frame in read(source)[0]]
+        assert found == [(FRAMES[0].energy, False), (FRAMES[1].energy, True)]
 
 
 @pytest.mark.parametrize("protocol", [0, 2, 5])

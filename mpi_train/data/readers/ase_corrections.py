@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,9 @@ from mpi_train.data.readers.text import Lines, count_marks, first_text, read_tex
 from mpi_train.data.readers.values import number_of
 from mpi_train.records import Frame
 
-DUMP, N2P2 = "lammps-dump-text", "runnerdata"
+DUMP, N2P2, PICKLE = "lammps-dump-text", "runnerdata", "pickle"
 # Formats in which the user chose the units. Every other one fixes its own.
-OPEN_UNITS = ("traj", "db", "json", "aselmdb", "pickle", "bundletrajectory", DUMP, N2P2)
+OPEN_UNITS = ("traj", "db", "json", "aselmdb", PICKLE, DUMP, N2P2)
 _DUMP_UNITS = {"metal": ("A", "eV/A"), "real": ("A", "kcal/mol/A"), "electron": ("Bohr", "Ha/Bohr")}
 # In a DFT code's output: settings that shift its energies, and the charge and spin.
 _SETTINGS = {
@@ -65,24 +65,31 @@ class Corrections:
     def images(self, path: Path) -> Iterator[Any]:
         import ase.io
 
+        from mpi_train.data.readers.pickles import unpickled_lists  # both are slow to import
+
         arguments: dict[str, Any] = {"parallel": False, "do_not_split_by_at_sign": True}
         if self._kind == N2P2:
             from ase.io.runner.runneratoms import Units
 
             arguments["input_units"] = Units.ASE  # as they stand, for the flags to convert
-        if self._is_hybrid:
+
+        def read(source: Any) -> Iterator[Any]:
+            return ase.io.iread(source, ":", self._kind, **arguments)
+
+        if self._kind == PICKLE:
+            parts: Iterable[Iterable[Any]] = unpickled_lists(path)
+        elif self._kind == "gaussian-out":
+            # ASE stops at the first job's summary, though the forces may come from a later job.
+            jobs = _GAUSSIAN_SUMMARY.split("".join(read_text(path)))
+            parts = (read(io.StringIO(job)) for job in jobs if " orientation:" in job)
+        elif self._is_hybrid:
             self._labeller.report.note_change(path, "a hybrid functional's last energy is read")
-            text = io.StringIO(espresso.with_hybrid_energies(path))
-            yield from ase.io.iread(text, ":", self._kind, **arguments)
-            return
-        if self._kind != "gaussian-out":
-            yield from ase.io.iread(str(path.absolute()), ":", self._kind, **arguments)
-            return
-        # ASE stops at the first job's summary, though the forces may come from a later job.
-        for job in _GAUSSIAN_SUMMARY.split("".join(read_text(path))):
-            if " orientation:" in job:
-                yield from ase.io.iread(io.StringIO(job), ":", self._kind, **arguments)
-                self._is_later_job = True
+            parts = [read(io.StringIO(espresso.with_hybrid_energies(path)))]
+        else:
+            parts = [read(str(path.absolute()))]
+        for part in parts:
+            yield from part
+            self._is_later_job = True
 
     def correct_atoms(self, atoms: Any, place: object) -> None:
         """Before the labels are read."""

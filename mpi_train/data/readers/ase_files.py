@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mpi_train.data.readers.ase_corrections import OPEN_UNITS, Corrections
+from mpi_train.data.readers.ase_corrections import OPEN_UNITS, PICKLE, Corrections
 from mpi_train.data.readers.keys import SHADOWED
 from mpi_train.data.readers.labels import OWN_CALCULATOR, Labeller
 from mpi_train.data.readers.notes import Fault, missing_extra, quoted
@@ -18,7 +18,6 @@ from mpi_train.data.readers.units import unit_key_subject
 from mpi_train.data.readers.values import check_atom_count, elements_of, floats_of
 from mpi_train.records import Frame, Origin
 
-PICKLE = "pickle"
 _PER_ATOM_RESULTS = ("forces", "energies", "stresses", "charges", "magmoms")
 
 
@@ -74,11 +73,6 @@ def read_with_ase(path: Path, kind: str, labeller: Labeller) -> Iterator[Frame]:
 
 def _images(path: Path, kind: str, corrections: Corrections) -> Iterator[Any]:
     name = str(path.absolute())
-    if kind == PICKLE:
-        from mpi_train.data.readers.pickles import unpickled_atoms  # ASE's constraints are slow
-
-        yield from unpickled_atoms(path)
-        return
     if kind not in ("db", "json", "aselmdb"):
         yield from corrections.images(path)
         return

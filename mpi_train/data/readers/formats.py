@@ -5,8 +5,8 @@ from pathlib import Path
 
 from mpi_train.config.reading import ReadOptions
 from mpi_train.data.readers.abacus import LOG_NAME, read_abacus
-from mpi_train.data.readers.ase_corrections import OPEN_UNITS
-from mpi_train.data.readers.ase_files import PICKLE, ase_format, read_with_ase
+from mpi_train.data.readers.ase_corrections import OPEN_UNITS, PICKLE
+from mpi_train.data.readers.ase_files import ase_format, read_with_ase
 from mpi_train.data.readers.cp2k_output import read_cp2k_output
 from mpi_train.data.readers.cp2k_trajectory import read_cp2k_trajectory
 from mpi_train.data.readers.deepmd import read_deepmd

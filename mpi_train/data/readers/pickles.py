@@ -88,19 +88,20 @@ class _Unpickler(pickle.Unpickler):
         )
 
 
-def unpickled_atoms(path: Path) -> Iterator[Atoms]:
+def unpickled_lists(path: Path) -> Iterator[Iterator[Atoms]]:
+    """One for each call of pickle.dump that wrote to the file."""
     is_compressed = path.suffix.lower() in COMPRESSED_SUFFIXES
     with io.BytesIO(b"".join(read_blocks(path))) if is_compressed else path.open("rb") as file:
-        while file.read(1):  # repeated calls of pickle.dump leave one pickle after another
+        while file.read(1):
             file.seek(-1, io.SEEK_CUR)
             content = _Unpickler(file).load()
-            for item in content if isinstance(content, list | tuple) else [content]:
-                yield _checked(item)
+            yield map(_checked, content if isinstance(content, list | tuple) else [content])
 
 
 def _checked(item: Any) -> Atoms:
     if not isinstance(item, Atoms):
         kind = "another object" if isinstance(item, _Attributes) else f"a {type(item).__name__}"
         raise Fault(None, f"the pickle holds {kind}. Save a list of ase.Atoms instead.")
+    item.copy()  # raises if the attributes are damaged, or are those of a much older ASE
     item.info = {key: value for key, value in item.info.items() if type(value) is not _Attributes}
     return item
