@@ -1,4 +1,4 @@
-"""Time and memory from files to the first step, at two sizes of data set.
+"""CPU time and memory from files to the first step, at two sizes of data set.
 
     python -m tools.benchmark_data small_cells.xyz
 
@@ -14,6 +14,7 @@ import tempfile
 import threading
 import time
 import tracemalloc
+from itertools import islice
 from pathlib import Path
 
 import ase.io
@@ -41,11 +42,11 @@ def start_once(folder: Path) -> None:
             peak[0] = max(peak[0], private_megabytes())
             time.sleep(0.01)
 
-    Stepper.step = lambda *arguments: (reached.append(time.monotonic()), step(*arguments))[1]
+    Stepper.step = lambda *arguments: (reached.append(time.thread_time()), step(*arguments))[1]
     threading.Thread(target=watch_memory, daemon=True).start()
     import mpi_train.cli.train  # noqa: F401
 
-    start = time.monotonic()
+    start = time.thread_time()  # CPU time, without that of the thread that watches
     paths = [f"--{name}_path={folder / name}" for name in ("train_data", "cache", "save")]
     main(["--from_scratch", "--max_time", "0.001s", *paths])
     print(json.dumps([reached[0] - start, peak[0]]))
@@ -105,6 +106,7 @@ def compare_formats() -> None:
 
 
 def compare_parsers(path: Path) -> None:
+    list(islice(read_frames([path], ReadOptions(), ReadNotes()), 500))  # for the imports
     start = time.process_time()
     count = sum(1 for _ in read_frames([path], ReadOptions(), ReadNotes()))
     middle = time.process_time()
