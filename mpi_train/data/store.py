@@ -6,12 +6,14 @@ another format is built again.
 
 import contextlib
 import json
+import mmap
 import os
 import shutil
 import tempfile
 import time
 import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +23,12 @@ from numpy.typing import NDArray
 
 from mpi_train.data.dataset import COLUMNS, Dataset
 from mpi_train.errors import RunError
+from mpi_train.records import Integers
 
 STORE_FORMAT = 2
 MANIFEST = "manifest.json"
 READ_BYTES = 1 << 24
+LARGEST_COPY = 1 << 23  # bytes of a column that each rank holds itself
 KEEP_UNUSED_SECONDS = 30 * 86400
 KEEP_UNFINISHED_SECONDS = 86400
 STORE_PREFIX, UNFINISHED_PREFIX = "store-", "unfinished-"
@@ -68,14 +72,48 @@ def checked_manifest(store: Path, expected: Manifest | None = None) -> Manifest 
     return None
 
 
+@dataclass(frozen=True)
+class _StoredDataset(Dataset):
+    """Checks its files before rows are read, since a read past their end would end in SIGBUS."""
+
+    store: Path
+    mappings: list[mmap.mmap]
+
+    def atoms_of(self, structures: Integers) -> Integers:
+        return self._readable(super().atoms_of(structures))
+
+    def edges_of(self, structures: Integers) -> Integers:
+        return self._readable(super().edges_of(structures))
+
+    def _readable(self, rows: Integers) -> Integers:
+        if any(mapping.size() < len(mapping) for mapping in self.mappings):
+            raise _damaged(self.store)
+        return rows
+
+
 def open_store(store: Path, manifest: Manifest) -> Dataset:
-    """Memory-mapped, so the ranks of a host share one copy, and only of the parts in use."""
-    columns = {}
+    """Large columns are mapped, so a host's ranks share one copy, and only of the parts in use."""
+    columns, mappings = {}, []
     for name, (dtype, row_shape) in COLUMNS.items():
-        is_empty = manifest["columns"][name][0] == 0  # such a file cannot be mapped
-        values = np.empty(0, dtype) if is_empty else np.memmap(store / name, dtype, mode="r")
-        columns[name] = np.asarray(values).reshape(-1, *row_shape)
-    return Dataset(**columns, texts=manifest["texts"])
+        length = manifest["columns"][name][0]
+        content: bytes | mmap.mmap = b""
+        with contextlib.suppress(OSError, ValueError), (store / name).open("rb") as file:
+            if length > LARGEST_COPY:
+                content = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ)
+                mappings.append(content)
+            else:
+                content = file.read()
+        if len(content) != length:
+            raise _damaged(store)
+        columns[name] = np.frombuffer(content, dtype).reshape(-1, *row_shape)
+    return _StoredDataset(**columns, texts=manifest["texts"], store=store, mappings=mappings)
+
+
+def _damaged(store: Path) -> RunError:
+    return RunError(
+        f"The parsed data in {store} was cut short, or became unreadable, while in use. Repeat the "
+        "command, which builds it again and continues from the last checkpoint."
+    )
 
 
 class StoreWriter:

@@ -2,24 +2,24 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from ase.data import atomic_masses
+from ase.data import atomic_masses, chemical_symbols
 from ase.units import Bohr, Hartree
 
+from mpi_train.data.readers import espresso
 from mpi_train.data.readers.labels import Labeller
 from mpi_train.data.readers.notes import Fault
-from mpi_train.data.readers.text import Lines, count_marks, first_text, read_blocks
+from mpi_train.data.readers.text import Lines, count_marks, first_text, read_text
 from mpi_train.data.readers.values import number_of
-from mpi_train.decoding import decoded
 from mpi_train.records import Frame
 
-DUMP, N2P2 = "lammps-dump-text", "runnerdata"
+DUMP, N2P2, PICKLE = "lammps-dump-text", "runnerdata", "pickle"
 # Formats in which the user chose the units. Every other one fixes its own.
-OPEN_UNITS = ("traj", "db", "json", "aselmdb", "pickle", "bundletrajectory", DUMP, N2P2)
+OPEN_UNITS = ("traj", "db", "json", "aselmdb", PICKLE, DUMP, N2P2)
 _DUMP_UNITS = {"metal": ("A", "eV/A"), "real": ("A", "kcal/mol/A"), "electron": ("Bohr", "Ha/Bohr")}
 # In a DFT code's output: settings that shift its energies, and the charge and spin.
 _SETTINGS = {
@@ -52,6 +52,10 @@ class Corrections:
             marks = (b"Input orientation:", b"Z-Matrix orientation:", b"-- run terminated")
             *orientations, failures = count_marks(path, marks)
             self._has_other_axes, self._has_failed = not any(orientations), failures > 0
+        self._is_hybrid, self._hubbard = False, {}
+        if kind == "espresso-out":
+            self._is_hybrid = all(count_marks(path, (espresso.EXACT_EXCHANGE,)))
+            self._hubbard = espresso.hubbard_parameters(path)
         if kind == "lammps-dump-binary":
             problem = "a binary LAMMPS dump does not say what its columns are."
             raise Fault(None, f"{problem} Write a text dump with the column element.")
@@ -61,19 +65,31 @@ class Corrections:
     def images(self, path: Path) -> Iterator[Any]:
         import ase.io
 
+        from mpi_train.data.readers.pickles import unpickled_lists  # both are slow to import
+
         arguments: dict[str, Any] = {"parallel": False, "do_not_split_by_at_sign": True}
         if self._kind == N2P2:
             from ase.io.runner.runneratoms import Units
 
             arguments["input_units"] = Units.ASE  # as they stand, for the flags to convert
-        if self._kind != "gaussian-out":
-            yield from ase.io.iread(str(path.absolute()), ":", self._kind, **arguments)
-            return
-        # ASE stops at the first job's summary, though the forces may come from a later job.
-        for job in _GAUSSIAN_SUMMARY.split("".join(decoded(read_blocks(path)))):
-            if " orientation:" in job:
-                yield from ase.io.iread(io.StringIO(job), ":", self._kind, **arguments)
-                self._is_later_job = True
+
+        def read(source: Any) -> Iterator[Any]:
+            return ase.io.iread(source, ":", self._kind, **arguments)
+
+        if self._kind == PICKLE:
+            parts: Iterable[Iterable[Any]] = unpickled_lists(path)
+        elif self._kind == "gaussian-out":
+            # ASE stops at the first job's summary, though the forces may come from a later job.
+            jobs = _GAUSSIAN_SUMMARY.split("".join(read_text(path)))
+            parts = (read(io.StringIO(job)) for job in jobs if " orientation:" in job)
+        elif self._is_hybrid:
+            self._labeller.report.note_change(path, "a hybrid functional's last energy is read")
+            parts = [read(io.StringIO(espresso.with_hybrid_energies(path)))]
+        else:
+            parts = [read(str(path.absolute()))]
+        for part in parts:
+            yield from part
+            self._is_later_job = True
 
     def correct_atoms(self, atoms: Any, place: object) -> None:
         """Before the labels are read."""
@@ -127,6 +143,11 @@ class Corrections:
             report.discard(frame, "step with no self-consistent energy, such as a band run's")
         states = {key: self._settings.get(key) for key in ("charge", "multiplicity")}
         level = {f"the {k}": value for k, value in self._settings.items() if k not in states}
+        if kind == "espresso-out":
+            level |= {
+                f"the Hubbard U of {chemical_symbols[number]}": self._hubbard.get(number, "0.00 eV")
+                for number in sorted(set(frame.numbers.tolist()))
+            }
         labeller.levels.assign(frame, level)
         for quantity, value in states.items():
             if value is not None:
