@@ -27,7 +27,7 @@ class Linear(Step):
 
     def adjoint(self, output: Tensor) -> Tensors:
         self.output_adjoint = self.rounded(output)
-        rows = self.multiply(self._product, self.output_adjoint, self.matrix)
+        rows = self.multiply(self._transposed, self.output_adjoint, self.matrix)
         return (rows, output) if self.has_addend else (rows,)
 
     def tangent(self, rows: Tensor, addend: Tensor | None = None) -> Tensors:
@@ -42,10 +42,10 @@ class Linear(Step):
         if self.weight.is_trained:
             self._add_to_gradient(operand, self.rows)
         if self.bias is not None and self.bias.is_trained:
-            self.bias.gradient = output.sum(dim=0, dtype=self.bias.value.dtype)
-        rows = (
-            self.multiply(self._product, operand, self.matrix) if self.leads_to_weights[0] else None
-        )
+            self.bias.gradient = self._sum_of_rows(output, self.bias.value.dtype)
+        rows = None
+        if self.leads_to_weights[0]:
+            rows = self.multiply(self._transposed, operand, self.matrix)
         return (rows, output) if self.has_addend else (rows,)
 
     def _as_matrix(self, weight: Tensor) -> Tensor:
@@ -53,6 +53,12 @@ class Linear(Step):
 
     def _product(self, rows: Tensor, matrix: Tensor, addend: Tensor | None = None) -> Tensor:
         return rows.mm(matrix) if addend is None else torch.addmm(addend, rows, matrix)
+
+    def _transposed(self, outputs: Tensor, matrix: Tensor) -> Tensor:
+        return outputs.mm(matrix)
+
+    def _sum_of_rows(self, outputs: Tensor, dtype: torch.dtype) -> Tensor:
+        return outputs.sum(dim=0, dtype=dtype)
 
     def _add_to_gradient(self, outputs: Tensor, inputs: Tensor) -> None:
         self.weight.gradient = self.multiply(self._outer, outputs, inputs, self.weight.gradient)
@@ -62,27 +68,68 @@ class Linear(Step):
 
 
 class BranchLinear(Linear):
-    """Each half of rows [rows, 2 in] times its own half of weight [2, out, in], plus a bias."""
+    """Each branch of stacked rows [2 rows, in] times its own half of weight [2, out, in].
+
+    Stacked, each branch is contiguous, where Ascend would copy a strided one before every use.
+    Its `baddbmm` takes six kernels and refuses an empty batch, and its `bmm` does not split a long
+    sum among the cores. So only a product with neither an addend nor a sum over rows is batched.
+    """
 
     def _as_matrix(self, weight: Tensor) -> Tensor:
         return weight
 
+    def _inputs_by_branch(self, rows: Tensor) -> Tensor:
+        return _by_branch(rows)
+
     def _product(self, rows: Tensor, matrix: Tensor, addend: Tensor | None = None) -> Tensor:
-        result = rows.new_empty(len(rows), 2 * matrix.shape[2])
         if addend is None:
-            torch.bmm(_by_branch(rows), matrix, out=_by_branch(result))
-        else:
-            torch.baddbmm(addend.view(2, 1, -1), _by_branch(rows), matrix, out=_by_branch(result))
-        return result
+            return _by_branch(rows).bmm(matrix).flatten(0, 1)
+        return _products(_by_branch(rows), matrix, _by_branch(addend)).flatten(0, 1)
+
+    def _transposed(self, outputs: Tensor, matrix: Tensor) -> Tensor:
+        return _by_branch(outputs).bmm(matrix).flatten(0, 1)
+
+    def _sum_of_rows(self, outputs: Tensor, dtype: torch.dtype) -> Tensor:
+        return _by_branch(outputs).sum(dim=1, dtype=dtype)
 
     def _outer(self, outputs: Tensor, inputs: Tensor, total: Tensor | None) -> Tensor:
-        left, right = _by_branch(outputs).mT, _by_branch(inputs)
-        return left.bmm(right) if total is None else total.baddbmm_(left, right)
+        left, right = _by_branch(outputs).mT, self._inputs_by_branch(inputs)
+        if total is None:
+            return _products(left, right, None)
+        for branch, part in enumerate(total):
+            part.addmm_(left[branch], right[branch])
+        return total
 
 
-def _by_branch(joined: Tensor) -> Tensor:
-    """[rows, 2 width] to [2, rows, width], as a view."""
-    return joined.unflatten(1, (2, -1)).transpose(0, 1)
+class ForkLinear(BranchLinear):
+    """The same rows [rows, in] times each half of weight [2, out, in], stacked as [2 rows, out]."""
+
+    def _inputs_by_branch(self, rows: Tensor) -> Tensor:
+        return rows.expand(2, -1, -1)
+
+    def _product(self, rows: Tensor, matrix: Tensor, addend: Tensor | None = None) -> Tensor:
+        addends = None if addend is None else _by_branch(addend)
+        return _products(self._inputs_by_branch(rows), matrix, addends).flatten(0, 1)
+
+    def _transposed(self, outputs: Tensor, matrix: Tensor) -> Tensor:
+        first, second = _by_branch(outputs)
+        return first.mm(matrix[0]).addmm_(second, matrix[1])
+
+
+def _by_branch(stacked: Tensor) -> Tensor:
+    """[2 rows, ...] to [2, rows, ...], as a view."""
+    return stacked.unflatten(0, (2, -1))
+
+
+def _products(left: Tensor, right: Tensor, addend: Tensor | None) -> Tensor:
+    """`left @ right + addend`, by one plain product for each entry of their first axis."""
+    result = left.new_empty(len(left), left.shape[1], right.shape[2])
+    for branch, part in enumerate(result):
+        if addend is None:
+            torch.mm(left[branch], right[branch], out=part)
+        else:
+            torch.addmm(addend[branch], left[branch], right[branch], out=part)
+    return result
 
 
 class Lookup(Step):
@@ -119,11 +166,25 @@ class Add(Unweighted):
 
 
 class Halves(Unweighted):
+    def __init__(self, dim: int) -> None:
+        self.dim = dim
+
     def forward(self, joined: Tensor) -> Tensors:
-        return joined.chunk(2, dim=1)
+        return joined.chunk(2, self.dim)
 
     def adjoint(self, first: Tensor, second: Tensor) -> Tensors:
-        return (torch.cat([first, second], dim=1),)
+        return (torch.cat([first, second], self.dim),)
+
+
+class Split(Unweighted):
+    """[rows, 2 width] to [2 rows, width], in which each row's halves follow each other."""
+
+    def forward(self, joined: Tensor) -> Tensors:
+        self.input_shape = joined.shape
+        return (joined.reshape(2 * len(joined), -1),)
+
+    def adjoint(self, output: Tensor) -> Tensors:
+        return (output.reshape(self.input_shape),)
 
 
 class Cast(Unweighted):
@@ -155,7 +216,8 @@ class ScatterAdd(Unweighted):
         self.index = index
 
     def forward(self, base: Tensor, rows: Tensor) -> Tensors:
-        return (base.index_add(0, self.index, rows),)
+        # Out of place, torch_npu would copy the base twice.
+        return (base.clone().index_add_(0, self.index, rows),)
 
     def adjoint(self, output: Tensor) -> Tensors:
         return output, output.index_select(0, self.index)

@@ -26,7 +26,9 @@ def _parameter(*size: int) -> nn.Parameter:
 
 def _both_branches(hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """[2, rows, in] to [2, rows, out]."""
-    return torch.baddbmm(bias.unsqueeze(1), hidden, weight.transpose(1, 2))
+    # Not `baddbmm`, which Ascend refuses for a pass without edges.
+    branches = zip(hidden, weight, bias, strict=True)
+    return torch.stack([functional.linear(*branch) for branch in branches])
 
 
 def _by_branch(joined: Tensor) -> Tensor:

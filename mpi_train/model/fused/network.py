@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from mpi_train.kernels.linear import BranchLinear, Halves, Linear, Lookup
+from mpi_train.kernels.linear import BranchLinear, ForkLinear, Halves, Linear, Lookup
 from mpi_train.kernels.pointwise import Product, Sigmoid, Silu
 from mpi_train.kernels.tape import Tape, Value, Weight
 from mpi_train.tensors import Graphs
@@ -61,7 +61,7 @@ def record_network(
 
         centre = stages.project(atoms, block["centre_weight"], block["centre_bias"])
         neighbour = stages.project(atoms, block["neighbour_weight"])
-        halves = (tape.record(Halves(), projected) for projected in (centre, neighbour))
+        halves = (tape.record(Halves(dim=1), projected) for projected in (centre, neighbour))
         for_edges, for_atoms = zip(*halves, strict=True)
         mlp = MlpWeights(**_within(block, "edge_update."))
         edges = stages.update_edges(MlpInputs(edges, radial, *for_edges), mlp)
@@ -73,11 +73,11 @@ def record_network(
 
 
 def _record_readout(tape: Tape, atoms: Value, weights: Weights) -> Value:
-    hidden = tape(Linear(weights["first_weight"], weights["first_bias"]), atoms)
+    hidden = tape(ForkLinear(weights["first_weight"], weights["first_bias"]), atoms)
     for layer in ("second", "last"):
         step = BranchLinear(weights[f"{layer}_weight"], weights[f"{layer}_bias"])
         hidden = tape(step, tape(Silu(), hidden))
-    value, gate = tape.record(Halves(), hidden)
+    value, gate = tape.record(Halves(dim=0), hidden)
     return tape(Product(), value, tape(Sigmoid(), gate))
 
 
