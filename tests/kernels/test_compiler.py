@@ -110,9 +110,24 @@ def test_an_unwritable_cache_is_done_without(host):
 
 
 def test_a_compiler_without_openmp_still_serves(host):
-    host.script(f'case "$*" in *-fopenmp*) exit 1;; esac\n{host.copy}')
+    refusal = "echo \"clang: error: unsupported option '-fopenmp'\" >&2; exit 1"
+    host.script(f'case "$*" in *-fopenmp*) {refusal};; esac\n{host.copy}')
     assert chosen() is NativePredictor
-    assert "one thread" in "".join(host.warnings)
+    serial = load_afresh()
+    assert "".join(host.warnings).count("one thread") == 2 and host.compilations == 3
+    host.script(host.copy)  # once OpenMP is installed
+    assert load_afresh()._name != serial._name
+
+
+@pytest.mark.parametrize(
+    "end",
+    ["kill -TERM $$", "echo 'c++: fatal error: Killed signal terminated cc1plus' >&2; exit 1"],
+)
+def test_a_compilation_that_is_cut_short_leaves_nothing_in_the_cache(host, end):
+    host.script(f'case "$*" in *-fopenmp*) {end};; esac\n{host.copy}')
+    with pytest.raises(compiler.NativeUnavailableError):
+        load_afresh()
+    assert host.compilations == 1 and not list(host.cache.glob("*"))
 
 
 @pytest.mark.parametrize(

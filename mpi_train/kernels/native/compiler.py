@@ -6,6 +6,7 @@ import functools
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -22,15 +23,30 @@ SOURCE = Path(__file__).parent / "source"
 # No -ffast-math: the rounding tricks in the source rely on the order of additions.
 FLAGS = ("-std=c++17", "-O2", "-shared", "-fPIC", "-fno-exceptions", "-fno-math-errno")
 TIME_LIMIT = 300  # seconds for one compilation
+# What compilers and linkers name when they lack OpenMP.
+OPENMP_MISSING = re.compile(r"fopenmp|omp\.h|\b(lib|l)[gi]?omp\b")
 
 
 class NativeUnavailableError(Exception):
     """The message says why the compiled kernels cannot be used."""
 
 
+class NoOpenMpError(NativeUnavailableError):
+    """The compiler said so. One that was interrupted, or ran out of memory, has not."""
+
+
 @functools.cache
 def load_library(extra_flags: tuple[str, ...] = ()) -> ctypes.CDLL:
     """`extra_flags` come last, so they can name another instruction set."""
+    try:
+        return _load_or_build(("-fopenmp", *extra_flags))
+    except NoOpenMpError as error:
+        # Cached under another name, so that each start asks for OpenMP again.
+        logger.warning(f"Without OpenMP, the kernels use one thread a rank: {error}")
+        return _load_or_build(extra_flags)
+
+
+def _load_or_build(extra_flags: tuple[str, ...]) -> ctypes.CDLL:
     name = f"kernels-{_fingerprint(extra_flags)}.so"
     folder = _cache_folder()
     if folder is not None and (library := _load_cached(folder / name)):
@@ -96,26 +112,23 @@ def _compile(output: Path, extra_flags: tuple[str, ...]) -> None:
     compiler = _find_compiler()
     logger.info("Compiling the fused CPU kernels. This takes a few seconds, once.")
     this_processor = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-    for threading in (["-fopenmp"], []):
-        command = [*compiler, *FLAGS, this_processor, *threading, *extra_flags]
-        result = subprocess.run(
-            [*command, str(SOURCE / "library.cpp"), "-o", str(output)],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=TIME_LIMIT,
-            check=False,
-        )
-        if result.returncode == 0:
-            if not threading:
-                logger.warning(
-                    f"{compiler[0]} has no OpenMP, so the kernels use one thread a rank."
-                )
-            return
+    command = [*compiler, *FLAGS, this_processor, *extra_flags]
+    result = subprocess.run(
+        [*command, str(SOURCE / "library.cpp"), "-o", str(output)],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=TIME_LIMIT,
+        check=False,
+    )
+    if result.returncode == 0:
+        return
     lines = result.stderr.splitlines() or [f"exit status {result.returncode}"]
     reason = next((line for line in lines if "error" in line), lines[-1])
-    raise NativeUnavailableError(f"{compiler[0]} failed ({reason.strip()})")
+    lacks_openmp = "-fopenmp" in extra_flags and OPENMP_MISSING.search(result.stderr)
+    failure = NoOpenMpError if lacks_openmp else NativeUnavailableError
+    raise failure(f"{compiler[0]} failed ({reason.strip()})")
 
 
 def _find_compiler() -> list[str]:
