@@ -29,4 +29,5 @@ def __getattr__(name: str) -> Any:
     if name != "Calculator":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     prepare_environment()
+    importlib.import_module("mpi_train.devices.accelerators").load_plugins()
     return importlib.import_module("mpi_train.calculator").Calculator

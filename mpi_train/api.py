@@ -36,6 +36,8 @@ def train(config: TrainConfig) -> TrainResult:
         from mpi_train.cli import ranks
         from mpi_train.cli.settings import with_default_data
         from mpi_train.console import borrowing_the_log
+        from mpi_train.devices.accelerators import load_plugins
+        from mpi_train.devices.torch_settings import standard_torch_settings
         from mpi_train.parallel.world import join_world
         from mpi_train.run.folder import BEST_MODEL, RunFolder
 
@@ -43,11 +45,12 @@ def train(config: TrainConfig) -> TrainResult:
             folder = RunFolder(Path(config.save_path).expanduser().resolve())
             return TrainResult(folder.path / BEST_MODEL, folder.read_summary())
 
+        load_plugins()
         world = join_world()
         borrowed.callback(torch.set_num_threads, torch.get_num_threads())
         borrowed.enter_context(borrowing_the_log(is_speaker=lambda: world.is_root))
-        borrowed.enter_context(torch.enable_grad())
         try:
+            borrowed.enter_context(standard_torch_settings())
             ranks.run_together(world, "train", lambda: with_default_data(config), stop)
             return world.from_root(read_result)
         except RunError:

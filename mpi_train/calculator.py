@@ -22,9 +22,12 @@ from mpi_train.data.batching import Batcher
 from mpi_train.data.dataset import Dataset, columns_from
 from mpi_train.data.moving_neighbours import MovingNeighbours
 from mpi_train.devices.device import Device
+from mpi_train.devices.failures import using
 from mpi_train.devices.select import open_device
-from mpi_train.errors import InputError
+from mpi_train.devices.torch_settings import standard_torch_settings
+from mpi_train.errors import InputError, RunError
 from mpi_train.evaluation.committee import find_models, force_spreads, frame_spreads
+from mpi_train.model.device_check import require_right_predictions
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.model.predictors import make_predictor
 from mpi_train.model.record import require_seen_elements
@@ -42,6 +45,8 @@ REWORDINGS = {
     r"--load_model_path: t": "T",
     r"--load_model_path | on rank 0's host": "",
     r"--device cpu": 'device="cpu"',
+    r"--no-enable_op_fusion": "enable_op_fusion=False",
+    r"--dtype float32": 'dtype="float32"',
     r"--accept has": "accept has",
     r"--accept (\w+)": r'accept="\1"',
 }
@@ -72,9 +77,9 @@ class Calculator(ase_calculator.Calculator):
             raise InputError(f"device needs a name such as npu or npu:1, but got {device!r}.")
         self._options = HardwareOptions(device=kind, dtype=dtype, enable_op_fusion=enable_op_fusion)
         check_values(self._options)
-        self._card = int(card or 0)
+        self._card = int(card) if card else None
         names = [path_or_paths] if isinstance(path_or_paths, str | os.PathLike) else path_or_paths
-        with _without_flags():
+        with _without_flags(), standard_torch_settings():
             self._doubts = Doubts(checked_names(accept))
             self._models = [read_model(path) for path in find_models(map(str, names))]
         if not self._models:
@@ -83,7 +88,7 @@ class Calculator(ase_calculator.Calculator):
             self.implemented_properties = [*self.implemented_properties, *SPREADS]
         cutoffs = {model.shape.cutoff for model in self._models}
         self._neighbours = {cutoff: MovingNeighbours(cutoff, SKIN) for cutoff in cutoffs}
-        with _without_flags():
+        with _without_flags(), standard_torch_settings():
             _ = self._predictors  # a device that cannot be used is refused now
 
     def calculate(
@@ -93,12 +98,16 @@ class Calculator(ase_calculator.Calculator):
         system_changes: Sequence[str] = tuple(ase_calculator.all_changes),
     ) -> None:
         super().calculate(atoms, properties, system_changes)
-        frame = self._frame_of(self.atoms)
-        datasets = {cutoff: self._graph_of(frame, cutoff) for cutoff in self._neighbours}
-        by_model = [
-            self._predict(model, predictor, datasets[model.shape.cutoff])
-            for model, predictor in zip(self._models, self._predictors, strict=True)
-        ]
+        self.results = {}  # or an error would leave the last structure's, to be taken for these
+        with _without_flags(), standard_torch_settings():
+            frame = self._frame_of(self.atoms)
+            datasets = {cutoff: self._graph_of(frame, cutoff) for cutoff in self._neighbours}
+            self._device.prepare_thread()  # another calculator may have chosen another card
+            with using(self._device):
+                by_model = [
+                    self._predict(model, predictor, datasets[model.shape.cutoff])
+                    for model, predictor in zip(self._models, self._predictors, strict=True)
+                ]
         energies, forces, stresses = map(np.stack, zip(*by_model, strict=True))
         energy = float(energies.mean())
         self.results = {"energy": energy, "free_energy": energy, "forces": forces.mean(axis=0)}
@@ -123,11 +132,12 @@ class Calculator(ase_calculator.Calculator):
 
     @cached_property
     def _device(self) -> Device:
-        return open_device(self._options.device, self._card, self._options.dtype)
+        return open_device(self._options.device, dtype=self._options.dtype, card=self._card)
 
     @cached_property
     def _predictors(self) -> list[Predictor]:
         options, device = self._options, self._device
+        require_right_predictions(device, options.enable_op_fusion)
         for model in self._models:
             model.to(getattr(torch, options.dtype)).to(device.torch_device)
         return [make_predictor(m, device, fusion=options.enable_op_fusion) for m in self._models]
@@ -142,15 +152,13 @@ class Calculator(ase_calculator.Calculator):
                 f"The structure has {chemical_symbols[unknown[0]]}, but the model knows only the "
                 f"elements from H to {chemical_symbols[max_z]}."
             )
-        with _without_flags():
-            for model in self._models:
-                require_seen_elements(model.record, atoms.numbers, "The structure", self._doubts)
+        for model in self._models:
+            require_seen_elements(model.record, atoms.numbers, "The structure", self._doubts)
         origin = Origin("The calculator's structure", 0)
         return Frame(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, origin)
 
     def _graph_of(self, frame: Frame, cutoff: float) -> Dataset:
-        with _without_flags():
-            edges = self._neighbours[cutoff].edges(frame)
+        edges = self._neighbours[cutoff].edges(frame)
         return Dataset(**columns_from([frame], [edges], texts={}), texts=())
 
     def _predict(self, model: M3GNet, predictor: Predictor, data: Dataset) -> list[Floats]:
@@ -168,8 +176,8 @@ class Calculator(ase_calculator.Calculator):
 def _without_flags() -> Iterator[None]:
     try:
         yield
-    except InputError as error:
+    except RunError as error:
         message = str(error)
         for pattern, replacement in REWORDINGS.items():
             message = re.sub(pattern, replacement, message)
-        raise InputError(message) from None
+        raise type(error)(message) from None

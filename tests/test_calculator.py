@@ -131,6 +131,7 @@ def test_bad_input_is_refused(models):
         ([[]], "at least one model"),
         ([models[0], "gpu"], "one of auto, npu"),
         ([models[0], "cuda:x"], "such as npu"),
+        ([models[0], "auto:99"], r"There is no \w+:99"),
     ]:
         with pytest.raises(InputError, match=message):
             Calculator(*arguments)
@@ -143,6 +144,14 @@ def test_bad_input_is_refused(models):
     ]:
         with pytest.raises(InputError, match=message):
             Calculator(models[0]).get_forces(atoms)
+
+
+def test_atoms_that_come_to_overlap_are_refused_with_a_reused_list_too(models):
+    calculator = Calculator(models[0])
+    calculator.get_forces(Atoms("H2", [[0, 0, 0], [0, 0, 0.45]]))
+    for distance in (0.05, 0.0, 0.0):
+        with pytest.raises(InputError, match="overlap"):
+            calculator.get_forces(Atoms("H2", [[0, 0, 0], [0, 0, distance]]))
 
 
 def test_it_needs_no_mpi(models):

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mpi_train.data.limits import MIN_DISTANCE
 from mpi_train.data.neighbours import find_edges
 from mpi_train.records import Edges, Flags, Floats, Frame, Integers
 
@@ -26,7 +27,7 @@ class MovingNeighbours:
         self._search: Search | None = None
 
     def edges(self, frame: Frame) -> Edges:
-        """The same pairs as `find_edges` gives."""
+        """The same pairs as `find_edges` gives, and the same refusal of atoms that overlap."""
         search = self._search
         deformation = None if search is None else self._deformation_since(search, frame)
         if search is None or deformation is None:
@@ -36,7 +37,10 @@ class MovingNeighbours:
         positions = frame.positions + (known.positions - search.positions) @ deformation
         vector = positions.take(known.neighbour, axis=0) - positions.take(search.centre, axis=0)
         vector += known.shift @ frame.cell
-        near = np.flatnonzero(np.einsum("ij,ij->i", vector, vector) < self.cutoff**2)
+        squared_length = np.einsum("ij,ij->i", vector, vector)
+        if squared_length.min(initial=np.inf) < MIN_DISTANCE**2:
+            self._search_again(frame)  # raises the error that names the atoms
+        near = np.flatnonzero(squared_length < self.cutoff**2)
         degree = np.bincount(search.centre[near], minlength=len(positions)).astype(np.int32)
         return Edges(positions, degree, known.neighbour[near], known.shift.take(near, axis=0))
 

@@ -1,7 +1,10 @@
 """CUDA, Ascend and Gaudi. The Ascend and Gaudi classes follow the vendors' sources."""
 
+import contextlib
 import importlib
+import importlib.util
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +14,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mpi_train.devices.device import Device
+from mpi_train.errors import InputError
+
+# The A2, A3 and 950 series, as CANN names them. A bare "Ascend910B" is of the first generation.
+ASCEND_CHIPS = re.compile(r"Ascend(910B\d|910_\d|950)")
+
+# A plugin that failed halfway fails differently the next time, so its first error is kept.
+_import_errors: dict[str, Exception] = {}
 
 
 class Accelerator(Device):
@@ -19,7 +29,11 @@ class Accelerator(Device):
     plugin = "torch.cuda"  # importing it makes `torch.<kind>` exist
     device_files = "nvidia[0-9]*"  # under /dev
     mask_variable = "CUDA_VISIBLE_DEVICES"
-    advice = "Install a CUDA build of torch, and check nvidia-smi and CUDA_VISIBLE_DEVICES."
+    advice = (
+        "Check nvidia-smi and CUDA_VISIBLE_DEVICES, and install a CUDA build of torch that suits "
+        "the driver and the card. Those for CUDA 12 and for Volta are at "
+        "https://download.pytorch.org/whl/cu126."
+    )
 
     @classmethod
     def is_in_host(cls) -> bool:
@@ -27,9 +41,26 @@ class Accelerator(Device):
         return any(Path("/dev").glob(cls.device_files))
 
     @classmethod
+    def is_installed(cls) -> bool:
+        return importlib.util.find_spec(cls.plugin.partition(".")[0]) is not None
+
+    @classmethod
     def load_runtime(cls) -> Any:
-        importlib.import_module(cls.plugin)
+        if not cls.is_installed():
+            raise LookupError(f"{cls.plugin} is not installed")
+        if cls.plugin in _import_errors:
+            raise _import_errors[cls.plugin]
+        try:
+            importlib.import_module(cls.plugin)
+        except Exception as error:
+            _import_errors[cls.plugin] = error
+            raise
         return getattr(torch, cls.kind)
+
+    @classmethod
+    def named(cls, card: int) -> "Accelerator":
+        """This very card, for a user who asked for it by number."""
+        return cls(card)
 
     def __init__(self, card: int) -> None:
         self.runtime = self.load_runtime()
@@ -49,7 +80,7 @@ class Accelerator(Device):
 
     def card_identity(self) -> str | None:
         # Under a scheduler's cgroups every rank calls its own card 0, so a UUID is the better sign.
-        uuid = str(getattr(self.runtime.get_device_properties(self.card), "uuid", ""))
+        uuid = str(getattr(self.runtime.get_device_properties(self.card), "uuid", None) or "")
         if uuid.strip("0-"):
             return uuid
         return f"{self.kind} {os.environ.get(self.mask_variable)} {self.card}"
@@ -82,6 +113,16 @@ class Accelerator(Device):
 class Cuda(Accelerator):
     kind = "cuda"
 
+    def __init__(self, card: int) -> None:
+        super().__init__(card)
+        major, minor = self.runtime.get_device_capability(card)
+        built_for = re.findall(r"sm_(\d+)", " ".join(self.runtime.get_arch_list()))
+        if 10 * major + minor < min(map(int, built_for), default=0):
+            raise InputError(
+                f"Cannot use {self.describe()}: torch {torch.__version__} has no kernels for a "
+                f"card this old. {self.advice} Or use --device cpu."
+            )
+
     def multiplies_natively(self, dtype: torch.dtype) -> bool:
         return dtype == torch.float16 or self.runtime.is_bf16_supported(including_emulation=False)
 
@@ -92,13 +133,21 @@ class Ascend(Accelerator):
     device_files = "davinci[0-9]*"
     mask_variable = "ASCEND_RT_VISIBLE_DEVICES"
     advice = (
-        "Install the torch_npu that matches CANN beside a CPU build of torch, source CANN's "
-        "set_env.sh on every host (launch/rank.sh does), and check npu-smi info."
+        "Install mpi_train's npu extra, and the torch_npu that matches CANN beside a CPU build of "
+        "torch. Source CANN's set_env.sh on every host (launch/rank.sh does), and check "
+        "npu-smi info."
     )
     has_float64 = False
 
     def __init__(self, card: int) -> None:
         super().__init__(card)
+        if not ASCEND_CHIPS.match(self.runtime.get_device_name(card)):
+            raise InputError(
+                f"Cannot use {self.describe()}. mpi_train needs matrix products in true fp32, "
+                "which the 910B1 to 910B4 (Atlas A2), the 910_93xx (A3) and the 950 have, and the "
+                "first 910 series, the 310P and the 310B lack. Use one of those that have them, "
+                "or --device cpu."
+            )
         # Prebuilt operators: otherwise each new batch shape compiles its own.
         self.runtime.set_compile_mode(jit_compile=False)
         # Parameters are views of one flat buffer, which a private layout would break.
@@ -131,12 +180,24 @@ class Gaudi(Accelerator):
         # Other makers' chips appear under /dev/accel too, so the driver is the surer sign.
         return any(Path("/sys/bus/pci/drivers/habanalabs").glob("*:*"))
 
+    @classmethod
+    def named(cls, card: int) -> Accelerator:
+        modules = cls._visible_modules()
+        if modules and card >= len(modules):
+            raise InputError(f"There is no hpu:{card}: HABANA_VISIBLE_MODULES lists fewer cards.")
+        module = modules[card] if modules else str(card)
+        if (owned := os.environ.setdefault("HLS_MODULE_ID", module)) != module:
+            raise InputError(f"Cannot use hpu:{card}: this process is bound to module {owned}.")
+        return cls(card)
+
+    @staticmethod
+    def _visible_modules() -> list[str]:
+        return os.environ.get("HABANA_VISIBLE_MODULES", "").replace(",", " ").split()
+
     def _bind(self) -> torch.device:
         # A process owns one module. Where none is named, the driver hands out the next free one.
-        modules = os.environ.get("HABANA_VISIBLE_MODULES")
-        if modules:
-            listed = modules.split(",")
-            os.environ.setdefault("HLS_MODULE_ID", listed[self.card % len(listed)].strip())
+        if modules := self._visible_modules():
+            os.environ.setdefault("HLS_MODULE_ID", modules[self.card % len(modules)])
         return torch.device("hpu")
 
     def describe(self) -> str:
@@ -145,9 +206,6 @@ class Gaudi(Accelerator):
     def card_identity(self) -> str | None:
         """The driver does not let two processes share a module."""
         return None
-
-    def host_tensor(self, array: NDArray[Any]) -> Tensor:
-        return Device.host_tensor(self, array).pin_memory(device="hpu")
 
     def mark_step(self) -> None:
         if importlib.import_module("habana_frameworks.torch.utils.internal").is_lazy():
@@ -165,3 +223,13 @@ class Gaudi(Accelerator):
 
 
 ACCELERATORS: dict[str, type[Accelerator]] = {"npu": Ascend, "cuda": Cuda, "hpu": Gaudi}
+
+
+def load_plugins() -> None:
+    """For the Python interface, where a card may be asked for after work on the CPU.
+
+    Autograd counts the devices once, at its first use, and asserts on meeting a later one.
+    """
+    for accelerator in ACCELERATORS.values():
+        with contextlib.suppress(Exception):  # the error is raised again if that card is opened
+            accelerator.load_runtime()

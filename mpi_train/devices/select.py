@@ -1,6 +1,5 @@
 """Choosing a rank's device and precision."""
 
-import importlib.util
 import os
 from collections.abc import Sequence
 
@@ -10,40 +9,55 @@ from loguru import logger
 from mpi_train.devices.accelerators import ACCELERATORS, Accelerator
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import AMP_DTYPES, FULL_PRECISION, Precision
+from mpi_train.devices.torch_settings import require_supported_torch, use_ieee_products
 from mpi_train.errors import InputError
 
 
-def open_device(kind: str = "auto", local_rank: int = 0, dtype: str = "float32") -> Device:
-    device = _open(kind, local_rank)
+def open_device(
+    kind: str = "auto", local_rank: int = 0, dtype: str = "float32", card: int | None = None
+) -> Device:
+    """Takes `card` if one is named. Otherwise the ranks of a host take its cards in turn."""
+    require_supported_torch()
+    device = _open(kind, local_rank, card)
+    if card and not device.is_accelerator:
+        raise InputError(f"There is no {kind}:{card}: only a card has a number.")
     if dtype == "float64" and not device.has_float64:
         raise InputError(f"The {device.kind} has no float64. Use --dtype float32 or --device cpu.")
+    use_ieee_products()
     return device
 
 
-def _open(kind: str, local_rank: int) -> Device:
+def _open(kind: str, local_rank: int, card: int | None) -> Device:
     if kind == "cpu":
         return Device()
     for candidate in ACCELERATORS.values() if kind == "auto" else [ACCELERATORS[kind]]:
-        is_wanted = kind != "auto" or candidate.is_in_host()
-        is_installed = importlib.util.find_spec(candidate.plugin.partition(".")[0]) is not None
         try:
-            if not is_installed:
-                raise LookupError(f"{candidate.plugin} is not installed")
-            return candidate(local_rank % _card_count(candidate))
+            return _open_card(candidate, local_rank, card)
+        except InputError:
+            raise
         except Exception as error:  # plugins raise every kind, a bare Exception too
             problem = f"{str(error).rstrip('.')}. {candidate.advice}"
-        if kind != "auto" or (is_wanted and is_installed and candidate.kind != "cuda"):
+        is_wanted = kind != "auto" or candidate.is_in_host()
+        if kind != "auto" or (is_wanted and candidate.is_installed() and candidate.kind != "cuda"):
             raise InputError(f"Cannot use the {candidate.kind}: {problem} Or use --device cpu.")
         if is_wanted:
             logger.warning(f"This host's {candidate.kind} card is left unused: {problem}")
     return Device()
 
 
-def _card_count(candidate: type[Accelerator]) -> int:
+def _open_card(candidate: type[Accelerator], local_rank: int, card: int | None) -> Accelerator:
     runtime = candidate.load_runtime()
     if not runtime.is_available():
         raise LookupError(f"torch {torch.__version__} sees no card")
-    return runtime.device_count()
+    count = runtime.device_count()
+    if card is None:
+        return candidate(local_rank % count)
+    if card >= count:
+        raise InputError(
+            f"There is no {candidate.kind}:{card}. The last visible card is "
+            f"{candidate.kind}:{count - 1}."
+        )
+    return candidate.named(card)
 
 
 def allowed_cores() -> frozenset[int]:

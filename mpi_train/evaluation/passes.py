@@ -9,6 +9,7 @@ from loguru import logger
 from mpi_train.data.batching import NO_LOSS, Batcher, HostBatch
 from mpi_train.data.shares import CPU_MICRO_BATCH_EDGES, cost_of, split_into_passes
 from mpi_train.devices.device import Device, is_out_of_memory
+from mpi_train.devices.failures import using
 from mpi_train.errors import RunError
 from mpi_train.model.shape import ModelShape
 from mpi_train.parallel.watchdog import Watchdog
@@ -66,7 +67,8 @@ class Passes:
             try:
                 fits = prepared is not None and len(prepared) >= len(self._split(share))
                 batches = prepared if prepared and fits else self._one_ahead(share)
-                return work(self._tracked(batches, work.__qualname__))
+                with using(self.device):
+                    return work(self._tracked(batches, work.__qualname__))
             except Exception as error:
                 if not is_out_of_memory(error) or self._running is None:
                     raise

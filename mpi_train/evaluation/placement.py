@@ -11,6 +11,7 @@ from mpi_train.devices.device import Device
 from mpi_train.devices.select import allowed_cores, divide_cores, open_device
 from mpi_train.evaluation.evaluator import Evaluator
 from mpi_train.evaluation.passes import Passes, default_pass_size
+from mpi_train.model.device_check import require_right_predictions
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.model.predictors import make_predictor
 from mpi_train.parallel.watchdog import Watchdog
@@ -42,7 +43,8 @@ def place_ranks(world: World, options: HardwareOptions) -> Device:
 def evaluator_on(
     device: Device, model: M3GNet, options: HardwareOptions, watchdog: Watchdog | None = None
 ) -> Evaluator:
-    """Moves `model` to the device."""
+    """Moves `model` to the device, once that has proved itself."""
+    require_right_predictions(device, options.enable_op_fusion)
     dtype = getattr(torch, options.dtype)
     model.to(dtype).to(device.torch_device)  # in this order: float64 must not reach an NPU
     limit = options.micro_batch_edges or default_pass_size(device, model.shape, dtype.itemsize)

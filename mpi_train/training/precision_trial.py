@@ -12,6 +12,7 @@ from loguru import logger
 
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
+from mpi_train.devices.failures import DeviceLost
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.evaluation.evaluator import Evaluator
 from mpi_train.model.predictors import make_predictor
@@ -51,6 +52,8 @@ def precision_after_trial(
         found = deviation_of(offered, evaluator, trial_frames(train), config.enable_op_fusion)
         is_close = found.is_within(TOLERANCE)
         finding = f"differs from fp32 by {found}" + f" (allowed: {TOLERANCE})" * (not is_close)
+    except DeviceLost:
+        raise
     except Exception as error:  # such as an operator that the device lacks in 16 bits
         finding, is_close = f"fails ({type(error).__name__}: {error})".splitlines()[0], False
     finding = f"With the starting model, {offered.name} {finding}"

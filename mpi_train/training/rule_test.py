@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from mpi_train.devices.device import Device
+from mpi_train.devices.failures import DeviceLost, using
 from mpi_train.errors import RunError
 from mpi_train.training.flat import FlatParameters
 from mpi_train.training.optimizer import Optimizer
@@ -20,8 +21,12 @@ def require_working_rule(rule: str, device: Device) -> float:
     """Returns the relative error."""
     expected = _change(rule, Device(), torch.float64)
     try:
-        error = float((_change(rule, device, torch.float32) - expected).norm() / expected.norm())
+        with using(device):
+            found = _change(rule, device, torch.float32)
+        error = float((found - expected).norm() / expected.norm())
         finding = f"relative error {error:.0e}"
+    except DeviceLost:
+        raise
     except Exception as failure:  # such as an operator that the device lacks
         error, finding = math.inf, f"{type(failure).__name__}: {failure}".splitlines()[0]
     if not error <= TOLERANCE:

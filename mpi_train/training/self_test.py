@@ -10,6 +10,7 @@ import torch
 from mpi_train.calibration.initial_weights import new_model
 from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.devices.device import Device
+from mpi_train.devices.failures import DeviceLost, using
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.errors import RunError
 from mpi_train.evaluation.evaluator import batcher_for, on_host
@@ -52,7 +53,10 @@ class SelfTest:
     def judge(self, precision: Precision, fusion: bool | None) -> Verdict:
         tolerance = TOLERANCES[precision.operand_dtype]
         try:
-            found = self._step(self.device, torch.float32, precision, fusion)
+            with using(self.device):
+                found = self._step(self.device, torch.float32, precision, fusion)
+        except DeviceLost:
+            raise
         except Exception as error:  # such as an operator that the device lacks
             return Verdict(math.inf, tolerance, f"{type(error).__name__}: {error}".splitlines()[0])
         errors = [
@@ -63,7 +67,7 @@ class SelfTest:
 
     def require(self, precision: Precision, fusion: bool | None) -> None:
         """Raises an error that names the flags which avoid the path that fails."""
-        verdict = self.judge(precision, fusion)
+        verdict = self._judge_run(precision, fusion)
         if verdict.passed:
             return
         ways = {
@@ -71,12 +75,19 @@ class SelfTest:
             "--no-use_amp": (FULL_PRECISION, fusion),
             "--no-use_amp --no-enable_op_fusion": (FULL_PRECISION, False),
         }
-        passing = (flags for flags, path in ways.items() if self.judge(*path).passed)
+        passing = (flags for flags, path in ways.items() if self._judge_run(*path).passed)
         raise RunError(
             f"A test step on the {self.device.kind} does not agree with the CPU's: {verdict}. "
             f"Pass {next(passing, '--device cpu')}, and please report this with the output of "
             "`python -m mpi_train check`."
         )
+
+    def _judge_run(self, precision: Precision, fusion: bool | None) -> Verdict:
+        """A run in mixed precision uses fp32 too, whose faults the wider tolerance would hide."""
+        verdict = self.judge(FULL_PRECISION, fusion)
+        if verdict.passed and precision != FULL_PRECISION:
+            return self.judge(precision, fusion)
+        return verdict
 
     def _step(
         self, device: Device, dtype: torch.dtype, precision: Precision, fusion: bool | None
@@ -105,7 +116,8 @@ def _frames() -> list[Frame]:
     sites = np.array([[0, 0, 0], [0.5, 0.5, 0], [0.5, 0, 0.5], [0, 0.5, 0.5]])
     frames = []
     for index, (count, is_periodic) in enumerate(((4, True), (3, False), (1, False))):
-        positions = sites[:count] @ cell * (1 if is_periodic else 0.4)
+        # Much shorter bonds saturate the new model, and bf16's rounding then nears its tolerance.
+        positions = sites[:count] @ cell * (1 if is_periodic else 0.7)
         frame = Frame(
             numbers=np.ones(count, np.uint8),
             positions=positions + random.normal(0, 0.15, (count, 3)),

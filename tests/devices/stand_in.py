@@ -16,6 +16,11 @@ from mpi_train.devices.device import Device
 
 META, CPU = torch.device("meta"), torch.device("cpu")
 aten = torch.ops.aten
+PRODUCTS = (aten.mm, aten.bmm, aten.addmm)
+QUEUE_ERROR = (
+    "The Inner error is reported as above. The process exits for this inner error, and the "
+    "current working operator name is aclnnMatmul.\ndriver error:out of memory"
+)
 
 
 class StandIn(Device):
@@ -37,6 +42,8 @@ class StandInMemory(TorchDispatchMode):
         super().__init__()
         self.values = weakref.WeakKeyDictionary()  # by meta storage
         self.reads_by_host = 0
+        self.rounds_products = False  # to ten bits, as TF32 and the first Ascend chips do
+        self.queue_fails = False  # at the next product, and only once, as torch_npu's does
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -49,6 +56,7 @@ class StandInMemory(TorchDispatchMode):
         has_host_tensor = any(not part.is_meta and part.dim() for part in tensors)
         if has_host_tensor and operation not in (aten.copy_.default, aten._to_copy.default):
             raise RuntimeError(f"{operation} mixes tensors of the host and of the device")
+        self._refuse_as_ascend(operation.overloadpacket, args)
         self.reads_by_host += (
             target == CPU
             or operation is aten._local_scalar_dense.default
@@ -76,7 +84,16 @@ class StandInMemory(TorchDispatchMode):
             return made
 
         host_args, host_kwargs = tree_map(to_host, (args, kwargs))
+        if self.rounds_products and operation.overloadpacket in PRODUCTS:
+            host_args = [operand.half().to(operand.dtype) for operand in host_args]
         return tree_map(to_device, operation(*host_args, **host_kwargs))
+
+    def _refuse_as_ascend(self, operation, args):
+        if operation in (aten.baddbmm, aten.baddbmm_) and args[0].numel() and not args[1].numel():
+            raise RuntimeError("call aclnnBaddbmm failed: ACLNN_ERR_PARAM_INVALID")
+        if self.queue_fails and operation in PRODUCTS:
+            self.queue_fails = False
+            raise torch.OutOfMemoryError(QUEUE_ERROR)
 
     def _shadow(self, tensor):
         storage, offset = self.values[tensor.untyped_storage()]

@@ -97,6 +97,8 @@ def test_a_card_that_fails_in_16_bits_trains_in_fp32(cli, workspace, monkeypatch
 
 
 @pytest.mark.parametrize("shape", [ModelShape(), ModelShape(units=256, num_blocks=4)])
-def test_the_self_test_leaves_fp16_a_margin_for_the_released_shapes(shape):
-    verdict = SelfTest(shape, EmulatedCard()).judge(FP16, fusion=None)
-    assert verdict.error < verdict.tolerance / 2
+def test_the_self_test_leaves_a_margin_for_the_released_shapes(shape):
+    test = SelfTest(shape, EmulatedCard())
+    for precision in (FULL_PRECISION, FP16, BF16):
+        verdict = test.judge(precision, fusion=None)
+        assert verdict.error < verdict.tolerance / 10

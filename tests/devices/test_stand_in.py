@@ -1,10 +1,13 @@
+import ase.io
 import pytest
 import torch
+from numpy.testing import assert_allclose
 
 from tests import jobs, sabotage
 from tests.devices.stand_in import StandIn, stand_in_device
 
 SHORT = [*jobs.TINY, "--epochs", 2, "--no-use_amp", "--trainable_shift"]
+ROUNDING = 2e-5  # a hundredth of one update
 
 
 def test_the_stand_in_catches_what_a_card_would():
@@ -17,16 +20,25 @@ def test_the_stand_in_catches_what_a_card_would():
             on_device.double()
         with pytest.raises(TypeError):
             on_device.numpy()
+        bias, rows, weight = (torch.ones(2, count, 3).to("meta") for count in (1, 0, 3))
+        with pytest.raises(RuntimeError, match="aclnnBaddbmm"):
+            torch.baddbmm(bias, rows, weight)
 
 
 @pytest.mark.parametrize("fusion", ["--enable_op_fusion", "--no-enable_op_fusion"])
 def test_training_resuming_and_predicting_give_the_cpus_result(cli, workspace, fusion):
+    predict = ["predict", "--data_path", "test.xyz", "--load_model_path"]
     cli(*SHORT, "--save_path", "cpu")
+    cli(*predict, "cpu", "--output", "cpu.xyz")
     with stand_in_device():
         cli(*SHORT, fusion, "--max_time", "0.001s", status=75)
         cli(*SHORT, fusion, "--test_data_path", "train.xyz")
-        cli("predict", "--load_model_path", "results", "--data_path", "test.xyz", fusion)
-    jobs.assert_same_run("results", "cpu", tolerance=2e-3)
+        cli(*predict, "results", "--output", "card.xyz", fusion)
+    jobs.assert_same_run("results", "cpu", tolerance=ROUNDING)
+    found, expected = (ase.io.read(name, ":", parallel=False) for name in ("card.xyz", "cpu.xyz"))
+    for ours, theirs in zip(found, expected, strict=True):
+        for name, values in theirs.calc.results.items():
+            assert_allclose(ours.calc.results[name], values, rtol=0, atol=1e-5, err_msg=name)
 
 
 @pytest.mark.parametrize("rule", ["muon", "soap"])
@@ -44,7 +56,7 @@ def test_two_ranks_never_hand_mpi_a_device_tensor(cli, workspace):
     cli(*SHORT, "--save_path", "cpu")
     output = jobs.run(workspace, SHORT, ranks=2, **sabotage.options(stand_in=True))
     assert "MPI is given pinned host memory, because rank 0" in output
-    jobs.assert_same_run("results", "cpu", tolerance=2e-3)
+    jobs.assert_same_run("results", "cpu", tolerance=ROUNDING)
 
 
 def test_a_step_waits_for_the_device_once(cli, workspace):
@@ -61,7 +73,7 @@ def test_padded_batches_give_the_same_run(cli, workspace, monkeypatch):
     monkeypatch.setattr(StandIn, "wants_fixed_shapes", True)
     with stand_in_device():
         cli(*SHORT)
-    jobs.assert_same_run("results", "cpu", tolerance=2e-3)
+    jobs.assert_same_run("results", "cpu", tolerance=ROUNDING)
 
 
 def test_float64_is_refused_where_the_device_lacks_it(cli, workspace):

@@ -20,14 +20,19 @@ ATOMS, EDGES = 7, 135
 
 
 def check_library(library: ctypes.CDLL, rounding: Rounding) -> None:
-    random = np.random.default_rng(0)  # leaves torch's generator alone
-    model, graphs = _random_model(random), _random_graphs(random)
+    model, graphs = random_problem()
     expected = _results(PlainPredictor(model), model, graphs)
     found = _results(NativePredictor(model, library, rounding), model, graphs)
     errors = [(a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)]
     error = float(torch.stack(errors).max())
     if not error < (1e-3 if rounding == Rounding.FP32 else 0.1):
         raise NativeUnavailableError(f"they differ from the plain model by {error:.1e}, relatively")
+
+
+def random_problem() -> tuple[M3GNet, Graphs]:
+    """The same at each call, in float32 on the CPU."""
+    random = np.random.default_rng(0)  # leaves torch's generator alone
+    return _random_model(random), _random_graphs(random)
 
 
 def _results(predictor: Predictor, model: M3GNet, graphs: Graphs) -> list[Tensor]:

@@ -1,0 +1,46 @@
+"""A card's predictions are held against the CPU's before any is used."""
+
+import copy
+
+import torch
+
+from mpi_train.devices.device import Device
+from mpi_train.devices.failures import DeviceLost, using
+from mpi_train.errors import RunError
+from mpi_train.model.derivatives import PlainPredictor
+from mpi_train.model.fused.check import random_problem
+from mpi_train.model.predictors import make_predictor
+from mpi_train.tensors import Graphs
+
+# Of the relative error. fp32's rounding stays far below it, and TF32's goes far above.
+TOLERANCE = 1e-4
+
+
+def require_right_predictions(device: Device, fusion: bool | None) -> None:
+    """Raises an error that names the flag which avoids the path that fails."""
+    if not device.is_accelerator or not (fault := _fault(device, fusion)):
+        return
+    is_plain_right = fusion is not False and not _fault(device, fusion=False)
+    raise RunError(
+        f"A test prediction on the {device.kind} does not agree with the CPU's: {fault}. "
+        f"Pass {'--no-enable_op_fusion' if is_plain_right else '--device cpu'}, and please report "
+        "this with the output of `python -m mpi_train check`."
+    )
+
+
+def _fault(device: Device, fusion: bool | None) -> str | None:
+    model, graphs = random_problem()
+    in_float64 = Graphs(*(part.double() if part.is_floating_point() else part for part in graphs))
+    expected = PlainPredictor(copy.deepcopy(model).double())(in_float64, train=False)
+    try:
+        with using(device):
+            predictor = make_predictor(model.to(device.torch_device), device, fusion=fusion)
+            on_device = Graphs(*(part.to(device.torch_device) for part in graphs))
+            found = [part.cpu() for part in predictor(on_device, train=False)]
+    except DeviceLost:
+        raise
+    except Exception as error:  # such as an operator that the device lacks
+        return f"{type(error).__name__}: {error}".splitlines()[0]
+    errors = [(a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)]
+    worst = float(torch.stack(errors).max())
+    return None if worst <= TOLERANCE else f"relative error {worst:.0e}"
