@@ -30,9 +30,10 @@ def standard_torch_settings() -> Iterator[None]:
     with use_ieee_products() as changes:
         changes.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
-        if torch.get_default_device().type != "cpu":
+        # In torch 2.7, get_default_device() overlooks a `with torch.device(...)`.
+        if torch.empty(0).device.type != "cpu":
             changes.enter_context(torch.device("cpu"))
-        # torch_npu registers its device under the last name, and may not be installed.
+        # The last is torch's own name for the NPU, which it knows without torch_npu too.
         for kind in ("cpu", "cuda", "hpu", "privateuseone"):
             if torch.is_autocast_enabled(kind):
                 changes.callback(torch.set_autocast_enabled, kind, True)
@@ -73,7 +74,7 @@ def _backends() -> list[Any]:
     """From torch 2.9 on, each has a setting of its own beside the overall one."""
     if _torch_release() < (2, 9):
         return []
-    return [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    return [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
 
 
 def _change(undo: ExitStack, owner: object, name: str, value: object) -> None:
