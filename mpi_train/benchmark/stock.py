@@ -24,7 +24,10 @@ def stock_version() -> str | None:
         importlib.import_module("mattersim.forcefield.potential")
         return importlib.metadata.version("mattersim")
     except Exception as error:  # its many dependencies fail in many ways
-        logger.info(f"Stock MatterSim is left out: {error}. The extra `mattersim` installs it.")
+        logger.info(
+            f"Stock MatterSim is left out: {error}. Install the extra `mattersim`, and then run "
+            "`pip install --no-deps mattersim==1.2.3`."
+        )
         return None
 
 
