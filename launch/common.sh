@@ -2,10 +2,17 @@
 # What the scripts in this folder share. They source it.
 
 launch_folder=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+# shellcheck source=launch/supervise.sh
+source "$launch_folder/supervise.sh"
 settings=() # NAME=VALUE, for the launcher and every rank
 # Open MPI gives other hosts' ranks only its own variables and those that it is told to forward.
-forwarded='PATH|LD_LIBRARY_PATH|PYTHON.*|OMP_.*|MPI_TRAIN_.*|MPI4PY_.*|UCX_.*|(PY)?TORCH_.*'
-forwarded+='|TASK_QUEUE_ENABLE|CPU_AFFINITY_CONF|PT_HPU_.*|WANDB_(MODE|BASE_URL)'
+tuning='OMP_.*|MPI_TRAIN_.*|MPI4PY_.*|UCX_.*|(PY)?TORCH_.*|TASK_QUEUE_ENABLE|CPU_AFFINITY_CONF'
+tuning+='|PT_HPU_.*|WANDB_(MODE|BASE_URL)|(ASCEND|CUDA)_LAUNCH_BLOCKING|CUDA_DEVICE_ORDER'
+tuning+='|ASCEND_(GLOBAL_LOG_LEVEL|SLOG_PRINT_TO_STDOUT)'
+forwarded="PATH|LD_LIBRARY_PATH|PYTHON.*|$tuning"
+# Slurm gives each node a mask of its own.
+[[ ${SLURM_JOB_ID:-} ]] ||
+    forwarded+='|(ASCEND_RT|CUDA)_VISIBLE_DEVICES|HABANA_VISIBLE_(MODULES|DEVICES)'
 
 usage() {
     cat <<END
@@ -168,19 +175,19 @@ launch() {
     [[ -z $venv ]] || setting MPI_TRAIN_VENV "$venv"
     # mpi_train sums within each host itself, and ULFM cannot recover inside these two.
     default OMPI_MCA_coll ^hcoll,han
+    [[ $dry_run ]] || setting MPI_TRAIN_SUPERVISED 1
     case $launcher in
     mpirun) mpirun_command ;;
     srun) srun_command ;;
     *) refuse "--launcher is mpirun or srun, not $launcher." ;;
     esac
     command+=("$launch_folder/rank.sh" python -m mpi_train ${arguments[@]+"${arguments[@]}"})
-    run_or_print env "${settings[@]}" "${command[@]}"
+    [[ $dry_run ]] || run_supervised env "${settings[@]}" "${command[@]}"
+    print_command env "${settings[@]}" "${command[@]}"
 }
 
-# Replaces this shell, so that signals reach the command.
-run_or_print() {
+print_command() {
     local line
-    [[ $dry_run ]] || exec "$@"
     printf -v line '%q ' "$@"
     echo "${line% }"
 }

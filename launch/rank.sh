@@ -34,5 +34,45 @@ if [[ ${MPI_TRAIN_VENV:-} ]]; then
     export VIRTUAL_ENV=$MPI_TRAIN_VENV PATH=$MPI_TRAIN_VENV/bin:$PATH
 fi
 
+# The NPUs that Slurm has given this job on this node, as in 0,2,3. Fails if it has given none.
+allocated_npus() {
+    local line range cards=''
+    while read -r line; do
+        [[ $line =~ ^Nodes=([^ ]+)\ .*GRES=(.*,)?npu[^,\(]*(\(IDX:([0-9,-]+)\))? ]] || continue
+        range=${BASH_REMATCH[4]}
+        scontrol show hostnames "${BASH_REMATCH[1]}" |
+            grep -qxF "${SLURMD_NODENAME:-${HOSTNAME%%.*}}" || continue
+        for range in ${range//,/ }; do cards+=${cards:+,}$(seq -s, "${range%-*}" "${range#*-}"); done
+        echo "$cards" && return
+    done < <(scontrol --details show job "$SLURM_JOB_ID" 2>/dev/null)
+    return 1
+}
+
+# Where the site confines a job's devices, the others cannot be read, and its own count from 0.
+are_npus_confined() {
+    local device
+    for device in /dev/davinci[0-9]*; do [[ ! -e $device || -r $device ]] || return 0; done
+    return 1
+}
+
+# Slurm sets no mask for NPUs, so every job on a node would take the first cards.
+if [[ ${SLURM_JOB_ID:-} && ${ASCEND_HOME_PATH:-}${ASCEND_TOOLKIT_HOME:-} ]] &&
+    [[ -z ${ASCEND_RT_VISIBLE_DEVICES:-} ]] && ! are_npus_confined && npus=$(allocated_npus); then
+    if [[ $npus ]]; then
+        export ASCEND_RT_VISIBLE_DEVICES=$npus
+    else
+        echo "rank.sh: Slurm does not say which NPUs of $HOSTNAME are this job's, so it takes the" \
+            "first. If other jobs share the node, submit with --exclusive." >&2
+    fi
+fi
+
 [[ ! -f ${MPI_TRAIN_SETUP:-} ]] || load "$MPI_TRAIN_SETUP"
+
+# Open MPI cannot start on a UCX without --enable-mt if threads are asked for. The wheel of Open MPI
+# has a UCX of its own, which the system's ucx_info does not describe.
+if [[ ${OMPI_MCA_pml:-} == ucx && -z ${MPI4PY_RC_THREAD_LEVEL:-} ]] &&
+    [[ ! -x ${MPI_TRAIN_VENV:-/none}/bin/mpirun || -x $MPI_TRAIN_VENV/bin/ucx_info ]] &&
+    ucx_info -b 2>/dev/null | grep -qE '^#define ENABLE_MT +0'; then
+    export MPI4PY_RC_THREAD_LEVEL=serialized
+fi
 exec "$@"

@@ -9,6 +9,7 @@ source "$(dirname "$(readlink -f "$0")")/common.sh"
 read_options "$@"
 use_ucx
 setting OMPI_MCA_opal_cuda_support true
+default MPI_TRAIN_DEVICE_BUFFERS 1 # which --mpi_buffers auto follows
 default UCX_MEMTYPE_CACHE n # the cache can take GPU memory for host memory
 default UCX_TLS rc,sm,self,cuda_copy,cuda_ipc,gdr_copy
 launch

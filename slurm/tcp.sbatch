@@ -8,7 +8,8 @@
 #SBATCH --time=24:00:00
 # CPU nodes: the ranks of a node divide its cores. With cards: one task for each card.
 #SBATCH --ntasks-per-node=2
-#SBATCH --cpus-per-task=2
+# A rank with a card keeps up to five threads busy, and some of them poll.
+#SBATCH --cpus-per-task=8
 # GPU or NPU nodes. `sinfo -o %G` shows your site's names. Neither line has been run.
 ##SBATCH --gres=gpu:2
 ##SBATCH --gres=npu:2

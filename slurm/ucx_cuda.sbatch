@@ -9,7 +9,8 @@
 #SBATCH --time=24:00:00
 # One task for each card.
 #SBATCH --ntasks-per-node=2
-#SBATCH --cpus-per-task=2
+# A rank with a card keeps up to five threads busy, and some of them poll.
+#SBATCH --cpus-per-task=8
 #SBATCH --gres=gpu:2
 # ---- Keep: the warning signal, five minutes before the limit, and the requeue. ----
 #SBATCH --job-name=mpi_train

@@ -1,9 +1,11 @@
 """The real program with something done to it: `python -m tests.sabotage ...`, and $SABOTAGE.
 
 $SABOTAGE is JSON. "action" happens on "rank" while it computes the step numbered "step", from 0.
+"hang_in" names a function, as "module:Class.method", that "rank" never returns from.
 "ranks_per_host" makes ranks on this machine behave as if they were spread over several.
 """
 
+import importlib
 import json
 import os
 import signal
@@ -49,6 +51,12 @@ def sabotage_step(plan):
         return step(stepper, *arguments)
 
     Stepper.step = sabotaged
+
+
+def hang_in(target):
+    module, _, path = target.partition(":")
+    owner, name = path.split(".")
+    setattr(getattr(importlib.import_module(module), owner), name, lambda *_, **__: time.sleep(200))
 
 
 def slow_down(seconds):
@@ -109,16 +117,18 @@ def sabotage(plan):
         round_differently()
     if is_victim and "step" in plan:
         sabotage_step(plan)
+    if is_victim and "hang_in" in plan:
+        hang_in(plan["hang_in"])
     if seconds := plan.get("seconds_a_step", {}).get(str(launched_as()[0])):
         slow_down(seconds)
     if is_victim and "early_signal" in plan:
         join = ranks.join_world
-        ranks.join_world = lambda: (
+        ranks.join_world = lambda command: (
             os.kill(os.getpid(), signal.Signals[plan["early_signal"]]),
-            join(),
+            join(command),
         )[1]
     if is_victim and "version" in plan:
-        sys.modules[World.__module__].__version__ = plan["version"]
+        sys.modules["mpi_train"].__version__ = plan["version"]
     if plan.get("stand_in"):
         from tests.devices.stand_in import stand_in_device
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from mpi_train.config.given import RemembersGiven
 from mpi_train.config.option import free_option
 
+STALL_TIMEOUT = 600.0  # seconds
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(RemembersGiven):
@@ -21,10 +23,13 @@ class RunOptions(RemembersGiven):
         None, "Stop with a checkpoint after this long.", duration=True, above=0
     )
     stall_timeout: float = free_option(
-        600.0, "Give up on a silent rank after this long.", duration=True, at_least=1
+        STALL_TIMEOUT,
+        "Give up on a silent or stuck rank after this long.",
+        duration=True,
+        at_least=1,
     )
     mirror_path: str | None = free_option(
-        None, "A folder in which every other host keeps a copy of the latest checkpoint."
+        None, "A folder in which the other hosts keep the latest checkpoint. Runs may share it."
     )
     save_checkpoint: bool = free_option(
         False, "Also write MatterSim's ckpt_N.pth; N counts from 0."

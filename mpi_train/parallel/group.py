@@ -11,6 +11,7 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from mpi_train.errors import RunError
+from mpi_train.parallel.liveness import excused_wait
 from mpi_train.records import Floats
 
 T = TypeVar("T")
@@ -35,9 +36,11 @@ class Group:
     @contextlib.contextmanager
     def communicating(self) -> Iterator[MPI.Intracomm]:
         try:
-            yield self.comm
+            with excused_wait():
+                yield self.comm
         except MPI.Exception as error:
-            if error.Get_error_class() in LOSS_OF_A_RANK:
+            # Built against an MPI without ULFM, mpi4py gives those classes the value ERR_UNKNOWN.
+            if error.Get_error_class() in set(LOSS_OF_A_RANK) - {MPI.ERR_UNKNOWN}:
                 raise RanksLost from error
             raise
 

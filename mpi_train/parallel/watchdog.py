@@ -2,7 +2,7 @@
 
 A thread on each rank exchanges heartbeats with rank 0's, whatever the rank is doing, so slow work
 is never mistaken for silence. A rank whose device hangs still has a heartbeat; it is noticed by its
-own thread instead, which times each pass on the device.
+own thread instead, which sees that the rank stands still.
 """
 
 import contextlib
@@ -10,26 +10,20 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 from loguru import logger
 from mpi4py import MPI
 
 from mpi_train.errors import EXIT_FAILED, RunError
-from mpi_train.parallel.world import World
+from mpi_train.launcher import tell_launch_script
+from mpi_train.parallel.liveness import Position, note_advance, position_of
+from mpi_train.parallel.world import World, is_fault_tolerant
 
 ALIVE, LEAVING = 1, 2  # tags of empty messages
 BEATS_PER_TIMEOUT = 10
 LONGEST_BEAT_SECONDS = 5.0
 LAST_WORDS_SECONDS = 5.0
 NOTHING = [None, 0, MPI.BYTE]
-
-
-@dataclass
-class _Pass:
-    runs_on_host: bool  # then a busy process shows that it advances; a driver may spin while stuck
-    cpu_seconds: float
-    stuck_seconds: float = 0.0
 
 
 class Watchdog:
@@ -39,7 +33,11 @@ class Watchdog:
         self.activity = "the start of the job"
         self.report: Callable[[str], None] = logger.error
         self._interval = min(timeout / BEATS_PER_TIMEOUT, LONGEST_BEAT_SECONDS)
-        self._current_pass: _Pass | None = None
+        # Without a card, a busy process shows that it advances. A driver may spin while stuck.
+        self.has_card = True
+        self._worker = threading.current_thread()
+        self._position: Position | None = None
+        self._cpu_seconds = self._stuck_seconds = 0.0
         self._silence: dict[int, float] = {}  # seconds, by rank
         self._sends: list[MPI.Request] = []
 
@@ -80,10 +78,11 @@ class Watchdog:
                     time.sleep(0.001)
 
     def begin_pass(self, runs_on_host: bool) -> None:
-        self._current_pass = _Pass(runs_on_host, time.process_time())
+        self.has_card = not runs_on_host
+        note_advance()
 
     def end_pass(self) -> None:
-        self._current_pass = None
+        note_advance()
 
     def _watch(self) -> None:
         # Time is counted in beats, so a job that is suspended and woken as a whole sees no silence.
@@ -93,7 +92,7 @@ class Watchdog:
                 self._send(ALIVE)
             with contextlib.suppress(MPI.Exception):
                 self._listen()
-            self._check_own_pass()
+            self._check_own_rank()
             # If rank 0 is the silent one, the others speak up one after another.
             patience = self.timeout + min(self.world.rank, 2) * 2 * self._interval
             silent = [rank for rank, gap in self._silence.items() if gap > patience]
@@ -101,21 +100,25 @@ class Watchdog:
                 names = ", ".join(map(self.world.name_of, silent))
                 self._give_up(f"No word from {names}", "Check that host and the link to it")
 
-    def _check_own_pass(self) -> None:
-        current = self._current_pass
-        if current is None:
-            return
-        before, current.cpu_seconds = current.cpu_seconds, time.process_time()
-        is_busy = current.runs_on_host and current.cpu_seconds - before > 0.05 * self._interval
-        current.stuck_seconds = 0.0 if is_busy else current.stuck_seconds + self._interval
-        if current.stuck_seconds > self.timeout:
+    def _check_own_rank(self) -> None:
+        position, cpu_seconds = position_of(self._worker), time.process_time()
+        is_busy = not self.has_card and cpu_seconds - self._cpu_seconds > 0.05 * self._interval
+        is_stuck = position is not None and position == self._position and not is_busy
+        self._position, self._cpu_seconds = position, cpu_seconds
+        self._stuck_seconds = self._stuck_seconds + self._interval if is_stuck else 0.0
+        if self._stuck_seconds > self.timeout:
             name = self.world.name_of(self.world.rank)
-            self._give_up(f"No answer from the device of {name}", "Check the device")
+            self._give_up(
+                f"No answer from the disk or the device of {name}",
+                f"The rank stands still at {position}. Check its device and its disks",
+            )
 
     def _send(self, tag: int) -> None:
         self._sends += [self._comm.Isend(NOTHING, rank, tag) for rank in self._peers]
 
     def _listen(self) -> None:
+        if not self._peers:  # then this thread may not be allowed to call MPI
+            return
         self._sends = [request for request in self._sends if not request.Test()]
         status = MPI.Status()
         # A probe that finds nothing may be the one that moves a message in from the network.
@@ -129,10 +132,13 @@ class Watchdog:
     def _give_up(self, finding: str, advice: str) -> None:
         message = (
             f"{finding} for {self.timeout:g} s (--stall_timeout), while waiting in "
-            f"{self.activity}. {advice}. The same command continues from the last checkpoint."
+            f"{self.activity}. {advice}. Then repeat the command: a run continues from its last "
+            "checkpoint."
         )
         # The report writes to a disk that may be behind the same dead link.
         last_words = threading.Thread(target=self.report, args=(message,), daemon=True)
         last_words.start()
         last_words.join(LAST_WORDS_SECONDS)
+        if not is_fault_tolerant():  # where the others may go on
+            tell_launch_script(EXIT_FAILED)
         os._exit(EXIT_FAILED)  # the main thread is inside MPI or a driver, where nothing reaches it

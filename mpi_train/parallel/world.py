@@ -6,9 +6,7 @@ import socket
 
 from mpi4py import MPI
 
-from mpi_train import __version__
-from mpi_train.errors import InputError
-from mpi_train.launcher import launched_as
+from mpi_train.parallel.agreement import require_joined, require_same_program
 from mpi_train.parallel.group import Group
 
 ULFM_VARIABLE = "OMPI_MCA_mpi_ft_enable"  # which mpirun --with-ft ulfm sets
@@ -58,7 +56,7 @@ class World(Group):
     def interrupt(self) -> None:
         """After RanksLost: makes every rank raise it too, whatever it is waiting in."""
         for comm in (self.comm, *self._parts):
-            with contextlib.suppress(MPI.Exception):
+            with contextlib.suppress(MPI.Exception, NotImplementedError):
                 comm.Revoke()
         for team in self._teams:
             team.interrupt()
@@ -77,19 +75,9 @@ class World(Group):
             self.comm.Abort(status)
 
 
-def join_world() -> World:
-    _, launched, variable = launched_as()
-    if launched > 1 and MPI.COMM_WORLD.Get_size() == 1:
-        raise InputError(
-            f"The launcher started {launched} ranks ({variable}), but MPI reports 1, so each would "
-            f"train alone. mpi4py has loaded {library_name()}: use that library's mpirun, or "
-            "srun --mpi=pmix, or point MPI4PY_LIBMPI to the launcher's libmpi.so."
-        )
-    # Before anything else is exchanged, whose form may differ between versions.
-    versions = MPI.COMM_WORLD.allgather((__version__, socket.gethostname()))
-    if len({version for version, _ in versions}) > 1:
-        found = ", ".join(f"{version} on {host}" for version, host in sorted(set(versions)))
-        raise InputError(f"The ranks run different versions of mpi_train: {found}. Install one.")
+def join_world(command: str = "train") -> World:
+    require_joined(MPI.COMM_WORLD, library_name())
+    require_same_program(MPI.COMM_WORLD, command)
     return World(MPI.COMM_WORLD.Dup())
 
 

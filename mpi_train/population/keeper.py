@@ -33,6 +33,7 @@ class PopulationKeeper(Keeper):
         members = self.members
         assert members is not None
         self.log.relay_warnings()
+        self.world.on_root(self.folder.require_in_place)
         is_wanted = self.world.from_root(self._record_epoch)
         if is_wanted and not members.is_finished and not members.ledger.is_skipping:
             self.save()
@@ -73,7 +74,8 @@ class PopulationKeeper(Keeper):
     def _folder_of(self, member: int) -> RunFolder:
         path = self.folder.path / MEMBERS / str(member)
         with explaining_write_errors(path):
-            path.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(exist_ok=True)  # but never a run folder that has just been moved
+            path.mkdir(exist_ok=True)
         return RunFolder(path)
 
     def _snapshot(self) -> dict[str, Any] | None:

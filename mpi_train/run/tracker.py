@@ -14,6 +14,7 @@ from loguru import logger
 from mpi_train.config.toml_file import storable_values
 from mpi_train.config.train import TrainConfig
 from mpi_train.errors import InputError
+from mpi_train.parallel.liveness import excused_wait
 from mpi_train.records import LETTERS
 from mpi_train.run.folder import TENSORBOARD
 
@@ -110,7 +111,8 @@ class Tracker:
             # An upload over a dead link would keep the job, and its nodes, for ever.
             closing = threading.Thread(target=self._close, args=(name,), daemon=True)
             closing.start()
-            closing.join(LONGEST_CLOSING_SECONDS)
+            with excused_wait():
+                closing.join(LONGEST_CLOSING_SECONDS)
             if closing.is_alive():
                 logger.warning(f"--{name} does not answer, and may lack the last epochs.")
 

@@ -1,14 +1,19 @@
-"""Warnings of a run that has blown up, which clipping can keep finite and so hide."""
+"""Signs of a run that has diverged, which clipping can keep finite and so hide."""
 
 import numpy as np
 from loguru import logger
 
 from mpi_train.data.dataset import Subset
+from mpi_train.errors import Diverged
+from mpi_train.evaluation.evaluator import Evaluator
+from mpi_train.records import Floats, Integers
 from mpi_train.training.progress import Progress
 from mpi_train.training.splits import Splits
 
 ALARMING_RISE = 4.0  # of the training loss, from one epoch to the next
-SAME_AS_NO_FORCES = 1e-4  # relative difference between the force MAE and the labels' mean size
+NO_FORCES = 3e-3  # the predicted forces' size over the labels', below which a model has collapsed
+SMALLEST_FORCE = 0.01  # eV/Å. A frame with less may have none by symmetry, but for noise.
+TRIED_FRAMES = 6
 STRUCTURES_AT_ONCE = 4096
 
 
@@ -25,20 +30,38 @@ def warn_of_a_rise(row: dict[str, float], progress: Progress, epoch_name: str) -
         )
 
 
-def warn_of_a_collapse(row: dict[str, float], splits: Splits, epoch_name: str) -> None:
-    """Too large a step can shut the readout's gate, and then no gradient reopens it."""
+def require_no_collapse(
+    row: dict[str, float], splits: Splits, evaluator: Evaluator, epoch_name: str
+) -> None:
+    """Too large a step can shut the readout's gate, and then no gradient reopens it.
+
+    On one rank, while the evaluator's model has the weights that would be saved.
+    """
     name, subset = ("train", splits.train) if splits.valid is None else ("valid", splits.valid)
-    error = row.get(f"{name}_mae_f")
-    if error and abs(_mean_force(subset) / error - 1) < SAME_AS_NO_FORCES:
-        logger.warning(
-            f"The model predicts no forces after {epoch_name}, and is unlikely to recover. "
-            "Start again with half the --lr."
+    data, rows = subset.dataset, subset.having("forces")
+    if not len(rows) or f"{name}_mae_f" not in row:
+        return
+    sizes = _force_sizes(subset, rows)
+    error, unlearned = row[f"{name}_mae_f"], np.average(sizes, weights=data.atom_count[rows])
+    # The training error is a mean over the epoch, in which the collapse may have come late.
+    is_suspect = error > unlearned / 2 if name == "train" else abs(error - unlearned) < error / 20
+    telling = np.flatnonzero(sizes > SMALLEST_FORCE)
+    if not is_suspect or not len(telling):
+        return
+    tried = telling[:: -(-len(telling) // TRIED_FRAMES)]
+    predicted = np.abs(evaluator.predict(Subset(data, rows[tried])).forces).mean()
+    if predicted < NO_FORCES * np.median(sizes[tried]):
+        raise Diverged(
+            f"Training has collapsed: the model predicts no forces after {epoch_name}, and that "
+            "model is not saved. Start again with --overwrite and a lower --lr, such as a quarter."
         )
 
 
-def _mean_force(subset: Subset) -> float:
-    """Of the labels' absolute components, in eV/Å."""
-    dataset, rows = subset.dataset, subset.having("forces")
-    parts = np.split(rows, range(STRUCTURES_AT_ONCE, len(rows), STRUCTURES_AT_ONCE))
-    total = sum(np.abs(dataset.forces[dataset.atoms_of(part)]).sum() for part in parts)
-    return float(total / max(3 * dataset.atom_count[rows].sum(), 1))
+def _force_sizes(subset: Subset, rows: Integers) -> Floats:
+    """[rows]: the mean of the labels' absolute components, in eV/Å."""
+    data = subset.dataset
+    sums = [
+        np.bincount(data.owners(part), np.abs(data.forces[data.atoms_of(part)]).mean(axis=1))
+        for part in np.split(rows, range(STRUCTURES_AT_ONCE, len(rows), STRUCTURES_AT_ONCE))
+    ]
+    return np.concatenate(sums) / data.atom_count[rows]

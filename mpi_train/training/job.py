@@ -106,6 +106,7 @@ class Job:
     ) -> None:
         self.world, self.config, self.watchdog, self.stop = world, config, watchdog, stop
         self.device = place_ranks(world, config)
+        watchdog.has_card = self.device.is_accelerator
         self.precision = world.each(
             lambda: choose_precision(self.device, config.wants_amp, config.amp_dtype)
         )
@@ -125,7 +126,7 @@ class Job:
             self.state.progress.start = self.baseline.start_row()
         self._rate_warning = outgrown_rate(origin, config.epochs, self.state.steps_per_epoch)
         self.keeper = self.keeper_class(
-            world, self.state, origin._replace(state={}), folder, log, self.splits
+            world, self.state, origin._replace(state={}), folder, log, self.splits, found.mirror
         )
         self.reporter = Reporter(world, self.splits, self.evaluator, folder, stop)
         watchdog.report = self.keeper.report_stall
@@ -290,4 +291,5 @@ class Job:
         if self.world.is_root:
             for warning in verdict(best.progress, self.config):
                 logger.warning(warning)
+        self.world.on_root(self.keeper.folder.require_in_place)
         self.world.on_root(lambda: self.keeper.write_summary("finished", **details))

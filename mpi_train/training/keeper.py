@@ -44,11 +44,10 @@ class Keeper:
         folder: RunFolder,
         log: RunLog,
         splits: Splits,
+        mirror: Mirror | None,
     ) -> None:
         self.world, self.state, self.folder, self.log = world, state, folder, log
-        self.splits = splits
-        mirror_path = state.config.mirror_path
-        self.mirror = Mirror(world, mirror_path) if mirror_path else None
+        self.splits, self.mirror = splits, mirror
         self._latest = origin
         self._began_as_root = world.is_root
         self._tracker: Tracker | None = None
@@ -82,6 +81,7 @@ class Keeper:
     def record_epoch(self) -> None:
         """Collective."""
         self.log.relay_warnings()
+        self.world.on_root(self.folder.require_in_place)
         is_affordable = self.world.from_root(self._record_epoch)
         if (
             is_affordable
@@ -104,9 +104,10 @@ class Keeper:
         with self._saving.spending():
             self._latest = self._latest._replace(serial=self._latest.serial + 1)
             snapshot = self._snapshot()
+            self.world.on_root(self.folder.require_in_place)
             content = self.world.on_root(lambda: self._write_files(snapshot or {}))
             if self.mirror is not None:
-                self.mirror.update(content or b"")
+                self.mirror.update(self._latest.identity.run_id, content or b"")
         if not self.state.progress.epoch:
             self._saving.seconds = 0.0  # this save must not keep the first epoch from being saved
 
@@ -177,15 +178,26 @@ class Keeper:
     def recording_the_end(self) -> Iterator[None]:
         try:
             yield
-        except BaseException as error:
+        except BaseException as raised:
+            error = self._cause_of(raised)
             if self._tracker is not None and isinstance(error, RunError):
                 with contextlib.suppress(Exception):  # the device may be what has failed
                     self._write_best_model()
             self.report_end(error)
-            raise
+            if error is raised:
+                raise
+            raise error from None
         finally:
             if self._tracker is not None:
                 self._tracker.close()
+
+    def _cause_of(self, error: BaseException) -> BaseException:
+        """A write also fails if the folder has just been moved."""
+        try:
+            self.folder.require_in_place()
+        except RunError as loss:
+            return loss if isinstance(error, RunError) else error
+        return error
 
 
 def _versions() -> dict[str, str]:

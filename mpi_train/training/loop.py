@@ -21,7 +21,7 @@ from mpi_train.parallel.world import World
 from mpi_train.progress_bar import ProgressBar
 from mpi_train.records import LETTERS, Integers
 from mpi_train.stop_signals import StopRequest
-from mpi_train.training.alarms import warn_of_a_collapse, warn_of_a_rise
+from mpi_train.training.alarms import require_no_collapse, warn_of_a_rise
 from mpi_train.training.keeper import Keeper
 from mpi_train.training.phases import Phases
 from mpi_train.training.reporter import Reporter, best_of
@@ -153,8 +153,7 @@ class Loop:
         row |= {f"train_{name}": value for name, value in metrics.items()}
         self._say(f"Epoch: {progress.epoch + 1} / {state.config.epochs}")
         self._say(_stock_line("train", metrics, progress.seconds, lr))
-        raises_alarms = self.world.is_root and state.config.population_mode != "pbt"
-        if raises_alarms:
+        if self.world.is_root and state.config.population_mode != "pbt":
             warn_of_a_rise(row, progress, self._epoch_name)
         self.watchdog.activity = f"the validation after {self._epoch_name}"
         if splits.valid is not None:
@@ -165,8 +164,10 @@ class Loop:
                 )
         if self.replay_check is not None:
             row |= self._scores("replay", self.replay_check, lr)
-        if raises_alarms:
-            warn_of_a_collapse(row, splits, self._epoch_name)
+        with state.flat.replaced_by(state.optimizer.averaged_weights):
+            self.world.on_root(
+                lambda: require_no_collapse(row, splits, self.evaluator, self._epoch_name)
+            )
         state.close_epoch(row)
 
     def _scores(self, name: str, subset: Subset, lr: float) -> dict[str, float]:

@@ -11,17 +11,20 @@ from mpi_train.calibration.recording import with_start
 from mpi_train.config.accept import Doubts
 from mpi_train.config.toml_file import storable_values
 from mpi_train.config.train import TrainConfig
+from mpi_train.data.dataset import Subset
 from mpi_train.data.loading import DataLoader
 from mpi_train.data.rounds import GraphBuilder
 from mpi_train.devices.device import Device
+from mpi_train.errors import InputError
 from mpi_train.model.m3gnet import M3GNet
-from mpi_train.model.pretrained import find_model
 from mpi_train.model.shape import ModelShape
 from mpi_train.model.stock_files import checkpoint_from_model, read_model, record_from
+from mpi_train.parallel.liveness import excused_wait
 from mpi_train.parallel.world import World
 from mpi_train.run.checkpoints import Checkpoint, RunIdentity
-from mpi_train.run.folder import RECORDS, RunFolder
-from mpi_train.run.mirror import Mirror
+from mpi_train.run.folder import LINEAGE, MEMBERS, SCHEDULE, SPLIT, TENSORBOARD, RunFolder
+from mpi_train.run.moved_models import find_starting_model
+from mpi_train.run.nep_files import prediction_files
 from mpi_train.training import resume
 from mpi_train.training.preparation import Prepared, prepare_fine_tuning
 from mpi_train.training.recipe import unset_options, with_recipe
@@ -29,6 +32,8 @@ from mpi_train.training.review import Review
 from mpi_train.training.splits import Splits, load_splits, require_seen_in_held_out
 from mpi_train.training.starting_model import Calibration, shape_for
 from mpi_train.training.stored_settings import BY_RECIPE
+
+FEWEST_NEIGHBOURS = 0.5  # per atom, under a --cutoff that the user has given
 
 
 class Opening(NamedTuple):
@@ -43,18 +48,19 @@ class Opening(NamedTuple):
     def open(self, found: resume.Found) -> tuple[Checkpoint, Splits]:
         """A new run's checkpoint has no state."""
         world, config, folder = self.world, self.config, self.folder
-        saved, owns_folder = found
+        saved, owns_folder = found.checkpoint, found.owns_folder
         opened = self._saved_run(saved) if saved else None
         if opened is None:
             opened, owns_folder = self._new_run(), False
         origin, splits = opened
+        world.on_root(folder.require_in_place)
+        unused = _unused_names(config, splits)
         if not owns_folder:
-            # A train.log on its own is where the user has sent this job's output.
-            world.on_root(lambda: folder.move_aside() if folder.holding(RECORDS) else None)
-        if config.valid_fraction or splits.review.also_held_out:
+            world.on_root(lambda: folder.make_room(unused, found.overwrites))
+        if SPLIT not in unused:
             world.on_root(lambda: folder.write_split(splits.frame_numbers()))
-        if config.mirror_path:
-            Mirror(world, config.mirror_path).clear_for(origin.identity.run_id)
+        if found.mirror is not None:
+            found.mirror.begin(origin)
         return origin, splits
 
     def _saved_run(self, saved: Checkpoint) -> tuple[Checkpoint, Splits] | None:
@@ -69,6 +75,7 @@ class Opening(NamedTuple):
                     saved.identity.settings[name] = json.loads(
                         json.dumps(getattr(self.config, name))
                     )
+                resume.report_lowered_epochs(saved, self.config)
                 return self._with_whitening(saved, splits), splits
         if resume.has_stepped(saved):
             raise resume.refusal(changes, self.folder)
@@ -103,6 +110,7 @@ class Opening(NamedTuple):
         loaded, digest = world.on_root(self._load_model) or (None, None)
         shape = world.from_root(lambda: shape_for(config, loaded.shape if loaded else None))
         splits = self._splits(shape)
+        world.on_root(lambda: _require_neighbours(splits.train, shape.cutoff, config))
         calibration = Calibration(world, self.device, config, self.between_rounds)
         doubts = Doubts(config.accept, splits.review.accepted, splits.review.warnings)
         model, splits = calibration.starting_model(splits, shape, loaded, doubts)
@@ -118,7 +126,8 @@ class Opening(NamedTuple):
     def _load_model(self) -> tuple[M3GNet, str] | None:
         if self.config.load_model_path is None:
             return None
-        path = find_model(self.config.load_model_path)
+        with excused_wait():
+            path = find_starting_model(self.config.load_model_path, self.folder)
         model, digest = read_model(path), resume.model_digest(path)
         # The file's name alone does not tell one run's best model from another's.
         name = str(Path(path.parent.name, path.name)) if model.record.compositions else path.name
@@ -129,4 +138,28 @@ class Opening(NamedTuple):
         config = self.config
         graphs = GraphBuilder(shape.cutoff, shape.max_z, True, config.skip_bad_frames)
         loader = DataLoader(self.world, config, graphs, config.cache_path, self.between_rounds)
-        return load_splits(loader, config, stored)
+        with excused_wait():
+            return load_splits(loader, config, stored)
+
+
+def _unused_names(config: TrainConfig, splits: Splits) -> set[str]:
+    """Of a run folder's files, those that this run will not write."""
+    is_written = {
+        SPLIT: config.valid_fraction or splits.review.also_held_out,
+        MEMBERS: config.population_mode,
+        LINEAGE: config.population_mode,
+        SCHEDULE: config.population_mode == "pbt",
+        TENSORBOARD: config.tensorboard,
+    } | dict.fromkeys(prediction_files("valid"), splits.valid is not None)
+    return {name for name, written in is_written.items() if not written}
+
+
+def _require_neighbours(train: Subset, cutoff: float, config: TrainConfig) -> None:
+    data, rows = train
+    neighbours = data.edge_count[rows].sum() / data.atom_count[rows].sum()
+    if neighbours == 0 or (config.cutoff is not None and neighbours < FEWEST_NEIGHBOURS):
+        raise InputError(
+            f"Within the cutoff of {cutoff:g} Å, the training atoms have {neighbours:.2g} "
+            "neighbours on average, so no forces can be learned. Raise --cutoff (the usual one is "
+            "5 Å), and check that the positions are in Å."
+        )

@@ -103,9 +103,12 @@ class Reporter:
             start = errors_by_set(outcome.get("start") or {})
             table = error_table(errors | {"test": outcome.get("test", {})}, start)
             loading = "\n  ".join(lines_that_load(self.folder))
+            report = f"Curves and parity plots are in {self.folder.path / REPORT}."
+            if self._has_warned:
+                report = "The report is missing or out of date: repeat the command to write it."
             logger.info(
-                f"Finished. Curves and parity plots are in {self.folder.path / REPORT}. The best "
-                f"model is that of {best.name}:\n{table}\nTo use it in ASE:\n  {loading}"
+                f"Finished. {report} The best model is that of {best.name}:\n{table}\n"
+                f"To use it in ASE:\n  {loading}"
             )
 
     @contextlib.contextmanager
@@ -114,7 +117,7 @@ class Reporter:
         try:
             yield
         finally:
-            if self._findings:
+            if self._findings and self.folder.path.is_dir():
                 self._draw()
 
     def _refresh(
@@ -168,6 +171,6 @@ class Reporter:
             self._warn(error)
 
     def _warn(self, error: Exception) -> None:
-        if self.world.is_root and not self._has_warned:
+        if self.world.is_root and not self._has_warned and self.folder.path.is_dir():
             logger.warning(f"The report or NEP's files are not up to date. {error}")
         self._has_warned = True

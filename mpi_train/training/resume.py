@@ -5,6 +5,8 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from loguru import logger
+
 from mpi_train.config.given import is_given
 from mpi_train.config.train import TrainConfig
 from mpi_train.errors import InputError
@@ -21,6 +23,7 @@ from mpi_train.training.starting_model import SHAPE_OPTIONS
 from mpi_train.training.stored_settings import (
     BY_RECIPE,
     RESULT_OPTIONS,
+    finished_epochs,
     in_words,
     planned_epochs,
     report_stored_settings,
@@ -33,6 +36,8 @@ LARGEST_EXCESS_OF_THE_RATE = 1.3
 class Found(NamedTuple):
     checkpoint: Checkpoint | None  # of the run to continue
     owns_folder: bool  # whether the folder's files are that run's
+    overwrites: bool
+    mirror: Mirror | None
 
 
 def has_stepped(checkpoint: Checkpoint) -> bool:
@@ -77,8 +82,9 @@ def outgrown_rate(checkpoint: Checkpoint, epochs: int, steps_per_epoch: int) -> 
 
 def find_run(world: World, config: TrainConfig, folder: RunFolder) -> Found:
     """Collective."""
+    mirror = Mirror(world, config.mirror_path, folder) if config.mirror_path else None
     if world.from_root(lambda: folder.decide_overwrite(config.overwrite, is_automatic_restart())):
-        return Found(None, owns_folder=False)
+        return Found(None, owns_folder=False, overwrites=True, mirror=mirror)
 
     def read() -> bytes:
         found = read_checkpoint(folder.path)
@@ -86,11 +92,11 @@ def find_run(world: World, config: TrainConfig, folder: RunFolder) -> Found:
 
     content = world.broadcast_bytes(world.on_root(read) or b"")
     checkpoint = decode(content, "rank 0's checkpoint") if content else None
-    if config.mirror_path:
-        checkpoint = Mirror(world, config.mirror_path).newest(checkpoint, config.save_path)
+    if mirror is not None:
+        checkpoint = mirror.newest(checkpoint)
     if checkpoint is None:
         world.on_root(lambda: _require_unused(folder))
-    return Found(checkpoint, owns_folder=bool(content))
+    return Found(checkpoint, owns_folder=bool(content), overwrites=False, mirror=mirror)
 
 
 def _require_unused(folder: RunFolder) -> None:
@@ -127,16 +133,31 @@ def setting_changes(checkpoint: Checkpoint, config: TrainConfig) -> list[str]:
     before |= {
         name: getattr(shape, name) for name in SHAPE_OPTIONS if getattr(config, name) is not None
     }
-    planned = planned_epochs(checkpoint)
-    if config.epochs < planned and stored["scheduler"] in DECAYING_TO_THE_END:
-        before["epochs"] = planned  # the rate has been decaying towards that end
     changes = _differences(before, config)
+    if _shortens_the_decay(checkpoint, config) and config.epochs <= finished_epochs(checkpoint):
+        changes.append(
+            f"--epochs was {planned_epochs(checkpoint)} and is now {config.epochs}, which the run "
+            "has already reached"
+        )
     if stored["load_model_path"] and _is_another_model(checkpoint, config):
         changes.append(
             f"--load_model_path was {stored['load_model_path']}, and {config.load_model_path} "
             "is not the model that it named then"
         )
     return changes
+
+
+def report_lowered_epochs(checkpoint: Checkpoint, config: TrainConfig) -> None:
+    if _shortens_the_decay(checkpoint, config):
+        logger.info(
+            f"--epochs is lowered from {planned_epochs(checkpoint)} to {config.epochs}. From here "
+            "on, the learning rate is that of a schedule which decays to the new end."
+        )
+
+
+def _shortens_the_decay(checkpoint: Checkpoint, config: TrainConfig) -> bool:
+    decays = checkpoint.identity.settings["scheduler"] in DECAYING_TO_THE_END
+    return decays and config.epochs < planned_epochs(checkpoint)
 
 
 def _differences(before: dict[str, Any], config: TrainConfig) -> list[str]:

@@ -50,6 +50,7 @@ class TrainingState:
         self.wire_residual = torch.zeros(len(weights) * rounds_on_the_wire)  # on the host
         self.loss_scale = LossScale()
         self.progress = Progress(planned_epochs=config.epochs)
+        self._plateaus: tuple[object, int] = (None, 0)  # the last row that was counted, the count
 
     def _choose_trained(self) -> None:
         choose_trained(self.model, self.config)
@@ -93,7 +94,6 @@ class TrainingState:
     def schedule(self) -> Schedule:
         config, progress = self.config, self.progress
         assert config.scheduler is not None and config.lr is not None and config.step_size
-        scores = (progress.metrics_of(epoch + 1)["loss"] for epoch in range(progress.epoch))
         return Schedule(
             config.scheduler,
             config.lr * progress.lr_factor,
@@ -102,14 +102,24 @@ class TrainingState:
             config.step_size,
             progress.raised_at_step,
             progress.raised_at_factor,
-            count_plateaus(scores, config.step_size) if config.scheduler == "plateau" else 0,
+            self._count_plateaus(config.step_size) if config.scheduler == "plateau" else 0,
         )
 
+    def _count_plateaus(self, patience: int) -> int:
+        """Once per epoch, since the history may be long."""
+        history = self.progress.history
+        if history and history[-1] is not self._plateaus[0]:
+            scores = (row.get("valid_loss", row["train_loss"]) for row in history)
+            self._plateaus = history[-1], count_plateaus(scores, patience)
+        return self._plateaus[1] if history else 0
+
     def plan_for(self, epochs: int) -> None:
+        """Raising --epochs begins a new warm-up. Lowering it only brings the end nearer."""
         progress, schedule = self.progress, self.schedule
-        if epochs != progress.planned_epochs:
+        if epochs > progress.planned_epochs:
             progress.raised_at_factor = schedule.rate(self.steps_taken) / schedule.peak
-            progress.raised_at_step, progress.planned_epochs = self.steps_taken, epochs
+            progress.raised_at_step = self.steps_taken
+        progress.planned_epochs = epochs
 
     def close_epoch(self, row: dict[str, Any]) -> None:
         progress = self.progress

@@ -51,11 +51,21 @@ def report_stored_settings(asked: TrainConfig, kept: TrainConfig, checkpoint: Ch
 
 
 def planned_epochs(checkpoint: Checkpoint) -> int:
-    """As last raised. In a population, only the ledger is sure to be up to date."""
+    """As last changed."""
+    return _progress_of_members(checkpoint)[0]["planned_epochs"]
+
+
+def finished_epochs(checkpoint: Checkpoint) -> int:
+    """In a population, of the member that is furthest."""
+    return max(len(progress["history"]) for progress in _progress_of_members(checkpoint))
+
+
+def _progress_of_members(checkpoint: Checkpoint) -> list[dict[str, Any]]:
+    """In a population, only the ledger is sure to be up to date."""
     state = checkpoint.state
     if "population" in state:
-        return json.loads(state["population"]["ledger"])["members"][0]["planned_epochs"]
-    return json.loads(state["progress"])["planned_epochs"]
+        return json.loads(state["population"]["ledger"])["members"]
+    return [json.loads(state["progress"])]
 
 
 def in_words(value: Any) -> str:

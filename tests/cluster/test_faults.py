@@ -58,6 +58,16 @@ def test_cut_link_ends_the_job_and_says_what_was_waited_for(rig, folder):
     assert "of epoch" in summary["message"] or "after epoch" in summary["message"]
 
 
+def test_the_launch_script_alone_ends_with_1_after_a_cut_link(rig, folder):
+    start_slowly(rig)
+    job = [LAUNCH / "tcp.sh", "--hosts", "n1,n2", *ARGUMENTS, "--stall_timeout", "4s"]
+    process = rig.start("n1", job, cwd=folder, environment={"MPI_TRAIN_ENDING_SECONDS": "1"})
+    reach_mid_run(folder, process)
+    rig.cut("n2")
+    output = jobs.finish(process, status=1)
+    assert "No word from rank 1 (n2)" in output and "mpi_train status" not in output
+
+
 def test_survivor_takes_over_from_rank_0_under_ulfm(rig, folder, one_rank_run):
     """n1 is left with a summary that says `running`, which must not cause a restart."""
     require("(Open MPI) 4." not in rig.run("n1", "mpirun --version"), "Open MPI 4 has no ULFM")

@@ -1,5 +1,6 @@
 """What the scripts of launch/ hand to each rank. A stand-in for Python reports it."""
 
+import re
 import shlex
 import shutil
 import subprocess
@@ -90,6 +91,7 @@ def test_printed_command_runs_nothing_and_can_be_pasted(rig, tmp_path, venv):
     assert variables["CORES"] == cores
     assert variables["UCX_NET_DEVICES"] == "mlx5_0:1"
     assert variables["OMPI_MCA_opal_cuda_support"] == "true"
+    assert variables["MPI_TRAIN_DEVICE_BUFFERS"] == "1"
 
 
 def test_host_without_the_environment_is_named(rig, tmp_path, venv):
@@ -137,3 +139,95 @@ def test_container_runs_the_command_through_the_wrapper():
     words = shlex.split(run_here("ascend_container.sh", "--dry-run", "image", "a b", "*").stdout)
     assert words[:2] == ["docker", "run"]
     assert words[-4:] == ["image", str(LAUNCH / "rank.sh"), "a b", "*"]
+
+
+def test_container_has_the_masks_cards_and_privileges_on_request_only():
+    shell = {"ASCEND_RT_VISIBLE_DEVICES": "2,5", "ASCEND_LAUNCH_BLOCKING": "1", "HOME": "/home/me"}
+    plain, privileged = (
+        run_here("ascend_container.sh", "--dry-run", *option, "image", "true", **shell).stdout
+        for option in ([], ["--privileged"])
+    )
+    assert "--privileged" not in plain and "ASCEND_RT_VISIBLE_DEVICES" not in plain
+    assert "--device /dev/davinci2 --device /dev/davinci5" in plain
+    assert "--env ASCEND_LAUNCH_BLOCKING" in plain
+    assert "--volume /home/me/.local/mattersim:/root/.local/mattersim" in plain
+    assert "--privileged --env ASCEND_RT_VISIBLE_DEVICES" in privileged
+
+
+def test_masks_are_forwarded_except_under_slurm():
+    masks = ["ASCEND_RT_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "HABANA_VISIBLE_MODULES"]
+    shell = dict.fromkeys([*masks, "ASCEND_LAUNCH_BLOCKING"], "1")
+    printed = run_here("tcp.sh", "--dry-run", **shell).stdout
+    assert all(f"-x {name} " in printed for name in shell)
+    printed = run_here("tcp.sh", "--dry-run", SLURM_JOB_ID="7", **shell).stdout
+    assert [name for name in shell if name in printed] == ["ASCEND_LAUNCH_BLOCKING"]
+
+
+def stand_in(folder, name, script):
+    (folder / name).write_text(f"#!/bin/bash\n{script}\n")
+    (folder / name).chmod(0o755)
+    return f"{folder}:{host_environment()['PATH']}"
+
+
+SCONTROL = """[[ $2 != hostnames ]] || { [[ $3 == n3 ]] && echo n3 || printf 'n1\\nn2\\n'; exit; }
+echo '   NodeList=n[1-4]
+     Nodes=n[1-2] CPU_IDs=0-7 Mem=0 GRES=npu:3(IDX:1,4-5)
+     Nodes=n3 CPU_IDs=8-15 Mem=0 GRES=nic:1(IDX:0),npu:910b:1(IDX:7)'"""
+
+
+@pytest.mark.parametrize(
+    ("node", "given", "mask"), [("n2", "", "1,4,5"), ("n3", "", "7"), ("n3", "0", "0")]
+)
+def test_a_rank_takes_the_npus_that_slurm_gave_the_job(tmp_path, node, given, mask):
+    shell = {"PATH": stand_in(tmp_path, "scontrol", SCONTROL), "ASCEND_HOME_PATH": "/cann"}
+    shell |= {"SLURM_JOB_ID": "7", "SLURMD_NODENAME": node, "ASCEND_RT_VISIBLE_DEVICES": given}
+    done = run_here("rank.sh", "printenv", "ASCEND_RT_VISIBLE_DEVICES", **shell)
+    assert done.stdout.strip() == mask
+
+
+@pytest.mark.parametrize(("has_threads", "level"), [(0, "serialized"), (1, "")])
+def test_no_threads_are_asked_of_a_ucx_without_them(tmp_path, has_threads, level):
+    path = stand_in(tmp_path, "ucx_info", f"echo '#define ENABLE_MT          {has_threads}'")
+    done = run_here("rank.sh", "printenv", "MPI4PY_RC_THREAD_LEVEL", PATH=path, OMPI_MCA_pml="ucx")
+    assert done.stdout.strip() == level
+
+
+@pytest.mark.parametrize("name", ["tcp", "ucx", "ucx_cuda"])
+def test_a_template_has_a_core_for_each_thread_of_a_card(name):
+    cores = re.search(
+        r"^#SBATCH --cpus-per-task=(\d+)", (SLURM / f"{name}.sbatch").read_text(), re.M
+    )
+    assert int(cores[1]) >= 5
+
+
+def mpirun_that(folder, script):
+    version = '[[ $1 != --version ]] || exec echo "mpirun (Open MPI) 5.0.11"'
+    say = 'say() { echo "mpi_train status: $1" >&2; }; echo "a warning" >&2'
+    return stand_in(folder, "mpirun", f"{version}\n{say}\n{script}")
+
+
+@pytest.mark.parametrize("script", ["tcp.sh", "../slurm/run.sh"])
+@pytest.mark.parametrize(
+    ("launcher", "status"),
+    [
+        pytest.param("say running; exit 0", 1, id="lost, though mpirun says 0"),
+        pytest.param("say running; say 75; exit 0", 75, id="stopped, though mpirun says 0"),
+        pytest.param("say running; say 0; exit 137", 0, id="finished, whatever mpirun says"),
+        pytest.param("say running; say 1; exec sleep 99", 1, id="mpirun hangs"),
+        pytest.param("exit 2", 2, id="no rank began"),
+    ],
+)
+def test_a_script_ends_with_the_jobs_own_status(tmp_path, script, launcher, status):
+    words = [] if script == "tcp.sh" else ["tcp.sh"]
+    path = mpirun_that(tmp_path, launcher)
+    done = run_here(script, *words, PATH=path, MPI_TRAIN_ENDING_SECONDS="1")
+    assert done.returncode == status
+    assert done.stderr.startswith("a warning\n") and "mpi_train status" not in done.stderr
+
+
+@pytest.mark.parametrize("name", ["USR1", "TERM"])
+def test_a_signal_to_the_script_reaches_the_launcher(tmp_path, name):
+    launcher = (
+        f"trap 'say 75; exit' {name}; kill -{name} $PPID; for _ in {{1..99}}; do sleep 0.1; done"
+    )
+    assert run_here("tcp.sh", PATH=mpirun_that(tmp_path, f"sleep 0.2; {launcher}")).returncode == 75

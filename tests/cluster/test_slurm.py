@@ -19,7 +19,8 @@ def test_warned_job_saves_requeues_and_finishes(
     slurm = Slurm(rig)
     start_slowly(rig)
     # A requeued job that obeyed --overwrite would not continue.
-    submit = ["sbatch", "--parsable", "--ntasks-per-node=1", SLURM / template, "--overwrite"]
+    small = ["--ntasks-per-node=1", "--cpus-per-task=2"]
+    submit = ["sbatch", "--parsable", *small, SLURM / template, "--overwrite"]
     job = slurm.run(
         [*submit, *ARGUMENTS],
         cwd=folder,

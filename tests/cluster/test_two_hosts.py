@@ -38,6 +38,25 @@ def test_script_sends_one_gradient_a_host(rig, folder, one_rank_run, script, lay
         assert 1 < rig.tx_bytes(host) / gradients < 1.5
 
 
+@pytest.mark.parametrize(
+    "words",
+    [ARGUMENTS, ["check"], ["predict", "--load_model_path", "any.pth", "--data_path", "test.xyz"]],
+    ids=["train", "check", "predict"],
+)
+def test_a_host_with_other_code_is_named(rig, folder, words):
+    """The version's number is the same on both. A hang runs into the limit of 30 s."""
+    for host in rig.hosts:  # the working directory comes first on Python's path
+        package = rig.path(host, folder) / "mpi_train"
+        ignored = shutil.ignore_patterns("templates", "__pycache__")
+        shutil.copytree(jobs.REPOSITORY / "mpi_train", package, ignore=ignored)
+    with (package / "training/schedule.py").open("a") as source:
+        source.write("STEP_DECAY = 0.9\n")
+    command = [LAUNCH / "tcp.sh", "--hosts", "n1,n2", *words]
+    output = rig.run("n1", command, cwd=folder, status=2, seconds=30)
+    assert re.search(r"different versions of mpi_train: .* on n1 .*; .* on n2 \(rank 1\)", output)
+    assert not (folder / "results").exists()
+
+
 def test_the_released_model_is_needed_on_the_first_host_alone(rig, folder, released_model):
     cache = rig.path("n1", f"{HOME}/.local/mattersim/pretrained_models")
     cache.mkdir(parents=True)

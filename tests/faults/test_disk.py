@@ -1,6 +1,8 @@
 """A real disk that fills up, and a checkpoint that is really cut short, under two ranks."""
 
+import contextlib
 import shutil
+import time
 
 from tests import jobs
 from tests.cluster.rig import Rig, why_unavailable
@@ -24,7 +26,21 @@ def test_a_full_disk_and_then_a_truncated_checkpoint(reference, workspace):
         assert "Traceback" not in output and jobs.summary(folder)["status"] == "failed"
         assert all(path.read_bytes() == content for path, content in saved.items())
 
+        # No room at all, from the middle of a job on.
         (folder / "filler").unlink()
+        shutil.copytree(folder, workspace / "kept")
+        job = rig.start("n1", f"{train}000", cwd=workspace)
+        jobs.wait_for(lambda: jobs.history(folder), job)
+        with (folder / "filler").open("wb", buffering=0) as filler:
+            while job.poll() is None:
+                with contextlib.suppress(OSError):
+                    filler.write(bytes(1 << 21))
+                time.sleep(0.001)
+        assert "No space left" in jobs.finish(job, status=1)
+        assert jobs.summary(folder)["status"] == "failed"
+
+        (folder / "filler").unlink()
+        shutil.copytree(workspace / "kept", folder, dirs_exist_ok=True)
         (folder / "checkpoint.pt").write_bytes(saved[folder / "checkpoint.pt"][:5000])
         assert "Going back to results/checkpoint.previous.pt" in rig.run("n1", train, cwd=workspace)
         jobs.assert_same_run(folder, reference / "results")

@@ -82,6 +82,24 @@ def test_a_silent_rank_ends_the_job(workspace, action, finding):
     assert finding in output and "waiting in step 2 of epoch 2" in output
 
 
+@pytest.mark.parametrize(
+    ("arguments", "ranks", "target"),
+    [
+        (THREE_EPOCHS, 2, "mpi_train.parallel.replicas:Replicas.checksum"),
+        (THREE_EPOCHS, None, "mpi_train.training.state:TrainingState.snapshot"),
+        (["check", *jobs.TINY], None, "mpi_train.devices.device:Device.describe"),
+    ],
+    ids=["checksum", "snapshot", "check"],
+)
+def test_a_wait_outside_the_model_ends_the_job_too(workspace, arguments, ranks, target):
+    victim = 1 if ranks else 0
+    plan = sabotage.options(rank=victim, hang_in=target)
+    output = jobs.run(
+        workspace, [*arguments, "--stall_timeout", "3s"], ranks=ranks, status=1, **plan
+    )
+    assert f"the device of rank {victim}" in output and output.count("No answer from") == 1
+
+
 def test_a_rank_that_is_only_slow_does_not(workspace):
     plan = sabotage.options(rank=1, step=5, action="busy")
     jobs.run(workspace, [*THREE_EPOCHS, "--stall_timeout", "3s"], ranks=2, **plan)

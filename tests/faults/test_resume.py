@@ -53,7 +53,7 @@ def test_a_finished_run_says_so_and_goes_on_with_more_epochs(cli, workspace):
     [
         (["--lr", 0.1], "--lr was 0.002 and is now 0.1"),
         (["--units", 16], "--units was 8 and is now 16"),
-        (["--epochs", 2], "--epochs was 3 and is now 2"),
+        (["--epochs", 2], "--epochs was 3 and is now 2, which the run has already reached"),
         (["--train_data_path", "test.xyz"], "the data of --train_data_path has changed"),
     ],
 )
@@ -121,16 +121,35 @@ def test_a_starting_model_that_was_replaced_is_noticed(cli, reference, workspace
     assert "is not the model" in cli("--load_model_path", "base", "--epochs", 3, status=2)
 
 
-def test_a_mirror_serves_only_the_run_of_its_own_save_path(cli, reference, workspace):
-    shutil.copytree(reference / "results", "mirror")
-    arguments = [*THREE_EPOCHS, "--mirror_path", "mirror"]
-    assert "already finished" not in cli(*arguments, "--save_path", "other", "--seed", 2)
-    Path("results").mkdir()
-    Path("results/best_model.pth").write_text("another's")
-    cli(*arguments, "--seed", 2, status=2)
-    assert Path("results/best_model.pth").read_text() == "another's"
-    assert "already finished" in cli(*arguments)
-    assert Path("results.old-1/best_model.pth").read_text() == "another's"
+def test_a_mistyped_number_of_epochs_does_not_bind_the_run(cli, workspace):
+    cli(*jobs.EXACT, "--epochs", 2)
+    cli(*jobs.EXACT, "--epochs", 4000, *ONE_STEP, status=75)
+    assert "--epochs is lowered from 4000 to 8" in cli(*jobs.EXACT, "--epochs", 8)
+    rates = [row["lr"] for row in jobs.history("results")[2:]]
+    assert len(rates) == 6 and rates == sorted(rates, reverse=True) and rates[-1] < rates[0] / 10
+
+
+@pytest.mark.parametrize("scheduler", ["step", "plateau"])
+def test_lowering_the_epochs_does_not_undo_an_early_stop(cli, workspace, scheduler):
+    arguments = [*jobs.EXACT, "--scheduler", scheduler, "--early_stop_patience", 1, "--lr", 1e-30]
+    cli(*arguments, "--epochs", 1000)
+    before = jobs.history("results")
+    assert "already finished" in cli(*arguments, "--epochs", 500)
+    assert jobs.history("results") == before
+    cli(*arguments, "--epochs", 600)
+    assert len(jobs.history("results")) > len(before)
+
+
+def test_a_run_that_overwrote_its_start_and_diverged_can_be_repeated(cli, reference, workspace):
+    shutil.copytree(reference / "results", "results")
+    arguments = ["--load_model_path", "results", "--optimizer", "adam", "--epochs", 1]
+    for _ in range(2):
+        assert "diverged" in cli(*arguments, "--overwrite", "--lr", 1e30, status=1)
+    elsewhere = cli(*arguments, "--save_path", "other", status=2)
+    assert "results.old-1/best_model.pth" in elsewhere
+    assert "results.old-1/best_model.pth" in cli(*arguments, "--overwrite", "--lr", 1e-4)
+    start = jobs.summary("results")["start"]["valid_mae_f"]
+    assert start == pytest.approx(jobs.summary("results.old-1")["best"]["valid_mae_f"], rel=1e-3)
 
 
 def test_the_users_own_files_and_earlier_test_errors_are_kept(cli, workspace):

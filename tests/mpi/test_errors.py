@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import sys
 
 import pytest
 
@@ -54,6 +55,24 @@ def test_a_launcher_of_another_mpi_is_refused(cli, workspace, monkeypatch, varia
     assert f"started 4 ranks ({variable}), but MPI reports 1" in cli(*jobs.TINY, status=2)
 
 
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"RANK": "0", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "1"},
+        {"RANK": "2", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "1"},
+        {"SLURM_STEP_NUM_TASKS": "1", "TORCHELASTIC_RUN_ID": "none", "WORLD_SIZE": "4"},
+        {"PMIX_RANK": "3"},
+    ],
+)
+def test_each_host_of_a_launcher_without_mpi_is_refused(cli, workspace, monkeypatch, variables):
+    cli("--epocs", status=2)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    output = cli(*jobs.TINY, status=2)
+    assert "4 ranks" in output and "each would work alone" in output
+    assert not (workspace / "results").exists()
+
+
 def test_a_batch_script_without_srun_is_a_one_rank_job(cli, workspace, monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "4")
     cli(*jobs.TINY, "--epochs", 1)
@@ -65,3 +84,22 @@ def test_different_versions_are_refused(workspace):
         workspace, jobs.TINY, ranks=2, status=2, **sabotage.options(rank=1, version="9")
     )
     assert output.count("different versions of mpi_train") == 1
+
+
+def test_different_commands_are_refused(workspace):
+    second = [":", "-np", 1, sys.executable, "-m", "mpi_train", "check"]
+    output = jobs.run(workspace, [*jobs.TINY, *second], ranks=1, status=2)
+    assert re.search(
+        r"different commands: train on \S+ \(rank 0\); check on \S+ \(rank 1\)", output
+    )
+
+
+def test_a_rank_of_the_first_release_is_told_too(workspace):
+    """Its first collective, as that release has it."""
+    first_release = (
+        "from mpi4py import MPI; found = MPI.COMM_WORLD.allgather(('0.1.0', 'old-host')); "
+        "print('old rank refuses:', len({version for version, _ in found}) > 1, flush=True)"
+    )
+    second = [":", "-np", 1, sys.executable, "-c", first_release]
+    output = jobs.run(workspace, [*jobs.TINY, *second], ranks=1, status=2)
+    assert "0.1.0 on old-host (rank 1)" in output and "old rank refuses: True" in output

@@ -13,6 +13,7 @@ import torch
 
 from mpi_train.model.derivatives import PlainPredictor
 from mpi_train.training import loss_scale
+from mpi_train.training.schedule import count_plateaus
 from tests import jobs
 
 ONE_EPOCH = [*jobs.EXACT, "--epochs", 1]
@@ -59,6 +60,18 @@ def test_without_validation_the_log_warns_and_a_fraction_holds_some_out(cli, wor
     output = cli(*ONE_EPOCH, "--valid_fraction", 0.3, "--overwrite")
     assert "Training data: 10 frames" in output and "Validation data: 4 frames" in output
     assert "in the training data too" not in output
+
+
+@pytest.mark.parametrize("cutoff", [0.5, 1.0])
+def test_a_cutoff_that_leaves_no_neighbours_is_refused(cli, workspace, cutoff):
+    output = cli(*ONE_EPOCH, "--cutoff", cutoff, status=2)
+    assert "Raise --cutoff" in output and not Path("results").exists()
+
+
+def test_plateaus_are_not_counted_again_at_every_step(cli, workspace):
+    with mock.patch("mpi_train.training.state.count_plateaus", wraps=count_plateaus) as counting:
+        cli(*jobs.EXACT, "--epochs", 4, "--scheduler", "plateau")
+    assert 0 < counting.call_count <= 4
 
 
 def test_stocks_numbered_checkpoints(cli, workspace):
