@@ -2,19 +2,24 @@
 # Runs the launcher, and exits with the job's true status. common.sh sources it.
 #
 # After a lost host or link, mpirun can exit with 0 or wait for ever. So the ranks report on their
-# standard error that they run, and how they end. That works from any host, with no shared disk.
+# standard output that they run, and how they end. That works from any host, with no shared disk.
+# Standard error is left alone: the progress bar finds the terminal by it.
 
 ending_seconds=${MPI_TRAIN_ENDING_SECONDS:-20} # for the launcher, once the job has ended
 
 run_supervised() {
-    local folder pid job_status='' launcher_status=0 deadline=''
-    folder=$(mktemp -d) && mkfifo "$folder/errors" || refuse "cannot write to ${TMPDIR:-/tmp}."
+    local pid job_status='' launcher_status=0 deadline=''
+    trap true PIPE # a reader that leaves must not end the job
     trap 'signal_launcher USR1' USR1
     trap 'signal_launcher TERM' TERM HUP
     trap 'deadline=$((SECONDS + 3))' INT # a terminal has sent it to the launcher too
-    "$@" <&0 2>"$folder/errors" &
+    # The launcher waits for a word, since bash closes the pipes of a coprocess that has ended.
+    exec 4<&0
+    coproc { read -r && exec "$@" <&4 4<&-; }
     pid=$!
-    { rm -r "$folder" && follow_errors; } 3<"$folder/errors"
+    exec 3<&"${COPROC[0]}"
+    echo >&"${COPROC[1]}"
+    follow_output
     while kill -0 "$pid" 2>/dev/null; do
         end_launcher_if_late
         sleep 0.1 || true
@@ -30,7 +35,7 @@ run_supervised() {
 }
 
 # Until the pipe closes or the launcher ends, since an ssh to a lost host can hold the pipe open.
-follow_errors() {
+follow_output() {
     local line='' part result
     while true; do
         part='' result=0
@@ -44,12 +49,12 @@ follow_errors() {
         fi
         end_launcher_if_late
     done
-    printf '%s' "$line" >&2 || true
+    printf '%s' "$line" 2>/dev/null || true
 }
 
 take_line() {
-    if [[ ! $1 =~ mpi_train\ status:\ (running|[0-9]+)$ ]]; then
-        printf '%s\n' "$1" >&2 || true
+    if [[ ! $1 =~ mpi_train\ status:\ (running|[0-9]+)[[:space:]]*$ ]]; then
+        printf '%s\n' "$1" 2>/dev/null || true
     elif [[ ${job_status:-running} == running ]]; then
         job_status=${BASH_REMATCH[1]}
         [[ $job_status == running ]] || deadline=$((SECONDS + ending_seconds))

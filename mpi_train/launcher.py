@@ -48,7 +48,7 @@ def tell_launch_script(status: int | str) -> None:
     """mpirun can exit with 0, or never, once a host is lost. launch/supervise.sh goes by this."""
     if os.environ.get("MPI_TRAIN_SUPERVISED"):
         with contextlib.suppress(OSError):
-            os.write(2, f"mpi_train status: {status}\n".encode())
+            os.write(1, f"mpi_train status: {status}\n".encode())
 
 
 def is_automatic_restart() -> bool:

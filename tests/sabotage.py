@@ -140,6 +140,7 @@ if __name__ == "__main__":
     plan = json.loads(os.environ["SABOTAGE"])
     if launched_as()[0] == plan.get("rank"):
         os.environ.update(plan.get("environment", {}))
+        os.chdir(plan.get("folder", "."))
     if (context := sabotage(plan)) is not None:
         context.__enter__()
     sys.exit(run_program())

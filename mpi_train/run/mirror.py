@@ -140,7 +140,7 @@ class Mirror:
         return None
 
     def _name_the_others(self) -> None:
-        """A folder that was renamed and then lost, with no job in between, is under its old path."""
+        """A folder that was renamed and lost, with no job in between, is under its old path."""
         if others := self._slots[::-1][:MOST_RUNS_NAMED]:
             listed = "".join(f"\n  {slot.path_in(self.path)}: {slot.folder}" for slot in others)
             logger.info(

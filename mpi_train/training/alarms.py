@@ -11,7 +11,8 @@ from mpi_train.training.progress import Progress
 from mpi_train.training.splits import Splits
 
 ALARMING_RISE = 4.0  # of the training loss, from one epoch to the next
-NO_FORCES = 3e-3  # the predicted forces' size over the labels', below which a model has collapsed
+# The predicted forces' size over the labels'. Below the second, a model may still recover.
+NO_FORCES, HARDLY_ANY_FORCES = 1e-4, 1e-2
 SMALLEST_FORCE = 0.01  # eV/Å. A frame with less may have none by symmetry, but for noise.
 TRIED_FRAMES = 6
 STRUCTURES_AT_ONCE = 4096
@@ -50,10 +51,16 @@ def require_no_collapse(
         return
     tried = telling[:: -(-len(telling) // TRIED_FRAMES)]
     predicted = np.abs(evaluator.predict(Subset(data, rows[tried])).forces).mean()
-    if predicted < NO_FORCES * np.median(sizes[tried]):
+    part = predicted / np.median(sizes[tried])
+    if part < NO_FORCES:
         raise Diverged(
             f"Training has collapsed: the model predicts no forces after {epoch_name}, and that "
             "model is not saved. Start again with --overwrite and a lower --lr, such as a quarter."
+        )
+    if part < HARDLY_ANY_FORCES:
+        logger.warning(
+            f"The model predicts hardly any forces after {epoch_name}. If that lasts, start again "
+            "with half the --lr."
         )
 
 

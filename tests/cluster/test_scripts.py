@@ -202,7 +202,7 @@ def test_a_template_has_a_core_for_each_thread_of_a_card(name):
 
 def mpirun_that(folder, script):
     version = '[[ $1 != --version ]] || exec echo "mpirun (Open MPI) 5.0.11"'
-    say = 'say() { echo "mpi_train status: $1" >&2; }; echo "a warning" >&2'
+    say = 'say() { echo "mpi_train status: $1"; }; echo " a line\\\\"'
     return stand_in(folder, "mpirun", f"{version}\n{say}\n{script}")
 
 
@@ -222,7 +222,7 @@ def test_a_script_ends_with_the_jobs_own_status(tmp_path, script, launcher, stat
     path = mpirun_that(tmp_path, launcher)
     done = run_here(script, *words, PATH=path, MPI_TRAIN_ENDING_SECONDS="1")
     assert done.returncode == status
-    assert done.stderr.startswith("a warning\n") and "mpi_train status" not in done.stderr
+    assert done.stdout == " a line\\\n"
 
 
 @pytest.mark.parametrize("name", ["USR1", "TERM"])

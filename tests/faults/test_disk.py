@@ -30,7 +30,7 @@ def test_a_full_disk_and_then_a_truncated_checkpoint(reference, workspace):
         (folder / "filler").unlink()
         shutil.copytree(folder, workspace / "kept")
         job = rig.start("n1", f"{train}000", cwd=workspace)
-        jobs.wait_for(lambda: jobs.history(folder), job)
+        jobs.wait_for(lambda: jobs.summary(folder)["status"] == "running", job)
         with (folder / "filler").open("wb", buffering=0) as filler:
             while job.poll() is None:
                 with contextlib.suppress(OSError):

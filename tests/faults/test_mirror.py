@@ -29,17 +29,22 @@ def train(cli, workspace):
     return run
 
 
-def test_a_copy_and_its_original_go_their_own_ways_on_two_hosts(workspace):
-    def train(folder, epochs):
-        words = [*MIRRORED, "--save_path", folder, "--epochs", epochs]
-        return jobs.run(workspace, words, ranks=2, **sabotage.options(ranks_per_host=1))
-
+def test_a_copy_and_its_original_go_their_own_ways(train):
     train("results", 2)
     shutil.copytree("results", "fork")
     train("fork", 5)
-    shutil.rmtree("results")
     assert "Continuing after 2 epochs" in train("results", 3)
     assert (len(jobs.history("results")), len(jobs.history("fork"))) == (3, 5)
+
+
+def test_another_host_keeps_the_copy_and_can_go_on_as_rank_0(cli, workspace, monkeypatch):
+    """Each host has a working directory of its own."""
+    other = Path(shutil.copytree(workspace, workspace.with_name(f"{workspace.name}-other")))
+    plan = sabotage.options(ranks_per_host=1, rank=1, folder=str(other))
+    jobs.run(workspace, [*MIRRORED, "--epochs", 2], ranks=2, **plan)
+    assert not Path("mirror").exists()
+    monkeypatch.chdir(other)
+    assert "Continuing after 2 epochs" in cli(*MIRRORED, "--epochs", 3)
 
 
 def test_a_copy_that_takes_the_originals_place_stays_itself(train):
@@ -117,7 +122,7 @@ def test_a_mirror_of_the_first_release_continues(cli, tmp_path, monkeypatch):
 
 
 def test_each_run_ends_with_its_own_model_after_copies_renames_and_losses(cli, train):
-    """Names are used again. A folder is lost only where a job has seen it, or nothing could tell."""
+    """Names are used again. A folder is only lost under a name that some job has seen."""
     chance, new_names = random.Random(15), (f"run{number}" for number in itertools.count())
     runs, free_names, seen, done = {}, [], set(), set()  # a run is [seed, epochs]
 

@@ -17,7 +17,6 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from mpi_train import Calculator
 from mpi_train.run import lock
 from mpi_train.run.folder import RunFolder
-from mpi_train.training.schedule import Schedule
 from tests import jobs
 
 ONE_EPOCH, THREE_EPOCHS = ([*jobs.EXACT, "--epochs", count] for count in (1, 3))
@@ -126,7 +125,7 @@ def test_a_disk_with_no_room_at_all_still_gets_the_true_status(cli, workspace, m
 
 def test_the_last_message_names_no_report_that_is_not_there(cli, workspace, monkeypatch):
     refuse_files(monkeypatch, lambda size: size > 2e6)
-    last = cli(*ONE_EPOCH).partition("Finished.")[2]
+    (last,) = [line for line in cli(*ONE_EPOCH).splitlines() if "Finished." in line]
     assert "The report is missing" in last and "report.html" not in last
 
 
@@ -144,14 +143,14 @@ def test_other_programs_files_stay_unless_they_would_be_replaced(cli, workspace)
 
 
 @pytest.mark.parametrize("data", [[], ["--train_data_path", "train.xyz"]], ids=["valid", "none"])
-def test_a_collapse_fails_and_is_never_the_best_model(cli, workspace, monkeypatch, data):
-    rate = Schedule.rate
-    monkeypatch.setattr(Schedule, "rate", lambda own, step: rate(own, step) if step < 4 else 30.0)
-    output = cli(*jobs.TINY, "--epochs", 6, *data, status=1)
+def test_a_collapse_fails_and_is_never_the_best_model(cli, workspace, data):
+    output = cli(*jobs.EXACT, "--epochs", 6, "--lr", 0.1, "--scheduler", "step", *data, status=1)
     assert "predicts no forces" in output and "Traceback" not in output
     assert jobs.summary("results")["status"] == "failed"
-    atoms = ase.io.read("train.xyz", 0, parallel=False)
-    assert np.abs(Calculator("results", device="cpu").get_forces(atoms)).max() > 1e-3
+    assert f"after epoch {len(jobs.history('results')) + 1}," in output
+    frames = ase.io.read("test.xyz" if not data else "train.xyz", ":", parallel=False)
+    best = Calculator("results", device="cpu")
+    assert max(np.abs(best.get_forces(atoms)).max() for atoms in frames) > 1e-4
 
 
 def test_crystals_without_forces_are_no_collapse(cli, workspace):

@@ -13,7 +13,7 @@ import torch
 
 from mpi_train.model.derivatives import PlainPredictor
 from mpi_train.training import loss_scale
-from mpi_train.training.schedule import count_plateaus
+from mpi_train.training.schedule import Schedule, count_plateaus
 from tests import jobs
 
 ONE_EPOCH = [*jobs.EXACT, "--epochs", 1]
@@ -40,9 +40,10 @@ def test_the_run_folder(reference):
     assert "test.xyz is the validation set" in log
 
 
-def test_the_best_model_scores_what_the_history_says(cli, workspace):
+def test_the_best_model_scores_what_the_history_says(cli, workspace, monkeypatch):
+    monkeypatch.setattr(Schedule, "rate", lambda _, step: 0.01 if step < 16 else -0.01)
     data = ["--valid_data_path", "test.xyz", "--test_data_path", "test.xyz"]
-    cli(*jobs.EXACT, "--epochs", 6, "--lr", 0.1, "--scheduler", "step", *data)
+    cli(*jobs.EXACT, "--epochs", 6, *data)
     summary = jobs.summary("results")
     assert summary["best"]["epoch"] < 6, "best and last must differ for this to be a test"
     assert summary["test"]["mae_f"] == pytest.approx(summary["best"]["valid_mae_f"])
