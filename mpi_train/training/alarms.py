@@ -54,8 +54,8 @@ def require_no_collapse(
     part = predicted / np.median(sizes[tried])
     if part < NO_FORCES:
         raise Diverged(
-            f"Training has collapsed: the model predicts no forces after {epoch_name}, and that "
-            "model is not saved. Start again with --overwrite and a lower --lr, such as a quarter."
+            f"Training has collapsed: the model predicts no forces after {epoch_name}. Start "
+            "again with --overwrite and a lower --lr, such as a quarter."
         )
     if part < HARDLY_ANY_FORCES:
         logger.warning(
