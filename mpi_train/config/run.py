@@ -12,7 +12,9 @@ STALL_TIMEOUT = 600.0  # seconds
 class RunOptions(RemembersGiven):
     """The run folder"""
 
-    save_path: str = free_option("results", "The run folder. The same command continues its run.")
+    save_path: str = free_option(
+        "results", "The run folder. The same command continues its run.", path="output_folder"
+    )
     overwrite: bool = free_option(
         False, "Move a used run folder's files aside and start afresh.", command_line_only=True
     )
@@ -29,7 +31,9 @@ class RunOptions(RemembersGiven):
         at_least=1,
     )
     mirror_path: str | None = free_option(
-        None, "A folder in which the other hosts keep the latest checkpoint. Runs may share it."
+        None,
+        "A folder in which the other hosts keep the latest checkpoint. Runs may share it.",
+        path="output_folder",
     )
     save_checkpoint: bool = free_option(
         False, "Also write MatterSim's ckpt_N.pth; N counts from 0."

@@ -37,7 +37,7 @@ Manifest = dict[str, Any]
 
 def cache_folder(chosen: str | None) -> Path:
     """The chosen folder, or the first of the usual places that this user can write to."""
-    candidates = [Path(chosen).expanduser()] if chosen else list(_usual_folders())
+    candidates = [Path(chosen).expanduser().absolute()] if chosen else list(_usual_folders())
     for folder in candidates:
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True, mode=0o700)

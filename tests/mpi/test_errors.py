@@ -103,3 +103,10 @@ def test_a_rank_of_the_first_release_is_told_too(workspace):
     second = [":", "-np", 1, sys.executable, "-c", first_release]
     output = jobs.run(workspace, [*jobs.TINY, *second], ranks=1, status=2)
     assert "0.1.0 on old-host (rank 1)" in output and "old rank refuses: True" in output
+
+
+def test_a_relative_cache_works_for_ranks_in_different_folders(workspace):
+    (workspace / "elsewhere").mkdir()
+    plan = sabotage.options(rank=1, folder="elsewhere")
+    jobs.run(workspace, [*jobs.TINY, "--epochs", 1, "--cache_path", "cache"], ranks=2, **plan)
+    assert list((workspace / "cache").iterdir())

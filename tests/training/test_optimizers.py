@@ -69,16 +69,27 @@ def test_a_model_whose_gate_has_shut_is_pointed_out(cli, workspace, monkeypatch,
         return model
 
     monkeypatch.setattr("mpi_train.training.starting_model.new_model", shut)
-    assert "predicts no forces after epoch 1" in cli(*arguments)
+    assert "predicts no forces after epoch 1" in cli(*arguments, status=1)
 
 
 def test_a_plateau_halves_the_rate(cli, workspace, monkeypatch):
     monkeypatch.setattr("mpi_train.training.schedule.PLATEAU_WARM_UP", 1)
-    cli(*jobs.TINY, "--scheduler", "plateau", "--step_size", 1, "--lr", 0.3, "--epochs", 6)
+    cli(
+        *jobs.TINY,
+        "--scheduler",
+        "plateau",
+        "--step_size",
+        1,
+        "--lr",
+        0.04,
+        "--epochs",
+        6,
+        "--no-use_amp",
+    )
     rows = jobs.history("results")
-    best, expected = float("inf"), 0.3
+    best, expected = float("inf"), 0.04
     for row in rows:
         assert row["lr"] == pytest.approx(expected)
         expected /= 1 + (row["valid_loss"] >= best)
         best = min(best, row["valid_loss"])
-    assert rows[-1]["lr"] < 0.3
+    assert rows[-1]["lr"] < 0.04
