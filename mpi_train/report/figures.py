@@ -39,7 +39,7 @@ def learning_curves(history: list[Row], best_epoch: int | None) -> list[Figure]:
 def parity_plots(sets: dict[str, Row]) -> list[Figure]:
     figures = []
     for letter, title in PARITY_AXES.items():
-        shown = {name: found["parity"].get(letter) for name, found in sets.items()}
+        shown = {name: statistics["parity"].get(letter) for name, statistics in sets.items()}
         traces = [_scatter(name, shown[name]) for name in SET_NAMES if shown.get(name)]
         if traces:
             values = [value for trace in traces for value in trace["x"] + trace["y"]]

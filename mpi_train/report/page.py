@@ -38,18 +38,18 @@ def lines_that_load(folder: RunFolder) -> list[str]:
     return [*lines, note] if members else lines
 
 
-def write_report(folder: RunFolder, findings: dict[str, Any]) -> None:
-    """`findings` has "sets", by name, and may have "ranks" and "best_epoch"."""
-    path, sets = folder.path, findings["sets"]
+def write_report(folder: RunFolder, contents: dict[str, Any]) -> None:
+    """`contents` has "sets", by name, and may have "ranks" and "best_epoch"."""
+    path, sets = folder.path, contents["sets"]
     summary, history = folder.read_summary(), _rows(path / HISTORY)
-    lineage, ranks = _rows(path / LINEAGE), findings.get("ranks")
+    lineage, ranks = _rows(path / LINEAGE), contents.get("ranks")
     members = {
         int(file.parent.name): _rows(file)
         for file in path.glob(f"{MEMBERS}/*/{HISTORY}")
         if file.parent.name.isdecimal()
     }
     sets = {name: sets[name] for name in SET_NAMES if name in sets}
-    scores = {name: found["errors"] for name, found in sets.items()}
+    scores = {name: statistics["errors"] for name, statistics in sets.items()}
     start = [summary["start"]] if history and summary.get("start") else []
     page = _template().render(
         name=path.resolve().name,
@@ -60,7 +60,7 @@ def write_report(folder: RunFolder, findings: dict[str, Any]) -> None:
         scores=scores | ({"test": summary["test"]} if "test" in summary else {}),
         start=errors_by_set(summary.get("start") or {}),
         loading=lines_that_load(folder) if (path / BEST_MODEL).exists() else None,
-        curves=figures.learning_curves(start + history, findings.get("best_epoch")),
+        curves=figures.learning_curves(start + history, contents.get("best_epoch")),
         parity=figures.parity_plots(sets),
         by_element=_groups(sets, "by_element"),
         by_config_type=_groups(sets, "by_config_type"),
@@ -88,8 +88,8 @@ def _groups(sets: dict[str, Row], key: str) -> list[Row]:
     """A row for each group and set. The groups with the largest force errors come first."""
     rows = [
         {"group": group, "set": name} | errors
-        for name, found in sets.items()
-        for group, errors in found[key].items()
+        for name, statistics in sets.items()
+        for group, errors in statistics[key].items()
     ]
     worst: dict[str, float] = {}
     for row in rows:

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 
 from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.evaluation.evaluator import Predicted
-from mpi_train.report.findings import Findings
+from mpi_train.report.error_statistics import ErrorStatistics
 from mpi_train.run.folder import NEP_FILES
 from mpi_train.run.nep_files import prediction_lines
 from tests import jobs
@@ -55,7 +55,7 @@ def test_they_hold_stocks_predictions_and_the_labels(stock, reference, name):
         assert_allclose(found[1], labels[quantity], rtol=1e-5, atol=1e-7)
 
 
-def test_loss_out_and_the_findings_agree_with_them(reference):
+def test_loss_out_and_the_error_statistics_agree_with_them(reference):
     folder = reference / "results"
     losses, history = np.loadtxt(folder / "loss.out"), jobs.history(folder)
     assert losses.shape == (3, 10) and losses[:, 0].tolist() == [1, 2, 3]
@@ -84,7 +84,7 @@ def test_loss_out_and_the_findings_agree_with_them(reference):
 
 def test_ranks_and_rounds_do_not_change_them(cli, reference, workspace, monkeypatch):
     jobs.run(workspace, [*jobs.EXACT, "--epochs", 3], ranks=2)
-    monkeypatch.setattr("mpi_train.report.survey.ATOMS_PER_RANK", 7)
+    monkeypatch.setattr("mpi_train.report.predicted_sets.ATOMS_PER_RANK", 7)
     cli(*jobs.EXACT, "--epochs", 3, "--save_path", "rounds")
     for folder in ("results", "rounds"):
         for name in NEP_FILES:
@@ -114,11 +114,11 @@ def test_masked_forces_are_no_labels_in_the_report_or_the_files():
     frame = frame_of(atoms, forces=np.zeros((3, 3)), masked=np.array([False, True, False]))
     frames = Subset.whole(dataset_from_frames([frame], 5.0))
     forces = np.array([[1.0] * 3, [50.0] * 3, [1.0] * 3])
-    predicted, findings = (
+    predicted, statistics = (
         Predicted(np.zeros(1), forces, np.zeros((1, 3, 3))),
-        Findings(frames.dataset),
+        ErrorStatistics(frames.dataset),
     )
-    findings.add(frames, predicted)
-    assert findings.as_plain_values()["errors"]["mae_f"] == 1
+    statistics.add(frames, predicted)
+    assert statistics.as_plain_values()["errors"]["mae_f"] == 1
     rows = np.loadtxt(prediction_lines(frames, predicted)[1].splitlines())
     assert rows[:, 3].tolist() == [0, -1e6, 0]

@@ -92,18 +92,20 @@ def test_the_report_is_there_while_the_run_goes_on(cli, workspace, monkeypatch):
 
 
 def test_a_refresh_waits_until_it_is_affordable(cli, workspace, monkeypatch):
-    surveyed, survey = [], reporter.survey
-    monkeypatch.setattr(reporter, "survey", lambda *a: surveyed.append(a[2]) or survey(*a))
+    predicted, predict_set = [], reporter.predict_set
+    monkeypatch.setattr(
+        reporter, "predict_set", lambda *a: predicted.append(a[2]) or predict_set(*a)
+    )
     monkeypatch.setattr(reporter, "LARGEST_PART", 0)
     cli(*jobs.EXACT, "--epochs", 4)
-    assert surveyed == ["valid", "valid", "train"]  # a first look, and the end
+    assert predicted == ["valid", "valid", "train"]  # a first look, and the end
 
-    surveyed.clear()
+    predicted.clear()
     monkeypatch.setattr(reporter, "LARGEST_PART", 1e9)
     cli(*jobs.EXACT, "--epochs", 4, "--overwrite")
     losses = [row["valid_loss"] for row in jobs.history("results")]
     records = sum(loss == min(losses[: index + 1]) for index, loss in enumerate(losses))
-    assert surveyed == ["valid", "train"] * records
+    assert predicted == ["valid", "train"] * records
 
 
 def test_a_report_that_cannot_be_written_costs_one_warning(cli, workspace, monkeypatch):

@@ -13,8 +13,8 @@ from mpi_train.evaluation.evaluator import Evaluator, Predicted
 from mpi_train.files import explaining_write_errors, replacing
 from mpi_train.parallel.group import Group
 from mpi_train.progress_bar import ProgressBar
+from mpi_train.report.error_statistics import ErrorStatistics
 from mpi_train.report.figures import SET_NAMES
-from mpi_train.report.findings import Findings
 from mpi_train.run.folder import RunFolder
 from mpi_train.run.nep_files import prediction_files, prediction_lines
 
@@ -22,7 +22,7 @@ ATOMS_PER_RANK = 5_000  # of a round; a stop waits for its end
 MOST_ATOMS = 200_000
 
 
-def survey(
+def predict_set(
     group: Group,
     evaluator: Evaluator,
     set_name: str,
@@ -30,16 +30,16 @@ def survey(
     folder: RunFolder,
     between_rounds: Callable[[], None],
 ) -> dict[str, Any] | None:
-    """Collective. The root writes the set's NEP files, and returns the findings."""
+    """Collective. The root writes the set's NEP files, and returns its error statistics."""
     data, rows = subset
     limit = min(ATOMS_PER_RANK * group.size, MOST_ATOMS)
     paths = [folder.path / name for name in prediction_files(set_name)]
-    findings = Findings(data)
+    statistics = ErrorStatistics(data)
     title = f"Predicting the {SET_NAMES[set_name]} data"
 
     def record(part: Subset, predicted: Predicted) -> None:
         with np.errstate(all="ignore"):  # a diverged model's errors are reported as they are
-            findings.add(part, predicted)
+            statistics.add(part, predicted)
             texts = prediction_lines(part, predicted)
         for path, stream, text in zip(paths, streams, texts, strict=True):
             with explaining_write_errors(path):
@@ -57,4 +57,4 @@ def survey(
             group.on_root(partial(record, part, evaluator.predict_together(group, part)))
             progress.advance(len(part_rows))
         group.on_root(files.close)
-    return group.on_root(findings.as_plain_values)
+    return group.on_root(statistics.as_plain_values)

@@ -24,7 +24,7 @@ class Pairs(NamedTuple):
     owners: Integers  # [entries], positions among the round's frames
 
 
-class Findings:
+class ErrorStatistics:
     """A tally is [3]: the number of values, and the sums of their absolute and squared errors."""
 
     def __init__(self, dataset: Dataset) -> None:
