@@ -1,1 +1,1 @@
-"""report.html: from predictions to error statistics, and from the run folder's files to one page."""
+"""report.html: from predictions to error statistics, and from a run folder to one page."""

@@ -27,10 +27,14 @@ class Pairs(NamedTuple):
 class ErrorStatistics:
     """A tally is [3]: the number of values, and the sums of their absolute and squared errors."""
 
-    def __init__(self, dataset: Dataset) -> None:
-        self._data = dataset
-        self._frames_by_type = np.zeros(len(dataset.texts), np.int64)
-        self._by_type = np.zeros((len(dataset.texts), len(LABELS), 3))
+    def __init__(self, dataset: Dataset, reference_energies: Floats) -> None:
+        """`reference_energies` [max_z + 1], in eV, are taken off the plotted energies."""
+        self._data, self._reference_energies = dataset, reference_energies
+        # Each frame's index into the dataset's texts, for each way of grouping the frames.
+        self._groups = {"by_config_type": dataset.config_type, "by_file": dataset.place[:, 0]}
+        texts = len(dataset.texts)
+        self._frames = {key: np.zeros(texts, np.int64) for key in self._groups}
+        self._tallies = {key: np.zeros((texts, len(LABELS), 3)) for key in self._groups}
         self._by_element = np.zeros((len(chemical_symbols), len(LABELS), 3))
         self._squared_forces = 0.0  # of the labels
         self._parity = [ThinnedPoints() for _ in LABELS]
@@ -38,15 +42,18 @@ class ErrorStatistics:
 
     def add(self, subset: Subset, predicted: Predicted) -> None:
         data, rows = subset
-        np.add.at(self._frames_by_type, data.config_type[rows], 1)
-        for kind, (labels, predictions, owners) in enumerate(_pairs(subset, predicted)):
+        for key, group in self._groups.items():
+            np.add.at(self._frames[key], group[rows], 1)
+        pairs = _pairs(subset, predicted, self._reference_energies)
+        for kind, (labels, predictions, owners) in enumerate(pairs):
             has_label = data.has_label[rows[owners], kind]
             if kind == FORCES:
                 has_label = data.has_force_label(rows)
             labels, predictions = labels[has_label], predictions[has_label]
             owners, errors = owners[has_label], np.abs(predictions - labels)
             tallies = np.stack([np.ones_like(errors), errors, errors**2], axis=2).sum(axis=1)
-            np.add.at(self._by_type[:, kind], data.config_type[rows[owners]], tallies)
+            for key, group in self._groups.items():
+                np.add.at(self._tallies[key][:, kind], group[rows[owners]], tallies)
             if kind == FORCES:
                 self._squared_forces += float(np.square(labels).sum())
                 numbers = data.numbers[data.atoms_of(rows)][has_label]
@@ -59,32 +66,35 @@ class ErrorStatistics:
 
     def as_plain_values(self) -> dict[str, Any]:
         """For JSON. Errors are in eV/atom, eV/Å and GPa."""
-        types = np.flatnonzero(self._frames_by_type).tolist()
         atoms = self._by_element[:, FORCES, 0] // 3
         return {
-            "frames": int(self._frames_by_type.sum()),
-            "errors": _metrics(self._by_type.sum(axis=0)),
+            "frames": int(self._frames["by_file"].sum()),
+            "errors": _metrics(self._tallies["by_file"].sum(axis=0)),
             "force_rms": (self._squared_forces / max(1, 3 * int(atoms.sum()))) ** 0.5,
             "by_element": {
                 chemical_symbols[number]: {"count": int(atoms[number])}
                 | _metrics(self._by_element[number])
                 for number in np.flatnonzero(atoms)
             },
-            "by_config_type": {
-                self._data.texts[index]: {"count": int(self._frames_by_type[index])}
-                | _metrics(self._by_type[index])
-                for index in types
-            },
+            **{key: self._by_group(key) for key in self._groups},
             "worst": {
                 letter: [self._describe(row) | {"rmse": rmse} for rmse, row in worst]
                 for letter, worst in zip(LETTERS, self._worst, strict=True)
                 if worst
             },
+            "plots_energy_less_references": True,
             "parity": {
                 letter: self._plotted(thinned)
                 for letter, thinned in zip(LETTERS, self._parity, strict=True)
                 if len(thinned.points)
             },
+        }
+
+    def _by_group(self, key: str) -> dict[str, dict[str, float]]:
+        frames, tallies = self._frames[key], self._tallies[key]
+        return {
+            self._data.texts[index]: {"count": int(frames[index])} | _metrics(tallies[index])
+            for index in np.flatnonzero(frames).tolist()
         }
 
     def _note_worst(self, kind: int, rows: Integers, owners: Integers, tallies: Floats) -> None:
@@ -118,10 +128,12 @@ class ErrorStatistics:
         }
 
 
-def _pairs(subset: Subset, predicted: Predicted) -> Iterator[Pairs]:
+def _pairs(subset: Subset, predicted: Predicted, reference_energies: Floats) -> Iterator[Pairs]:
     data, rows = subset
     atoms, frames = data.atom_count[rows][:, None], np.arange(len(rows))
-    yield Pairs(data.energy[rows][:, None] / atoms, predicted.energy[:, None] / atoms, frames)
+    references = data.sum_by_element(rows, reference_energies)
+    labels, predictions = data.energy[rows] - references, predicted.energy - references
+    yield Pairs(labels[:, None] / atoms, predictions[:, None] / atoms, frames)
     yield Pairs(data.forces[data.atoms_of(rows)], predicted.forces, data.owners(rows))
     labels, predictions = data.stress[rows].reshape(-1, 9), predicted.stress.reshape(-1, 9)
     yield Pairs(labels * GPA_PER_EV_A3, predictions * GPA_PER_EV_A3, frames)

@@ -1,6 +1,7 @@
 """Plotly figures as plain values. The browser draws them, so they cost the run next to nothing."""
 
 import html
+import itertools
 import math
 from typing import Any
 
@@ -11,7 +12,7 @@ SET_NAMES = {"train": "training", "valid": "validation", "replay": "replay", "te
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#777777", "#000000")
 SET_COLOURS = dict(zip(SET_NAMES, COLOURS, strict=False))
-PARITY_AXES = {"e": "energy, eV/atom", "f": "force, eV/Å", "s": "stress, GPa"}
+PARITY_AXES = {"e": "E − E₀, eV/atom", "f": "force, eV/Å", "s": "stress, GPa"}
 GUIDE = {"color": "#888", "width": 1, "dash": "dot"}
 
 
@@ -29,7 +30,7 @@ def learning_curves(history: list[Row], best_epoch: int | None) -> list[Figure]:
     if history:
         figures.append(over_epochs([curve(history, "lr", "", COLOURS[2])], "learning rate"))
         seconds = curve(history, "train_seconds", "", COLOURS[2])
-        figures.append(_figure([seconds], "epoch", "seconds of training", rangemode="tozero"))
+        figures.append(figure_of([seconds], "epoch", "seconds of training", rangemode="tozero"))
     marker = {"type": "line", "x0": best_epoch, "x1": best_epoch, "yref": "paper", "y0": 0, "y1": 1}
     for figure in figures if best_epoch is not None else []:
         figure["layout"]["shapes"] = [marker | {"line": GUIDE}]
@@ -37,17 +38,37 @@ def learning_curves(history: list[Row], best_epoch: int | None) -> list[Figure]:
 
 
 def parity_plots(sets: dict[str, Row]) -> list[Figure]:
+    """Also the energies' residuals: unlike frames can lie so far apart that no error shows."""
     figures = []
     for letter, title in PARITY_AXES.items():
-        shown = {name: statistics["parity"].get(letter) for name, statistics in sets.items()}
-        traces = [_scatter(name, shown[name]) for name in SET_NAMES if shown.get(name)]
-        if traces:
-            values = [value for trace in traces for value in trace["x"] + trace["y"]]
-            ends = [min(values), max(values)]
-            diagonal = {"x": ends, "y": ends, "mode": "lines", "line": GUIDE, "hoverinfo": "skip"}
-            traces.append(diagonal | {"showlegend": False})
-            figures.append(_figure(traces, f"reference {title}", f"predicted {title}"))
+        shown = {name: points for name in sets if (points := _points(sets[name], letter))}
+        if not shown:
+            continue
+        traces = [_scatter(name, points) for name, points in shown.items()]
+        values = [value for trace in traces for value in trace["x"] + trace["y"]]
+        ends = [min(values), max(values)]
+        labels = f"labelled {title}"
+        figures.append(figure_of([*traces, _guide(ends, ends)], labels, f"predicted {title}"))
+        if letter == "e":
+            residuals = [_residuals(trace) for trace in traces]
+            error = "predicted − labelled energy, meV/atom"
+            figures.append(figure_of(residuals, labels, error, zeroline=True, rangemode="tozero"))
     return figures
+
+
+def hole_plots(pairs: list[Row]) -> list[Figure]:
+    """One plot of all pairs. It ends a little above the energies that dynamics can reach."""
+    traces = []
+    for pair, colour in zip(pairs, itertools.cycle(COLOURS)):
+        for name, dash in (("model", "solid"), ("start", "dot")):
+            if name in pair:
+                line = {"mode": "lines", "line": {"color": colour, "dash": dash}}
+                legend = {"legendgroup": pair["elements"], "showlegend": name == "model"}
+                points = {"x": pair["distances"], "y": pair[name]["energies"]}
+                traces.append(points | line | legend | {"name": pair["elements"]})
+    limits = {"clipmin": -20, "clipmax": 50}
+    axes = ("distance of the pair, Å", "change of energy, eV")
+    return [figure_of(traces, *axes, zeroline=True, autorangeoptions=limits)] if traces else []
 
 
 def rank_times(ranks: list[Row]) -> Figure:
@@ -64,7 +85,7 @@ def rank_times(ranks: list[Row]) -> Figure:
         }
         for phase, colour in zip(ranks[0]["seconds"], COLOURS, strict=False)
     ]
-    figure = _figure(traces, "seconds", "", autorange="reversed")
+    figure = figure_of(traces, "seconds", "", autorange="reversed")
     figure["layout"] |= {"barmode": "stack", "height": 130 + 24 * len(ranks)}
     figure["layout"]["legend"]["traceorder"] = "normal"
     return figure
@@ -82,6 +103,26 @@ def curve(rows: list[Row], key: str, name: str, colour: str, factor: float = 1) 
     }
 
 
+def _points(statistics: Row, letter: str) -> Row | None:
+    # A run of release 0.1 stored total energies. They are replaced at the next prediction.
+    if letter == "e" and not statistics.get("plots_energy_less_references"):
+        return None
+    return statistics["parity"].get(letter)
+
+
+def _guide(x: list[float], y: list[float]) -> Row:
+    line = {"mode": "lines", "line": GUIDE, "hoverinfo": "skip", "showlegend": False}
+    return {"x": x, "y": y} | line
+
+
+def _residuals(scatter: Row) -> Row:
+    pairs = zip(scatter["x"], scatter["y"], strict=True)
+    return scatter | {
+        "y": [round(1e3 * (predicted - label), 3) for label, predicted in pairs],
+        "hovertemplate": "%{text}<br>error %{y} meV/atom<extra></extra>",
+    }
+
+
 def _scatter(set_name: str, points: Row) -> Row:
     files = [html.escape(path, quote=False) for path in points["files"]]
     places = zip(points["file"], points["frame"], strict=True)
@@ -90,8 +131,9 @@ def _scatter(set_name: str, points: Row) -> Row:
         "x": points["labels"],
         "y": points["predictions"],
         "text": [f"{files[file]}, frame {frame}" for file, frame in places],
-        "hovertemplate": "%{text}<br>reference %{x}<br>predicted %{y}<extra></extra>",
+        "hovertemplate": "%{text}<br>labelled %{x}<br>predicted %{y}<extra></extra>",
         "name": SET_NAMES[set_name],
+        "showlegend": True,
         "mode": "markers",
         "marker": {
             "color": SET_COLOURS[set_name],
@@ -107,13 +149,13 @@ def over_epochs(traces: list[Row], title: str) -> Figure:
     values = [value for trace in traces for value in trace["y"] if value and value > 0] or [1]
     # Over a few decades, Plotly would label every digit, one on top of another.
     ticks = {"dtick": "D2"} if 8 < max(values) / min(values) < 1000 else {}
-    figure = _figure(traces, "epoch", title, type="log", minorloglabels="complete", **ticks)
+    figure = figure_of(traces, "epoch", title, type="log", minorloglabels="complete", **ticks)
     if all((epoch or 0) < 8 for trace in traces for epoch in trace["x"]):
         figure["layout"]["xaxis"]["dtick"] = 1  # or it would mark half epochs
     return figure
 
 
-def _figure(traces: list[Row], x_title: str, y_title: str, **y_axis: Any) -> Figure:
+def figure_of(traces: list[Row], x_title: str, y_title: str, **y_axis: Any) -> Figure:
     axis = {"automargin": True, "zeroline": False, "showline": True, "exponentformat": "e"}
     layout = {
         "xaxis": axis | {"title": {"text": x_title}},

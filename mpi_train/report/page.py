@@ -1,20 +1,16 @@
 """Writing report.html from the other files of a run folder."""
 
 import contextlib
-import functools
 import json
-import time
 from pathlib import Path
 from typing import Any
 
-import jinja2
-from plotly.offline import get_plotlyjs
-
 from mpi_train.evaluation.committee import committee_size
-from mpi_train.files import write_whole
 from mpi_train.report import figures
 from mpi_train.report.figures import SET_NAMES
+from mpi_train.report.holes import LOWEST_SAFE_BARRIER
 from mpi_train.report.member_figures import lineage_plots, member_curves
+from mpi_train.report.rendering import write_page
 from mpi_train.run.folder import (
     BEST_MODEL,
     CONFIG,
@@ -39,7 +35,11 @@ def lines_that_load(folder: RunFolder) -> list[str]:
 
 
 def write_report(folder: RunFolder, contents: dict[str, Any]) -> None:
-    """`contents` has "sets", by name, and may have "ranks" and "best_epoch"."""
+    """`contents` is what report.json holds.
+
+    Its "sets" are results of `predict_set`, by name, each with the name of its "model". It may
+    also have "ranks", "best_epoch", and the "holes" that `check_holes` returned.
+    """
     path, sets = folder.path, contents["sets"]
     summary, history = folder.read_summary(), _rows(path / HISTORY)
     lineage, ranks = _rows(path / LINEAGE), contents.get("ranks")
@@ -51,9 +51,15 @@ def write_report(folder: RunFolder, contents: dict[str, Any]) -> None:
     sets = {name: sets[name] for name in SET_NAMES if name in sets}
     scores = {name: statistics["errors"] for name, statistics in sets.items()}
     start = [summary["start"]] if history and summary.get("start") else []
-    page = _template().render(
+    tested = {"test": sets["test"]} if "test" in sets else {}
+    holes = contents.get("holes")
+    write_page(
+        path / REPORT,
+        "report/page.html",
+        units=ERROR_UNITS,
+        set_names=SET_NAMES,
+        most_rows=MOST_ROWS,
         name=path.resolve().name,
-        written=time.strftime("%Y-%m-%d %H:%M:%S %Z"),
         summary=summary,
         epochs=len(history),
         sets=sets,
@@ -61,7 +67,12 @@ def write_report(folder: RunFolder, contents: dict[str, Any]) -> None:
         start=errors_by_set(summary.get("start") or {}),
         loading=lines_that_load(folder) if (path / BEST_MODEL).exists() else None,
         curves=figures.learning_curves(start + history, contents.get("best_epoch")),
-        parity=figures.parity_plots(sets),
+        parity=figures.parity_plots({name: sets[name] for name in sets if name != "test"}),
+        test_parity=figures.parity_plots(tested),
+        holes=holes,
+        hole_plots=figures.hole_plots(holes["pairs"]) if holes else [],
+        safe_barrier=LOWEST_SAFE_BARRIER,
+        by_file=_groups(sets, "by_file"),
         by_element=_groups(sets, "by_element"),
         by_config_type=_groups(sets, "by_config_type"),
         rank_times=[figures.rank_times(ranks)] if ranks else [],
@@ -69,19 +80,6 @@ def write_report(folder: RunFolder, contents: dict[str, Any]) -> None:
         members=member_curves(dict(sorted(members.items()))),
         settings=_text(path / CONFIG),
     )
-    write_whole(path / REPORT, page.encode(errors="replace"))
-
-
-@functools.cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__ or "", "."),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    constants = {"units": ERROR_UNITS, "set_names": SET_NAMES, "most_rows": MOST_ROWS}
-    return environment.get_template("page.html", globals=constants | {"plotly": get_plotlyjs()})
 
 
 def _groups(sets: dict[str, Row], key: str) -> list[Row]:
@@ -89,7 +87,7 @@ def _groups(sets: dict[str, Row], key: str) -> list[Row]:
     rows = [
         {"group": group, "set": name} | errors
         for name, statistics in sets.items()
-        for group, errors in statistics[key].items()
+        for group, errors in statistics.get(key, {}).items()
     ]
     worst: dict[str, float] = {}
     for row in rows:

@@ -16,7 +16,7 @@ from mpi_train.progress_bar import ProgressBar
 from mpi_train.report.error_statistics import ErrorStatistics
 from mpi_train.report.figures import SET_NAMES
 from mpi_train.run.folder import RunFolder
-from mpi_train.run.nep_files import prediction_files, prediction_lines
+from mpi_train.run.nep_files import NEP_SET_NAMES, prediction_files, prediction_lines
 
 ATOMS_PER_RANK = 5_000  # of a round; a stop waits for its end
 MOST_ATOMS = 200_000
@@ -30,17 +30,18 @@ def predict_set(
     folder: RunFolder,
     between_rounds: Callable[[], None],
 ) -> dict[str, Any] | None:
-    """Collective. The root writes the set's NEP files, and returns its error statistics."""
+    """Collective. The root returns the set's error statistics, and writes its NEP files, if any."""
     data, rows = subset
     limit = min(ATOMS_PER_RANK * group.size, MOST_ATOMS)
-    paths = [folder.path / name for name in prediction_files(set_name)]
-    statistics = ErrorStatistics(data)
+    has_files = set_name in NEP_SET_NAMES
+    paths = [folder.path / name for name in prediction_files(set_name)] if has_files else []
+    statistics = ErrorStatistics(data, evaluator.model.reference_energies)
     title = f"Predicting the {SET_NAMES[set_name]} data"
 
     def record(part: Subset, predicted: Predicted) -> None:
         with np.errstate(all="ignore"):  # a diverged model's errors are reported as they are
             statistics.add(part, predicted)
-            texts = prediction_lines(part, predicted)
+            texts = prediction_lines(part, predicted) if has_files else []
         for path, stream, text in zip(paths, streams, texts, strict=True):
             with explaining_write_errors(path):
                 stream.write(text)

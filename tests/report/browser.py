@@ -35,9 +35,9 @@ def chromium():
         yield browser
 
 
-def open_report(browser, folder):
+def open_report(browser, folder, name="report.html"):
     """The page's text, once it has drawn every plot without a request or a console message."""
-    browser.get((folder / "report.html").resolve().as_uri())
+    browser.get((folder / name).resolve().as_uri())
     assert browser.get_log("browser") == []
     assert browser.execute_script("return performance.getEntriesByType('resource')") == []
     drawn = "return [...document.querySelectorAll('.plot')].map(p => !!p.querySelector('.trace'))"

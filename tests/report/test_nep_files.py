@@ -116,7 +116,7 @@ def test_masked_forces_are_no_labels_in_the_report_or_the_files():
     forces = np.array([[1.0] * 3, [50.0] * 3, [1.0] * 3])
     predicted, statistics = (
         Predicted(np.zeros(1), forces, np.zeros((1, 3, 3))),
-        ErrorStatistics(frames.dataset),
+        ErrorStatistics(frames.dataset, np.zeros(95)),
     )
     statistics.add(frames, predicted)
     assert statistics.as_plain_values()["errors"]["mae_f"] == 1
