@@ -1,0 +1,1 @@
+"""Physical properties of structures, as models predict them, side by side."""
