@@ -16,6 +16,7 @@ from mpi_train.config.example import ExampleConfig, TemplatesConfig
 from mpi_train.config.flags import describe_flags, split_flags, values_from_flags
 from mpi_train.config.path_options import check_paths
 from mpi_train.config.predict import PredictConfig
+from mpi_train.config.properties import PropertiesConfig
 from mpi_train.config.train import TrainConfig
 from mpi_train.config.values import nearest
 from mpi_train.devices.allocator import keep_freed_memory
@@ -42,6 +43,9 @@ class Command(NamedTuple):
 COMMANDS = {
     "train": Command(TrainConfig, "Train or fine-tune a potential (the default).", True),
     "predict": Command(PredictConfig, "Predict energies, forces and stress.", True),
+    "properties": Command(
+        PropertiesConfig, "Compare models by elastic constants, phonons and more.", True
+    ),
     "bench": Command(BenchConfig, "Time a training step, beside stock MatterSim.", False),
     "check": Command(TrainConfig, "Test devices, link and data before a long job.", True),
     "download": Command(DownloadConfig, "Fetch released models for later use.", False, "--names"),
@@ -140,7 +144,7 @@ def _run_alone(name: str, words: list[str]) -> None:
 
 def _help(name: str) -> str:
     lines = [f"Usage: [mpirun -np N] python -m mpi_train {name} [flags]", "", "Commands:"]
-    lines += [f"  {other:<11}{command.purpose}" for other, command in COMMANDS.items()]
+    lines += [f"  {other:<12}{command.purpose}" for other, command in COMMANDS.items()]
     if COMMANDS[name].config_class is TrainConfig:
         lines += [
             "",

@@ -9,6 +9,7 @@ from loguru import logger
 from mpi_train.config.flags import Flag, split_flags, values_from_flags
 from mpi_train.config.given import ruled_out_by, with_fallbacks
 from mpi_train.config.predict import PredictConfig
+from mpi_train.config.properties import PropertiesConfig
 from mpi_train.config.toml_file import DEFAULT_FILE, values_by_owner, values_from_toml
 from mpi_train.config.train import DEFAULT_MODEL, TrainConfig
 from mpi_train.config.values import fields_of
@@ -19,11 +20,16 @@ from mpi_train.paths import readable_path, require_working_directory
 NEARBY_MODELS = (BEST_MODEL, f"*/{BEST_MODEL}", f"*/*/{BEST_MODEL}", "*.pth")
 
 
-def read_settings(command: str, words: list[str]) -> TrainConfig | PredictConfig:
+def read_settings(command: str, words: list[str]) -> TrainConfig | PredictConfig | PropertiesConfig:
     require_working_directory()
     file, flags = settings_file(split_flags(words))
     if command == "predict":
         return _predict_settings(file, values_from_flags(PredictConfig, flags))
+    if command == "properties":
+        # Only a file that is named: mpi_train.toml is a training's.
+        is_named = any(flag.name == "config" for flag in split_flags(words))
+        stored = values_from_toml(PropertiesConfig, file) if file and is_named else {}
+        return PropertiesConfig(**stored | values_from_flags(PropertiesConfig, flags))
     given = values_from_flags(TrainConfig, flags)
     values = {}
     if file:

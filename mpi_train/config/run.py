@@ -10,7 +10,9 @@ from mpi_train.config.option import free_option
 class RunOptions(RemembersGiven):
     """The run folder"""
 
-    save_path: str = free_option("results", "The run folder. The same command continues its run.")
+    save_path: str = free_option(
+        "results", "The run folder. The same command continues its run.", path="output_folder"
+    )
     overwrite: bool = free_option(
         False, "Move a used run folder's files aside and start afresh.", command_line_only=True
     )
@@ -24,7 +26,9 @@ class RunOptions(RemembersGiven):
         600.0, "Give up on a silent rank after this long.", duration=True, at_least=1
     )
     mirror_path: str | None = free_option(
-        None, "A folder in which every other host keeps a copy of the latest checkpoint."
+        None,
+        "A folder in which every other host keeps a copy of the latest checkpoint.",
+        path="output_folder",
     )
     save_checkpoint: bool = free_option(
         False, "Also write MatterSim's ckpt_N.pth; N counts from 0."

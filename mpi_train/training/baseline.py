@@ -60,6 +60,10 @@ class Baseline:
         logger.info(drift["message"])
         return {"start": start or None, "drift": drift}
 
+    def predict_start(self, frames: Subset) -> Predicted:
+        with self._start_in_place():
+            return self._predict(frames)
+
     def _start_in_place(self) -> contextlib.AbstractContextManager[None]:
         return self.state.flat.replaced_by(self.state.start_weights)
 

@@ -284,6 +284,9 @@ class Job:
             details |= self.baseline.comparison(best, self._saved_best_model())
         self.keeper.log.relay_warnings()
         self.watchdog.activity = "the predictions for the report"
+        self.reporter.examine(
+            best, None if self.config.from_scratch else self.baseline.predict_start
+        )
         self.reporter.finish(best, self.phases, details)
         folder = self.keeper.folder.path
         details |= self.world.from_root(lambda: describe_best_model(folder, self.splits))

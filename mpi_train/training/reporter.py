@@ -10,11 +10,12 @@ from loguru import logger
 from mpi_train.data.dataset import Subset
 from mpi_train.data.shares import cost_of
 from mpi_train.errors import RunError, StoppedEarly
-from mpi_train.evaluation.evaluator import Evaluator
+from mpi_train.evaluation.evaluator import Evaluator, Predicted
 from mpi_train.files import write_whole
 from mpi_train.parallel.world import World
+from mpi_train.report.holes import Predict, check_holes, hole_warning
 from mpi_train.report.page import lines_that_load, write_report
-from mpi_train.report.survey import survey
+from mpi_train.report.predicted_sets import predict_set
 from mpi_train.run.allowance import Allowance
 from mpi_train.run.folder import FINDINGS, REPORT, RunFolder
 from mpi_train.stop_signals import StopRequest
@@ -65,6 +66,7 @@ class Reporter:
         self.world, self.evaluator, self.folder, self.stop = world, evaluator, folder, stop
         sets = {"valid": splits.valid, "train": splits.train}
         self._sets = {name: subset for name, subset in sets.items() if subset is not None}
+        self._test = splits.test
         self._allowances = {name: Allowance(LARGEST_PART) for name in (*self._sets, REPORT)}
         self._surveyed: dict[str, str] = {}  # the model's name, by set, in this job
         self._findings: dict[str, Any] = {}
@@ -75,6 +77,9 @@ class Reporter:
         self._surveyed.clear()
         if self.world.is_root:
             self._findings = {"sets": {}} | self.folder.read_json(FINDINGS)
+            # These are of the model that an earlier job ended with.
+            self._findings["sets"].pop("test", None)
+            self._findings.pop("holes", None)
             self._draw()
 
     def after_epoch(self, best: Best, phases: Phases) -> None:
@@ -90,6 +95,38 @@ class Reporter:
         self._refresh(
             best, phases, lambda name: self._allowances[name].seconds <= LONGEST_DELAY_OF_A_STOP
         )
+
+    def examine(self, best: Best, predict_start: Predict | None) -> None:
+        """At the end of the run: the test set's plots, and the check for holes."""
+        world, evaluator = self.world, self.evaluator
+
+        def predict(frames: Subset) -> Predicted:
+            with best.in_place():
+                return evaluator.predict_together(world, frames)
+
+        try:
+            if self._test is not None:
+                with best.in_place():
+                    found = predict_set(
+                        world,
+                        evaluator,
+                        "test",
+                        self._test,
+                        self.folder,
+                        self.stop.raise_if_signalled,
+                    )
+                if found is not None:
+                    self._findings["sets"]["test"] = found | {"model": best.name}
+            cutoff = evaluator.model.shape.cutoff
+            holes = check_holes(world, self._sets["train"], cutoff, predict, predict_start)
+        except StoppedEarly:
+            raise
+        except RunError as error:
+            return self._warn(error)
+        if holes is not None:
+            self._findings["holes"] = holes
+        if warning := hole_warning(holes):
+            logger.warning(warning)
 
     def finish(self, best: Best, phases: Phases, outcome: dict[str, Any]) -> None:
         """Logs the run's last words. `outcome` has the summary's last entries."""
@@ -135,7 +172,7 @@ class Reporter:
             self._surveyed.setdefault(name, "")
             try:
                 with self._allowances[name].spending(), best.in_place():
-                    found = survey(
+                    found = predict_set(
                         world, self.evaluator, name, self._sets[name], self.folder, between_rounds
                     )
             except StoppedEarly:

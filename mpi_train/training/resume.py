@@ -143,7 +143,7 @@ def _differences(before: dict[str, Any], config: TrainConfig) -> list[str]:
     return [
         f"--{name} was {in_words(value)} and is now {in_words(getattr(config, name))}"
         for name, value in before.items()
-        if json.dumps(value) != json.dumps(getattr(config, name))
+        if value != json.loads(json.dumps(getattr(config, name)))  # as it would be stored
     ]
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from ase.build import bulk
 
+from mpi_train.active.descriptors import SelectedSet, signature_of
 from mpi_train.config.predict import PredictConfig
 from mpi_train.data.dataset import dataset_from_frames
-from mpi_train.evaluation.likeness import Collection, signature_of
 from mpi_train.population.ledger import Ledger
 from mpi_train.population.tables import member_table
 from mpi_train.records import Frame, Origin
@@ -149,7 +149,7 @@ def distance_between(*structures):
         Frame(own.numbers, own.positions, own.cell.array, own.pbc, Origin("", 0))
         for own in structures
     ]
-    data, known = dataset_from_frames(frames, 5.0), Collection()
+    data, known = dataset_from_frames(frames, 5.0), SelectedSet()
     first, second = (
         signature_of(data, row, 5.0, -np.linalg.norm(own.positions, axis=1))
         for row, own in enumerate(structures)

@@ -80,7 +80,7 @@ def test_ranks_and_a_stop_change_nothing(cli, workspace, pretrained):
     cli(*arguments, "--save_path", "whole")
     stop = sabotage.options(rank=1, step=5, action="SIGUSR1")
     jobs.run(workspace, arguments, ranks=3, status=75, **stop)
-    refusal = cli(*arguments, "--replay_data_path", general / "bare.xyz", status=2)
+    refusal = cli(*arguments, "--replay_data_path", general / "other_code.xyz", status=2)
     assert "the data of --replay_data_path has changed" in refusal
     cli(*arguments)
     jobs.assert_same_run("results", "whole", tolerance=1e-8)
