@@ -1,20 +1,16 @@
 """Writing report.html from the other files of a run folder."""
 
 import contextlib
-import functools
 import json
-import time
 from pathlib import Path
 from typing import Any
 
-import jinja2
-from plotly.offline import get_plotlyjs
-
 from mpi_train.evaluation.committee import committee_size
-from mpi_train.files import write_whole
 from mpi_train.report import figures
 from mpi_train.report.figures import SET_NAMES
+from mpi_train.report.holes import LOWEST_SAFE_BARRIER
 from mpi_train.report.member_figures import lineage_plots, member_curves
+from mpi_train.report.rendering import write_page
 from mpi_train.run.folder import (
     BEST_MODEL,
     CONFIG,
@@ -38,30 +34,45 @@ def lines_that_load(folder: RunFolder) -> list[str]:
     return [*lines, note] if members else lines
 
 
-def write_report(folder: RunFolder, findings: dict[str, Any]) -> None:
-    """`findings` has "sets", by name, and may have "ranks" and "best_epoch"."""
-    path, sets = folder.path, findings["sets"]
+def write_report(folder: RunFolder, contents: dict[str, Any]) -> None:
+    """`contents` is what report.json holds.
+
+    Its "sets" are results of `predict_set`, by name, each with the name of its "model". It may
+    also have "ranks", "best_epoch", and the "holes" that `check_holes` returned.
+    """
+    path, sets = folder.path, contents["sets"]
     summary, history = folder.read_summary(), _rows(path / HISTORY)
-    lineage, ranks = _rows(path / LINEAGE), findings.get("ranks")
+    lineage, ranks = _rows(path / LINEAGE), contents.get("ranks")
     members = {
         int(file.parent.name): _rows(file)
         for file in path.glob(f"{MEMBERS}/*/{HISTORY}")
         if file.parent.name.isdecimal()
     }
     sets = {name: sets[name] for name in SET_NAMES if name in sets}
-    scores = {name: found["errors"] for name, found in sets.items()}
+    scores = {name: statistics["errors"] for name, statistics in sets.items()}
     start = [summary["start"]] if history and summary.get("start") else []
-    page = _template().render(
+    tested = {"test": sets["test"]} if "test" in sets else {}
+    holes = contents.get("holes")
+    write_page(
+        path / REPORT,
+        "report/page.html",
+        units=ERROR_UNITS,
+        set_names=SET_NAMES,
+        most_rows=MOST_ROWS,
         name=path.resolve().name,
-        written=time.strftime("%Y-%m-%d %H:%M:%S %Z"),
         summary=summary,
         epochs=len(history),
         sets=sets,
         scores=scores | ({"test": summary["test"]} if "test" in summary else {}),
         start=errors_by_set(summary.get("start") or {}),
         loading=lines_that_load(folder) if (path / BEST_MODEL).exists() else None,
-        curves=figures.learning_curves(start + history, findings.get("best_epoch")),
-        parity=figures.parity_plots(sets),
+        curves=figures.learning_curves(start + history, contents.get("best_epoch")),
+        parity=figures.parity_plots({name: sets[name] for name in sets if name != "test"}),
+        test_parity=figures.parity_plots(tested),
+        holes=holes,
+        hole_plots=figures.hole_plots(holes["pairs"]) if holes else [],
+        safe_barrier=LOWEST_SAFE_BARRIER,
+        by_file=_groups(sets, "by_file"),
         by_element=_groups(sets, "by_element"),
         by_config_type=_groups(sets, "by_config_type"),
         rank_times=[figures.rank_times(ranks)] if ranks else [],
@@ -69,27 +80,14 @@ def write_report(folder: RunFolder, findings: dict[str, Any]) -> None:
         members=member_curves(dict(sorted(members.items()))),
         settings=_text(path / CONFIG),
     )
-    write_whole(path / REPORT, page.encode(errors="replace"))
-
-
-@functools.cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__ or "", "."),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    constants = {"units": ERROR_UNITS, "set_names": SET_NAMES, "most_rows": MOST_ROWS}
-    return environment.get_template("page.html", globals=constants | {"plotly": get_plotlyjs()})
 
 
 def _groups(sets: dict[str, Row], key: str) -> list[Row]:
     """A row for each group and set. The groups with the largest force errors come first."""
     rows = [
         {"group": group, "set": name} | errors
-        for name, found in sets.items()
-        for group, errors in found[key].items()
+        for name, statistics in sets.items()
+        for group, errors in statistics.get(key, {}).items()
     ]
     worst: dict[str, float] = {}
     for row in rows:
