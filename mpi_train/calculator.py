@@ -27,9 +27,9 @@ from mpi_train.devices.select import open_device
 from mpi_train.devices.torch_settings import standard_torch_settings
 from mpi_train.errors import InputError, RunError
 from mpi_train.evaluation.committee import find_models, force_spreads, frame_spreads
+from mpi_train.model.backends.choice import make_predictor
 from mpi_train.model.device_check import require_right_predictions
 from mpi_train.model.m3gnet import M3GNet
-from mpi_train.model.predictors import make_predictor
 from mpi_train.model.record import require_seen_elements
 from mpi_train.model.stock_files import read_model
 from mpi_train.records import Floats, Frame, Origin

@@ -39,7 +39,7 @@ def act(action, stepper):
 
 
 def sabotage_step(plan):
-    from mpi_train.training.step import Stepper
+    from mpi_train.step.synchronous import Stepper
 
     step = Stepper.step
 
@@ -60,7 +60,7 @@ def hang_in(target):
 
 
 def slow_down(seconds):
-    from mpi_train.training.step import Stepper
+    from mpi_train.step.synchronous import Stepper
 
     step = Stepper.step
     Stepper.step = lambda *arguments: (time.sleep(seconds), step(*arguments))[1]
@@ -83,12 +83,12 @@ def record_weights():
 
 def save_and_stop(job, *_):
     """In place of Job._announce_progress, which comes between the restoring and the first step."""
-    job.keeper.save()
+    job.writer.save()
     raise StoppedEarly("Stopped by the test.")
 
 
 def round_differently():
-    from mpi_train.training.optimizer import Optimizer
+    from mpi_train.optim.optimizer import Optimizer
 
     update = Optimizer.update
 

@@ -13,7 +13,7 @@ from loguru import logger
 from mpi_train import InputError, StoppedEarly, TrainConfig, train
 from mpi_train.cli.settings import read_settings
 from mpi_train.stop_signals import STOP_SIGNALS
-from mpi_train.training.keeper import Keeper
+from mpi_train.training.output import RunWriter
 from tests import jobs
 
 SCRIPT = """
@@ -28,10 +28,10 @@ result = train(TrainConfig(**{settings!r}))
 print("got", result.summary["status"], result.best_model.name)
 
 from mpi4py import MPI
-from mpi_train.training.keeper import Keeper
+from mpi_train.training.output import RunWriter
 
 if MPI.COMM_WORLD.rank == 1:
-    Keeper.record_epoch = lambda self: 1 / 0
+    RunWriter.record_epoch = lambda self: 1 / 0
 train(TrainConfig(**{settings!r} | dict(save_path="fails")))
 """
 
@@ -67,7 +67,7 @@ def test_it_trains_as_the_command_does_and_puts_everything_back(
 
 def test_an_interrupt_saves_and_raises_and_a_thread_can_continue(config, reference, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Keeper, "record_epoch", lambda self: os.kill(os.getpid(), signal.SIGINT))
+        patch.setattr(RunWriter, "record_epoch", lambda self: os.kill(os.getpid(), signal.SIGINT))
         with pytest.raises(StoppedEarly, match=r"SIGINT\. A checkpoint was saved after 1 epochs"):
             train(config)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

@@ -33,7 +33,7 @@ def private_megabytes() -> float:
 def start_once(folder: Path) -> None:
     """Runs in a process of its own, and stops after one step of the 1M shape."""
     from mpi_train.cli.main import main
-    from mpi_train.training.step import Stepper
+    from mpi_train.step.synchronous import Stepper
 
     peak, reached, step = [0.0], [], Stepper.step
 
@@ -44,7 +44,7 @@ def start_once(folder: Path) -> None:
 
     Stepper.step = lambda *arguments: (reached.append(time.thread_time()), step(*arguments))[1]
     threading.Thread(target=watch_memory, daemon=True).start()
-    import mpi_train.cli.train  # noqa: F401
+    import mpi_train.commands.train  # noqa: F401
 
     start = time.thread_time()  # CPU time, without that of the thread that watches
     paths = [f"--{name}_path={folder / name}" for name in ("train_data", "cache", "save")]

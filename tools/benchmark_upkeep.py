@@ -13,9 +13,9 @@ from typing import Any
 from mpi_train.cli.main import main
 from mpi_train.launcher import launched_as
 from mpi_train.parallel.watchdog import Watchdog
-from mpi_train.training.keeper import Keeper
 from mpi_train.training.loop import Loop
-from mpi_train.training.reporter import Reporter
+from mpi_train.training.output import RunWriter
+from mpi_train.training.report_refresh import ReportRefresh
 
 seconds: Counter[str] = Counter()
 calls: Counter[str] = Counter()
@@ -37,9 +37,9 @@ def time_calls(owner: type, name: str, clock: Callable[[], float]) -> None:
 
 if __name__ == "__main__":
     time_calls(Loop, "run", time.perf_counter)
-    time_calls(Keeper, "save", time.perf_counter)
-    time_calls(Reporter, "after_epoch", time.perf_counter)
-    time_calls(Reporter, "finish", time.perf_counter)
+    time_calls(RunWriter, "save", time.perf_counter)
+    time_calls(ReportRefresh, "after_epoch", time.perf_counter)
+    time_calls(ReportRefresh, "finish", time.perf_counter)
     time_calls(Watchdog, "_watch", time.thread_time)  # its thread sleeps nearly all the time
     main()
     if launched_as()[0] == 0:

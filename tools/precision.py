@@ -6,24 +6,24 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from mpi_train.checks.precision_trial import MOST_EDGES, trial_frames
 from mpi_train.config.reading import ReadOptions
 from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.data.readers import ReadNotes, find_sources, read_frames
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.evaluation.evaluator import Evaluator, Predicted, batcher_for, on_host
-from mpi_train.evaluation.passes import Passes, Share, default_pass_size
+from mpi_train.evaluation.micro_batches import MicroBatches, Shard, default_pass_size
 from mpi_train.loss import Loss, label_counts
+from mpi_train.model.backends.choice import make_predictor
 from mpi_train.model.m3gnet import M3GNet
-from mpi_train.model.predictors import make_predictor
 from mpi_train.model.pretrained import find_model
 from mpi_train.model.stock_files import read_model
+from mpi_train.optim.flat import FlatParameters
+from mpi_train.optim.loss_scale import LossScale
 from mpi_train.records import Floats
+from mpi_train.step.gradient import LocalGradient
 from mpi_train.tables import format_table
-from mpi_train.training.flat import FlatParameters
-from mpi_train.training.gradient import LocalGradient
-from mpi_train.training.loss_scale import LossScale
-from mpi_train.training.precision_trial import MOST_EDGES, trial_frames
 from tools.emulated_card import EmulatedCard
 
 PATHS = {
@@ -56,7 +56,9 @@ def rows_for(model_name: str, path: str, edges: int) -> Iterator[list[str]]:
 def remove_offset(model: M3GNet, frames: Subset) -> None:
     """As training's refit would. Another DFT code's zero of energy would swamp the gradient."""
     data, rows = frames
-    evaluator = Evaluator(model, make_predictor(model, Device()), Passes(Device(), MOST_EDGES))
+    evaluator = Evaluator(
+        model, make_predictor(model, Device()), MicroBatches(Device(), MOST_EDGES)
+    )
     errors = (data.energy[rows] - evaluator.predict(frames).energy) / data.atom_count[rows]
     model.reference_energies = model.reference_energies + np.median(errors)
 
@@ -67,9 +69,9 @@ def results(
     """The predictions, and the gradient of a step on all the frames."""
     flat, loss = FlatParameters(model), Loss()
     predictor = make_predictor(model, device, precision)
-    passes = Passes(device, default_pass_size(device, model.shape, 4))
+    passes = MicroBatches(device, default_pass_size(device, model.shape, 4))
     batcher = batcher_for(model, frames.dataset, device)
-    share = Share(batcher, frames.rows, loss.coefficient(label_counts(*frames)))
+    share = Shard(batcher, frames.rows, loss.coefficient(label_counts(*frames)))
     local, scale = LocalGradient(flat, predictor, loss, passes), LossScale()
     while not local.compute(share, scale.value).is_finite and scale.back_off():
         pass

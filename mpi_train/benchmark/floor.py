@@ -11,7 +11,7 @@ from mpi_train.kernels.native.calls import Pass, Rounding
 from mpi_train.kernels.native.steps import Projection
 from mpi_train.kernels.native.workspace import Workspace
 from mpi_train.kernels.tape import Weight
-from mpi_train.model.predictors import checked_library
+from mpi_train.model.backends.choice import checked_library
 from mpi_train.model.shape import ModelShape
 from mpi_train.tensors import Graphs
 

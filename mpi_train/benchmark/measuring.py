@@ -18,10 +18,10 @@ from mpi_train.benchmark.stock import StockRunner
 from mpi_train.config.bench import BenchConfig
 from mpi_train.devices.device import Device, is_out_of_memory
 from mpi_train.devices.precision import Precision
-from mpi_train.evaluation.passes import default_pass_size
-from mpi_train.model.derivatives import PlainPredictor
-from mpi_train.model.fused.portable import PortablePredictor
-from mpi_train.model.predictors import make_predictor
+from mpi_train.evaluation.micro_batches import default_pass_size
+from mpi_train.model.backends.autograd import PlainPredictor
+from mpi_train.model.backends.choice import make_predictor
+from mpi_train.model.backends.portable import PortablePredictor
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ import torch
 
 from mpi_train.benchmark.scenarios import Scenario
 from mpi_train.data.batching import Batcher
-from mpi_train.data.shares import cost_of, split_into_passes
+from mpi_train.data.shards import cost_of, split_into_passes
 from mpi_train.devices.device import Device
 from mpi_train.loss import Loss, label_counts
 from mpi_train.model.m3gnet import M3GNet
+from mpi_train.optim.flat import FlatParameters
+from mpi_train.optim.optimizer import Optimizer
 from mpi_train.records import Integers
 from mpi_train.tensors import Batch, Predictor
-from mpi_train.training.flat import FlatParameters
-from mpi_train.training.optimizer import Optimizer
 
 LEARNING_RATE = 2e-4
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mpi_train.data.dataset import Subset
-from mpi_train.data.shares import split_into_passes
+from mpi_train.data.shards import split_into_passes
 from mpi_train.errors import InputError
 from mpi_train.evaluation.evaluator import Evaluator, Predicted
 from mpi_train.parallel.group import Group

@@ -139,7 +139,7 @@ def _run_alone(name: str, words: list[str]) -> None:
     config = command.config_class(**values_from_flags(command.config_class, flags))
     check_paths(config)
     log_to_console()
-    importlib.import_module(f"mpi_train.cli.{name}").run(config)
+    importlib.import_module(f"mpi_train.commands.{name}").run(config)
 
 
 def _help(name: str) -> str:

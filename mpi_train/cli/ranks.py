@@ -57,7 +57,7 @@ def run_together(
             # ASE notices mpi4py even though every call of ours says parallel=False.
             warnings.filterwarnings("ignore", "MPI was initialized in ase.parallel")
             config = world.from_root(settings)
-            command = world.each(lambda: importlib.import_module(f"mpi_train.cli.{name}"))
+            command = world.each(lambda: importlib.import_module(f"mpi_train.commands.{name}"))
             with _watched(world, name, config):
                 command.run(world, config, log, stop)
     except RanksLost:

@@ -15,6 +15,7 @@ from loguru import logger
 from mpi_train.config.reading import ReadOptions
 from mpi_train.config.values import fields_of
 from mpi_train.data.dataset import COLUMNS, Dataset
+from mpi_train.data.distributed_read import GraphBuilder, work_in_rounds
 from mpi_train.data.readers import (
     READER_VERSION,
     Needs,
@@ -23,7 +24,6 @@ from mpi_train.data.readers import (
     find_sources,
     read_frames,
 )
-from mpi_train.data.rounds import GraphBuilder, work_in_rounds
 from mpi_train.data.store import (
     READ_BYTES,
     STORE_FORMAT,

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from mpi_train.data.batching import Batcher, HostBatch
 from mpi_train.data.dataset import Dataset, Subset
-from mpi_train.data.shares import cost_of, share_in_order
+from mpi_train.data.shards import cost_of, share_in_order
 from mpi_train.devices.device import Device
-from mpi_train.evaluation.passes import Passes, Share
+from mpi_train.evaluation.micro_batches import MicroBatches, Shard
 from mpi_train.loss import SUMS_SHAPE, Loss, label_counts
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.parallel.group import Group
@@ -46,7 +46,7 @@ def on_host(values: Tensor) -> Floats:
 class Evaluator:
     model: M3GNet
     predictor: Predictor
-    passes: Passes
+    passes: MicroBatches
 
     def predict(self, subset: Subset) -> Predicted:
         """On this rank alone."""
@@ -66,7 +66,7 @@ class Evaluator:
             return Predicted.joined(parts)
 
         return self.passes.run(
-            Share(batcher_for(self.model, dataset, self.passes.device), subset.rows), work
+            Shard(batcher_for(self.model, dataset, self.passes.device), subset.rows), work
         )
 
     def predict_together(self, group: Group, subset: Subset) -> Predicted:
@@ -93,7 +93,7 @@ class Evaluator:
             return on_host(torch.stack(sums)).sum(axis=0) if sums else np.zeros(SUMS_SHAPE)
 
         batcher = batcher_for(self.model, subset.dataset, self.passes.device)
-        share = Share(batcher, _own_part(group, subset, speeds).rows)
+        share = Shard(batcher, _own_part(group, subset, speeds).rows)
         sums = group.stack(group.each(lambda: self.passes.run(share, work))).sum(axis=0)
         return loss.metrics(sums, label_counts(*subset))
 

@@ -14,13 +14,13 @@ from ase import Atoms
 from mpi_train.config.accept import Doubts
 from mpi_train.config.predict import PredictOptions
 from mpi_train.data.dataset import Dataset, Subset
-from mpi_train.data.rounds import GraphBuilder, work_in_rounds
+from mpi_train.data.distributed_read import GraphBuilder, work_in_rounds
 from mpi_train.devices.device import Device
 from mpi_train.evaluation.committee import find_models
+from mpi_train.evaluation.distributed import broadcast_model
 from mpi_train.evaluation.evaluator import Evaluator, Predicted
 from mpi_train.evaluation.placement import evaluator_on
 from mpi_train.evaluation.prediction_file import annotate, error_sums
-from mpi_train.evaluation.shipping import ship_model
 from mpi_train.loss import SUMS_SHAPE, Loss
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.model.record import require_seen_elements
@@ -66,7 +66,7 @@ def load_models(group: Group, names: Iterable[str]) -> list[NamedModel]:
     """Collective. `names` are checkpoints, run folders or releases, which only the root needs."""
     models = []
     for file in group.from_root(lambda: find_models(names)):
-        model = ship_model(group, partial(read_model, file))
+        model = broadcast_model(group, partial(read_model, file))
         models.append(NamedModel(group.from_root(partial(_name_of, file)), model))
     return models
 

@@ -147,7 +147,7 @@ class Lookup(Step):
         return ()
 
 
-class Unweighted(Step):
+class FixedLinear(Step):
     """A fixed linear map is its own tangent, and both backward sweeps apply its transpose."""
 
     def tangent(self, *inputs: Tensor) -> Tensors:
@@ -157,7 +157,7 @@ class Unweighted(Step):
         return self.adjoint(*outputs)
 
 
-class Add(Unweighted):
+class Add(FixedLinear):
     def forward(self, first: Tensor, second: Tensor) -> Tensors:
         return (first + second,)
 
@@ -165,7 +165,7 @@ class Add(Unweighted):
         return output, output
 
 
-class Halves(Unweighted):
+class Halves(FixedLinear):
     def __init__(self, dim: int) -> None:
         self.dim = dim
 
@@ -176,7 +176,7 @@ class Halves(Unweighted):
         return (torch.cat([first, second], self.dim),)
 
 
-class Split(Unweighted):
+class Split(FixedLinear):
     """[rows, 2 width] to [2 rows, width], in which each row's halves follow each other."""
 
     def forward(self, joined: Tensor) -> Tensors:
@@ -187,7 +187,7 @@ class Split(Unweighted):
         return (output.reshape(self.input_shape),)
 
 
-class Cast(Unweighted):
+class Cast(FixedLinear):
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
 
@@ -199,7 +199,7 @@ class Cast(Unweighted):
         return (output.to(self.input_dtype),)
 
 
-class Gather(Unweighted):
+class Gather(FixedLinear):
     def __init__(self, index: Tensor) -> None:
         self.index = index
 
@@ -211,7 +211,7 @@ class Gather(Unweighted):
         return (output.new_zeros(self.input_shape).index_add_(0, self.index, output),)
 
 
-class ScatterAdd(Unweighted):
+class ScatterAdd(FixedLinear):
     def __init__(self, index: Tensor) -> None:
         self.index = index
 

@@ -7,9 +7,9 @@ import torch
 from mpi_train.devices.device import Device
 from mpi_train.devices.failures import DeviceLost, using
 from mpi_train.errors import RunError
-from mpi_train.model.derivatives import PlainPredictor
-from mpi_train.model.fused.check import random_problem
-from mpi_train.model.predictors import make_predictor
+from mpi_train.model.backends.autograd import PlainPredictor
+from mpi_train.model.backends.check import random_problem
+from mpi_train.model.backends.choice import make_predictor
 from mpi_train.tensors import Graphs
 
 # Of the relative error. fp32's rounding stays far below it, and TF32's goes far above.

@@ -9,13 +9,13 @@ from mpi4py import MPI
 from torch import Tensor
 
 from mpi_train.devices.device import Device
-from mpi_train.parallel.wire import Vector, Wire
+from mpi_train.parallel.allreduce import HostAllreduce, Vector
 from mpi_train.parallel.world import World, is_fault_tolerant
 
 
 class ExchangeOptions(NamedTuple):
     on_device: bool = False
-    residual: Vector | None = None  # see Wire
+    residual: Vector | None = None  # see HostAllreduce
     across_hosts: bool = True  # otherwise each host sums its own ranks' tensors
     buckets: Sequence[slice] = ()  # cover the tensor, in the order in which they become final
 
@@ -32,7 +32,7 @@ class Exchange:
         # Communicators of its own, since another thread may use them beside the main one.
         host = world.split(world.host_of_rank[world.rank])
         leaders = world.split(world.host.is_root) if crosses_hosts else None
-        self.wire = Wire(host, leaders, options.residual)
+        self.wire = HostAllreduce(host, leaders, options.residual)
 
         wanted = crosses_hosts and len(options.buckets) > 1 and not options.on_device
         self.overlaps = not world.any(not (wanted and _allows_threads()))

@@ -9,10 +9,10 @@ import numpy as np
 
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
-from mpi_train.population.ledger import Ledger
 from mpi_train.population.pbt import first_lr_factors
+from mpi_train.population.progress import PopulationProgress
+from mpi_train.step.progress import Progress
 from mpi_train.tables import Row
-from mpi_train.training.progress import Progress
 
 
 def config_of(member: int, config: TrainConfig) -> TrainConfig:
@@ -33,8 +33,10 @@ def frames_of(member: int, config: TrainConfig, train: Subset) -> Subset:
     return Subset(train.dataset, np.sort(random.choice(train.rows, len(train.rows))))
 
 
-def new_ledger(config: TrainConfig, start: Row) -> Ledger:
+def new_ledger(config: TrainConfig, start: Row) -> PopulationProgress:
     assert config.population is not None
     lr_range = config.pbt_lr_range if config.population_mode == "pbt" else 1.0
     factors = first_lr_factors(config.population, lr_range)
-    return Ledger([Progress(config.epochs, start=start, lr_factor=factor) for factor in factors])
+    return PopulationProgress(
+        [Progress(config.epochs, start=start, lr_factor=factor) for factor in factors]
+    )

@@ -5,8 +5,8 @@ import dataclasses
 from mpi_train.config.population import DEFAULT_INDIVIDUALS, DEFAULT_MEMBERS
 from mpi_train.config.train import TrainConfig
 from mpi_train.parallel.world import World
-from mpi_train.population.job import PopulationJob
-from mpi_train.population.snes.job import SnesJob
+from mpi_train.population.run import PopulationJob
+from mpi_train.population.snes_job import SnesJob
 from mpi_train.run.log import RunLog
 from mpi_train.stop_signals import StopRequest
 from mpi_train.training.job import Job, run_job

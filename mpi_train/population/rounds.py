@@ -6,19 +6,19 @@ from typing import NamedTuple
 from loguru import logger
 
 from mpi_train.errors import Diverged, RunError, StoppedEarly
-from mpi_train.parallel.summons import Summons
+from mpi_train.parallel.wake_up import WakeUp
 from mpi_train.population import pbt
 from mpi_train.population.birth import frames_of
-from mpi_train.population.keeper import PopulationKeeper
-from mpi_train.population.meetings import interval_of, next_meeting
-from mpi_train.population.members import Members
+from mpi_train.population.member import Members
+from mpi_train.population.output import PopulationWriter
+from mpi_train.population.sync_schedule import interval_of, next_meeting
 from mpi_train.population.tables import member_table, replacement_line
+from mpi_train.step.progress import Progress
 from mpi_train.training.loop import Loop
-from mpi_train.training.progress import Progress
-from mpi_train.training.reporter import Reporter
+from mpi_train.training.report_refresh import ReportRefresh
 
 
-class News(NamedTuple):
+class MemberStatus(NamedTuple):
     """What a rank brings to a meeting. The first rank of a team speaks for its members."""
 
     progress: dict[int, Progress]  # by member
@@ -31,34 +31,34 @@ class News(NamedTuple):
 class Rounds:
     """All methods are collective."""
 
-    def __init__(self, members: Members, loop: Loop, keeper: PopulationKeeper) -> None:
+    def __init__(self, members: Members, loop: Loop, writer: PopulationWriter) -> None:
         """`loop` is that of this rank's team."""
-        self.members, self.loop, self.keeper = members, loop, keeper
+        self.members, self.loop, self.writer = members, loop, writer
         self.world, self.ledger, self.config = members.world, members.ledger, members.config
         self._steps_per_epoch = members.state.steps_per_epoch
-        self._summons = Summons(self.world, [ranks[0] for ranks in members.team.layout.teams])
+        self._wake_up = WakeUp(self.world, [ranks[0] for ranks in members.team.layout.teams])
 
-    def run(self, reporter: Reporter) -> None:
-        members, ledger, keeper, phases = self.members, self.ledger, self.keeper, self.loop.phases
+    def run(self, report: ReportRefresh) -> None:
+        members, ledger, writer, timer = self.members, self.ledger, self.writer, self.loop.timer
         try:
             while not members.is_finished:
                 until = next_meeting(self.config, self._steps_per_epoch, ledger.earliest_meeting)
                 news = self._meet(self._take_turns(until), until)
                 if not any(ledger.has_work(member, until) for member in range(len(ledger.members))):
                     self._close_round(until)
-                    keeper.record_epoch()
-                    reporter.after_epoch(members.best(), phases)
+                    writer.record_epoch()
+                    report.after_epoch(members.best(), timer)
                 reason = next(filter(None, (own.stop_reason for own in news)), None)
                 if reason and not members.is_finished:
                     raise StoppedEarly(f"Stopped by {reason}.")
                 if any(own.wants_save for own in news) and not ledger.is_skipping:
-                    keeper.save()
+                    writer.save()
         except StoppedEarly:
-            keeper.save()
-            reporter.before_stopping(members.best(), phases)
+            writer.save()
+            report.before_stopping(members.best(), timer)
             raise
-        keeper.save()
-        phases.finish_trace(self.loop.world)
+        writer.save()
+        timer.finish_trace(self.loop.world)
 
     def _take_turns(self, until: int) -> RunError | None:
         """Takes the team's members to the end of that epoch, unless a meeting cannot wait."""
@@ -82,16 +82,16 @@ class Rounds:
         self.members.team.bring(member)
         with self.members.viewing(member):
             loop = dataclasses.replace(self.loop, splits=splits, member=member)
-            return loop.finish_epoch(lambda: self.keeper.is_due or self._summons.is_heard())
+            return loop.finish_epoch(lambda: self.writer.is_due or self._wake_up.is_heard())
 
-    def _meet(self, failure: RunError | None, until: int) -> list[News]:
+    def _meet(self, failure: RunError | None, until: int) -> list[MemberStatus]:
         ledger, team, stop = self.ledger, self.members.team, self.loop.stop
         self.loop.watchdog.activity = f"the members' meeting after epoch {until}"
-        with self.loop.phases("waiting"):
-            self._summons.meet(lambda: bool(failure or stop.reason or self.keeper.is_due))
+        with self.loop.timer("waiting"):
+            self._wake_up.meet(lambda: bool(failure or stop.reason or self.writer.is_due))
         progress = {member: ledger.news_of(member) for member in team.members if team.ranks.is_root}
         news = self.world.all_gather(
-            News(progress, ledger.diverged, failure, stop.reason, self.keeper.is_due)
+            MemberStatus(progress, ledger.diverged, failure, stop.reason, self.writer.is_due)
         )
         for own in news:
             for member, member_news in own.progress.items():

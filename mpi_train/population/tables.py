@@ -2,8 +2,8 @@
 
 from mpi_train.parallel.world import World
 from mpi_train.population.layout import Layout
-from mpi_train.population.ledger import Ledger
 from mpi_train.population.pbt import Replacement
+from mpi_train.population.progress import PopulationProgress
 from mpi_train.tables import ERROR_UNITS, format_table
 
 
@@ -16,7 +16,7 @@ def layout_table(layout: Layout, world: World) -> str:
     return format_table(["member", "ranks", "hosts"], rows)
 
 
-def member_table(ledger: Ledger) -> str:
+def member_table(ledger: PopulationProgress) -> str:
     """The last epoch's mean absolute errors, on the validation data if there are any."""
     best = ledger.members[ledger.best]
     letters = [letter for letter in ERROR_UNITS if f"mae_{letter}" in best.metrics_of(best.epoch)]
@@ -46,7 +46,7 @@ def replacement_line(replacement: Replacement, has_diverged: bool) -> str:
     )
 
 
-def schedule_table(ledger: Ledger) -> str:
+def schedule_table(ledger: PopulationProgress) -> str:
     """A row for each stretch of epochs in which the settings stayed the same."""
     keys, rows, first = ("lr", "force_loss_ratio", "stress_loss_ratio"), [], 1
     schedule = ledger.winning_schedule()

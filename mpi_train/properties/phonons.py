@@ -84,7 +84,7 @@ def _forces(cell: Any, pbc: Flags, calculator: Calculator) -> Floats:
 
 def _band_path(cell: Cell, pbc: Flags) -> list[tuple[tuple[str, str], Floats]]:
     """Each segment's two labels and its points [points, 3], along ASE's standard path."""
-    path = cell.bandpath(npoints=0, pbc=pbc, eps=SYMMETRY_TOLERANCE)
+    path = cell.bandpath(npoints=0, pbc=pbc.tolist(), eps=SYMMETRY_TOLERANCE)
     points = path.special_points
     return [
         ((first, last), np.linspace(points[first], points[last], POINTS_PER_SEGMENT))

@@ -39,7 +39,7 @@ def empty_result() -> Row:
 
 def committee_result(members: list[Row]) -> Row:
     """A number that any member lacks is left out, since the others' mean would hide a failure."""
-    result = empty_result() | {"spread": {}, "members": members}
+    result: Row = empty_result() | {"spread": {}, "members": members}
     for key in NUMBER_KEYS:
         values = [member[key] for member in members]
         result[key], result["spread"][key] = _over(values, np.mean), _over(values, np.std)

@@ -77,8 +77,9 @@ def hole_warning(holes: Row | None) -> str | None:
         return None
     return (
         f"The model does not keep these atoms apart when they are pushed together: "
-        f"{', '.join(places)}. In dynamics, atoms that cross the barrier may collapse onto each other. Add frames with "
-        "shorter distances, from compressed cells or hotter dynamics, to the training data."
+        f"{', '.join(places)}. In dynamics, atoms that cross the barrier may collapse onto "
+        "each other. Add frames with shorter distances, from compressed cells or hotter dynamics, "
+        "to the training data."
     )
 
 

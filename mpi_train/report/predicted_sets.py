@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mpi_train.data.dataset import Subset
-from mpi_train.data.shares import split_into_passes
+from mpi_train.data.shards import split_into_passes
 from mpi_train.evaluation.evaluator import Evaluator, Predicted
 from mpi_train.files import explaining_write_errors, replacing
 from mpi_train.parallel.group import Group

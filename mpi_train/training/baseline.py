@@ -11,13 +11,13 @@ from mpi_train.calibration.general_structures import CHECKED
 from mpi_train.data.dataset import Subset
 from mpi_train.evaluation.evaluator import Evaluator, Predicted
 from mpi_train.parallel.world import World
+from mpi_train.startup import general
+from mpi_train.startup.splits import Splits
+from mpi_train.step.state import TrainingState
 from mpi_train.stop_signals import StopRequest
 from mpi_train.tables import Row, error_table, errors_by_set
-from mpi_train.training import general
 from mpi_train.training.loop import scoring_loss
-from mpi_train.training.reporter import Best
-from mpi_train.training.splits import Splits
-from mpi_train.training.state import TrainingState
+from mpi_train.training.report_refresh import Best
 from mpi_train.training.verdict import drift_between
 
 CHECKED_STRUCTURES = 32

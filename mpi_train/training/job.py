@@ -8,18 +8,24 @@ from pathlib import Path
 import numpy as np
 from loguru import logger
 
+from mpi_train.checks.batch_advice import advise_on_the_batch
+from mpi_train.checks.device_optimizer import require_working_rule
+from mpi_train.checks.device_step import SelfTest
+from mpi_train.checks.precision_trial import precision_after_trial
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.readers import find_sources
 from mpi_train.devices.precision import FULL_PRECISION
 from mpi_train.devices.select import choose_precision
 from mpi_train.errors import StoppedEarly
+from mpi_train.evaluation.distributed import broadcast_model
 from mpi_train.evaluation.evaluator import Evaluator, batcher_for
 from mpi_train.evaluation.placement import evaluator_on, place_ranks
-from mpi_train.evaluation.shipping import ship_model
 from mpi_train.files import BEST_MODEL, load_torch_file, torch_bytes
+from mpi_train.model.backends.choice import make_predictor
 from mpi_train.model.m3gnet import M3GNet
-from mpi_train.model.predictors import make_predictor
 from mpi_train.model.stock_files import model_from_checkpoint, read_model
+from mpi_train.optim.optimizer import RULES
+from mpi_train.optim.schedule import DECAYING_TO_THE_END
 from mpi_train.parallel.buffers import uses_device_buffers
 from mpi_train.parallel.group import RanksLost
 from mpi_train.parallel.watchdog import Watchdog
@@ -28,30 +34,24 @@ from mpi_train.run.checkpoints import Checkpoint
 from mpi_train.run.folder import RunFolder
 from mpi_train.run.log import RunLog
 from mpi_train.run.tracker import require_tracker
-from mpi_train.stop_signals import StopRequest
-from mpi_train.training.baseline import Baseline
-from mpi_train.training.batch_advice import advise_on_the_batch
-from mpi_train.training.gradient import LocalGradient
-from mpi_train.training.keeper import Keeper
-from mpi_train.training.loop import Loop, Steps, scoring_loss
-from mpi_train.training.model_files import describe_best_model
-from mpi_train.training.opening import Opening
-from mpi_train.training.optimizer import RULES
-from mpi_train.training.phases import Phases
-from mpi_train.training.precision_trial import precision_after_trial
-from mpi_train.training.reporter import Best, Reporter, best_of
-from mpi_train.training.resume import (
+from mpi_train.startup.open_run import Opening
+from mpi_train.startup.resume import (
     Found,
     find_run,
     outgrown_rate,
     settings_in_force,
     settings_to_continue,
 )
-from mpi_train.training.rule_test import require_working_rule
-from mpi_train.training.schedule import DECAYING_TO_THE_END
-from mpi_train.training.self_test import SelfTest
-from mpi_train.training.state import TrainingState
-from mpi_train.training.teamwork import organise_steps
+from mpi_train.step.build import build_step
+from mpi_train.step.gradient import LocalGradient
+from mpi_train.step.state import TrainingState
+from mpi_train.step.timer import StepTimer
+from mpi_train.stop_signals import StopRequest
+from mpi_train.training.baseline import Baseline
+from mpi_train.training.loop import Loop, Steps, scoring_loss
+from mpi_train.training.model_files import describe_best_model
+from mpi_train.training.output import RunWriter
+from mpi_train.training.report_refresh import Best, ReportRefresh, best_of
 from mpi_train.training.verdict import verdict
 
 
@@ -75,7 +75,7 @@ def run_job(
         job_class, config = choose_job(settings_to_continue(config, found, folder))
         job = job_class(world, config.with_starting_model(), found, folder, log, watchdog, stop)
         del found  # the checkpoint is large
-        with job.reporter.showing_the_end(), job.keeper.recording_the_end():
+        with job.report.showing_the_end(), job.writer.recording_the_end():
             job.run()
 
 
@@ -92,7 +92,7 @@ def _check_early(config: TrainConfig, folder: RunFolder) -> None:
 class Job:
     """One model, trained by its gradients. Populations extend it. All methods are collective."""
 
-    keeper_class = Keeper
+    keeper_class = RunWriter
 
     def __init__(
         self,
@@ -125,11 +125,11 @@ class Job:
         if self.is_new and not config.from_scratch:
             self.state.progress.start = self.baseline.start_row()
         self._rate_warning = outgrown_rate(origin, config.epochs, self.state.steps_per_epoch)
-        self.keeper = self.keeper_class(
+        self.writer = self.keeper_class(
             world, self.state, origin._replace(state={}), folder, log, self.splits, found.mirror
         )
-        self.reporter = Reporter(world, self.splits, self.evaluator, folder, stop)
-        watchdog.report = self.keeper.report_stall
+        self.report = ReportRefresh(world, self.splits, self.evaluator, folder, stop)
+        watchdog.report = self.writer.report_stall
 
     def _put_on_device(self, origin: Checkpoint) -> None:
         config, device = self.config, self.device
@@ -154,17 +154,17 @@ class Job:
         state = self.state
         self.local = LocalGradient(state.flat, predictor, state.loss, self.evaluator.passes)
         traces = Path(config.profiler_output_dir).expanduser() if config.enable_profiling else None
-        self.phases = Phases(device, traces)
+        self.timer = StepTimer(device, traces)
 
     def _new_state(self, model: M3GNet) -> TrainingState:
         return TrainingState(model, self.config, len(self.splits.train.rows), self.whitening)
 
     def run(self) -> None:
-        self.keeper.open()
-        self.reporter.open()
+        self.writer.open()
+        self.report.open()
         self._announce()
         if self.is_new:
-            self.keeper.save()  # so that a restart need not adapt the model again
+            self.writer.save()  # so that a restart need not adapt the model again
         has_lost_ranks = False
         while True:
             try:
@@ -183,18 +183,18 @@ class Job:
 
     def _train(self) -> None:
         self._announce_progress(self.state.is_finished, bool(self.state.steps_taken))
-        self._loop(self.world).run(self.keeper, self.reporter)
+        self._loop(self.world).run(self.writer, self.report)
 
     def _loop(self, ranks: World) -> Loop:
-        parts = (self.evaluator, self.phases, self.stop, self.watchdog, self.baseline.replay_check)
+        parts = (self.evaluator, self.timer, self.stop, self.watchdog, self.baseline.replay_check)
         return Loop(ranks, self.state, self.splits, self._steps(ranks), *parts)
 
     def _steps(self, ranks: World) -> Steps:
         state = self.state
         advise_on_the_batch(ranks, self.device, self.splits.train, state.batch_size)
         batcher = batcher_for(state.model, self.splits.train.dataset, self.device)
-        return organise_steps(
-            ranks, state, batcher, self.local, self.precision, self.phases, self.has_device_buffers
+        return build_step(
+            ranks, state, batcher, self.local, self.precision, self.timer, self.has_device_buffers
         )
 
     def _trained_count(self) -> int:
@@ -246,13 +246,13 @@ class Job:
         lost = world.regroup()
         self.watchdog.start()
         # Its count of steps decides when tracing and the link's advice call collectives.
-        self.phases = Phases(self.device)
+        self.timer = StepTimer(self.device)
         self._recover()
-        self.keeper.open()
-        self.reporter.open()
+        self.writer.open()
+        self.report.open()
         if world.is_root:
             logger.warning(f"Lost {', '.join(lost)}. Going on with {world.size} ranks.")
-        self.keeper.save()
+        self.writer.save()
 
     def _recover(self) -> None:
         """Survivors may be a step apart, so all take the state of the one that is furthest."""
@@ -265,7 +265,9 @@ class Job:
 
     def _saved_best_model(self) -> Evaluator:
         """From its file, since saving may adjust it to isolated atoms."""
-        model = ship_model(self.world, lambda: read_model(self.keeper.folder.path / BEST_MODEL))
+        model = broadcast_model(
+            self.world, lambda: read_model(self.writer.folder.path / BEST_MODEL)
+        )
         return self.world.each(lambda: evaluator_on(self.device, model, self.config))
 
     def _finish(self) -> None:
@@ -283,16 +285,14 @@ class Job:
         if not self.config.from_scratch:
             self.watchdog.activity = "the comparison with the starting model"
             details |= self.baseline.comparison(best, self._saved_best_model())
-        self.keeper.log.relay_warnings()
+        self.writer.log.relay_warnings()
         self.watchdog.activity = "the predictions for the report"
-        self.reporter.examine(
-            best, None if self.config.from_scratch else self.baseline.predict_start
-        )
-        self.reporter.finish(best, self.phases, details)
-        folder = self.keeper.folder.path
+        self.report.examine(best, None if self.config.from_scratch else self.baseline.predict_start)
+        self.report.finish(best, self.timer, details)
+        folder = self.writer.folder.path
         details |= self.world.from_root(lambda: describe_best_model(folder, self.splits))
         if self.world.is_root:
             for warning in verdict(best.progress, self.config):
                 logger.warning(warning)
-        self.world.on_root(self.keeper.folder.require_in_place)
-        self.world.on_root(lambda: self.keeper.write_summary("finished", **details))
+        self.world.on_root(self.writer.folder.require_in_place)
+        self.world.on_root(lambda: self.writer.write_summary("finished", **details))

@@ -20,15 +20,15 @@ from mpi_train.parallel.watchdog import Watchdog
 from mpi_train.parallel.world import World
 from mpi_train.progress_bar import ProgressBar
 from mpi_train.records import LETTERS, Integers
+from mpi_train.startup.splits import Splits
+from mpi_train.step.speeds import Speeds
+from mpi_train.step.state import TrainingState
+from mpi_train.step.synchronous import Requests, divergence
+from mpi_train.step.timer import StepTimer
 from mpi_train.stop_signals import StopRequest
-from mpi_train.training.alarms import require_no_collapse, warn_of_a_rise
-from mpi_train.training.keeper import Keeper
-from mpi_train.training.phases import Phases
-from mpi_train.training.reporter import Reporter, best_of
-from mpi_train.training.speeds import Speeds
-from mpi_train.training.splits import Splits
-from mpi_train.training.state import TrainingState
-from mpi_train.training.step import Wishes, divergence
+from mpi_train.training.instability import require_no_collapse, warn_of_a_rise
+from mpi_train.training.output import RunWriter
+from mpi_train.training.report_refresh import ReportRefresh, best_of
 
 STEPS_BEFORE_LINK_ADVICE = 10
 
@@ -50,7 +50,7 @@ class Steps(Protocol):
     def length(self) -> int:
         """Steps between the moments at which all ranks agree."""
 
-    def take(self, plans: Iterable[Any], wishes: Callable[[], Wishes]) -> Wishes: ...
+    def take(self, plans: Iterable[Any], requests: Callable[[], Requests]) -> Requests: ...
 
 
 @dataclass(frozen=True)
@@ -62,45 +62,45 @@ class Loop:
     splits: Splits
     steps: Steps
     evaluator: Evaluator
-    phases: Phases
+    timer: StepTimer
     stop: StopRequest
     watchdog: Watchdog
     replay_check: Subset | None  # held-out frames of --replay_data_path, with labels
     member: int | None = None  # of a population, which logs its members' epochs itself
 
-    def run(self, keeper: Keeper, reporter: Reporter) -> None:
+    def run(self, writer: RunWriter, report: ReportRefresh) -> None:
         try:
             while not self.state.is_finished:
-                while not self.finish_epoch(wants_pause=lambda: keeper.is_due):
-                    keeper.save()
-                keeper.record_epoch()
-                reporter.after_epoch(best_of(self.state), self.phases)
+                while not self.finish_epoch(wants_pause=lambda: writer.is_due):
+                    writer.save()
+                writer.record_epoch()
+                report.after_epoch(best_of(self.state), self.timer)
         except StoppedEarly:
-            keeper.save()
-            reporter.before_stopping(best_of(self.state), self.phases)
+            writer.save()
+            report.before_stopping(best_of(self.state), self.timer)
             raise
-        keeper.save()
-        self.phases.finish_trace(self.world)
+        writer.save()
+        self.timer.finish_trace(self.world)
 
     def finish_epoch(self, wants_pause: Callable[[], bool]) -> bool:
         """False if a rank wanted a pause first. The next call then goes on from there."""
-        state, progress, phases = self.state, self.state.progress, self.phases
+        state, progress, timer = self.state, self.state.progress, self.timer
         plans = self.steps.stepper.plans(self._batches()[progress.step :])
 
-        def wishes() -> Wishes:
-            return Wishes(stop=self.stop.reason is not None, save=wants_pause())
+        def requests() -> Requests:
+            return Requests(stop=self.stop.reason is not None, save=wants_pause())
 
         with self._progress_bar() as bar:
             while progress.step < state.steps_per_epoch:
                 self.watchdog.activity = f"step {progress.step + 1} of {self._epoch_name}"
-                phases.before_step(self.world, state.steps_left)
+                timer.before_step(self.world, state.steps_left)
                 start = time.perf_counter()
-                agreed = self.steps.take(islice(plans, self.steps.length), wishes)
+                agreed = self.steps.take(islice(plans, self.steps.length), requests)
                 progress.seconds += time.perf_counter() - start
                 bar.advance(progress.step - bar.done)
                 if agreed.stop:
                     self._stop_together()
-                if phases.steps == STEPS_BEFORE_LINK_ADVICE and state.config.optimizer != "snes":
+                if timer.steps == STEPS_BEFORE_LINK_ADVICE and state.config.optimizer != "snes":
                     self._advise_on_the_link()
                 if agreed.save and not progress.skipped_in_a_row:
                     return False
@@ -120,7 +120,7 @@ class Loop:
         return ProgressBar(title, "steps", is_shown=is_shown, total=total, done=progress.step)
 
     def _advise_on_the_link(self) -> None:
-        config, seconds = self.state.config, self.phases.seconds
+        config, seconds = self.state.config, self.timer.seconds
         spent = self.world.stack(np.array([seconds["compute"], seconds["exchange"]]))
         compute, exchange = spent[:, 0].max(), spent[:, 1].min()
         advice = slow_link_advice(

@@ -13,7 +13,7 @@ from mpi_train.files import BEST_MODEL, torch_bytes, write_whole
 from mpi_train.model.small_references import with_small_references
 from mpi_train.model.stock_files import checkpoint_from_model, model_from_checkpoint, read_model
 from mpi_train.run.folder import SMALL_REFERENCES_MODEL
-from mpi_train.training.splits import Splits
+from mpi_train.startup.splits import Splits
 
 
 def write_model(path: Path, checkpoint: dict[str, Any], splits: Splits) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.evaluation.evaluator import Predicted
-from mpi_train.training.progress import Progress
+from mpi_train.step.progress import Progress
 
 
 def verdict(progress: Progress, config: TrainConfig) -> list[str]:

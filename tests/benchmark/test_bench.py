@@ -14,11 +14,11 @@ from mpi_train.benchmark.floor import operations_per_edge
 from mpi_train.benchmark.memory import peak_since_restart, restart_peak
 from mpi_train.benchmark.runners import OwnRunner
 from mpi_train.benchmark.stock import StockRunner
-from mpi_train.cli import bench
+from mpi_train.commands import bench
 from mpi_train.config.bench import BenchConfig
 from mpi_train.devices.device import Device
 from mpi_train.errors import InputError
-from mpi_train.model.predictors import make_predictor
+from mpi_train.model.backends.choice import make_predictor
 from mpi_train.model.shape import ModelShape
 from tests.structures import SMALL, relative_error, skewed_crystal
 

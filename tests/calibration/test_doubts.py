@@ -16,9 +16,9 @@ from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.errors import InputError
 from mpi_train.evaluation.evaluator import Predicted
 from mpi_train.loss import Loss, label_counts
-from mpi_train.model.derivatives import PlainPredictor
+from mpi_train.model.backends.autograd import PlainPredictor
 from mpi_train.records import LABELS
-from mpi_train.training.holding_out import split_at_random
+from mpi_train.startup.holding_out import split_at_random
 from tests import jobs
 from tests.data.format_samples import random_crystals
 from tests.data.reading import saved

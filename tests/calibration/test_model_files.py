@@ -10,8 +10,8 @@ from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.files import BEST_MODEL
 from mpi_train.model.stock_files import checkpoint_from_model, read_model
 from mpi_train.run.folder import SMALL_REFERENCES_MODEL
+from mpi_train.startup.splits import Splits
 from mpi_train.training.model_files import describe_best_model, write_model
-from mpi_train.training.splits import Splits
 from tests.calibration.cells import cells, isolated
 from tests.structures import amplified_model, frame_of
 

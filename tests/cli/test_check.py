@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from mpi_train.devices.precision import Precision
-from mpi_train.model.fused import predictor
-from mpi_train.training.rules import soap
+from mpi_train.model.backends import predictor
+from mpi_train.optim import soap
 from tests import jobs, sabotage
 from tests.devices.stand_in import stand_in_device
 
@@ -29,9 +29,9 @@ def test_the_forecast_follows_from_the_measured_times(
 ):
     """With a gradient that takes no time, an update of 0.5 s, and nothing to hide the exchange."""
     times = np.ones(3), np.full((3, 1), 1e-12), np.full((3, 1), 0.5)
-    monkeypatch.setattr("mpi_train.training.forecast._time_steps", lambda *_: times)
+    monkeypatch.setattr("mpi_train.checks.forecast._time_steps", lambda *_: times)
     link = SimpleNamespace(latency=0, bandwidth=1, exchange_seconds=lambda *_: exchange)
-    monkeypatch.setattr("mpi_train.cli.check.measure_link", lambda _: link)
+    monkeypatch.setattr("mpi_train.commands.check.measure_link", lambda _: link)
     expected = f"{step:,} ms a step, {4 * step / 1e3:.1f} s an epoch, efficiency {efficiency}%"
     assert expected in cli("check", *jobs.TINY)
 
@@ -81,5 +81,5 @@ def test_check_takes_a_populations_flags(cli, workspace):
 def test_check_names_the_options_for_a_slow_link_and_for_no_other(cli, workspace, monkeypatch):
     for seconds, is_advised in ((0.0, False), (1e3, True)):
         link = SimpleNamespace(latency=0, bandwidth=1, exchange_seconds=lambda *_, s=seconds: s)
-        monkeypatch.setattr("mpi_train.cli.check.measure_link", lambda _, own=link: own)
+        monkeypatch.setattr("mpi_train.commands.check.measure_link", lambda _, own=link: own)
         assert ("--exchange_dtype bf16 --sync_every 32" in cli("check", *jobs.TINY)) == is_advised

@@ -49,7 +49,7 @@ def test_a_host_with_other_code_is_named(rig, folder, words):
         package = rig.path(host, folder) / "mpi_train"
         ignored = shutil.ignore_patterns("templates", "__pycache__")
         shutil.copytree(jobs.REPOSITORY / "mpi_train", package, ignore=ignored)
-    with (package / "training/schedule.py").open("a") as source:
+    with (package / "optim/schedule.py").open("a") as source:
         source.write("STEP_DECAY = 0.9\n")
     command = [LAUNCH / "tcp.sh", "--hosts", "n1,n2", *words]
     output = rig.run("n1", command, cwd=folder, status=2, seconds=30)

@@ -8,7 +8,8 @@ import pytest
 from mpi4py import MPI
 
 from mpi_train.config.reading import ReadOptions
-from mpi_train.data import loading, rounds, store
+from mpi_train.data import distributed_read as rounds
+from mpi_train.data import loading, store
 from mpi_train.data.dataset import COLUMNS, dataset_from_frames
 from mpi_train.data.readers import ReadNotes, read_frames
 from mpi_train.errors import InputError, RunError

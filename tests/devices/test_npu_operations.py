@@ -13,11 +13,11 @@ from mpi_train.data.dataset import dataset_from_frames
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import AMP_DTYPES, Precision
 from mpi_train.loss import Loss
+from mpi_train.model.backends.choice import make_predictor
 from mpi_train.model.m3gnet import is_matrix
-from mpi_train.model.predictors import make_predictor
 from mpi_train.model.shape import ModelShape
-from mpi_train.training.flat import FlatParameters
-from mpi_train.training.optimizer import Optimizer
+from mpi_train.optim.flat import FlatParameters
+from mpi_train.optim.optimizer import Optimizer
 from tests.devices.npu_registry import RefusingLostDerivatives, Trace, host_fallbacks
 from tests.structures import amplified_model, assorted, batch_of, labelled_frames
 

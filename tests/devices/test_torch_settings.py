@@ -13,7 +13,7 @@ from mpi_train.devices.select import open_device
 from mpi_train.devices.torch_settings import standard_torch_settings
 from mpi_train.model.shape import ModelShape
 from mpi_train.model.stock_files import checkpoint_from_model
-from mpi_train.training.keeper import Keeper
+from mpi_train.training.output import RunWriter
 from tests import jobs
 from tests.devices.runtimes import NpuMatmul, install_npu
 from tests.structures import amplified_model, rattled
@@ -98,12 +98,12 @@ def test_a_command_turns_tf32_off():
 
 
 def test_the_python_interface_turns_tf32_off_for_its_calls_only(workspace, monkeypatch):
-    seen, record, predict = [], Keeper.record_epoch, Calculator._predict
+    seen, record, predict = [], RunWriter.record_epoch, Calculator._predict
 
     def noting(function):
         return lambda *given: seen.append(torch.get_float32_matmul_precision()) or function(*given)
 
-    monkeypatch.setattr(Keeper, "record_epoch", noting(record))
+    monkeypatch.setattr(RunWriter, "record_epoch", noting(record))
     monkeypatch.setattr(Calculator, "_predict", noting(predict))
     torch.set_float32_matmul_precision("high")
     config = read_settings("train", [*jobs.TINY, "--epochs", "1"])

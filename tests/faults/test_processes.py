@@ -86,7 +86,7 @@ def test_a_silent_rank_ends_the_job(workspace, action, finding):
     ("arguments", "ranks", "target"),
     [
         (THREE_EPOCHS, 2, "mpi_train.parallel.replicas:Replicas.checksum"),
-        (THREE_EPOCHS, None, "mpi_train.training.state:TrainingState.snapshot"),
+        (THREE_EPOCHS, None, "mpi_train.step.state:TrainingState.snapshot"),
         (["check", *jobs.TINY], None, "mpi_train.devices.device:Device.describe"),
     ],
     ids=["checksum", "snapshot", "check"],

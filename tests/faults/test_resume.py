@@ -9,7 +9,7 @@ import torch
 
 from mpi_train.errors import StoppedEarly
 from mpi_train.run.upgrades import FORMAT
-from mpi_train.training.gradient import LocalGradient, LocalResult
+from mpi_train.step.gradient import LocalGradient, LocalResult
 from tests import jobs
 
 THREE_EPOCHS = [*jobs.EXACT, "--epochs", 3]
@@ -105,7 +105,7 @@ def test_a_restart_does_overwrite_if_the_first_start_never_got_to_it(
     shutil.copytree(reference / "results", "results")
     arguments = [*jobs.EXACT, "--epochs", 1, "--overwrite"]
     with monkeypatch.context() as patch:
-        patch.setattr("mpi_train.training.opening.load_splits", mock.Mock(side_effect=StoppedEarly))
+        patch.setattr("mpi_train.startup.open_run.load_splits", mock.Mock(side_effect=StoppedEarly))
         cli(*arguments, status=75)
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     assert "without --overwrite" in cli(*arguments, *ONE_STEP, status=75)

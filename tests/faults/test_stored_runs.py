@@ -13,8 +13,8 @@ import torch
 from mpi_train import Calculator
 from mpi_train.run import upgrades
 from mpi_train.run.checkpoints import read_checkpoint
+from mpi_train.startup.stored_settings import KEPT_OPTIONS
 from mpi_train.training.job import Job
-from mpi_train.training.stored_settings import KEPT_OPTIONS
 from tests import jobs, sabotage
 
 STORED = jobs.REPOSITORY / "tests" / "stored"

@@ -14,11 +14,11 @@ from mpi_train.devices.device import Device
 from mpi_train.devices.precision import Precision
 from mpi_train.kernels.native import compiler
 from mpi_train.kernels.native.calls import Pass
-from mpi_train.model import predictors
-from mpi_train.model.derivatives import PlainPredictor
-from mpi_train.model.fused.native import NativePredictor
-from mpi_train.model.fused.portable import PortablePredictor
-from mpi_train.model.predictors import make_predictor
+from mpi_train.model.backends import choice as predictors
+from mpi_train.model.backends.autograd import PlainPredictor
+from mpi_train.model.backends.choice import make_predictor
+from mpi_train.model.backends.native import NativePredictor
+from mpi_train.model.backends.portable import PortablePredictor
 from tests.kernels.comparing import library_or_skip
 from tests.structures import amplified_model
 

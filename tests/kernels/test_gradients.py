@@ -9,8 +9,8 @@ from ase import Atoms
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import Precision
 from mpi_train.kernels.native.calls import Rounding
-from mpi_train.model.derivatives import PlainPredictor
-from mpi_train.model.fused.portable import PortablePredictor
+from mpi_train.model.backends.autograd import PlainPredictor
+from mpi_train.model.backends.portable import PortablePredictor
 from mpi_train.model.shape import ModelShape
 from tests.kernels.comparing import exact_results, native, results, worst_error
 from tests.structures import amplified_model, assorted, batch_of, labelled_frames

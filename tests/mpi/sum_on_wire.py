@@ -3,13 +3,13 @@
 import numpy as np
 from mpi4py import MPI
 
+from mpi_train.parallel.allreduce import HostAllreduce
 from mpi_train.parallel.group import Group
-from mpi_train.parallel.wire import Wire
 
 world = Group(MPI.COMM_WORLD)
 parts = np.random.RandomState(0).normal(size=(world.size, 1001)).astype(np.float32)
 exact, repeats = parts.sum(axis=0, dtype=np.float64), 200
-wire = Wire(Group(MPI.COMM_SELF), world, residual=np.zeros(1001, np.float32))
+wire = HostAllreduce(Group(MPI.COMM_SELF), world, residual=np.zeros(1001, np.float32))
 
 sums = []
 for _ in range(repeats):

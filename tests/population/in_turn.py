@@ -11,7 +11,7 @@ from unittest import mock
 from mpi_train.cli.main import main
 from tests import jobs
 
-DRAWING = "mpi_train.training.reporter.write_report"  # which takes longer than these runs
+DRAWING = "mpi_train.training.report_refresh.write_report"  # which takes longer than these runs
 
 
 def run(folder, counts_and_commands):

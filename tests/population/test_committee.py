@@ -10,10 +10,10 @@ from ase.build import bulk
 from mpi_train.active.descriptors import SelectedSet, signature_of
 from mpi_train.config.predict import PredictConfig
 from mpi_train.data.dataset import dataset_from_frames
-from mpi_train.population.ledger import Ledger
+from mpi_train.population.progress import PopulationProgress
 from mpi_train.population.tables import member_table
 from mpi_train.records import Frame, Origin
-from mpi_train.training.progress import Progress
+from mpi_train.step.progress import Progress
 from tests import jobs
 from tests.population import runs
 
@@ -139,7 +139,7 @@ def test_a_member_may_draw_no_frame_with_a_label_that_others_have(cli, reference
     cli(*arguments, "--population_mode", "committee", "--population", 8, "--epochs", 1)
     members = [Progress(1, jobs.history(path), 1) for path in Path("results/members").iterdir()]
     has_stress = ["train_mae_s" in own.history[0] for own in members]
-    table = member_table(Ledger(members, epoch=1, best=has_stress.index(True)))
+    table = member_table(PopulationProgress(members, epoch=1, best=has_stress.index(True)))
     assert table.count(" - ") == has_stress.count(False) > 0
 
 

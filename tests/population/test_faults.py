@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from mpi_train.errors import StoppedEarly
-from mpi_train.run.allowance import Allowance
+from mpi_train.run.time_budget import TimeBudget
 from mpi_train.stop_signals import StopRequest
-from mpi_train.training.reporter import Reporter
+from mpi_train.training.report_refresh import ReportRefresh
 from tests import jobs, sabotage
 from tests.devices.stand_in import stand_in_device
 from tests.faults.test_processes import ULFM, require_ulfm
@@ -30,13 +30,13 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(cli, unbroken, workspace, na
 
 
 def test_a_stop_while_the_report_is_made_loses_no_epoch(cli, workspace):
-    def stopping(reporter, *_):
+    def stopping(report, *_):
         if len(jobs.history("results")) == 2:
             raise StoppedEarly("Stopped by the test.")
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Reporter, "after_epoch", stopping)
-        patch.setattr(Allowance, "is_affordable", False)
+        patch.setattr(ReportRefresh, "after_epoch", stopping)
+        patch.setattr(TimeBudget, "is_affordable", False)
         cli(*runs.COMMITTEE, status=75)
     assert "Continuing after 2 epochs" in cli(*runs.COMMITTEE)
 

@@ -6,13 +6,13 @@ import re
 import pytest
 
 from mpi_train.config.train import TrainConfig
-from mpi_train.population.meetings import next_meeting
+from mpi_train.population.sync_schedule import next_meeting
 from mpi_train.run.tracker import Tracker
 from mpi_train.stop_signals import StopRequest
 from tests import jobs
 from tests.population import in_turn, runs
 
-FEWEST = "mpi_train.population.meetings.FEWEST_INTERVALS"
+FEWEST = "mpi_train.population.sync_schedule.FEWEST_INTERVALS"
 
 
 def meetings_in(output):

@@ -7,7 +7,7 @@ from pathlib import Path
 import ase.io
 import pytest
 
-from mpi_train.training import reporter
+from mpi_train.training import report_refresh as report
 from tests import jobs
 from tests.report.browser import chromium, open_report
 
@@ -80,28 +80,26 @@ def test_the_lines_that_end_a_committees_log_load_all_of_it(cli, workspace):
 
 
 def test_the_report_is_there_while_the_run_goes_on(cli, workspace, monkeypatch):
-    pages, after_epoch = [], reporter.Reporter.after_epoch
+    pages, after_epoch = [], report.ReportRefresh.after_epoch
 
     def watched(*arguments):
         after_epoch(*arguments)
         pages.append(Path("results/report.html").read_text()[:100_000])
 
-    monkeypatch.setattr(reporter.Reporter, "after_epoch", watched)
+    monkeypatch.setattr(report.ReportRefresh, "after_epoch", watched)
     cli(*jobs.EXACT, "--epochs", 2)
     assert ">running<" in pages[0] and "Validation: 5 frames, model of epoch 1" in pages[0]
 
 
 def test_a_refresh_waits_until_it_is_affordable(cli, workspace, monkeypatch):
-    predicted, predict_set = [], reporter.predict_set
-    monkeypatch.setattr(
-        reporter, "predict_set", lambda *a: predicted.append(a[2]) or predict_set(*a)
-    )
-    monkeypatch.setattr(reporter, "LARGEST_PART", 0)
+    predicted, predict_set = [], report.predict_set
+    monkeypatch.setattr(report, "predict_set", lambda *a: predicted.append(a[2]) or predict_set(*a))
+    monkeypatch.setattr(report, "LARGEST_PART", 0)
     cli(*jobs.EXACT, "--epochs", 4)
     assert predicted == ["valid", "valid", "train"]  # a first look, and the end
 
     predicted.clear()
-    monkeypatch.setattr(reporter, "LARGEST_PART", 1e9)
+    monkeypatch.setattr(report, "LARGEST_PART", 1e9)
     cli(*jobs.EXACT, "--epochs", 4, "--overwrite")
     losses = [row["valid_loss"] for row in jobs.history("results")]
     records = sum(loss == min(losses[: index + 1]) for index, loss in enumerate(losses))
@@ -109,7 +107,7 @@ def test_a_refresh_waits_until_it_is_affordable(cli, workspace, monkeypatch):
 
 
 def test_a_report_that_cannot_be_written_costs_one_warning(cli, workspace, monkeypatch):
-    monkeypatch.setattr(reporter, "write_report", lambda *_: 1 / 0)
+    monkeypatch.setattr(report, "write_report", lambda *_: 1 / 0)
     assert cli(*jobs.EXACT, "--epochs", 2).count("are not up to date") == 1
     assert jobs.summary("results")["status"] == "finished"
     assert json.loads(Path("results/report.json").read_text())["sets"]["train"]["frames"] == 14

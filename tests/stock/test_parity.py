@@ -6,8 +6,8 @@ from ase.build import bulk, molecule
 from mpi_train import Calculator
 from mpi_train.files import torch_bytes
 from mpi_train.loss import Loss
+from mpi_train.model.backends.autograd import PlainPredictor
 from mpi_train.model.constants import basis_constants
-from mpi_train.model.derivatives import PlainPredictor
 from mpi_train.model.shape import ModelShape
 from mpi_train.model.stock_files import checkpoint_from_model, read_model
 from mpi_train.model.stock_names import to_stock

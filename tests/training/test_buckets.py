@@ -3,9 +3,9 @@ import torch
 
 from mpi_train.devices.device import Device
 from mpi_train.loss import Loss
-from mpi_train.model.predictors import make_predictor
+from mpi_train.model.backends.choice import make_predictor
 from mpi_train.model.shape import ModelShape
-from mpi_train.training.flat import FlatParameters
+from mpi_train.optim.flat import FlatParameters
 from tests.structures import amplified_model, assorted, batch_of, labelled_frames
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from mpi_train.calibration.initial_weights import new_model
-from mpi_train.training.schedule import Schedule
+from mpi_train.optim.schedule import Schedule
 from tests import jobs, sabotage
 
 
@@ -60,7 +60,7 @@ def test_a_loss_that_leaps_but_stays_finite_is_pointed_out(cli, workspace, monke
 def test_a_model_whose_gate_has_shut_is_pointed_out(cli, workspace, monkeypatch, scored_on):
     arguments = [*jobs.TINY, "--config", "bare.toml", "--epochs", 1, "--overwrite", *scored_on]
     (workspace / "bare.toml").write_text('train_data_path = "train.xyz"')
-    monkeypatch.setattr("mpi_train.training.alarms.STRUCTURES_AT_ONCE", 3)
+    monkeypatch.setattr("mpi_train.training.instability.STRUCTURES_AT_ONCE", 3)
     assert "predicts no forces" not in cli(*arguments)
 
     def shut(*given):
@@ -68,12 +68,12 @@ def test_a_model_whose_gate_has_shut_is_pointed_out(cli, workspace, monkeypatch,
         model.readout.last_bias.data[1] = -1e3
         return model
 
-    monkeypatch.setattr("mpi_train.training.starting_model.new_model", shut)
+    monkeypatch.setattr("mpi_train.startup.starting_model.new_model", shut)
     assert "predicts no forces after epoch 1" in cli(*arguments, status=1)
 
 
 def test_a_plateau_halves_the_rate(cli, workspace, monkeypatch):
-    monkeypatch.setattr("mpi_train.training.schedule.PLATEAU_WARM_UP", 1)
+    monkeypatch.setattr("mpi_train.optim.schedule.PLATEAU_WARM_UP", 1)
     cli(
         *jobs.TINY,
         "--scheduler",

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from mpi_train.checks.batch_advice import advised_batch_size
 from mpi_train.config.toml_file import values_from_toml
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
-from mpi_train.training import recipe
-from mpi_train.training.batch_advice import advised_batch_size
-from mpi_train.training.rate_trial import RateTrial
+from mpi_train.startup import recipe
+from mpi_train.startup.rate_trial import RateTrial
 from tests import jobs
 
 NEW = ["--from_scratch", "--units", 8, "--num_blocks", 1, "--epochs", 2]

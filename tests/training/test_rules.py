@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch import nn
 
-from mpi_train.training.flat import FlatParameters
-from mpi_train.training.optimizer import Optimizer
-from mpi_train.training.outer import OuterOptimizer
-from mpi_train.training.rules import soap
-from mpi_train.training.schedule import Schedule, count_plateaus
+from mpi_train.optim import soap
+from mpi_train.optim.flat import FlatParameters
+from mpi_train.optim.optimizer import Optimizer
+from mpi_train.optim.outer import OuterOptimizer
+from mpi_train.optim.schedule import Schedule, count_plateaus
 
 SHAPES = {"wide_weight": (2, 4, 6), "bias": (5,), "radial_weight": (6, 3), "other_weight": (4, 6)}
 
@@ -59,7 +59,7 @@ def test_the_outer_optimizer_is_torchs_nesterov_on_the_steps_change():
     oracle = torch.optim.SGD([expected], lr=0.35, momentum=0.75, nesterov=True)
     for change in changes:
         weights -= change
-        outer.revise()
+        outer.outer_step()
         expected.grad = change.clone()
         oracle.step()
         torch.testing.assert_close(weights, expected.detach())

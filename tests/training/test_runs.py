@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 import torch
 
-from mpi_train.model.derivatives import PlainPredictor
-from mpi_train.training import loss_scale
-from mpi_train.training.schedule import Schedule, count_plateaus
+from mpi_train.model.backends.autograd import PlainPredictor
+from mpi_train.optim import loss_scale
+from mpi_train.optim.schedule import Schedule, count_plateaus
 from tests import jobs
 
 ONE_EPOCH = [*jobs.EXACT, "--epochs", 1]
@@ -70,7 +70,7 @@ def test_a_cutoff_that_leaves_no_neighbours_is_refused(cli, workspace, cutoff):
 
 
 def test_plateaus_are_not_counted_again_at_every_step(cli, workspace):
-    with mock.patch("mpi_train.training.state.count_plateaus", wraps=count_plateaus) as counting:
+    with mock.patch("mpi_train.step.state.count_plateaus", wraps=count_plateaus) as counting:
         cli(*jobs.EXACT, "--epochs", 4, "--scheduler", "plateau")
     assert 0 < counting.call_count <= 4
 
@@ -113,7 +113,7 @@ def test_mixed_precision_stays_close_to_fp32(cli, workspace, dtype):
 
 def test_an_fp16_overflow_lowers_the_scale_and_repeats_the_step(cli, workspace, monkeypatch):
     too_high = loss_scale.LossScale(2.0**40)
-    monkeypatch.setattr("mpi_train.training.state.LossScale", lambda: too_high)
+    monkeypatch.setattr("mpi_train.step.state.LossScale", lambda: too_high)
     cli(*jobs.TINY, "--epochs", 1, "--use_amp", "--amp_dtype", "fp16")
     assert 2 < too_high.value < 2.0**35
     assert jobs.summary("results")["skipped_steps"] == 0

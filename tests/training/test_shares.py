@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mpi_train.data.shares import share_batch, share_in_order, split_into_passes
-from mpi_train.training.schedule import Schedule
-from mpi_train.training.speeds import Speeds
+from mpi_train.data.shards import shard_batch, share_in_order, split_into_passes
+from mpi_train.optim.schedule import Schedule
+from mpi_train.step.speeds import Speeds
 
 COSTS = st.lists(st.integers(1, 5000), max_size=40).map(lambda costs: np.array(costs, np.int64))
 SPEEDS = st.lists(st.floats(0.01, 1), min_size=1, max_size=6).map(np.array)
@@ -15,7 +15,7 @@ repeatable = settings(derandomize=True, deadline=None, database=None)
 @repeatable
 @given(COSTS, SPEEDS)
 def test_no_rank_finishes_much_later_than_in_an_even_split_or_than_the_fastest_alone(costs, speeds):
-    loads = np.bincount(share_batch(costs, speeds), costs, minlength=len(speeds))
+    loads = np.bincount(shard_batch(costs, speeds), costs, minlength=len(speeds))
     # The bound of list scheduling: the last to finish had no earlier place for its last structure.
     slack = (len(speeds) - 1) * costs.max(initial=0)
     assert (loads / speeds).max() <= (costs.sum() + slack) / speeds.sum() * (1 + 1e-9)
@@ -24,8 +24,8 @@ def test_no_rank_finishes_much_later_than_in_an_even_split_or_than_the_fastest_a
 
 def test_shares_follow_edges_and_speeds_and_not_counts():
     costs = np.array([100] * 9 + [900])
-    assert np.bincount(share_batch(costs, np.ones(2)), costs).tolist() == [900, 900]
-    assert np.bincount(share_batch(costs, np.array([1, 0.5])), costs).tolist() == [1200, 600]
+    assert np.bincount(shard_batch(costs, np.ones(2)), costs).tolist() == [900, 900]
+    assert np.bincount(shard_batch(costs, np.array([1, 0.5])), costs).tolist() == [1200, 600]
 
 
 @repeatable

@@ -16,10 +16,11 @@ from mpi_train.config.hardware import HardwareOptions
 from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.devices.device import Device
 from mpi_train.evaluation.placement import evaluator_on
+from mpi_train.optim import whitening
+from mpi_train.optim.flat import FlatParameters
 from mpi_train.parallel.group import Group
-from mpi_train.training import fisher, whitening
-from mpi_train.training.flat import FlatParameters
-from mpi_train.training.rate_trial import measure_agreement
+from mpi_train.startup import fisher
+from mpi_train.startup.rate_trial import measure_agreement
 from tests.structures import amplified_model
 
 

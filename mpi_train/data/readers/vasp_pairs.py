@@ -35,8 +35,8 @@ class SeenSteps:
         if frame.forces is None or frame.energy is None or not volume_of(frame.cell):
             return False
         atoms, size = len(frame.numbers), float(np.sqrt(np.square(frame.forces).mean()))
-        phases = 2 * np.pi * np.linalg.solve(frame.cell.T, frame.positions.T)
-        geometry = [*np.sin(phases + 1).mean(axis=1), *np.linalg.norm(frame.cell, axis=1)]
+        timer = 2 * np.pi * np.linalg.solve(frame.cell.T, frame.positions.T)
+        geometry = [*np.sin(timer + 1).mean(axis=1), *np.linalg.norm(frame.cell, axis=1)]
         traits = np.array([size, np.abs(frame.forces).max(), *geometry, frame.energy / atoms / 1e3])
         protons, bin_number = int(frame.numbers.sum()), round(size / _TOLERANCE)
         for near in (bin_number - 1, bin_number, bin_number + 1):

@@ -1,0 +1,1 @@
+"""Tests of a device and forecasts of speed, made before a long job."""

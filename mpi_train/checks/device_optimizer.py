@@ -1,0 +1,50 @@
+"""An update rule on the device, held against the same on the CPU in float64."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from mpi_train.devices.device import Device
+from mpi_train.devices.failures import DeviceLost, using
+from mpi_train.errors import RunError
+from mpi_train.optim.flat import FlatParameters
+from mpi_train.optim.optimizer import Optimizer
+
+# Square, because the spare axes of an oblong matrix are arbitrary at first.
+SHAPES = {"first_weight": (3, 8, 8), "bias": (8,), "second_weight": (4, 4)}
+UPDATES = 7  # with and without a search for SOAP's axes
+TOLERANCE = 0.05
+
+
+def require_working_rule(rule: str, device: Device) -> float:
+    """Returns the relative error."""
+    expected = _change(rule, Device(), torch.float64)
+    try:
+        with using(device):
+            found = _change(rule, device, torch.float32)
+        error = float((found - expected).norm() / expected.norm())
+        finding = f"relative error {error:.0e}"
+    except DeviceLost:
+        raise
+    except Exception as failure:  # such as an operator that the device lacks
+        error, finding = math.inf, f"{type(failure).__name__}: {failure}".splitlines()[0]
+    if not error <= TOLERANCE:
+        raise RunError(
+            f"Test updates with {rule} on the {device.kind} do not agree with the CPU's: "
+            f"{finding}. Pass --optimizer adamw, and please report this with the output of "
+            "`python -m mpi_train check`."
+        )
+    return error
+
+
+def _change(rule: str, device: Device, dtype: torch.dtype) -> Tensor:
+    layers = nn.ParameterDict({name: torch.zeros(shape) for name, shape in SHAPES.items()})
+    flat = FlatParameters(layers.to(dtype).to(device.torch_device))
+    optimizer = Optimizer(flat, max_gradient_norm=1.0, ema_decay=0.99, rule=rule)
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(UPDATES):
+        flat.gradient.copy_(torch.randn(len(flat.gradient), generator=generator))
+        optimizer.update(lr=0.1)
+        device.mark_step()
+    return flat.weights.cpu().double()

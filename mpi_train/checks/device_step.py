@@ -1,0 +1,132 @@
+"""A training step on the device, held against the plain one on the CPU in float64."""
+
+import copy
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from mpi_train.calibration.initial_weights import new_model
+from mpi_train.data.dataset import Subset, dataset_from_frames
+from mpi_train.devices.device import Device
+from mpi_train.devices.failures import DeviceLost, using
+from mpi_train.devices.precision import FULL_PRECISION, Precision
+from mpi_train.errors import RunError
+from mpi_train.evaluation.evaluator import batcher_for, on_host
+from mpi_train.evaluation.micro_batches import MicroBatches, Shard
+from mpi_train.loss import Loss, label_counts
+from mpi_train.model.backends.choice import make_predictor
+from mpi_train.model.shape import ModelShape
+from mpi_train.optim.flat import FlatParameters
+from mpi_train.optim.optimizer import Optimizer
+from mpi_train.records import Floats, Frame, Origin
+from mpi_train.step.gradient import LocalGradient
+
+# Of the relative error. Rounding gives a tenth of these or less, and a lost term about 1.
+TOLERANCES = {None: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
+FP16_LOSS_SCALE = 16.0
+# Quadratic throughout: in the linear part, a rounding error can flip a term's sign.
+SMOOTH_LOSS = Loss(ratios=(1.0, 1.0, 1e-3), huber_delta=1024.0, has_force_vectors=True)
+
+
+class Verdict(NamedTuple):
+    error: float  # relative, the worst of the error sums, the gradient and the update
+    tolerance: float
+    exception: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+    def __str__(self) -> str:
+        return f"{'ok' if self.passed else 'FAILED'} ({self.exception or f'{self.error:.0e}'})"
+
+
+class SelfTest:
+    def __init__(self, shape: ModelShape, device: Device) -> None:
+        self.device = device
+        self._data = Subset.whole(dataset_from_frames(_frames(), shape.cutoff))
+        self._model = new_model(shape, self._data, seed=0)
+        self._expected = self._step(Device(), torch.float64, FULL_PRECISION, fusion=False)
+
+    def judge(self, precision: Precision, fusion: bool | None) -> Verdict:
+        tolerance = TOLERANCES[precision.operand_dtype]
+        try:
+            with using(self.device):
+                found = self._step(self.device, torch.float32, precision, fusion)
+        except DeviceLost:
+            raise
+        except Exception as error:  # such as an operator that the device lacks
+            return Verdict(math.inf, tolerance, f"{type(error).__name__}: {error}".splitlines()[0])
+        errors = [
+            np.linalg.norm(values - expected) / np.linalg.norm(expected)
+            for values, expected in zip(found, self._expected, strict=True)
+        ]
+        return Verdict(float(np.max(errors)), tolerance)
+
+    def require(self, precision: Precision, fusion: bool | None) -> None:
+        """Raises an error that names the flags which avoid the path that fails."""
+        verdict = self._judge_run(precision, fusion)
+        if verdict.passed:
+            return
+        ways = {
+            "--no-enable_op_fusion": (precision, False),
+            "--no-use_amp": (FULL_PRECISION, fusion),
+            "--no-use_amp --no-enable_op_fusion": (FULL_PRECISION, False),
+        }
+        passing = (flags for flags, path in ways.items() if self._judge_run(*path).passed)
+        raise RunError(
+            f"A test step on the {self.device.kind} does not agree with the CPU's: {verdict}. "
+            f"Pass {next(passing, '--device cpu')}, and please report this with the output of "
+            "`python -m mpi_train check`."
+        )
+
+    def _judge_run(self, precision: Precision, fusion: bool | None) -> Verdict:
+        """A run in mixed precision uses fp32 too, whose faults the wider tolerance would hide."""
+        verdict = self.judge(FULL_PRECISION, fusion)
+        if verdict.passed and precision != FULL_PRECISION:
+            return self.judge(precision, fusion)
+        return verdict
+
+    def _step(
+        self, device: Device, dtype: torch.dtype, precision: Precision, fusion: bool | None
+    ) -> list[Floats]:
+        model = copy.deepcopy(self._model).to(dtype).to(device.torch_device)
+        flat = FlatParameters(model)
+        predictor = make_predictor(model, device, precision, fusion)
+        dataset, rows = self._data
+        batcher = batcher_for(model, dataset, device)
+        share = Shard(batcher, rows, SMOOTH_LOSS.coefficient(label_counts(dataset, rows)))
+        scale = FP16_LOSS_SCALE if precision.operand_dtype == torch.float16 else 1.0
+        local = LocalGradient(flat, predictor, SMOOTH_LOSS, MicroBatches(device, limit=10**6))
+        sums = local.compute(share, scale).sums
+        gradient = on_host(flat.gradient) / scale
+        # The update gets a given gradient, since Adam magnifies the rounding of small components.
+        flat.gradient.copy_(torch.linspace(-1, 2, len(gradient), dtype=torch.float64).to(dtype))
+        before = on_host(flat.weights)
+        Optimizer(flat, max_gradient_norm=0, ema_decay=0.99).update(lr=0.5)
+        return [sums, gradient, on_host(flat.weights) - before]
+
+
+def _frames() -> list[Frame]:
+    """A skewed cell, a molecule and a lone atom, with random labels."""
+    random = np.random.RandomState(0)
+    cell = 4.2 * np.eye(3) + random.uniform(-0.3, 0.3, (3, 3))
+    sites = np.array([[0, 0, 0], [0.5, 0.5, 0], [0.5, 0, 0.5], [0, 0.5, 0.5]])
+    frames = []
+    for index, (count, is_periodic) in enumerate(((4, True), (3, False), (1, False))):
+        # Much shorter bonds saturate the new model, and bf16's rounding then nears its tolerance.
+        positions = sites[:count] @ cell * (1 if is_periodic else 0.7)
+        frame = Frame(
+            numbers=np.ones(count, np.uint8),
+            positions=positions + random.normal(0, 0.15, (count, 3)),
+            cell=cell * is_periodic,
+            pbc=np.full(3, is_periodic),
+            origin=Origin("the self-test", index),
+            energy=random.normal(),
+            forces=random.normal(size=(count, 3)),
+            stress=0.01 * np.eye(3) if is_periodic else None,
+        )
+        frames.append(frame)
+    return frames

@@ -1,0 +1,117 @@
+"""Feeding a rank's structures to its device in passes that fit the memory."""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+from loguru import logger
+
+from mpi_train.data.batching import NO_LOSS, Batcher, HostBatch
+from mpi_train.data.shards import CPU_MICRO_BATCH_EDGES, cost_of, split_into_passes
+from mpi_train.devices.device import Device, is_out_of_memory
+from mpi_train.devices.failures import using
+from mpi_train.errors import RunError
+from mpi_train.model.shape import ModelShape
+from mpi_train.parallel.watchdog import Watchdog
+from mpi_train.records import Floats, Integers
+
+T = TypeVar("T")
+# What a training pass holds at its peak, in values an edge, unit and block.
+VALUES_PER_EDGE_UNIT_BLOCK = 120
+USABLE_MEMORY = 0.8
+
+
+class Shard(NamedTuple):
+    """One rank's part of a batch, or of a data set."""
+
+    batcher: Batcher
+    structures: Integers
+    coefficient: Floats = NO_LOSS
+
+
+def default_pass_size(device: Device, shape: ModelShape, bytes_per_value: int) -> int:
+    free = device.free_memory()
+    if free is None:
+        return CPU_MICRO_BATCH_EDGES
+    per_edge = VALUES_PER_EDGE_UNIT_BLOCK * shape.units * shape.num_blocks * bytes_per_value
+    padding = 2 if device.wants_fixed_shapes else 1
+    return max(1, int(USABLE_MEMORY * free / (per_edge * padding)))
+
+
+class MicroBatches:
+    """A second thread builds and pins the next pass while the device works on this one."""
+
+    def __init__(self, device: Device, limit: int, watchdog: Watchdog | None = None) -> None:
+        self.device = device
+        self.limit = limit  # edges and atoms a pass
+        self._watchdog = watchdog
+        self._builder = ThreadPoolExecutor(1, "batches", initializer=device.prepare_thread)
+        self._running: HostBatch | None = None
+        self._warmed_up: set[str] = set()
+
+    def prepare(self, share: Shard) -> Future[list[HostBatch]]:
+        parts = self._split(share)
+        return self._builder.submit(
+            lambda: [share.batcher(part, share.coefficient) for part in parts]
+        )
+
+    def run(
+        self,
+        share: Shard,
+        work: Callable[[Iterator[HostBatch]], T],
+        prepared: list[HostBatch] | None = None,
+    ) -> T:
+        """If the memory runs out, `work` is called again from the start, with smaller passes."""
+        while True:
+            self._running = None
+            try:
+                fits = prepared is not None and len(prepared) >= len(self._split(share))
+                batches = prepared if prepared and fits else self._one_ahead(share)
+                with using(self.device):
+                    return work(self._tracked(batches, work.__qualname__))
+            except Exception as error:
+                if not is_out_of_memory(error) or self._running is None:
+                    raise
+            finally:
+                if self._watchdog is not None:
+                    self._watchdog.end_pass()
+            # Only here, outside the handler, has the traceback let go of the failed pass's tensors.
+            self._halve(share, self._running)
+            prepared = None
+
+    def _split(self, share: Shard) -> list[Integers]:
+        costs = cost_of(share.batcher.dataset, share.structures)
+        return split_into_passes(share.structures, costs, self.limit)
+
+    def _one_ahead(self, share: Shard) -> Iterator[HostBatch]:
+        previous = None
+        for part in self._split(share):
+            upcoming = self._builder.submit(share.batcher, part, share.coefficient)
+            if previous is not None:
+                yield previous.result()
+            previous = upcoming
+        if previous is not None:
+            yield previous.result()
+
+    def _tracked(self, batches: Iterable[HostBatch], kind_of_work: str) -> Iterator[HostBatch]:
+        for batch in batches:
+            self._running = batch
+            # The first pass of a kind may compile, for any length of time.
+            if self._watchdog is not None and kind_of_work in self._warmed_up:
+                self._watchdog.begin_pass(runs_on_host=not self.device.is_accelerator)
+            yield batch
+            self.device.mark_step()
+            self._warmed_up.add(kind_of_work)
+
+    def _halve(self, share: Shard, failed: HostBatch) -> None:
+        self.device.release_memory()
+        dataset = share.batcher.dataset
+        if len(failed.structures) == 1:
+            row = int(failed.structures[0])
+            raise RunError(
+                f"{dataset.origin(row)}: with {dataset.atom_count[row]:,} atoms and "
+                f"{dataset.edge_count[row]:,} edges, this structure alone does not fit the memory "
+                f"of the {self.device.kind}. Remove it, or use a smaller model or a larger device."
+            )
+        self.limit = max(1, int(cost_of(dataset, failed.structures).sum()) // 2)
+        logger.warning(f"Out of memory. Going on with --micro_batch_edges {self.limit}.")

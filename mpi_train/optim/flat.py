@@ -1,0 +1,72 @@
+"""All trained parameters in one buffer, so that exchange, clipping and updates are a few calls."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from mpi_train.model.m3gnet import names_by_block
+
+StateTensors = dict[str, dict[str, Tensor]]  # by what the tensors are, and then by parameter name
+
+
+class FlatParameters:
+    """Makes each trained parameter, and its gradient, a view of `weights` and of `gradient`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._trained = {
+            name: part for name, part in model.named_parameters() if part.requires_grad
+        }
+        self.weights = torch.cat([part.detach().flatten() for part in self._trained.values()])
+        self.gradient = torch.zeros_like(self.weights)
+        weights, gradients = self.by_name(self.weights), self.by_name(self.gradient)
+        for name, parameter in self._trained.items():
+            parameter.data, parameter.grad = weights[name], gradients[name]
+
+        # A bucket is a block's parameters. The last block's come first, as in a backward pass.
+        blocks = names_by_block(self._trained)[::-1]
+        self._members = [[self._trained[name] for name in names] for names in blocks]
+        self.buckets, end = list[slice](), len(self.weights)
+        for members in self._members:
+            start = end - sum(parameter.numel() for parameter in members)
+            self.buckets.append(slice(start, end))
+            end = start
+
+    def by_name(self, flat: Tensor) -> dict[str, Tensor]:
+        """Views of any tensor that is laid out like `weights`."""
+        parts = flat.split([parameter.numel() for parameter in self._trained.values()])
+        return {
+            name: part.view(parameter.shape)
+            for (name, parameter), part in zip(self._trained.items(), parts, strict=True)
+        }
+
+    def joined(self, by_name: dict[str, Tensor]) -> Tensor:
+        return torch.cat([by_name[name].flatten() for name in self._trained])
+
+    @contextlib.contextmanager
+    def replaced_by(self, weights: Tensor) -> Iterator[None]:
+        own = self.weights.clone()
+        self.weights.copy_(weights)
+        try:
+            yield
+        finally:
+            self.weights.copy_(own)
+
+    @contextlib.contextmanager
+    def announcing_buckets(self, listener: Callable[[int], None] | None) -> Iterator[None]:
+        """During a backward pass, tells `listener` how many of `buckets` have their gradients."""
+        awaited = [len(members) for members in self._members]
+
+        def arrived(bucket: int, parameter: Tensor) -> None:
+            awaited[bucket] -= 1
+            if listener is not None and not awaited[bucket]:
+                listener(next((n for n, count in enumerate(awaited) if count), len(awaited)))
+
+        with contextlib.ExitStack() as hooks:
+            for bucket, members in enumerate(self._members if listener else []):
+                for parameter in members:
+                    hook = parameter.register_post_accumulate_grad_hook(partial(arrived, bucket))
+                    hooks.callback(hook.remove)
+            yield

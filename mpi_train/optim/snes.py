@@ -1,0 +1,48 @@
+"""The update of SNES (Schaul et al., GECCO 2011), with the utilities and rates of GPUMD's nep."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpi_train.evaluation.evaluator import on_host
+from mpi_train.optim.flat import FlatParameters, StateTensors
+from mpi_train.records import Floats
+
+LARGEST_SIGMA = 1.0
+
+
+class Snes:
+    """The weights are the mean of a Gaussian. Those whose `sigma` starts at 0 never change."""
+
+    def __init__(self, flat: FlatParameters, sigma: Tensor, individuals: int, seed: int) -> None:
+        self.flat, self.sigma, self.seed = flat, sigma, seed
+        self._free = np.flatnonzero(on_host(sigma))
+        self.dimension = len(self._free)
+        self._sigma_rate = (3 + math.log(self.dimension)) / (10 * math.sqrt(self.dimension))
+        merit = np.maximum(0, math.log(individuals / 2 + 1) - np.log(np.arange(individuals) + 1))
+        self._utility_by_place = merit / merit.sum() - 1 / individuals
+        self._noise = np.zeros((individuals, len(sigma)))
+        self._utility = np.zeros(individuals)
+
+    def sample(self, generation: int) -> Floats:
+        """[individuals, weights]. Every rank draws the same, so none is ever sent."""
+        random = np.random.RandomState([self.seed, generation, 2])
+        self._noise[:, self._free] = random.normal(size=(len(self._noise), self.dimension))
+        return on_host(self.flat.weights) + on_host(self.sigma) * self._noise
+
+    def rank(self, losses: Floats) -> None:
+        """Of the last sample, [individuals]. NaN comes last."""
+        self._utility[np.argsort(losses, kind="stable")] = self._utility_by_place
+
+    def step(self, factor: Tensor | float, lr: float, updates: int) -> Tensor:
+        """What to subtract from the weights, for the sample as it was ranked."""
+        utility, sigma = self._utility[:, None], on_host(self.sigma)
+        step = -lr * sigma * (utility * self._noise).sum(axis=0)
+        sigma *= np.exp(self._sigma_rate * (utility * (self._noise**2 - 1)).sum(axis=0))
+        self.sigma.copy_(torch.from_numpy(np.minimum(sigma, LARGEST_SIGMA)).to(self.sigma.dtype))
+        return self.flat.gradient.copy_(torch.from_numpy(step).to(self.sigma.dtype))
+
+    def tensors(self) -> StateTensors:
+        return {"sigma": self.flat.by_name(self.sigma)}

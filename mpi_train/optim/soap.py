@@ -1,0 +1,129 @@
+"""SOAP (Vyas et al., arXiv:2409.11321): Adam along the principal axes of each matrix's gradients.
+
+A step is batched products and pointwise work, which any device has. The axes are found on the
+host, at intervals that grow as the run settles. Libraries loop over tensors and factorise on the
+device, which an NPU cannot.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mpi_train.optim.flat import FlatParameters, StateTensors
+from mpi_train.optim.stacks import Regrouping, Stack
+
+# Updates that squares and covariances remember: a part of those so far, as early ones age quickly.
+MEMORY_PART, SHORTEST_MEMORY, LONGEST_MEMORY = 0.1, 8, 100
+COVARIANCE_INTERVAL, FIRST_UPDATES = 4, 16  # after these, one gradient in four is as good as all
+EPSILON = 1e-12
+LONGEST_INTERVAL = 32  # updates between two searches for the axes
+TIE_BREAK = 1e-6  # of the mean variance
+
+
+class SoapSettings(NamedTuple):
+    momentum: float = 0.9  # Nesterov's
+    # Of a matrix's mean spread. Along axes that no gradient has, Adam would magnify rounding.
+    damping: float = 1e-3
+
+
+# A pretrained model forgets by full steps along axes of which the data says little.
+IN_WHITENED_COORDINATES = SoapSettings(momentum=0.95, damping=2.0)
+
+
+class Side:
+    """The covariance of the rows of a stack's gradients, and its eigenvectors as columns."""
+
+    def __init__(self, like: Tensor) -> None:
+        count, size, _ = like.shape
+        self.covariance = like.new_zeros(count, size, size)
+        self.axes = torch.eye(size).to(like).repeat(count, 1, 1)
+
+    def absorb(self, gradient: Tensor, decay: float) -> None:
+        self.covariance.baddbmm_(gradient, gradient.mT, beta=decay)
+
+    def realign(self) -> Tensor:
+        """Finds the axes anew. Returns [matrices, new axis, old axis], the cosines between them."""
+        covariance = self.covariance.to("cpu", copy=True)
+        variances = covariance.diagonal(dim1=1, dim2=2)
+        covariance /= variances.mean(dim=1).clamp(min=1e-30)[:, None, None]
+        # Among equal eigenvalues, rounding would otherwise choose the axes.
+        variances += torch.linspace(0, TIE_BREAK, variances.shape[1])
+        axes = _eigenvectors(covariance).to(self.axes.device)
+        turn = torch.bmm(axes.mT, self.axes)
+        self.axes.copy_(axes)
+        return turn
+
+
+class Soap:
+    """Both moments of a matrix are kept along its axes."""
+
+    def __init__(self, flat: FlatParameters, settings: SoapSettings) -> None:
+        self.flat, self.layout, self.settings = flat, Regrouping(flat), settings
+        self.mean, self.mean_square = torch.zeros_like(flat.weights), torch.zeros_like(flat.weights)
+        stacked = [(stack, stack.of(self.layout.buffer)) for stack in self.layout.stacks]
+        self.parts = [(stack, Side(like), Side(like.mT)) for stack, like in stacked]
+
+    def step(self, factor: Tensor | float, lr: float, updates: int) -> Tensor:
+        buffer = self.layout.gradient().mul_(factor)
+        memory = min(max(MEMORY_PART * updates, SHORTEST_MEMORY), LONGEST_MEMORY)
+        interval = COVARIANCE_INTERVAL if updates > FIRST_UPDATES else 1
+        for stack, left, right in self.parts:
+            gradient = stack.of(buffer)
+            if updates % interval == 0:
+                left.absorb(gradient, (1 - 1 / memory) ** interval)
+                right.absorb(gradient.mT, (1 - 1 / memory) ** interval)
+            if is_time_to_realign(updates):
+                self._carry_moments(stack, left.realign(), right.realign())
+            torch.bmm(torch.bmm(left.axes.mT, gradient), right.axes, out=gradient)
+        spread = self._spread(buffer, min(memory, updates))
+        momentum = self.settings.momentum
+        self.mean.mul_(momentum).add_(buffer.mul_(1 - momentum))
+        looking_ahead = buffer.div_(momentum).add_(self.mean)  # the next mean, over momentum
+        looking_ahead.div_(spread).mul_(lr * momentum / (1 - momentum ** (updates + 1)))
+        for stack, left, right in self.parts:
+            step = stack.of(buffer)
+            torch.bmm(torch.bmm(left.axes, step), right.axes.mT, out=step)
+        return self.layout.step()
+
+    def _spread(self, gradient: Tensor, memory: float) -> Tensor:
+        """Takes in the turned gradient. Returns its root mean square, in the flat gradient."""
+        spread = torch.mul(gradient, gradient, out=self.flat.gradient).div_(memory)
+        torch.sqrt(self.mean_square.mul_(1 - 1 / memory).add_(spread), out=spread)
+        for stack in self.layout.stacks:
+            own = stack.of(spread)
+            own.add_(own.mean(dim=(1, 2), keepdim=True).mul_(self.settings.damping))
+        return spread.add_(EPSILON)
+
+    def _carry_moments(self, stack: Stack, left: Tensor, right: Tensor) -> None:
+        """To the new axes. Mean squares mix by the squared cosines, as independent variances do."""
+        mean, mean_square = stack.of(self.mean), stack.of(self.mean_square)
+        torch.bmm(torch.bmm(left, mean), right.mT, out=mean)
+        torch.bmm(torch.bmm(left * left, mean_square), (right * right).mT, out=mean_square)
+
+    def tensors(self) -> StateTensors:
+        moments = {"mean": self.mean, "mean_square": self.mean_square}
+        kinds = {kind: self.layout.by_name(values) for kind, values in moments.items()}
+        for stack, *sides in self.parts:
+            for name, side in zip(("left", "right"), sides, strict=True):
+                kinds.setdefault(f"{name}_covariance", {}).update(stack.by_name(side.covariance))
+                kinds.setdefault(f"{name}_axes", {}).update(stack.by_name(side.axes))
+        return kinds
+
+
+def _eigenvectors(matrices: Tensor) -> Tensor:
+    # LAPACK's rounding follows the number of threads, which would set ranks' axes apart.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return torch.linalg.eigh(matrices).eigenvectors
+    except torch.linalg.LinAlgError:  # LAPACK now and then fails to converge in single precision
+        return torch.linalg.eigh(matrices.double().nan_to_num()).eigenvectors.to(matrices.dtype)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def is_time_to_realign(updates: int) -> bool:
+    """At 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on, until the interval is the longest."""
+    interval = 1 << max(updates.bit_length() - 2, 0)
+    return updates % min(interval, LONGEST_INTERVAL) == 0

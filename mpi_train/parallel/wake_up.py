@@ -1,0 +1,38 @@
+"""Calling ranks that work apart to an early meeting, at no cost while nobody calls."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from mpi4py import MPI
+
+from mpi_train.parallel.watchdog import NOTHING
+from mpi_train.parallel.world import World
+
+POLL_SECONDS = 1e-3
+
+
+class WakeUp:
+    """Only `listeners` hear a call. Each must bring the ranks that it works with."""
+
+    def __init__(self, world: World, listeners: Sequence[int]) -> None:
+        """Collective."""
+        self._group, self._listeners = world.split(), listeners
+
+    def is_heard(self) -> bool:
+        with self._group.communicating() as comm:
+            return comm.Iprobe()
+
+    def meet(self, is_urgent: Callable[[], bool]) -> None:
+        """Collective. Waits for all ranks, and calls them as soon as `is_urgent` holds."""
+        group, calls = self._group, list[MPI.Request]()
+        with group.communicating() as comm:
+            arrival = comm.Ibarrier()
+            while not arrival.Test():
+                if not calls and is_urgent():
+                    calls = [comm.Isend(NOTHING, rank) for rank in self._listeners]
+                time.sleep(POLL_SECONDS)
+            # A call that is left unread would summon the next meeting.
+            for rank, has_called in enumerate(group.all_gather(bool(calls))):
+                if has_called and group.rank in self._listeners:
+                    comm.Recv(NOTHING, rank)
+            MPI.Request.Waitall(calls)

@@ -1,0 +1,165 @@
+"""From settings and files to the point that a job starts from: a new run's or a saved one's."""
+
+import dataclasses
+import json
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mpi_train.calibration.recording import with_start
+from mpi_train.config.accept import Doubts
+from mpi_train.config.toml_file import storable_values
+from mpi_train.config.train import TrainConfig
+from mpi_train.data.dataset import Subset
+from mpi_train.data.distributed_read import GraphBuilder
+from mpi_train.data.loading import DataLoader
+from mpi_train.devices.device import Device
+from mpi_train.errors import InputError
+from mpi_train.model.m3gnet import M3GNet
+from mpi_train.model.shape import ModelShape
+from mpi_train.model.stock_files import checkpoint_from_model, read_model, record_from
+from mpi_train.parallel.liveness import excused_wait
+from mpi_train.parallel.world import World
+from mpi_train.run.checkpoints import Checkpoint, RunIdentity
+from mpi_train.run.folder import LINEAGE, MEMBERS, SCHEDULE, SPLIT, TENSORBOARD, RunFolder
+from mpi_train.run.moved_models import find_starting_model
+from mpi_train.run.nep_files import prediction_files
+from mpi_train.startup import resume
+from mpi_train.startup.preparation import Prepared, prepare_fine_tuning
+from mpi_train.startup.recipe import unset_options, with_recipe
+from mpi_train.startup.review import Review
+from mpi_train.startup.splits import Splits, load_splits, require_seen_in_held_out
+from mpi_train.startup.starting_model import Calibration, shape_for
+from mpi_train.startup.stored_settings import BY_RECIPE
+
+FEWEST_NEIGHBOURS = 0.5  # per atom, under a --cutoff that the user has given
+
+
+class Opening(NamedTuple):
+    """All methods are collective. Nothing in the folder changes until every input is accepted."""
+
+    world: World
+    device: Device
+    config: TrainConfig
+    folder: RunFolder
+    between_rounds: Callable[[], None]
+
+    def open(self, found: resume.Found) -> tuple[Checkpoint, Splits]:
+        """A new run's checkpoint has no state."""
+        world, config, folder = self.world, self.config, self.folder
+        saved, owns_folder = found.checkpoint, found.owns_folder
+        opened = self._saved_run(saved) if saved else None
+        if opened is None:
+            opened, owns_folder = self._new_run(), False
+        origin, splits = opened
+        world.on_root(folder.require_in_place)
+        unused = _unused_names(config, splits)
+        if not owns_folder:
+            world.on_root(lambda: folder.make_room(unused, found.overwrites))
+        if SPLIT not in unused:
+            world.on_root(lambda: folder.write_split(splits.frame_numbers()))
+        if found.mirror is not None:
+            found.mirror.begin(origin)
+        return origin, splits
+
+    def _saved_run(self, saved: Checkpoint) -> tuple[Checkpoint, Splits] | None:
+        changes = self.world.from_root(lambda: resume.setting_changes(saved, self.config))
+        if not changes:
+            stored = Review(**saved.identity.review)
+            splits = self._splits(ModelShape(**saved.start["model_args"]), stored)
+            changes = resume.data_changes(saved, splits.digests)
+            if not changes:
+                splits = self._reviewed_as_before(splits, saved)
+                for name in resume.open_reading_options(saved):
+                    saved.identity.settings[name] = json.loads(
+                        json.dumps(getattr(self.config, name))
+                    )
+                resume.report_lowered_epochs(saved, self.config)
+                return self._with_whitening(saved, splits), splits
+        if resume.has_stepped(saved):
+            raise resume.refusal(changes, self.folder)
+        return None  # a run that never took a step has nothing to lose
+
+    def _with_whitening(self, saved: Checkpoint, splits: Splits) -> Checkpoint:
+        """A checkpoint that is upgraded from format 1 has none for its replay data."""
+        if saved.whitening or splits.replay is None:
+            return saved
+        config = resume.settings_in_force(self.config, saved)
+        whitening, _ = self._prepare(config, saved.start, splits)
+        return saved._replace(whitening=whitening)
+
+    def _prepare(self, config: TrainConfig, start: dict[str, Any], splits: Splits) -> Prepared:
+        world, device = self.world, self.device
+        return prepare_fine_tuning(world, device, config, start, splits, self.between_rounds)
+
+    def _reviewed_as_before(self, splits: Splits, saved: Checkpoint) -> Splits:
+        def review() -> Review:
+            stored, accepted = splits.review, splits.review.accepted
+            doubts = Doubts((*self.config.accept, *accepted), accepted, stored.warnings)
+            for warning in saved.identity.review.get("warnings", ()):
+                doubts.warn(warning)
+            # The test data may have changed since.
+            require_seen_in_held_out(splits, record_from(saved.start, "the checkpoint"), doubts)
+            return dataclasses.replace(stored, accepted=doubts.accepted, warnings=doubts.warnings)
+
+        return splits.reviewed(self.world.from_root(review))
+
+    def _new_run(self) -> tuple[Checkpoint, Splits]:
+        world, config = self.world, self.config
+        loaded, digest = world.on_root(self._load_model) or (None, None)
+        shape = world.from_root(lambda: shape_for(config, loaded.shape if loaded else None))
+        splits = self._splits(shape)
+        world.on_root(lambda: _require_neighbours(splits.train, shape.cutoff, config))
+        calibration = Calibration(world, self.device, config, self.between_rounds)
+        doubts = Doubts(config.accept, splits.review.accepted, splits.review.warnings)
+        model, splits = calibration.starting_model(splits, shape, loaded, doubts)
+        digests = splits.digests | {"load_model_path": digest}
+        start = checkpoint_from_model(model)
+        whitening, trial = self._prepare(config, start, splits)
+        settings = storable_values(with_recipe(config, splits.train, trial))
+        settings[BY_RECIPE] = unset_options(config)
+        review = dataclasses.asdict(splits.review)
+        identity = world.broadcast(RunIdentity(uuid.uuid4().hex, settings, digests, review))
+        return Checkpoint(identity, start, whitening, state={}, serial=0), splits
+
+    def _load_model(self) -> tuple[M3GNet, str] | None:
+        if self.config.load_model_path is None:
+            return None
+        with excused_wait():
+            path = find_starting_model(self.config.load_model_path, self.folder)
+        model, digest = read_model(path), resume.model_digest(path)
+        # The file's name alone does not tell one run's best model from another's.
+        name = str(Path(path.parent.name, path.name)) if model.record.compositions else path.name
+        model.record = with_start(model.record, name, digest)
+        return model, digest
+
+    def _splits(self, shape: ModelShape, stored: Review | None = None) -> Splits:
+        config = self.config
+        graphs = GraphBuilder(shape.cutoff, shape.max_z, True, config.skip_bad_frames)
+        loader = DataLoader(self.world, config, graphs, config.cache_path, self.between_rounds)
+        with excused_wait():
+            return load_splits(loader, config, stored)
+
+
+def _unused_names(config: TrainConfig, splits: Splits) -> set[str]:
+    """Of a run folder's files, those that this run will not write."""
+    is_written = {
+        SPLIT: config.valid_fraction or splits.review.also_held_out,
+        MEMBERS: config.population_mode,
+        LINEAGE: config.population_mode,
+        SCHEDULE: config.population_mode == "pbt",
+        TENSORBOARD: config.tensorboard,
+    } | dict.fromkeys(prediction_files("valid"), splits.valid is not None)
+    return {name for name, written in is_written.items() if not written}
+
+
+def _require_neighbours(train: Subset, cutoff: float, config: TrainConfig) -> None:
+    data, rows = train
+    neighbours = data.edge_count[rows].sum() / data.atom_count[rows].sum()
+    if neighbours == 0 or (config.cutoff is not None and neighbours < FEWEST_NEIGHBOURS):
+        raise InputError(
+            f"Within the cutoff of {cutoff:g} Å, the training atoms have {neighbours:.2g} "
+            "neighbours on average, so no forces can be learned. Raise --cutoff (the usual one is "
+            "5 Å), and check that the positions are in Å."
+        )

@@ -1,0 +1,201 @@
+"""Whether a command continues the run in its folder, starts one, or must be refused."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from loguru import logger
+
+from mpi_train.config.given import is_given
+from mpi_train.config.train import TrainConfig
+from mpi_train.errors import InputError
+from mpi_train.launcher import is_automatic_restart
+from mpi_train.model.shape import ModelShape
+from mpi_train.optim.schedule import DECAYING_TO_THE_END
+from mpi_train.parallel.world import World
+from mpi_train.run.checkpoints import Checkpoint, decode, encode, read_checkpoint
+from mpi_train.run.folder import BEST_MODEL, MEMBERS, MODEL_FILES, RunFolder
+from mpi_train.run.mirror import Mirror
+from mpi_train.run.upgrades import READING_SINCE_FORMAT_1
+from mpi_train.startup.recipe import filled_from, length_factor, unset_options
+from mpi_train.startup.starting_model import SHAPE_OPTIONS
+from mpi_train.startup.stored_settings import (
+    BY_RECIPE,
+    RESULT_OPTIONS,
+    finished_epochs,
+    in_words,
+    planned_epochs,
+    report_stored_settings,
+    with_stored_settings,
+)
+
+LARGEST_EXCESS_OF_THE_RATE = 1.3
+
+
+class Found(NamedTuple):
+    checkpoint: Checkpoint | None  # of the run to continue
+    owns_folder: bool  # whether the folder's files are that run's
+    overwrites: bool
+    mirror: Mirror | None
+
+
+def has_stepped(checkpoint: Checkpoint) -> bool:
+    state = checkpoint.state
+    members = state["population"]["members"] if "population" in state else [state]
+    return any(member["updates"] for member in members)
+
+
+def settings_to_continue(config: TrainConfig, found: Found, folder: RunFolder) -> TrainConfig:
+    """A run that never took a step passes nothing on: its settings may be why it did not."""
+    checkpoint = found.checkpoint
+    if checkpoint is None or not has_stepped(checkpoint):
+        return config
+    try:
+        kept = with_stored_settings(config, checkpoint)
+    except InputError as error:
+        stored = checkpoint.identity.settings
+        given = {name: stored[name] for name in RESULT_OPTIONS if is_given(config, name)}
+        conflict = f"a given setting conflicts with a stored one ({str(error).rstrip('.')})"
+        raise refusal(_differences(given, config) or [conflict], folder) from None
+    report_stored_settings(config, kept, checkpoint)
+    return kept
+
+
+def settings_in_force(config: TrainConfig, checkpoint: Checkpoint) -> TrainConfig:
+    """With the recipe that the run began with."""
+    return filled_from(config, checkpoint.identity.settings)
+
+
+def outgrown_rate(checkpoint: Checkpoint, epochs: int, steps_per_epoch: int) -> str | None:
+    """A warning, if --epochs has been raised far beyond what the default rate was chosen for."""
+    stored = checkpoint.identity.settings
+    then, now = (length_factor(count * steps_per_epoch) for count in (stored["epochs"], epochs))
+    is_by_length = "lr" in stored[BY_RECIPE] and stored["optimizer"] not in ("adam", "snes")
+    if not is_by_length or then / now <= LARGEST_EXCESS_OF_THE_RATE:
+        return None
+    return (
+        f"The rate was chosen for {stored['epochs']} epochs, and may be too high for {epochs}. A "
+        f"new run would take about {stored['lr'] * now / then:.2g}. Start one if the loss leaps."
+    )
+
+
+def find_run(world: World, config: TrainConfig, folder: RunFolder) -> Found:
+    """Collective."""
+    mirror = Mirror(world, config.mirror_path, folder) if config.mirror_path else None
+    if world.from_root(lambda: folder.decide_overwrite(config.overwrite, is_automatic_restart())):
+        return Found(None, owns_folder=False, overwrites=True, mirror=mirror)
+
+    def read() -> bytes:
+        found = read_checkpoint(folder.path)
+        return encode(found) if found else b""
+
+    content = world.broadcast_bytes(world.on_root(read) or b"")
+    checkpoint = decode(content, "rank 0's checkpoint") if content else None
+    if mirror is not None:
+        checkpoint = mirror.newest(checkpoint)
+    if checkpoint is None:
+        world.on_root(lambda: _require_unused(folder))
+    return Found(checkpoint, owns_folder=bool(content), overwrites=False, mirror=mirror)
+
+
+def _require_unused(folder: RunFolder) -> None:
+    found = folder.holding((*MODEL_FILES, "checkpoint*.pt"))
+    if found:
+        names = ", ".join(path.name for path in found[:4])
+        raise InputError(
+            f"{folder.path} holds {names}, but no whole checkpoint to continue from. Choose "
+            "another --save_path, or pass --overwrite to move those files aside."
+        )
+
+
+def model_digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def open_reading_options(checkpoint: Checkpoint) -> list[str]:
+    """Those that the run's own version did not have, until they are first given."""
+    _, stored, _, review = checkpoint.identity
+    unset = [name for name, value in READING_SINCE_FORMAT_1.items() if stored[name] == value]
+    return unset if review.get("is_from_format_1") else []
+
+
+def setting_changes(checkpoint: Checkpoint, config: TrainConfig) -> list[str]:
+    """Those that would alter the result, in words. On rank 0, which can see the files."""
+    stored = checkpoint.identity.settings
+    before = {name: stored[name] for name in RESULT_OPTIONS}
+    # What was left to the recipe then and now stays as it was, whatever the recipe has become.
+    for name in set(unset_options(config)) & set(stored[BY_RECIPE]):
+        del before[name]
+    for name in open_reading_options(checkpoint):
+        del before[name]
+    shape = ModelShape(**checkpoint.start["model_args"])
+    before |= {
+        name: getattr(shape, name) for name in SHAPE_OPTIONS if getattr(config, name) is not None
+    }
+    changes = _differences(before, config)
+    if _shortens_the_decay(checkpoint, config) and config.epochs <= finished_epochs(checkpoint):
+        changes.append(
+            f"--epochs was {planned_epochs(checkpoint)} and is now {config.epochs}, which the run "
+            "has already reached"
+        )
+    if stored["load_model_path"] and _is_another_model(checkpoint, config):
+        changes.append(
+            f"--load_model_path was {stored['load_model_path']}, and {config.load_model_path} "
+            "is not the model that it named then"
+        )
+    return changes
+
+
+def report_lowered_epochs(checkpoint: Checkpoint, config: TrainConfig) -> None:
+    if _shortens_the_decay(checkpoint, config):
+        logger.info(
+            f"--epochs is lowered from {planned_epochs(checkpoint)} to {config.epochs}. From here "
+            "on, the learning rate is that of a schedule which decays to the new end."
+        )
+
+
+def _shortens_the_decay(checkpoint: Checkpoint, config: TrainConfig) -> bool:
+    decays = checkpoint.identity.settings["scheduler"] in DECAYING_TO_THE_END
+    return decays and config.epochs < planned_epochs(checkpoint)
+
+
+def _differences(before: dict[str, Any], config: TrainConfig) -> list[str]:
+    return [
+        f"--{name} was {in_words(value)} and is now {in_words(getattr(config, name))}"
+        for name, value in before.items()
+        if value != json.loads(json.dumps(getattr(config, name)))  # as it would be stored
+    ]
+
+
+def _is_another_model(checkpoint: Checkpoint, config: TrainConfig) -> bool:
+    """The checkpoint holds the starting model, so its file may have moved or gone since."""
+    if config.load_model_path is None or not is_given(config, "load_model_path"):
+        return False
+    identity, path = checkpoint.identity, Path(config.load_model_path).expanduser()
+    names = (config.load_model_path, identity.settings["load_model_path"])
+    is_same_name = len({Path(name.lower().removesuffix(".pth")) for name in names}) == 1
+    path = path / BEST_MODEL if path.is_dir() else path
+    # After --overwrite, the run's own models have taken the place of one that was in its folder.
+    folder, run_folder = path.parent.resolve(), Path(config.save_path).expanduser().resolve()
+    is_run_output = folder == run_folder or folder.parent == run_folder / MEMBERS
+    if not path.is_file() or (is_same_name and is_run_output and any(map(path.match, MODEL_FILES))):
+        return not is_same_name
+    return model_digest(path) != identity.digests["load_model_path"]
+
+
+def data_changes(checkpoint: Checkpoint, digests: dict[str, str | None]) -> list[str]:
+    return [
+        f"the data of --{name} has changed"
+        for name, digest in digests.items()
+        if digest != checkpoint.identity.digests[name]
+    ]
+
+
+def refusal(changes: list[str], folder: RunFolder) -> InputError:
+    return InputError(
+        f"The run in {folder.path} cannot be continued: {'; '.join(changes)}. You can:\n"
+        f"  - undo the change (the run's settings are in {folder.path / 'config.toml'});\n"
+        "  - start a new run in another --save_path, or here with --overwrite;\n"
+        f"  - do either from this run's model, by adding --load_model_path {folder.path}."
+    )

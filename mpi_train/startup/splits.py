@@ -1,0 +1,269 @@
+"""The training, validation and test sets of a run."""
+
+import dataclasses
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+from loguru import logger
+
+from mpi_train.calibration.offsets import OFFSET_MEND
+from mpi_train.calibration.outliers import largest_forces
+from mpi_train.config.accept import Doubts
+from mpi_train.config.reading import ReadOptions
+from mpi_train.config.train import TrainConfig
+from mpi_train.data.dataset import Subset
+from mpi_train.data.loading import DataLoader, LoadedData
+from mpi_train.data.readers import Needs
+from mpi_train.data.readers.levels import conflict
+from mpi_train.data.summary import describe, name_frames, report_notes, report_overlap, symbols
+from mpi_train.errors import InputError
+from mpi_train.model.record import TrainingRecord, require_seen_elements
+from mpi_train.records import LABELS
+from mpi_train.startup.holding_out import also_held_out, split_at_random
+from mpi_train.startup.review import Review
+
+
+class Splits(NamedTuple):
+    train: Subset
+    isolated_atoms: Subset  # of the training files; after the review, those to reproduce
+    valid: Subset | None
+    test: Subset | None
+    digests: dict[str, str | None]  # by option, of the files that decide the run's result
+    replay: Subset | None = None
+    review: Review = Review()  # with what the summary lists as accepted, and its warnings
+
+    def by_option(self) -> list[tuple[str, Subset]]:
+        """The training and validation frames, each with the option whose files have them."""
+        has_own_files = self.digests["valid_data_path"] is not None
+        option = "valid_data_path" if has_own_files else "train_data_path"
+        return [("train_data_path", self.train), *([(option, self.valid)] if self.valid else [])]
+
+    def reviewed(self, review: Review) -> "Splits":
+        datasets = {name: review.applied_to(own.dataset, name) for name, own in self.by_option()}
+        train, *valid = (Subset(datasets[name], own.rows) for name, own in self.by_option())
+        atoms = Subset(train.dataset, np.array(review.isolated_atoms, np.int64))
+        return self._replace(
+            train=train, valid=next(iter(valid), None), isolated_atoms=atoms, review=review
+        )
+
+    def frame_numbers(self) -> dict[str, dict[str, list[int]]]:
+        """By set and file."""
+        listed: dict[str, dict[str, list[int]]] = {}
+        for name, (_, (data, rows)) in zip(("train", "valid"), self.by_option(), strict=False):
+            files = listed[name] = {}
+            for path, frame, _ in data.place[rows].tolist():
+                files.setdefault(data.texts[path], []).append(frame)
+        return listed
+
+
+def trained_labels(config: TrainConfig) -> tuple[str, ...]:
+    return tuple(label for label, ratio in zip(LABELS, config.loss_ratios, strict=True) if ratio)
+
+
+def load_splits(loader: DataLoader, config: TrainConfig, stored: Review | None = None) -> Splits:
+    """Collective. `stored` is a continued run's. The result's review is not yet applied."""
+    world, is_old = loader.world, bool(stored and stored.is_from_format_1)
+    loader = dataclasses.replace(loader, needs=Needs(trained_labels(config)), by_name_only=is_old)
+    loaded = {
+        name: loader.load(patterns, require_keys=name == "train_data_path")
+        for name in ("train_data_path", "valid_data_path", "test_data_path")
+        if (patterns := getattr(config, name))
+    }
+    if config.replay_data_path:
+        graphs = dataclasses.replace(loader.graphs, needs_labels=False)
+        # It comes from elsewhere, so the flags for the user's own keys and units do not apply.
+        usual = ReadOptions(skip_bad_frames=config.skip_bad_frames)
+        for_replay = dataclasses.replace(loader, options=usual, graphs=graphs, needs=Needs(()))
+        loaded["replay_data_path"] = for_replay.load(config.replay_data_path, require_keys=False)
+    review = stored or Review()
+    doubts = Doubts((*config.accept, *review.accepted), list(review.accepted))
+    world.on_root(lambda: _judge_reading(loaded, config, is_old, doubts))
+    splits = _split(loaded, config, stored, world.is_root)
+    require_scores(splits, config)
+    world.on_root(lambda: _report(splits, loaded, doubts))
+    accepted, warnings = world.broadcast((doubts.accepted, doubts.warnings))
+    review = dataclasses.replace(splits.review, accepted=accepted, warnings=warnings)
+    return splits._replace(review=review)
+
+
+def _split(
+    loaded: dict[str, LoadedData], config: TrainConfig, stored: Review | None, is_root: bool
+) -> Splits:
+    is_old, own = bool(stored and stored.is_from_format_1), loaded["train_data_path"]
+    valid, test = (
+        _labelled(_candidates(loaded[name], is_old), loaded[name], name) if name in loaded else None
+        for name in ("valid_data_path", "test_data_path")
+    )
+    train = _candidates(own, is_old)
+    _labelled(train, own, "train_data_path")
+    # The test data may change, but the training frames must not.
+    held_out = [subset for subset in (valid, test) if subset is not None]
+    review = stored or Review(also_held_out=also_held_out(train, held_out).tolist())
+    train = Subset(own.dataset, np.setdiff1d(train.rows, np.array(review.also_held_out, int)))
+    if config.valid_fraction:
+        train, drawn = split_at_random(train, config.valid_fraction, config.seed, not is_old)
+        valid = _labelled(drawn, own, "valid_fraction")
+    train = _labelled(train, own, "train_data_path")
+    if config.max_force is not None:
+        train = _within_force_limit(train, config.max_force, "training", is_root)
+        if valid is not None:
+            valid = _within_force_limit(valid, config.max_force, "validation", is_root)
+
+    lone = np.flatnonzero(own.dataset.isolated_atom & own.dataset.has_label.any(axis=1))
+    digests = {
+        name: loaded[name].digest if name in loaded else None
+        for name in ("train_data_path", "valid_data_path", "replay_data_path")
+    }
+    replay = _replay(loaded["replay_data_path"]) if "replay_data_path" in loaded else None
+    return Splits(train, Subset(own.dataset, lone), valid, test, digests, replay, review)
+
+
+def _replay(data: LoadedData) -> Subset:
+    rows = np.flatnonzero(~data.dataset.isolated_atom)
+    if len(rows) < 2:
+        count = "one frame" if len(rows) else "no frame that can be used"
+        raise InputError(f"--replay_data_path has {count}. Give many, of varied composition.")
+    return Subset(data.dataset, rows)
+
+
+def require_scores(splits: Splits, config: TrainConfig) -> None:
+    _require_labels(splits.train, config)
+    if splits.valid is not None:
+        _require_a_score(splits.valid, config)
+
+
+def require_seen_in_held_out(splits: Splits, start: TrainingRecord, doubts: Doubts) -> None:
+    """Errors on an element that the model never saw would say nothing, and choose the model."""
+    if start.known_elements is None:
+        return
+    seen = {*start.known_elements, *splits.train.elements().tolist()}
+    record = TrainingRecord(known_elements=tuple(sorted(seen)))
+    # What --valid_fraction draws is no fault of the user's, and has a warning of its own.
+    for subset in (splits.valid if splits.digests["valid_data_path"] else None, splits.test):
+        if subset is not None and (unseen := record.unseen(subset.elements())):
+            data, atoms = subset.dataset, subset.dataset.atoms_of(subset.rows)
+            first = subset.rows[data.owners(subset.rows)[np.isin(data.numbers[atoms], unseen)][0]]
+            numbers = data.numbers[data.atoms_of(np.array([first]))]
+            require_seen_elements(record, numbers, str(data.origin(first)), doubts)
+
+
+def _judge_reading(
+    loaded: dict[str, LoadedData], config: TrainConfig, is_old: bool, doubts: Doubts
+) -> None:
+    found = [
+        (name, *doubt) for data in loaded.values() for name, doubt in data.notes.doubts.items()
+    ]
+    fitted = [loaded[name] for name in ("train_data_path", "valid_data_path") if name in loaded]
+    pairs = itertools.combinations([level for data in fitted for level in data.notes.levels], 2)
+    mixed = next(filter(None, itertools.starmap(conflict, pairs)), None)
+    if mixed and not config.offset_per_file:
+        mend = (
+            "Choose one with --head, or pass --offset_per_file."
+            if "head" in mixed[:14]
+            else OFFSET_MEND
+        )
+        if config.include_energy:
+            found.append(("mixed_settings", f"The data mixes levels of theory: {mixed}.", mend))
+    for data in loaded.values():
+        report_notes(data.notes, doubts)
+        for what, place in data.notes.changes.items() if is_old else ():
+            doubts.warn(f"{place}: read differently than when the run began: {what}.")
+    for name, cause, mend in found:
+        if is_old and name not in doubts.accept:
+            doubts.warn(f"{cause} {mend} This run goes on, but a new one would be refused.")
+        else:
+            doubts.refuse(name, cause, mend)
+
+
+def _candidates(data: LoadedData, is_old: bool) -> Subset:
+    """A run of format 1 has the frames that it began with, so that it draws the same split."""
+    dataset = data.dataset
+    is_known = ~dataset.is_newly_read if is_old else dataset.has_label.any(axis=1)
+    return Subset(dataset, np.flatnonzero(is_known & ~dataset.isolated_atom))
+
+
+def _labelled(subset: Subset, data: LoadedData, option: str) -> Subset:
+    dataset, rows = subset
+    rows = rows[dataset.has_label[rows].any(axis=1)]
+    if not len(rows):
+        is_lone = len(dataset) and dataset.isolated_atom.all()
+        left = "isolated atoms alone" if is_lone else "no labels, so no frame that can be used"
+        reasons = "".join(f"\n  Left out: {reason}" for reason in list(data.notes.left_out)[:3])
+        raise InputError(f"--{option} has {left}. Add files with labelled structures.{reasons}")
+    return Subset(dataset, rows)
+
+
+def _within_force_limit(subset: Subset, limit: float, name: str, is_root: bool) -> Subset:
+    data, rows = subset
+    is_beyond = largest_forces(subset) > limit
+    if is_beyond.all():
+        raise InputError(f"--max_force {limit:g} leaves no {name} frame. Raise it.")
+    if is_beyond.any() and is_root:
+        frames = name_frames([data.origin(row) for row in rows[is_beyond]])
+        logger.info(f"--max_force leaves out {is_beyond.sum():,} {name} frames: {frames}")
+    return Subset(data, rows[~is_beyond])
+
+
+def _require_labels(train: Subset, config: TrainConfig) -> None:
+    """A run that lacks a label that it was meant to learn from would waste its whole time."""
+    asked = (
+        ("energy", config.include_energy, "--energy_key", "include_energy"),
+        ("forces", config.include_forces, "--forces_key", "include_forces"),
+        ("stress", config.include_stresses, "--stress_key or --virial_key", "include_stresses"),
+    )
+    files = " ".join(config.train_data_path)
+    for label, is_asked, key_flag, switch in asked:
+        if is_asked and not len(train.having(label)):
+            raise InputError(
+                f"{files}: no training frame has {label}. If the label has another name, give it "
+                f"with {key_flag}. To train without it, pass --no-{switch}."
+            )
+    if not _has_a_loss(train, config):
+        raise InputError(
+            f"{files}: no frame has a label that is trained on, with a weight above 0."
+        )
+
+
+def _require_a_score(valid: Subset, config: TrainConfig) -> None:
+    if not _has_a_loss(valid, config):
+        raise InputError(
+            "No validation frame has a label that is trained on, so no model could be chosen. "
+            "Give other validation data, or check its keys."
+        )
+
+
+def _has_a_loss(subset: Subset, config: TrainConfig) -> bool:
+    data, rows = subset
+    return bool((data.has_label[rows] * data.weights[rows] * config.loss_ratios).any())
+
+
+def _report(splits: Splits, loaded: dict[str, LoadedData], doubts: Doubts) -> None:
+    logger.info(describe("Training data", splits.train, loaded["train_data_path"].notes))
+    if rows := splits.review.also_held_out:
+        logger.info(
+            f"{len(rows):,} frames of the training files are validation or test frames too, and "
+            f"are not trained on, as {splits.train.dataset.origin(rows[0])}"
+        )
+    if len(splits.isolated_atoms.rows):
+        elements = symbols(splits.isolated_atoms.elements())
+        logger.info(f"Isolated atoms: {elements}")
+    others = (
+        ("validation", splits.valid, "valid_data_path"),
+        ("test", splits.test, "test_data_path"),
+    )
+    for name, subset, option in others:
+        if subset is None:
+            continue
+        data = loaded.get(option)
+        logger.info(describe(f"{name.capitalize()} data", subset, data.notes if data else None))
+        report_overlap(splits.train, subset, name, doubts)
+        if data and data.dataset.isolated_atom.any():
+            logger.info(f"The {name} data's isolated atoms are not scored.")
+    if splits.replay is not None:
+        logger.info(describe("Replay data", splits.replay, loaded["replay_data_path"].notes))
+    if splits.valid is None:
+        logger.warning(
+            "No validation data, so the best model follows the training loss. "
+            "Set --valid_data_path or --valid_fraction."
+        )

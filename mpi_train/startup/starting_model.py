@@ -1,0 +1,277 @@
+"""The model that a new run starts from: loaded or made on rank 0, adapted, and sent to all."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from loguru import logger
+
+from mpi_train.calibration.adaptation import Evidence, adapt_references
+from mpi_train.calibration.compositions import Compositions
+from mpi_train.calibration.initial_weights import new_model
+from mpi_train.calibration.isolated_atoms import atomic_numbers_of, usable_atoms
+from mpi_train.calibration.offsets import check_offsets
+from mpi_train.calibration.outliers import without_large_forces
+from mpi_train.calibration.recording import with_round
+from mpi_train.calibration.references import estimated_energies, with_energy
+from mpi_train.calibration.renormalization import re_normalize, require_no_ruin
+from mpi_train.calibration.residuals import (
+    Residuals,
+    measure_residuals,
+    require_finite,
+)
+from mpi_train.calibration.sample import MOST_FRAMES, MOST_FRAMES_FOR_NEW_WEIGHTS, draw_sample
+from mpi_train.calibration.slopes import check_label_scales
+from mpi_train.config.accept import Doubts
+from mpi_train.config.references import reference_choice
+from mpi_train.config.train import TrainConfig
+from mpi_train.data.dataset import Subset
+from mpi_train.devices.device import Device
+from mpi_train.errors import InputError
+from mpi_train.evaluation.distributed import broadcast_model
+from mpi_train.evaluation.evaluator import Evaluator, Predicted
+from mpi_train.evaluation.placement import evaluator_on
+from mpi_train.model.m3gnet import M3GNet
+from mpi_train.model.pretrained import RELEASE_SHA256
+from mpi_train.model.record import TrainingRecord
+from mpi_train.model.shape import ModelShape
+from mpi_train.parallel.world import World
+from mpi_train.records import Floats
+from mpi_train.startup.review import (
+    Judged,
+    Review,
+    energy_errors,
+    offsets_for,
+    review_frames,
+    with_offsets,
+)
+from mpi_train.startup.splits import (
+    Splits,
+    require_scores,
+    require_seen_in_held_out,
+    trained_labels,
+)
+
+SHAPE_OPTIONS = ("units", "num_blocks", "cutoff", "threebody_cutoff")
+MOST_VALIDATION_FRAMES = 64  # whose signs and units are checked
+
+
+def shape_for(config: TrainConfig, loaded: ModelShape | None) -> ModelShape:
+    asked = {name: value for name in SHAPE_OPTIONS if (value := getattr(config, name)) is not None}
+    if loaded is None:
+        shape = ModelShape(**asked)
+        if shape.threebody_cutoff > shape.cutoff:
+            if config.threebody_cutoff is not None:
+                raise InputError(
+                    f"--threebody_cutoff must not exceed the cutoff, {shape.cutoff} Å."
+                )
+            return dataclasses.replace(shape, threebody_cutoff=shape.cutoff)
+        return shape
+    if config.freeze_blocks > loaded.num_blocks:
+        raise InputError(
+            f"--freeze_blocks is {config.freeze_blocks}, but {config.load_model_path} has "
+            f"{loaded.num_blocks} blocks. With that many frozen, the readout alone is trained."
+        )
+    for name, value in asked.items():
+        if value != getattr(loaded, name):
+            raise InputError(
+                f"--{name} {value} differs from the {getattr(loaded, name)} that "
+                f"{config.load_model_path} was trained with. Leave it out of the flags and of "
+                "mpi_train.toml, or train new weights with --from_scratch."
+            )
+    return loaded
+
+
+class Calibration(NamedTuple):
+    """The work before a new run's first step. Methods are collective unless they say otherwise."""
+
+    world: World
+    device: Device
+    config: TrainConfig
+    between_rounds: Callable[[], None] = lambda: None  # may raise, on all ranks, to stop
+
+    def starting_model(
+        self, splits: Splits, shape: ModelShape, loaded: M3GNet | None, doubts: Doubts
+    ) -> tuple[M3GNet, Splits]:
+        """`loaded` and `doubts` matter on the root only. The model is on the CPU."""
+        world, config = self.world, self.config
+        model = broadcast_model(world, lambda: loaded or self._new_model(shape, splits.train))
+        world.on_root(lambda: require_seen_in_held_out(splits, model.record, doubts))
+        evaluator = self._evaluator(model)
+        judged = self._judged(splits, None if config.from_scratch else evaluator)
+        # A wrong unit comes first, as it would show as outliers and offsets too.
+        sampled = self._sampled(evaluator, splits.train)
+        if not config.from_scratch:
+            self._check_scales(model, evaluator, splits, sampled, doubts)
+        size = len(model.reference_energies)
+        offsets = world.from_root(lambda: self._offsets(judged, size, doubts))
+        judged = world.on_root(lambda: [with_offsets(each, offsets) for each in judged]) or judged
+        review = world.from_root(lambda: self._review(judged, model, splits, offsets, doubts))
+        reviewed = splits.reviewed(review)
+        require_scores(reviewed, config)
+        residuals = None if config.from_scratch else judged[0].residuals
+        sampled = Subset(reviewed.train.dataset, sampled[0].rows), sampled[1]
+        if review.energy_outliers:  # the sample must have sound energies of each element
+            sampled = self._sampled(evaluator, reviewed.train)
+        adapted = self._adapted(model, evaluator, reviewed, sampled, residuals, doubts)
+        review = dataclasses.replace(review, accepted=doubts.accepted, warnings=doubts.warnings)
+        return adapted, reviewed._replace(review=world.broadcast(review))
+
+    def other_new_model(self, splits: Splits, shape: ModelShape) -> M3GNet:
+        """For another member of a run whose frames have been reviewed."""
+        model = broadcast_model(self.world, lambda: self._new_model(shape, splits.train))
+        evaluator = self._evaluator(model)
+        sampled = self._sampled(evaluator, splits.train)
+        return self._adapted(model, evaluator, splits, sampled, None, Doubts(()))
+
+    def _sampled(
+        self, evaluator: Evaluator, frames: Subset, most_frames: int | None = None
+    ) -> tuple[Subset, Predicted]:
+        rows = self.world.from_root(
+            lambda: self._sample(without_large_forces(frames), most_frames).rows
+        )
+        sample = Subset(frames.dataset, rows)
+        predicted = evaluator.predict_together(self.world, sample)
+        self.world.on_root(lambda: require_finite(sample, predicted))
+        return sample, predicted
+
+    def _check_scales(
+        self,
+        model: M3GNet,
+        evaluator: Evaluator,
+        splits: Splits,
+        sampled: tuple[Subset, Predicted],
+        doubts: Doubts,
+    ) -> None:
+        samples, labels = [sampled], trained_labels(self.config)
+        for option, frames in splits.by_option():
+            if option != "train_data_path":
+                samples.append(self._sampled(evaluator, frames, MOST_VALIDATION_FRAMES))
+        # A model without a record may be a weak one from scratch, so only the start's hash tells.
+        is_general = any(digest in RELEASE_SHA256 for _, digest in model.record.started_from[:1])
+
+        def check() -> None:
+            for sample, predicted in samples:
+                check_label_scales(sample, predicted, is_general, labels, doubts)
+
+        self.world.on_root(check)
+
+    def _adapted(
+        self,
+        model: M3GNet,
+        evaluator: Evaluator,
+        splits: Splits,
+        sampled: tuple[Subset, Predicted],
+        residuals: Residuals | None,
+        doubts: Doubts,
+    ) -> M3GNet:
+        """`residuals` are of the training frames, and None for new weights."""
+        world, config, train = self.world, self.config, splits.train
+        sample, predicted = sampled
+        of_atoms = evaluator.predict_together(world, splits.isolated_atoms)
+
+        def on_root() -> M3GNet:
+            labelled, size = with_energy(without_large_forces(train)), len(model.reference_energies)
+            if residuals is None:
+                per_atom = _estimated_residuals(labelled, sample, predicted, size)
+            else:
+                per_atom = residuals.energy[np.isin(train.rows, labelled.rows)]
+            atom_residuals = _atom_residuals(splits.isolated_atoms, of_atoms)
+            evidence = Evidence(Compositions.of(labelled, size), per_atom, atom_residuals)
+            self._adapt(model, splits, evidence, doubts)
+            return model
+
+        adapted = broadcast_model(world, on_root)
+        if config.re_normalize and not config.from_scratch:
+            after = self._evaluator(adapted).predict_together(world, sample)
+            size = len(model.reference_energies)
+            world.on_root(lambda: require_no_ruin(sample, predicted, after, size, doubts))
+        return adapted
+
+    def _evaluator(self, model: M3GNet) -> Evaluator:
+        return self.world.each(lambda: evaluator_on(self.device, copy.deepcopy(model), self.config))
+
+    def _judged(self, splits: Splits, evaluator: Evaluator | None) -> list[Judged]:
+        """The training frames come first."""
+        sets = []
+        for option, frames in splits.by_option():
+            residuals = measure_residuals(self.world, evaluator, frames, self.between_rounds)
+            sets.append(Judged(option, frames, residuals))
+        return sets
+
+    # The rest runs on the root alone.
+
+    def _sample(self, train: Subset, most_frames: int | None = None) -> Subset:
+        # A small sample could miss the few frames that have a label.
+        is_small = self.config.from_scratch and train.dataset.has_label[train.rows, :2].all()
+        usual = MOST_FRAMES_FOR_NEW_WEIGHTS if is_small else MOST_FRAMES
+        return draw_sample(train, most_frames or usual)
+
+    def _new_model(self, shape: ModelShape, train: Subset) -> M3GNet:
+        model = new_model(shape, self._sample(without_large_forces(train)), self.config.seed)
+        model.record = TrainingRecord(known_elements=())
+        return model
+
+    def _offsets(self, judged: list[Judged], size: int, doubts: Doubts) -> dict[str, list[Any]]:
+        if self.config.include_energy and self.config.offset_per_file:
+            return offsets_for(judged, size)
+        if self.config.include_energy and "mixed_settings" not in doubts.accepted:
+            check_offsets(list(map(energy_errors, judged)), size, doubts)
+        return {}
+
+    def _review(
+        self,
+        judged: list[Judged],
+        model: M3GNet,
+        splits: Splits,
+        offsets: dict[str, list[Any]],
+        doubts: Doubts,
+    ) -> Review:
+        config = self.config
+        review = review_frames(judged, model, not config.from_scratch, doubts)
+        review.offsets, review.also_held_out = offsets, splits.review.also_held_out
+        if reference_choice(config.reference_energies).refits and not config.re_normalize:
+            train, size = splits.reviewed(review).train, len(model.reference_energies)
+            atoms = usable_atoms(
+                Subset(train.dataset, splits.isolated_atoms.rows), train, size, doubts
+            )
+            review.isolated_atoms = atoms.rows.tolist()
+        elif len(splits.isolated_atoms.rows):
+            doubts.warn(
+                "Isolated atoms are not used without the refit of the reference energies. "
+                "--keep_isolated_atoms trains on them like other frames."
+            )
+        return review
+
+    def _adapt(self, model: M3GNet, splits: Splits, evidence: Evidence, doubts: Doubts) -> None:
+        config, before = self.config, model.reference_energies
+        if config.re_normalize:
+            re_normalize(model, config, splits.train)
+        else:
+            choice = reference_choice(config.reference_energies)
+            if model.record.fitted_compositions and not config.include_energy:
+                choice = choice._replace(refits=False)  # unused labels must not undo a round
+            adapt_references(model, evidence, choice, config.from_scratch, doubts)
+            if (config.init_scale, config.init_shift) != (None, None):
+                logger.warning(
+                    "--init_scale and --init_shift have no effect without --re_normalize."
+                )
+        change = model.reference_energies - before
+        model.record = with_round(model.record, splits.train, change, config.include_energy)
+
+
+def _estimated_residuals(
+    labelled: Subset, sample: Subset, predicted: Predicted, size: int
+) -> Floats:
+    """eV/atom. New weights are run on a sample only, since the first steps change them anyway."""
+    data, rows = labelled
+    energies = estimated_energies(labelled, sample, predicted.energy, size)
+    energies[np.isin(rows, sample.rows)] = predicted.energy[np.isin(sample.rows, rows)]
+    return (data.energy[rows] - energies) / data.atom_count[rows]
+
+
+def _atom_residuals(atoms: Subset, predicted: Predicted) -> dict[int, float]:
+    residuals = atoms.dataset.energy[atoms.rows] - predicted.energy
+    return dict(zip(atomic_numbers_of(atoms).tolist(), residuals.tolist(), strict=True))

@@ -1,0 +1,1 @@
+"""One training step: shards, gradient, exchange and update."""

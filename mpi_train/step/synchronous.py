@@ -1,0 +1,178 @@
+"""One update, taken together by the ranks that exchange gradients."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from loguru import logger
+
+from mpi_train.data.batching import Batcher, HostBatch
+from mpi_train.data.shards import cost_of, shard_batch
+from mpi_train.errors import Diverged
+from mpi_train.evaluation.micro_batches import Shard
+from mpi_train.loss import SUMS_SHAPE, label_counts
+from mpi_train.parallel.exchange import Exchange
+from mpi_train.parallel.group import as_run_error
+from mpi_train.parallel.replicas import Replicas
+from mpi_train.records import Floats, Integers
+from mpi_train.step.gradient import NO_WORK, LocalGradient
+from mpi_train.step.speeds import Speeds
+from mpi_train.step.state import TrainingState
+from mpi_train.step.timer import StepTimer
+
+MOST_SKIPS_IN_A_ROW = 5
+MOST_FRAMES_NAMED = 10
+
+
+class Requests(NamedTuple):
+    """What a rank asks for after a step. If any rank does, all do it."""
+
+    stop: bool = False
+    save: bool = False
+
+
+class Plan(NamedTuple):
+    batch: Integers  # of the ranks that exchange gradients
+    counts: Floats  # [LABELS], of that batch
+    share: Shard
+    prepared: Future[list[HostBatch]]
+
+
+class RankStatus(NamedTuple):
+    """What the ranks tell each other before they use the gradient, a row a rank."""
+
+    failed: Floats
+    norm: Floats
+    checksum: Floats  # of the weights
+    cost: Floats
+    seconds: Floats
+    stop: Floats
+    save: Floats
+    sums: Floats  # [ranks, SUM_KINDS, LABELS]
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.sums).all() and np.isfinite(self.norm).all())
+
+
+@dataclass(frozen=True)
+class Stepper:
+    state: TrainingState
+    batcher: Batcher
+    local: LocalGradient
+    exchange: Exchange
+    replicas: Replicas
+    members: Sequence[int]  # the world's ranks that are in `exchange.group`
+    speeds: Speeds
+    timer: StepTimer
+    scales_loss: bool
+
+    def plans(self, batches: Sequence[Integers]) -> Iterator[Plan]:
+        """Each batch's tensors are being built by the time the one before it is handed out."""
+        previous = None
+        for batch in batches:
+            upcoming = self._plan(batch)
+            if previous is not None:
+                yield previous
+            previous = upcoming
+        if previous is not None:
+            yield previous
+
+    def step(self, plan: Plan, requests: Callable[[], Requests]) -> RankStatus:
+        """Collective. The state changes only after the last exchange, so a step can be repeated."""
+        reports = self._compute(plan, requests)
+        while self._has_overflowed(reports) and self.state.loss_scale.back_off():
+            reports = self._compute(plan, requests)
+        if not reports.is_finite:
+            self._skip(plan)
+        elif len(plan.batch):  # a host that steps on its own may have got nothing
+            self._update(plan, reports)
+        self.state.progress.step += 1
+        return reports
+
+    @property
+    def _loss_scale(self) -> float:
+        return self.state.loss_scale.value if self.scales_loss else 1.0
+
+    def _plan(self, batch: Integers) -> Plan:
+        with self.timer("data"):
+            dataset = self.batcher.dataset
+            ranks = shard_batch(cost_of(dataset, batch), self.speeds.relative)
+            own = batch[ranks == self.members[self.exchange.group.rank]]
+            batch = batch[np.isin(ranks, self.members)]
+            counts = label_counts(dataset, batch)
+            share = Shard(self.batcher, own, self.state.loss.coefficient(counts))
+            return Plan(batch, counts, share, self.local.passes.prepare(share))
+
+    def _compute(self, plan: Plan, requests: Callable[[], Requests]) -> RankStatus:
+        exchange = self.exchange
+        result, checksum, failure, start = NO_WORK, 0, None, time.perf_counter()
+        try:
+            with self.timer("data"):
+                prepared = plan.prepared.result()
+            with self.timer("compute"):
+                early = exchange.hand_over if exchange.overlaps else None
+                result = self.local.compute(plan.share, self._loss_scale, prepared, early)
+                exchange.hand_over(len(exchange.options.buckets))
+                checksum = self.replicas.checksum()
+        except Exception as error:
+            failure = as_run_error(error)
+        cost = cost_of(self.batcher.dataset, plan.share.structures).sum()
+        seconds = time.perf_counter() - start
+        scalars = [failure is not None, result.norm, checksum, cost, seconds, *requests()]
+        with self.timer("waiting"):
+            rows = exchange.group.stack(np.concatenate([scalars, result.sums.ravel()]))
+        sums = rows[:, len(scalars) :].reshape(-1, *SUMS_SHAPE)
+        reports = RankStatus._make([*rows.T[: len(scalars)], sums])
+        if reports.failed.any() or not reports.is_finite or not len(plan.batch):
+            exchange.abandon()
+        if reports.failed.any():
+            exchange.group.raise_together(failure)
+        return reports
+
+    def _update(self, plan: Plan, reports: RankStatus) -> None:
+        state, exchange = self.state, self.exchange
+        with self.timer("exchange"):
+            exchange.finish()
+            self.replicas.align(reports.checksum)
+        with self.timer("optimizer"):
+            exchange.wire.commit()
+            norm = exchange.norm() if exchange.group.size > 1 else reports.norm[0]
+            state.optimizer.update(state.schedule.rate(state.steps_taken), self._loss_scale, norm)
+            self.local.passes.device.mark_step()
+        if self.scales_loss:
+            state.loss_scale.note_good_step()
+        state.progress.add_errors(reports.sums.sum(axis=0), plan.counts)
+        state.progress.skipped_in_a_row = 0
+
+    def _has_overflowed(self, reports: RankStatus) -> bool:
+        """A finite loss with a gradient that is not: the step is repeated at a lower scale."""
+        return bool(self.scales_loss and np.isfinite(reports.sums).all() and not reports.is_finite)
+
+    def _skip(self, plan: Plan) -> None:
+        group, progress = self.exchange.group, self.state.progress
+        found = group.all_gather(group.each(lambda: self.local.culprits(plan.share)))
+        frames, cause = [frame for frames in found for frame in frames], "It comes from"
+        if not frames:
+            frames = [str(self.batcher.dataset.origin(row)) for row in plan.batch]
+            cause = "No frame causes it alone. The batch has"
+        listed = "; ".join(frames[:MOST_FRAMES_NAMED]) + "; ..." * (len(frames) > MOST_FRAMES_NAMED)
+        progress.skipped_steps += 1
+        progress.skipped_in_a_row += 1
+        if group.is_root:
+            logger.warning(
+                f"Epoch {progress.epoch + 1}, step {progress.step + 1} is skipped: its loss or "
+                f"gradient is not finite. {cause} {listed}."
+            )
+        if progress.skipped_in_a_row >= min(MOST_SKIPS_IN_A_ROW, self.state.steps_per_epoch):
+            raise divergence(f"{progress.skipped_in_a_row} steps in a row had no finite gradient")
+
+
+def divergence(finding: str) -> Diverged:
+    return Diverged(
+        f"Training has diverged: {finding}. The last checkpoint is intact. Check any frames named "
+        "above, or start again with a lower --lr or --no-use_amp."
+    )

@@ -1,0 +1,213 @@
+"""Keeping report.html and NEP's prediction files in step with the best model, at little cost."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from loguru import logger
+
+from mpi_train.data.dataset import Subset
+from mpi_train.data.shards import cost_of
+from mpi_train.errors import RunError, StoppedEarly
+from mpi_train.evaluation.evaluator import Evaluator, Predicted
+from mpi_train.files import write_whole
+from mpi_train.parallel.world import World
+from mpi_train.report.holes import Predict, check_holes, hole_warning
+from mpi_train.report.page import lines_that_load, write_report
+from mpi_train.report.predicted_sets import predict_set
+from mpi_train.run.folder import FINDINGS, REPORT, RunFolder
+from mpi_train.run.time_budget import TimeBudget
+from mpi_train.startup.splits import Splits
+from mpi_train.step.progress import Progress
+from mpi_train.step.state import TrainingState
+from mpi_train.step.timer import StepTimer
+from mpi_train.stop_signals import StopRequest
+from mpi_train.tables import error_table, errors_by_set
+
+LARGEST_PART = 0.005  # of the time, for the page and for each set
+PREDICTION_OVER_TRAINING = 1 / 3  # in time, for the same frames
+LONGEST_DELAY_OF_A_STOP = 5.0  # seconds for each set; a scheduler does not wait long
+
+
+class Best(NamedTuple):
+    """The model to report on. Only rank 0's name and row count."""
+
+    name: str  # changes with the model, and follows the words "the model of"
+    progress: Progress  # of the run or the member that has the model
+    # Collective. Within it, the evaluator's model has the best weights on every rank.
+    in_place: Callable[[], contextlib.AbstractContextManager[None]]
+
+    @property
+    def row(self) -> dict[str, Any]:
+        return self.progress.best_row
+
+
+def best_of(state: TrainingState) -> Best:
+    name = epoch_name(state.progress.best_epoch)
+    return Best(name, state.progress, lambda: state.flat.replaced_by(state.best_weights))
+
+
+def epoch_name(epoch: int) -> str:
+    return f"epoch {epoch}" if epoch else "epoch 0, the start"
+
+
+class ReportRefresh:
+    """All methods are collective, but for `showing_the_end`. No failure here ends a run."""
+
+    def __init__(
+        self,
+        world: World,
+        splits: Splits,
+        evaluator: Evaluator,
+        folder: RunFolder,
+        stop: StopRequest,
+    ) -> None:
+        self.world, self.evaluator, self.folder, self.stop = world, evaluator, folder, stop
+        sets = {"valid": splits.valid, "train": splits.train}
+        self._sets = {name: subset for name, subset in sets.items() if subset is not None}
+        self._test = splits.test
+        self._budgets = {name: TimeBudget(LARGEST_PART) for name in (*self._sets, REPORT)}
+        self._predicted: dict[str, str] = {}  # the model's name, by set, in this job
+        self._findings: dict[str, Any] = {}
+        self._has_warned = False
+
+    def open(self) -> None:
+        """After `RunWriter.open`, so also after the ranks have changed."""
+        self._predicted.clear()
+        if self.world.is_root:
+            self._findings = {"sets": {}} | self.folder.read_json(FINDINGS)
+            # These are of the model that an earlier job ended with.
+            self._findings["sets"].pop("test", None)
+            self._findings.pop("holes", None)
+            self._draw()
+
+    def after_epoch(self, best: Best, timer: StepTimer) -> None:
+        def is_due(name: str) -> bool:
+            is_first_look = not self._findings["sets"] and name == next(iter(self._sets))
+            return is_first_look or self._budgets[name].is_affordable
+
+        has_news = self._refresh(best, timer, is_due, self.stop.raise_if_signalled)
+        if self.world.is_root and (has_news or self._budgets[REPORT].is_affordable):
+            self._draw()
+
+    def before_stopping(self, best: Best, timer: StepTimer) -> None:
+        self._refresh(
+            best, timer, lambda name: self._budgets[name].seconds <= LONGEST_DELAY_OF_A_STOP
+        )
+
+    def examine(self, best: Best, predict_start: Predict | None) -> None:
+        """At the end of the run: the test set's plots, and the check for holes."""
+        world, evaluator = self.world, self.evaluator
+
+        def predict(frames: Subset) -> Predicted:
+            with best.in_place():
+                return evaluator.predict_together(world, frames)
+
+        try:
+            if self._test is not None:
+                with best.in_place():
+                    found = predict_set(
+                        world,
+                        evaluator,
+                        "test",
+                        self._test,
+                        self.folder,
+                        self.stop.raise_if_signalled,
+                    )
+                if found is not None:
+                    self._findings["sets"]["test"] = found | {"model": best.name}
+            cutoff = evaluator.model.shape.cutoff
+            holes = check_holes(world, self._sets["train"], cutoff, predict, predict_start)
+        except StoppedEarly:
+            raise
+        except RunError as error:
+            return self._warn(error)
+        if holes is not None:
+            self._findings["holes"] = holes
+        if warning := hole_warning(holes):
+            logger.warning(warning)
+
+    def finish(self, best: Best, timer: StepTimer, outcome: dict[str, Any]) -> None:
+        """Logs the run's last words. `outcome` has the summary's last entries."""
+        self._refresh(best, timer, lambda name: True, self.stop.raise_if_signalled)
+        if self.world.is_root:
+            errors = {
+                name: self._findings["sets"][name]["errors"]
+                for name in reversed(self._sets)
+                if self._predicted.get(name) == best.name
+            }
+            start = errors_by_set(outcome.get("start") or {})
+            table = error_table(errors | {"test": outcome.get("test", {})}, start)
+            loading = "\n  ".join(lines_that_load(self.folder))
+            report = f"Curves and parity plots are in {self.folder.path / REPORT}."
+            if self._has_warned:
+                report = "The report is missing or out of date: repeat the command to write it."
+            logger.info(
+                f"Finished. {report} The best model is that of {best.name}:\n{table}\n"
+                f"To use it in ASE:\n  {loading}"
+            )
+
+    @contextlib.contextmanager
+    def showing_the_end(self) -> Iterator[None]:
+        """Around `RunWriter.recording_the_end`. It needs no other rank, since they may be gone."""
+        try:
+            yield
+        finally:
+            if self._findings and self.folder.path.is_dir():
+                self._draw()
+
+    def _refresh(
+        self,
+        best: Best,
+        timer: StepTimer,
+        is_due: Callable[[str], bool],
+        between_rounds: Callable[[], None] = lambda: None,
+    ) -> bool:
+        world = self.world
+        ranks = world.gather({"name": world.name_of(world.rank), "seconds": timer.seconds})
+        if world.is_root:
+            self._findings["best_epoch"] = best.row.get("epoch")
+            if timer.steps:
+                self._findings["ranks"] = ranks
+        due = world.from_root(lambda: list(filter(is_due, self._outdated(best))))
+        for name in due:
+            self._predicted.setdefault(name, "")
+            try:
+                with self._budgets[name].spending(), best.in_place():
+                    found = predict_set(
+                        world, self.evaluator, name, self._sets[name], self.folder, between_rounds
+                    )
+            except StoppedEarly:
+                raise
+            except RunError as error:
+                self._warn(error)
+                continue
+            self._predicted[name] = best.name
+            if found is not None:
+                self._findings["sets"][name] = found | {"model": best.name}
+        return bool(due)
+
+    def _outdated(self, best: Best) -> Iterator[str]:
+        for name, subset in self._sets.items() if best.row else ():
+            if name not in self._predicted:
+                self._budgets[name].seconds = self._guess_seconds(subset, best)
+            if self._predicted.get(name) != best.name:
+                yield name
+
+    def _guess_seconds(self, subset: Subset, best: Best) -> float:
+        share = cost_of(*subset).sum() / cost_of(*self._sets["train"]).sum()
+        return float(PREDICTION_OVER_TRAINING * share * best.progress.history[-1]["train_seconds"])
+
+    def _draw(self) -> None:
+        try:
+            with self._budgets[REPORT].spending():
+                write_whole(self.folder.path / FINDINGS, json.dumps(self._findings).encode())
+                write_report(self.folder, self._findings)
+        except Exception as error:
+            self._warn(error)
+
+    def _warn(self, error: Exception) -> None:
+        if self.world.is_root and not self._has_warned and self.folder.path.is_dir():
+            logger.warning(f"The report or NEP's files are not up to date. {error}")
+        self._has_warned = True

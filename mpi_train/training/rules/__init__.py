@@ -1,1 +1,0 @@
-"""Update rules: each turns a gradient into the step that the weights take."""
