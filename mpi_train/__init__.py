@@ -7,7 +7,7 @@ __version__ = "0.2.0"
 
 from mpi_train.api import TrainResult, train
 from mpi_train.config.train import TrainConfig
-from mpi_train.devices.environment import prepare_environment
+from mpi_train.devices.environment import import_torch_for_a_caller
 from mpi_train.errors import InputError, RunError, StoppedEarly
 
 if TYPE_CHECKING:
@@ -28,6 +28,5 @@ def __getattr__(name: str) -> Any:
     """Calculator brings torch with it, which takes seconds, so it is imported on first use."""
     if name != "Calculator":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    prepare_environment()
-    importlib.import_module("mpi_train.devices.accelerators").load_plugins()
+    import_torch_for_a_caller()
     return importlib.import_module("mpi_train.calculator").Calculator

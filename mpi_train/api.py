@@ -7,8 +7,11 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mpi_train.config.default_data import with_default_data
 from mpi_train.config.train import TrainConfig
-from mpi_train.devices.environment import prepare_environment
+from mpi_train.console import printing_the_log
+from mpi_train.devices.allocator import keeping_freed_memory
+from mpi_train.devices.environment import import_torch_for_a_caller
 from mpi_train.errors import EXIT_FAILED, EXIT_FINISHED, InputError, RunError
 from mpi_train.launcher import start_mpi
 from mpi_train.stop_signals import StopRequest
@@ -29,39 +32,40 @@ def train(config: TrainConfig) -> TrainResult:
         raise InputError(f"train() needs a TrainConfig, but got {type(config).__name__}.")
     stop = StopRequest()
     with stop.listening(), contextlib.ExitStack() as borrowed:
-        prepare_environment()
         start_mpi()
+        import_torch_for_a_caller()
         import torch
 
-        from mpi_train.cli import ranks
-        from mpi_train.cli.settings import with_default_data
-        from mpi_train.console import borrowing_the_log
-        from mpi_train.devices.accelerators import load_plugins
+        from mpi_train.commands.train import run
         from mpi_train.devices.torch_settings import standard_torch_settings
         from mpi_train.parallel.world import join_world
         from mpi_train.run.folder import BEST_MODEL, RunFolder
+        from mpi_train.session import end_the_others, open_session
 
         def read_result() -> TrainResult:
             folder = RunFolder(Path(config.save_path).expanduser().resolve())
             return TrainResult(folder.path / BEST_MODEL, folder.read_summary())
 
-        load_plugins()
         world = join_world()
+        borrowed.callback(world.free)
         borrowed.callback(torch.set_num_threads, torch.get_num_threads())
-        borrowed.enter_context(borrowing_the_log(is_speaker=lambda: world.is_root))
+        borrowed.enter_context(keeping_freed_memory())
+        borrowed.enter_context(printing_the_log(is_speaker=lambda: world.is_root))
         try:
-            borrowed.enter_context(standard_torch_settings())
-            ranks.run_together(world, "train", lambda: with_default_data(config), stop)
+            with standard_torch_settings(), open_session(world, stop) as session:
+                agreed = world.from_root(lambda: with_default_data(config))
+                with session.watchdog.watching(agreed.stall_timeout):
+                    run(session, agreed)
             return world.from_root(read_result)
         except RunError:
             raise
         except BaseException as error:
             if world.size > 1:
-                ranks.end_the_others(world, error)
+                end_the_others(world, error)
             raise
         finally:
             if world.has_lost_ranks:
-                ranks.meet(world)
+                world.wait_for_all()
                 atexit.register(_exit_without_finalizing)
 
 

@@ -1,57 +1,66 @@
-"""How log messages look, and where they are printed."""
+"""The package's logger, how its messages look, and where they are printed."""
 
 import contextlib
+import logging
 import sys
+import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
-from loguru import logger
 from tqdm import tqdm
 
-PREFIXES = {"WARNING": "Warning: ", "ERROR": "Error: "}
+PREFIXES = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}
+COLOURS = {logging.WARNING: "33;1", logging.ERROR: "31;1"}  # ANSI; other lines are bold
+
+# Outside logging's tree, so that a caller's handlers do not repeat each line for every rank.
+# While it has no handler, Python prints its warnings to stderr.
+logger = logging.Logger("mpi_train")
 
 
-def line_format(time_format: str) -> Callable[[Any], str]:
-    def for_record(record: Any) -> str:
-        prefix = PREFIXES.get(record["level"].name, "")
-        return f"<green>{{time:{time_format}}}</green> <level>{prefix}{{message}}</level>\n"
+class Listener(logging.Handler):
+    def __init__(self, on_record: Callable[[logging.LogRecord], None], level: int) -> None:
+        super().__init__(level)
+        self._on_record = on_record
 
-    return for_record
-
-
-def log_to_console(is_speaker: Callable[[], bool] = lambda: True) -> None:
-    """For the command line, which owns the process and so loguru's default sink."""
-    logger.remove()
-    logger.add(
-        _print,
-        level="INFO",
-        format=line_format("HH:mm:ss"),
-        colorize=all(stream and stream.isatty() for stream in (sys.stdout, sys.stderr)),
-        # An error that another rank logs is one that it could not tell the others.
-        filter=lambda record: is_speaker() or record["level"].name == "ERROR",
-    )
+    def emit(self, record: logging.LogRecord) -> None:
+        self._on_record(record)
 
 
 @contextlib.contextmanager
-def borrowing_the_log(is_speaker: Callable[[], bool]) -> Iterator[None]:
-    """Sets the caller's sinks aside, since they would repeat each line for every rank."""
-    # Loguru has no public way to put a removed sink back.
-    private: Any = logger
-    callers = private._core
-    private._core = type(callers)()
+def listening(on_record: Callable[[logging.LogRecord], None], level: int) -> Iterator[None]:
+    logger.addHandler(handler := Listener(on_record, level))
     try:
-        log_to_console(is_speaker)
         yield
     finally:
-        private._core = callers
+        logger.removeHandler(handler)
 
 
-def _print(message: Any) -> None:
-    stream = sys.stderr if message.record["level"].name in PREFIXES else sys.stdout
+def text_of(record: logging.LogRecord) -> str:
+    return PREFIXES.get(record.levelno, "") + record.getMessage()
+
+
+def printing_the_log(
+    is_speaker: Callable[[], bool] = lambda: True,
+) -> contextlib.AbstractContextManager[None]:
+    def show(record: logging.LogRecord) -> None:
+        # An error that another rank logs is one that it could not tell the others.
+        if is_speaker() or record.levelno == logging.ERROR:
+            _print(record)
+
+    return listening(show, logging.INFO)
+
+
+def _print(record: logging.LogRecord) -> None:
+    stream = sys.stderr if record.levelno in PREFIXES else sys.stdout
     if stream is None:  # the process was started with it closed
         return
+    clock, text = time.strftime("%H:%M:%S"), text_of(record)
+    if stream.isatty():
+        clock, text = (
+            f"\x1b[32m{clock}\x1b[0m",
+            f"\x1b[{COLOURS.get(record.levelno, 1)}m{text}\x1b[0m",
+        )
     encoding = stream.encoding or "ascii"  # a batch job's locale may have no Å
     with contextlib.suppress(OSError):  # a closed pipe or a full disk must not end the run here
-        text = message.encode(encoding, "replace").decode(encoding)
-        tqdm.write(text, file=stream, end="", nolock=True)
+        line = f"{clock} {text}\n".encode(encoding, "replace").decode(encoding)
+        tqdm.write(line, file=stream, end="", nolock=True)
         stream.flush()

@@ -12,8 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from loguru import logger
-
+from mpi_train.console import logger
 from mpi_train.errors import InputError, RunError
 from mpi_train.paths import writable_file
 

@@ -5,9 +5,9 @@ import time
 from pathlib import Path
 from typing import TextIO
 
-from loguru import logger
 from tqdm import tqdm
 
+from mpi_train.console import logger
 from mpi_train.launcher import launched_as
 
 LINE_EVERY_SECONDS = 30.0

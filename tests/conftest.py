@@ -1,5 +1,7 @@
 import importlib.util
+import logging
 import os
+import signal
 
 import pytest
 import torch
@@ -71,6 +73,21 @@ def released_5m_model(private_cache):
     return require_release("mattersim-v1.0.0-5m")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def as_in_the_foreground():
+    """A shell's background job inherits SIGINT as ignored, and would pass that on."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture
+def logged_warnings():
+    from mpi_train.console import listening
+
+    said = []
+    with listening(lambda record: said.append(record.getMessage()), logging.WARNING):
+        yield said
+
+
 @pytest.fixture
 def workspace(tmp_path, monkeypatch):
     """The working directory, with a small train.xyz and test.xyz."""
@@ -83,8 +100,6 @@ def workspace(tmp_path, monkeypatch):
 @pytest.fixture
 def cli(capsys, monkeypatch):
     """Runs a command in this process, which is much quicker than a new one. Returns its output."""
-    from loguru import logger
-
     from mpi_train.cli.main import main
     from mpi_train.stop_signals import StopRequest
 
@@ -99,8 +114,7 @@ def cli(capsys, monkeypatch):
         assert status == 1 or "Traceback" not in output
         return output
 
-    yield run
-    logger.remove()
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -72,10 +72,10 @@ def record_weights():
 
     run = Job.run
 
-    def recorded(job):
-        run(job)
+    def recorded(job, is_new):
+        run(job, is_new)
         Path(f"weights.{job.world.rank}").write_bytes(
-            job.state.flat.weights.cpu().numpy().tobytes()
+            job.setup.state.flat.weights.cpu().numpy().tobytes()
         )
 
     Job.run = recorded
@@ -101,7 +101,7 @@ def round_differently():
 
 
 def sabotage(plan):
-    from mpi_train.cli import ranks
+    from mpi_train.cli import exit_status
     from mpi_train.parallel.world import World
 
     is_victim = launched_as()[0] == plan.get("rank")
@@ -122,8 +122,8 @@ def sabotage(plan):
     if seconds := plan.get("seconds_a_step", {}).get(str(launched_as()[0])):
         slow_down(seconds)
     if is_victim and "early_signal" in plan:
-        join = ranks.join_world
-        ranks.join_world = lambda command: (
+        join = exit_status.join_world
+        exit_status.join_world = lambda command: (
             os.kill(os.getpid(), signal.Signals[plan["early_signal"]]),
             join(command),
         )[1]

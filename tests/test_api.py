@@ -1,6 +1,8 @@
 """train(), as a notebook and a script under mpirun call it."""
 
 import dataclasses
+import json
+import logging
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +10,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from loguru import logger
 
 from mpi_train import InputError, StoppedEarly, TrainConfig, train
 from mpi_train.cli.settings import read_settings
@@ -35,6 +36,60 @@ if MPI.COMM_WORLD.rank == 1:
 train(TrainConfig(**{settings!r} | dict(save_path="fails")))
 """
 
+REPEATED = """
+import ctypes, json, os, signal, threading, warnings
+import torch
+from mpi4py import MPI
+from mpi_train import InputError, TrainConfig, train
+from mpi_train.training.output import RunWriter
+
+class Mallinfo(ctypes.Structure):
+    _fields_ = [(str(number), ctypes.c_int) for number in range(10)]
+
+libc = ctypes.CDLL(None)
+libc.mallinfo.restype = Mallinfo
+
+def maps_large_blocks():
+    before = getattr(libc.mallinfo(), "3")  # hblks
+    block = bytearray(200 << 20)
+    return getattr(libc.mallinfo(), "3") > before
+
+def process():
+    # Open MPI gives a new communicator the lowest free handle.
+    probes = [MPI.COMM_WORLD.Dup() for _ in range(30)]
+    handles = [probe.py2f() for probe in probes]
+    for probe in probes:
+        probe.Free()
+    return {{
+        "communicators": handles,
+        "threads": sorted(own.name for own in threading.enumerate()),
+        "environment": dict(os.environ),
+        "signals": [repr(signal.getsignal(number)) for number in (2, 10, 15)],
+        "torch": [torch.get_num_threads(), torch.is_grad_enabled(), str(torch.get_default_dtype())],
+        "warnings": repr(warnings.filters),
+        "maps_large_blocks": maps_large_blocks(),
+    }}
+
+during, write_summary = [], RunWriter.write_summary
+def probing(*arguments, **details):
+    during.append(during[-1] if during else maps_large_blocks())
+    write_summary(*arguments, **details)
+RunWriter.write_summary = probing
+
+kinds = [dict(), dict(population=2, population_mode="pbt"), dict(optimizer="snes", population=4)]
+import mpi_train.commands.train, mpi_train.training.report_refresh as report
+report.write_report = lambda *_: None  # the drawing would take most of the time
+before = process()
+for call in range(19):
+    train(TrainConfig(**{settings!r} | kinds[call % 3] | dict(epochs=1, save_path=str(call))))
+try:
+    train(TrainConfig(**{settings!r} | dict(cutoff=0.1, threebody_cutoff=0.1)))
+except InputError:
+    after = process()
+if MPI.COMM_WORLD.rank == 0:
+    open("process.json", "w").write(json.dumps([before, after, during[0]]))
+"""
+
 
 @pytest.fixture
 def config(workspace):
@@ -44,21 +99,19 @@ def config(workspace):
 
 
 def test_it_trains_as_the_command_does_and_puts_everything_back(
-    config, reference, capsys, monkeypatch
+    config, reference, capsys, caplog, monkeypatch
 ):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr("mpi_train.devices.select.allowed_cores", lambda: frozenset({0}))
     torch.set_num_threads(3)
-    said, handlers = [], [signal.getsignal(number) for number in STOP_SIGNALS]
-    sink = logger.add(said.append, format="{message}")
+    handlers = [signal.getsignal(number) for number in STOP_SIGNALS]
+    caplog.set_level(logging.DEBUG)
     with torch.no_grad():
         result = train(config)
-    logger.info("mine")
-    logger.remove(sink)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
 
-    assert said == ["mine\n"] and capsys.readouterr().out.count("Finished.") == 1
+    assert "Finished" not in caplog.text and capsys.readouterr().out.count("Finished.") == 1
     assert [signal.getsignal(number) for number in STOP_SIGNALS] == handlers
     assert threads == 3
     assert result == (Path("results/best_model.pth").resolve(), jobs.summary("results"))
@@ -89,3 +142,12 @@ def test_a_script_under_mpirun(config, reference, workspace):
     assert output.count("refused") == output.count("got finished best_model.pth") == 2
     assert output.count("Finished.") == 1 and "On rank 1" in output and "ZeroDivision" in output
     jobs.assert_same_run("results", reference / "results")
+
+
+def test_twenty_calls_leave_no_communicator_thread_or_setting(config, workspace):
+    settings = {name: value for name, value in vars(config).items() if name != "_fallbacks"}
+    Path("repeated.py").write_text(REPEATED.format(settings=settings))
+    jobs.run(workspace, [], ranks=2, module="repeated")
+    before, after, maps_large_blocks_in_a_run = json.loads(Path("process.json").read_text())
+    assert after == before
+    assert before["maps_large_blocks"] and not maps_large_blocks_in_a_run

@@ -9,10 +9,10 @@ from typing import IO, NamedTuple
 
 import numpy as np
 from ase import Atoms
-from loguru import logger
 
 from mpi_train.active.descriptors import SelectedSet, Signature, signature_of
 from mpi_train.config.predict import PredictOptions, SelectOptions
+from mpi_train.console import logger
 from mpi_train.devices.device import Device
 from mpi_train.errors import InputError
 from mpi_train.evaluation.committee import force_spreads

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
-from loguru import logger
 
 from mpi_train.benchmark.counting import OperationCounter
 from mpi_train.benchmark.dynamics import dynamics
@@ -16,6 +15,7 @@ from mpi_train.benchmark.runners import OwnRunner, Runner
 from mpi_train.benchmark.scenarios import SHAPES, Scenario, random_model
 from mpi_train.benchmark.stock import StockRunner
 from mpi_train.config.bench import BenchConfig
+from mpi_train.console import logger
 from mpi_train.devices.device import Device, is_out_of_memory
 from mpi_train.devices.precision import Precision
 from mpi_train.evaluation.micro_batches import default_pass_size

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from ase import Atoms
-from loguru import logger
 
 from mpi_train.benchmark.runners import LEARNING_RATE
 from mpi_train.benchmark.scenarios import Scenario
+from mpi_train.console import logger
 from mpi_train.devices.device import Device
 from mpi_train.loss import Loss
 from mpi_train.model.m3gnet import M3GNet

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-from loguru import logger
 
 from mpi_train.calibration.compositions import (
     ROUNDING,
@@ -20,6 +19,7 @@ from mpi_train.calibration.refit import (
 )
 from mpi_train.config.accept import Doubts
 from mpi_train.config.references import ReferenceChoice
+from mpi_train.console import logger
 from mpi_train.data.summary import symbols
 from mpi_train.errors import InputError
 from mpi_train.model.m3gnet import M3GNet

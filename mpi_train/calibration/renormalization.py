@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from loguru import logger
 
 from mpi_train.calibration.compositions import Compositions
 from mpi_train.calibration.refit import reference_change
@@ -10,6 +9,7 @@ from mpi_train.calibration.residuals import Residuals, residuals_of
 from mpi_train.calibration.statistics import statistic_by_element
 from mpi_train.config.accept import Doubts
 from mpi_train.config.train import TrainConfig
+from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
 from mpi_train.data.summary import symbols
 from mpi_train.errors import InputError

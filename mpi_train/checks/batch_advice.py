@@ -2,8 +2,7 @@
 
 import math
 
-from loguru import logger
-
+from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
 from mpi_train.data.shards import cost_of
 from mpi_train.devices.device import Device

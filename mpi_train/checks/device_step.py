@@ -2,32 +2,43 @@
 
 import copy
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 
 from mpi_train.calibration.initial_weights import new_model
+from mpi_train.config.resolved import resolve
+from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.devices.device import Device
 from mpi_train.devices.failures import DeviceLost, using
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.errors import RunError
-from mpi_train.evaluation.evaluator import batcher_for, on_host
-from mpi_train.evaluation.micro_batches import MicroBatches, Shard
-from mpi_train.loss import Loss, label_counts
+from mpi_train.evaluation.evaluator import Evaluator, on_host
+from mpi_train.evaluation.micro_batches import MicroBatches
 from mpi_train.model.backends.choice import make_predictor
 from mpi_train.model.shape import ModelShape
-from mpi_train.optim.flat import FlatParameters
-from mpi_train.optim.optimizer import Optimizer
+from mpi_train.parallel.world import own_world
 from mpi_train.records import Floats, Frame, Origin
-from mpi_train.step.gradient import LocalGradient
+from mpi_train.startup.recipe import with_recipe
+from mpi_train.step.build import StepOptions, build_step
+from mpi_train.step.state import TrainingState
+from mpi_train.step.synchronous import Stepper
+from mpi_train.step.timer import StepTimer
 
 # Of the relative error. Rounding gives a tenth of these or less, and a lost term about 1.
 TOLERANCES = {None: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 FP16_LOSS_SCALE = 16.0
-# Quadratic throughout: in the linear part, a rounding error can flip a term's sign.
-SMOOTH_LOSS = Loss(ratios=(1.0, 1.0, 1e-3), huber_delta=1024.0, has_force_vectors=True)
+# The loss is quadratic throughout: in its linear part, a rounding error can flip a term's sign.
+SMOOTH_STEP = TrainConfig(
+    optimizer="adam",
+    lr=0.5,
+    max_gradient_norm=0,
+    huber_delta=1024.0,
+    force_error="vector",
+    stress_loss_ratio=1e-3,
+)
 
 
 class Verdict(NamedTuple):
@@ -48,7 +59,8 @@ class SelfTest:
         self.device = device
         self._data = Subset.whole(dataset_from_frames(_frames(), shape.cutoff))
         self._model = new_model(shape, self._data, seed=0)
-        self._expected = self._step(Device(), torch.float64, FULL_PRECISION, fusion=False)
+        self._expected = self._step(cpu := Device(), torch.float64, FULL_PRECISION, fusion=False)
+        cpu.stop_workers()
 
     def judge(self, precision: Precision, fusion: bool | None) -> Verdict:
         tolerance = TOLERANCES[precision.operand_dtype]
@@ -93,19 +105,22 @@ class SelfTest:
         self, device: Device, dtype: torch.dtype, precision: Precision, fusion: bool | None
     ) -> list[Floats]:
         model = copy.deepcopy(self._model).to(dtype).to(device.torch_device)
-        flat = FlatParameters(model)
-        predictor = make_predictor(model, device, precision, fusion)
-        dataset, rows = self._data
-        batcher = batcher_for(model, dataset, device)
-        share = Shard(batcher, rows, SMOOTH_LOSS.coefficient(label_counts(dataset, rows)))
+        data, options = self._data, StepOptions(precision, fusion)
+        settings = resolve(with_recipe(SMOOTH_STEP, data), len(data.rows))
+        state = TrainingState(model, settings, data, whitening={})
+        predictor = make_predictor(model, device, fusion=fusion)
+        evaluator, flat = Evaluator(model, predictor, MicroBatches(device, 10**6)), state.flat
         scale = FP16_LOSS_SCALE if precision.operand_dtype == torch.float16 else 1.0
-        local = LocalGradient(flat, predictor, SMOOTH_LOSS, MicroBatches(device, limit=10**6))
-        sums = local.compute(share, scale).sums
+        with own_world() as alone:
+            step = cast(
+                Stepper, build_step(alone, state, data, evaluator, StepTimer(device), options)
+            )
+            sums = step.local.compute(next(step.plans([data.rows])).share, scale).sums
         gradient = on_host(flat.gradient) / scale
         # The update gets a given gradient, since Adam magnifies the rounding of small components.
         flat.gradient.copy_(torch.linspace(-1, 2, len(gradient), dtype=torch.float64).to(dtype))
         before = on_host(flat.weights)
-        Optimizer(flat, max_gradient_norm=0, ema_decay=0.99).update(lr=0.5)
+        state.optimizer.update(settings.lr)
         return [sums, gradient, on_host(flat.weights) - before]
 
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from loguru import logger
 
 from mpi_train.config.train import TrainConfig
+from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
 from mpi_train.devices.failures import DeviceLost
 from mpi_train.devices.precision import FULL_PRECISION, Precision

@@ -19,7 +19,7 @@ from mpi_train.config.predict import PredictConfig
 from mpi_train.config.properties import PropertiesConfig
 from mpi_train.config.train import TrainConfig
 from mpi_train.config.values import nearest
-from mpi_train.devices.allocator import keep_freed_memory
+from mpi_train.devices.allocator import keeping_freed_memory
 from mpi_train.devices.environment import prepare_environment
 from mpi_train.errors import EXIT_FAILED, EXIT_FINISHED, InputError, RunError
 from mpi_train.launcher import MPI_ADVICE, launched_as, start_mpi
@@ -106,11 +106,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 print(f"mpi_train {__version__}" if "--version" in words else _help(name))
             return EXIT_FINISHED
         prepare_environment()
-        keep_freed_memory()
-        if COMMANDS[name].uses_mpi:
-            return _run_on_all_ranks(name, words)
-        if is_first_rank:
-            _run_alone(name, words)
+        with keeping_freed_memory():
+            if COMMANDS[name].uses_mpi:
+                return _run_on_all_ranks(name, words)
+            if is_first_rank:
+                _run_alone(name, words)
         return EXIT_FINISHED
     except RunError as error:
         # MPI is not running, so the ranks cannot agree on who speaks.
@@ -126,20 +126,20 @@ def _run_on_all_ranks(name: str, words: list[str]) -> int:
     if name == "train":
         stop.listen()
     start_mpi()
-    from mpi_train.cli.ranks import run_command
+    from mpi_train.cli.exit_status import run_command
 
     return run_command(name, words, stop)
 
 
 def _run_alone(name: str, words: list[str]) -> None:
-    from mpi_train.console import log_to_console
+    from mpi_train.console import printing_the_log
 
     command = COMMANDS[name]
     flags = split_flags(command.flags_from(words))
     config = command.config_class(**values_from_flags(command.config_class, flags))
     check_paths(config)
-    log_to_console()
-    importlib.import_module(f"mpi_train.commands.{name}").run(config)
+    with printing_the_log():
+        importlib.import_module(f"mpi_train.commands.{name}").run(config)
 
 
 def _help(name: str) -> str:

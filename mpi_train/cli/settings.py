@@ -4,8 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from loguru import logger
-
+from mpi_train.config.default_data import with_default_data
 from mpi_train.config.flags import Flag, split_flags, values_from_flags
 from mpi_train.config.given import ruled_out_by, with_fallbacks
 from mpi_train.config.predict import PredictConfig
@@ -13,6 +12,7 @@ from mpi_train.config.properties import PropertiesConfig
 from mpi_train.config.toml_file import DEFAULT_FILE, values_by_owner, values_from_toml
 from mpi_train.config.train import DEFAULT_MODEL, TrainConfig
 from mpi_train.config.values import fields_of
+from mpi_train.console import logger
 from mpi_train.errors import InputError
 from mpi_train.files import BEST_MODEL
 from mpi_train.paths import readable_path, require_working_directory
@@ -52,25 +52,6 @@ def settings_file(flags: list[Flag]) -> tuple[Path | None, list[Flag]]:
     if len(named) > 1 or len(named[0]) != 1:
         raise InputError("--config needs one value, a TOML file, and may be given once.")
     return readable_path(named[0][0], "--config"), others
-
-
-def with_default_data(config: TrainConfig) -> TrainConfig:
-    """The files that `nep` would read."""
-    if config.train_data_path:
-        return config
-    require_working_directory()
-    if not os.path.lexists("train.xyz"):
-        raise InputError(
-            f"No training data: there is no train.xyz in {Path.cwd()}. Name the data with "
-            "--train_data_path, or see --help."
-        )
-    found = {"train_data_path": ("train.xyz",)}
-    has_validation = config.valid_data_path or config.valid_fraction
-    is_test_data = os.path.realpath("test.xyz") in map(os.path.realpath, config.test_data_path)
-    if os.path.lexists("test.xyz") and not has_validation and not is_test_data:
-        logger.info("test.xyz is the validation set, as in NEP: it chooses the best model")
-        found["valid_data_path"] = ("test.xyz",)
-    return with_fallbacks(config, found)
 
 
 def _predict_settings(file: Path | None, given: dict[str, Any]) -> PredictConfig:

@@ -1,9 +1,8 @@
 """The `check` command: all that can be known before a long job, as text for a bug report."""
 
+import dataclasses
 import math
 import platform
-
-from loguru import logger
 
 from mpi_train import __version__
 from mpi_train.calibration.initial_weights import new_model
@@ -13,48 +12,47 @@ from mpi_train.checks.device_optimizer import require_working_rule
 from mpi_train.checks.device_step import SelfTest
 from mpi_train.checks.forecast import Forecast, forecast
 from mpi_train.checks.precision_trial import precision_after_trial
-from mpi_train.commands.preflight import check_before_training
+from mpi_train.commands.train import check_before_training, step_options
+from mpi_train.config.resolved import resolve
 from mpi_train.config.train import TrainConfig
+from mpi_train.console import logger
 from mpi_train.data.distributed_read import GraphBuilder
 from mpi_train.data.loading import DataLoader
 from mpi_train.devices.device import Device
-from mpi_train.devices.precision import FULL_PRECISION, Precision
+from mpi_train.devices.precision import FULL_PRECISION
 from mpi_train.devices.select import choose_precision
 from mpi_train.errors import InputError
 from mpi_train.evaluation.distributed import broadcast_model
-from mpi_train.evaluation.evaluator import batcher_for
-from mpi_train.evaluation.placement import evaluator_on, place_ranks
-from mpi_train.model.backends.choice import make_predictor
+from mpi_train.evaluation.evaluator import Evaluator
+from mpi_train.evaluation.placement import evaluator_on
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.model.pretrained import find_model
 from mpi_train.model.shape import ModelShape
 from mpi_train.model.stock_files import read_model
 from mpi_train.optim.optimizer import RULES
-from mpi_train.parallel.buffers import uses_device_buffers
 from mpi_train.parallel.link_model import Link, slow_link_flags
 from mpi_train.parallel.link_probe import measure_link
 from mpi_train.parallel.world import World
-from mpi_train.run.log import RunLog
+from mpi_train.session import Session
 from mpi_train.startup.recipe import DEFAULT_OPTIMIZER, with_recipe
 from mpi_train.startup.splits import load_splits
 from mpi_train.startup.starting_model import shape_for
-from mpi_train.step.gradient import LocalGradient
+from mpi_train.step.build import StepOptions
 from mpi_train.step.state import TrainingState
-from mpi_train.stop_signals import StopRequest
 from mpi_train.tables import format_table
 
 POOR_EFFICIENCY = 0.6
 
 
-def run(world: World, config: TrainConfig, log: RunLog, stop: StopRequest) -> None:
+def run(session: Session, config: TrainConfig) -> None:
+    world, log = session.world, session.log
     check_before_training(world, config)
     config = config.with_starting_model()
     logger.info(
         f"mpi_train {__version__}, Python {platform.python_version()}, {platform.platform()}"
     )
-    device = place_ranks(world, config)
-    precision = world.each(lambda: choose_precision(device, config.wants_amp, config.amp_dtype))
-    uses_device_buffers(world, device, config.mpi_buffers, config.exchange_dtype)
+    device = session.device_for(config)
+    options = step_options(session, config)
     loaded = world.on_root(lambda: _load_model(config))
     shape = world.from_root(lambda: _shape(config, loaded))
     test = world.each(lambda: SelfTest(shape, device))
@@ -68,12 +66,12 @@ def run(world: World, config: TrainConfig, log: RunLog, stop: StopRequest) -> No
         if link
         else "All ranks are on one host, so no link is in use"
     )
-    world.each(lambda: test.require(precision, config.enable_op_fusion))
+    world.each(lambda: test.require(options.precision, config.enable_op_fusion))
     if (rule := config.optimizer or DEFAULT_OPTIMIZER) in RULES:
         error = max(world.all_gather(world.each(lambda: require_working_rule(rule, device))))
         logger.info(f"Updates with {rule} against the CPU's in float64: relative error {error:.0e}")
     if config.train_data_path:
-        _check_data_and_speed(world, config, device, precision, shape, loaded, link)
+        _check_data_and_speed(world, config, device, options, shape, loaded, link)
     else:
         logger.info("Give --train_data_path for the data's summary and the expected step time")
     log.relay_warnings()
@@ -119,12 +117,12 @@ def _check_data_and_speed(
     world: World,
     config: TrainConfig,
     device: Device,
-    precision: Precision,
+    options: StepOptions,
     shape: ModelShape,
     loaded: M3GNet | None,
     link: Link | None,
 ) -> None:
-    config.require_validation_for_pbt()
+    config = config.with_population()
     graphs = GraphBuilder(shape.cutoff, shape.max_z, True, config.skip_bad_frames)
     splits = load_splits(DataLoader(world, config, graphs, config.cache_path), config)
     if config.optimizer == "snes" or config.population_mode:
@@ -135,21 +133,25 @@ def _check_data_and_speed(
         world, lambda: loaded or new_model(shape, draw_sample(train), config.seed)
     )
 
-    def build() -> tuple[TrainingState, LocalGradient]:
-        evaluator = evaluator_on(device, model, config)
-        chosen = precision_after_trial(precision, evaluator, train, config)
-        state = TrainingState(model, with_recipe(config, train), len(train.rows), {})
-        predictor = make_predictor(model, device, chosen, config.enable_op_fusion)
-        return state, LocalGradient(state.flat, predictor, state.loss, evaluator.passes)
+    # With a learning rate of 0, the timed steps cannot diverge.
+    settings = dataclasses.replace(resolve(with_recipe(config, train), len(train.rows)), lr=0.0)
 
-    state, local = world.each(build)
-    batcher = batcher_for(state.model, train.dataset, device)
-    advised = max(state.batch_size, advised_batch_size(world, device, train))
-    for batch_size in sorted({state.batch_size, advised}):
-        expected = forecast(world, state, local, batcher, train.rows, batch_size, link)
+    def build() -> tuple[TrainingState, Evaluator, StepOptions]:
+        evaluator = evaluator_on(device, model, config)
+        chosen = precision_after_trial(options.precision, evaluator, train, config)
+        return (
+            TrainingState(model, settings, train, {}),
+            evaluator,
+            options._replace(precision=chosen),
+        )
+
+    state, evaluator, tried = world.each(build)
+    advised = max(settings.batch_size, advised_batch_size(world, device, train))
+    for batch_size in sorted({settings.batch_size, advised}):
+        expected = forecast(world, state, evaluator, tried, train, batch_size, link)
         _report_forecast(expected, batch_size, len(train.rows))
 
-    flags = [f"--batch_size {advised}"] * (advised != state.batch_size)
+    flags = [f"--batch_size {advised}"] * (advised != settings.batch_size)
     # With no credit for overlap, since real exchanges cost more than the forecast.
     is_bf16, link_seconds = config.exchange_dtype == "bf16", expected.exchange / config.sync_every
     flags += slow_link_flags(expected.compute, link_seconds, is_bf16, config.sync_every)

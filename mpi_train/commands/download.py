@@ -1,8 +1,7 @@
 """The `download` command: fills MatterSim's cache, for hosts that are offline later."""
 
-from loguru import logger
-
 from mpi_train.config.download import DownloadConfig
+from mpi_train.console import logger
 from mpi_train.errors import InputError
 from mpi_train.model.pretrained import cached_release, release_named
 

@@ -9,10 +9,10 @@ import numpy as np
 from ase import Atoms
 from ase.build import bulk
 from ase.calculators.emt import EMT
-from loguru import logger
 
 from mpi_train.config.example import ExampleConfig
 from mpi_train.config.toml_file import DEFAULT_FILE
+from mpi_train.console import logger
 from mpi_train.files import write_new_files
 
 # For these two EMT is close to MatterSim, so fine-tuning takes no label for one in a wrong unit.

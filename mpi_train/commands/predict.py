@@ -4,40 +4,38 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from loguru import logger
-
 from mpi_train.active.selection import select
 from mpi_train.config.accept import Doubts
 from mpi_train.config.given import is_given
 from mpi_train.config.path_options import check_paths
 from mpi_train.config.predict import PredictConfig
+from mpi_train.console import logger
 from mpi_train.data.readers import Needs, ReadNotes, find_sources, read_frames
 from mpi_train.data.summary import report_notes
 from mpi_train.devices.device import Device
 from mpi_train.errors import InputError
 from mpi_train.evaluation.committee import find_models
 from mpi_train.evaluation.output import PredictionFile
-from mpi_train.evaluation.placement import place_ranks
 from mpi_train.evaluation.prediction import NamedModel, Totals, load_models, predict
 from mpi_train.evaluation.prediction_file import as_extended_xyz
 from mpi_train.files import refuse_to_replace_inputs
 from mpi_train.parallel.world import World
 from mpi_train.records import Frame
-from mpi_train.run.log import RunLog
-from mpi_train.stop_signals import StopRequest
+from mpi_train.session import Session
 from mpi_train.tables import error_table
 
 NAMING_OPTIONS = ("energy_key", "forces_key", "stress_key", "virial_key", "head")
 
 
-def run(world: World, config: PredictConfig, log: RunLog, stop: StopRequest) -> None:
+def run(session: Session, config: PredictConfig) -> None:
+    world, log = session.world, session.log
     notes = ReadNotes()
     world.on_root(lambda: check_paths(config))
     output = PredictionFile(Path(config.output))
     frames = world.on_root(lambda: _open_input(config, notes)) or ()
     with contextlib.closing(output):
         world.on_root(output.open)
-        device = place_ranks(world, config)
+        device = session.device_for(config)
         models = load_models(world, config.load_model_path)
         for name, _ in models:
             logger.info(f"Model: {name}")

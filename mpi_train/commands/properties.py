@@ -2,28 +2,25 @@
 
 from pathlib import Path
 
-from loguru import logger
-
 from mpi_train.config.path_options import check_paths
 from mpi_train.config.properties import PropertiesConfig
-from mpi_train.evaluation.placement import place_ranks
-from mpi_train.parallel.world import World
+from mpi_train.console import logger
 from mpi_train.properties.calculation import calculate_properties, require_extra
 from mpi_train.properties.models import load_models
 from mpi_train.properties.output import PAGE, summary_text, write_properties
 from mpi_train.properties.references import parse_references
 from mpi_train.properties.structures import read_structures
-from mpi_train.run.log import RunLog
-from mpi_train.stop_signals import StopRequest
+from mpi_train.session import Session
 
 
-def run(world: World, config: PropertiesConfig, log: RunLog, stop: StopRequest) -> None:
+def run(session: Session, config: PropertiesConfig) -> None:
+    world, log = session.world, session.log
     world.each(require_extra)
     world.on_root(lambda: check_paths(config))
     structures = world.from_root(lambda: read_structures(config.structure_path, config))
     references = world.from_root(lambda: parse_references(config.reference, structures))
     models = world.from_root(lambda: load_models(config.load_model_path, config.show_start))
-    place_ranks(world, config)
+    session.device_for(config)
     log.relay_warnings()
     results = calculate_properties(world, models, structures, config, card=world.host.rank)
     log.relay_warnings()

@@ -3,10 +3,9 @@
 import shlex
 from pathlib import Path
 
-from loguru import logger
-
 import mpi_train
 from mpi_train.config.example import TemplatesConfig
+from mpi_train.console import logger
 from mpi_train.files import write_new_files
 
 # In a checkout, its folders are links to launch/ and slurm/. A wheel holds their files.

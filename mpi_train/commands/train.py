@@ -1,13 +1,98 @@
 """The `train` command."""
 
-from mpi_train.commands.preflight import check_before_training
+from pathlib import Path
+
+from mpi_train.config.accept import Doubts
+from mpi_train.config.nep_input import review_nep_input
+from mpi_train.config.path_options import check_paths
 from mpi_train.config.train import TrainConfig
+from mpi_train.data.readers import find_sources
+from mpi_train.devices.select import choose_precision
+from mpi_train.errors import StoppedEarly
+from mpi_train.parallel.buffers import uses_device_buffers
 from mpi_train.parallel.world import World
-from mpi_train.population.choice import run_training
-from mpi_train.run.log import RunLog
-from mpi_train.stop_signals import StopRequest
+from mpi_train.population.run import Population
+from mpi_train.run.folder import RunFolder
+from mpi_train.run.tracker import require_tracker
+from mpi_train.session import Session
+from mpi_train.startup.open_run import RunOpener
+from mpi_train.startup.resume import find_run, settings_in_force, settings_to_continue
+from mpi_train.step.build import StepOptions
+from mpi_train.training.job import Job
+from mpi_train.training.setup import Setup
+from mpi_train.training.single_run import SingleRun
 
 
-def run(world: World, config: TrainConfig, log: RunLog, stop: StopRequest) -> None:
+def run(session: Session, config: TrainConfig) -> None:
+    """Collective. Starts or continues the run in `config.save_path`, and takes it to its end."""
+    world, folder = session.world, RunFolder(Path(config.save_path).expanduser())
     check_before_training(world, config)
-    run_training(world, config, log, stop)
+    session.stop.max_time = config.max_time
+    try:
+        with world.freeing_groups():
+            world.on_root(lambda: _check_inputs_and_claim(config, folder))
+            job, is_new = _open_job(session, config, folder)
+            job.run(is_new)
+    finally:
+        folder.release()
+        session.log.close()
+
+
+def check_before_training(world: World, config: TrainConfig) -> None:
+    """Collective. What `train` and `check` refuse before any work."""
+
+    def check_settings() -> None:
+        review_nep_input(config.train_data_path, Doubts(config.accept))
+        folder = RunFolder(Path(config.save_path).expanduser())
+        # In a continued run, a stored setting may be what gives an option its effect.
+        if config.overwrite or not folder.holding(("checkpoint*.pt",)):
+            config.refuse_options_without_effect()
+
+    world.each(lambda: check_paths(config, world.is_root) if world.host.is_root else None)
+    world.on_root(check_settings)
+
+
+def step_options(session: Session, config: TrainConfig) -> StepOptions:
+    """Collective. With the precision that the device offers, before any trial of it."""
+    world, device = session.world, session.device_for(config)
+    return StepOptions(
+        world.each(lambda: choose_precision(device, config.wants_amp, config.amp_dtype)),
+        config.enable_op_fusion,
+        uses_device_buffers(world, device, config.mpi_buffers, config.exchange_dtype),
+        session.stop.raise_if_signalled,
+    )
+
+
+def _check_inputs_and_claim(config: TrainConfig, folder: RunFolder) -> None:
+    """Before a download or a long read."""
+    require_tracker(config)
+    held_out = (config.valid_data_path, config.test_data_path)
+    for patterns in (config.train_data_path, config.replay_data_path, *held_out):
+        if patterns:
+            find_sources(patterns)
+    folder.claim()
+
+
+def _open_job(session: Session, config: TrainConfig, folder: RunFolder) -> tuple[Job, bool]:
+    """Also returns whether the run is new."""
+    world, watchdog = session.world, session.watchdog
+
+    def stop_if_asked() -> None:
+        if reason := next(filter(None, world.all_gather(session.stop.signal_name)), None):
+            raise StoppedEarly(f"Stopped by {reason} while reading the data.")
+
+    watchdog.activity = "the reading of the checkpoint"
+    found = find_run(world, config, folder)
+    # The stored settings decide the kind of job, its arithmetic and how its data is read.
+    config = settings_to_continue(config, found, folder).with_population().with_starting_model()
+    options = step_options(session, config)
+    session.log.relay_warnings()
+
+    watchdog.activity = "the reading of the data and the model"
+    opener = RunOpener(world, session.device_for(config), config, folder, stop_if_asked)
+    origin, splits = opener.open(found)
+    setup = Setup(session, settings_in_force(config, origin), origin, splits, options)
+    if origin.state is None and not config.from_scratch:
+        setup.state.progress.start = setup.baseline.start_row()
+    trainee = (Population if config.population_mode else SingleRun)(setup, origin.state)
+    return Job(setup, trainee, folder, found.mirror), origin.state is None

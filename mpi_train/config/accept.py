@@ -3,10 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from loguru import logger
-
 from mpi_train.config.option import free_option
 from mpi_train.config.values import nearest
+from mpi_train.console import logger
 from mpi_train.errors import InputError
 
 # Name: what accepting it does, in words that follow "--accept NAME".

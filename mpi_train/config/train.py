@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from mpi_train.config.accept import AcceptOptions, checked_names
 from mpi_train.config.hardware import HardwareOptions
 from mpi_train.config.option import free_option, option
-from mpi_train.config.population import PopulationOptions
+from mpi_train.config.population import DEFAULT_INDIVIDUALS, DEFAULT_MEMBERS, PopulationOptions
 from mpi_train.config.reading import ReadOptions
 from mpi_train.config.references import reference_choice
 from mpi_train.config.run import RunOptions
@@ -231,13 +231,18 @@ class TrainConfig(
             if not is_met and getattr(self, name) != getattr(TrainConfig, name):
                 raise InputError(f"--{name} has no effect without {needed}. Leave it out.")
 
-    def require_validation_for_pbt(self) -> None:
+    def with_population(self) -> "TrainConfig":
         """Once the default data has been looked for."""
         if self.population_mode == "pbt" and not (self.valid_data_path or self.valid_fraction):
             raise InputError(
                 "pbt ranks its members on validation data. Set --valid_data_path or "
                 "--valid_fraction."
             )
+        size = None
+        if self.optimizer == "snes" or self.population_mode:
+            default = DEFAULT_MEMBERS if self.population_mode else DEFAULT_INDIVIDUALS
+            size = self.population or default
+        return dataclasses.replace(self, population=size)
 
     def with_starting_model(self) -> "TrainConfig":
         if self.from_scratch or self.load_model_path:

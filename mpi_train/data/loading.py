@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from loguru import logger
 
 from mpi_train.config.reading import ReadOptions
 from mpi_train.config.values import fields_of
+from mpi_train.console import logger
 from mpi_train.data.dataset import COLUMNS, Dataset
 from mpi_train.data.distributed_read import GraphBuilder, work_in_rounds
 from mpi_train.data.readers import (

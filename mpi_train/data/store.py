@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from loguru import logger
 from numpy.typing import NDArray
 
+from mpi_train.console import logger
 from mpi_train.data.dataset import COLUMNS, Dataset
 from mpi_train.errors import RunError
 from mpi_train.records import Integers

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 from ase.data import chemical_symbols
-from loguru import logger
 
 from mpi_train.config.accept import Doubts
+from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
 from mpi_train.data.readers import ReadNotes
 from mpi_train.records import GPA_PER_EV_A3, LABELS, Floats, Origin

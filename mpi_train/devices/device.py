@@ -1,8 +1,10 @@
 """One rank's device. What differs between vendors is in the subclasses, and nowhere else."""
 
+import functools
 import resource
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +56,20 @@ class Device:
     def host_tensor(self, array: NDArray[Any]) -> Tensor:
         """`array` in the memory from which it is copied to the device fastest."""
         return torch.from_numpy(np.ascontiguousarray(array))
+
+    @functools.cached_property
+    def _workers(self) -> dict[str, ThreadPoolExecutor]:
+        return {}
+
+    def worker(self, name: str) -> ThreadPoolExecutor:
+        """A thread that may use the device. It starts with its first task."""
+        if name not in self._workers:
+            self._workers[name] = ThreadPoolExecutor(1, name, initializer=self.prepare_thread)
+        return self._workers[name]
+
+    def stop_workers(self, wait: bool = True) -> None:
+        while self._workers:
+            self._workers.popitem()[1].shutdown(wait, cancel_futures=True)
 
     def prepare_thread(self) -> None:
         """Makes this the current device of a new thread, which would otherwise open card 0."""

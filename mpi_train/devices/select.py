@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 
 import torch
-from loguru import logger
 
+from mpi_train.console import logger
 from mpi_train.devices.accelerators import ACCELERATORS, Accelerator
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import AMP_DTYPES, FULL_PRECISION, Precision

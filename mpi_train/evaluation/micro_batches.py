@@ -1,18 +1,17 @@
 """Feeding a rank's structures to its device in passes that fit the memory."""
 
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import NamedTuple, TypeVar
 
-from loguru import logger
-
+from mpi_train.console import logger
 from mpi_train.data.batching import NO_LOSS, Batcher, HostBatch
 from mpi_train.data.shards import CPU_MICRO_BATCH_EDGES, cost_of, split_into_passes
 from mpi_train.devices.device import Device, is_out_of_memory
 from mpi_train.devices.failures import using
 from mpi_train.errors import RunError
+from mpi_train.liveness import note_advance
 from mpi_train.model.shape import ModelShape
-from mpi_train.parallel.watchdog import Watchdog
 from mpi_train.records import Floats, Integers
 
 T = TypeVar("T")
@@ -41,17 +40,14 @@ def default_pass_size(device: Device, shape: ModelShape, bytes_per_value: int) -
 class MicroBatches:
     """A second thread builds and pins the next pass while the device works on this one."""
 
-    def __init__(self, device: Device, limit: int, watchdog: Watchdog | None = None) -> None:
+    def __init__(self, device: Device, limit: int) -> None:
         self.device = device
         self.limit = limit  # edges and atoms a pass
-        self._watchdog = watchdog
-        self._builder = ThreadPoolExecutor(1, "batches", initializer=device.prepare_thread)
         self._running: HostBatch | None = None
-        self._warmed_up: set[str] = set()
 
     def prepare(self, share: Shard) -> Future[list[HostBatch]]:
         parts = self._split(share)
-        return self._builder.submit(
+        return self.device.worker("batches").submit(
             lambda: [share.batcher(part, share.coefficient) for part in parts]
         )
 
@@ -68,13 +64,10 @@ class MicroBatches:
                 fits = prepared is not None and len(prepared) >= len(self._split(share))
                 batches = prepared if prepared and fits else self._one_ahead(share)
                 with using(self.device):
-                    return work(self._tracked(batches, work.__qualname__))
+                    return work(self._tracked(batches))
             except Exception as error:
                 if not is_out_of_memory(error) or self._running is None:
                     raise
-            finally:
-                if self._watchdog is not None:
-                    self._watchdog.end_pass()
             # Only here, outside the handler, has the traceback let go of the failed pass's tensors.
             self._halve(share, self._running)
             prepared = None
@@ -86,22 +79,19 @@ class MicroBatches:
     def _one_ahead(self, share: Shard) -> Iterator[HostBatch]:
         previous = None
         for part in self._split(share):
-            upcoming = self._builder.submit(share.batcher, part, share.coefficient)
+            upcoming = self.device.worker("batches").submit(share.batcher, part, share.coefficient)
             if previous is not None:
                 yield previous.result()
             previous = upcoming
         if previous is not None:
             yield previous.result()
 
-    def _tracked(self, batches: Iterable[HostBatch], kind_of_work: str) -> Iterator[HostBatch]:
+    def _tracked(self, batches: Iterable[HostBatch]) -> Iterator[HostBatch]:
         for batch in batches:
             self._running = batch
-            # The first pass of a kind may compile, for any length of time.
-            if self._watchdog is not None and kind_of_work in self._warmed_up:
-                self._watchdog.begin_pass(runs_on_host=not self.device.is_accelerator)
             yield batch
             self.device.mark_step()
-            self._warmed_up.add(kind_of_work)
+            note_advance()
 
     def _halve(self, share: Shard, failed: HostBatch) -> None:
         self.device.release_memory()

@@ -4,9 +4,9 @@ import os
 from collections import Counter
 
 import torch
-from loguru import logger
 
 from mpi_train.config.hardware import HardwareOptions
+from mpi_train.console import logger
 from mpi_train.devices.device import Device
 from mpi_train.devices.select import allowed_cores, divide_cores, open_device
 from mpi_train.evaluation.evaluator import Evaluator
@@ -14,7 +14,6 @@ from mpi_train.evaluation.micro_batches import MicroBatches, default_pass_size
 from mpi_train.model.backends.choice import make_predictor
 from mpi_train.model.device_check import require_right_predictions
 from mpi_train.model.m3gnet import M3GNet
-from mpi_train.parallel.watchdog import Watchdog
 from mpi_train.parallel.world import World, library_name
 from mpi_train.tables import format_table
 
@@ -40,16 +39,14 @@ def place_ranks(world: World, options: HardwareOptions) -> Device:
     return device
 
 
-def evaluator_on(
-    device: Device, model: M3GNet, options: HardwareOptions, watchdog: Watchdog | None = None
-) -> Evaluator:
+def evaluator_on(device: Device, model: M3GNet, options: HardwareOptions) -> Evaluator:
     """Moves `model` to the device, once that has proved itself."""
     require_right_predictions(device, options.enable_op_fusion)
     dtype = getattr(torch, options.dtype)
     model.to(dtype).to(device.torch_device)  # in this order: float64 must not reach an NPU
     limit = options.micro_batch_edges or default_pass_size(device, model.shape, dtype.itemsize)
     predictor = make_predictor(model, device, fusion=options.enable_op_fusion)
-    return Evaluator(model, predictor, MicroBatches(device, limit, watchdog))
+    return Evaluator(model, predictor, MicroBatches(device, limit))
 
 
 def _warn_if_pinned(used: frozenset[int], host: str) -> None:

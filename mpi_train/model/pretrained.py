@@ -6,8 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from loguru import logger
-
+from mpi_train.console import logger
 from mpi_train.errors import InputError, RunError
 from mpi_train.files import BEST_MODEL, explaining_write_errors, write_whole
 from mpi_train.model import release_sources

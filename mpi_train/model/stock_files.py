@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from loguru import logger
 from torch import Tensor
 
 from mpi_train import __version__
 from mpi_train.config.train import LONGEST_CUTOFF
+from mpi_train.console import logger
 from mpi_train.errors import InputError
 from mpi_train.files import load_torch_file
 from mpi_train.model.constants import basis_constants

@@ -9,6 +9,7 @@ from mpi_train.model.m3gnet import is_matrix
 from mpi_train.optim.adam import Adam
 from mpi_train.optim.flat import FlatParameters, StateTensors
 from mpi_train.optim.muon import Muon
+from mpi_train.optim.snes import Snes
 from mpi_train.optim.soap import IN_WHITENED_COORDINATES, Soap, SoapSettings
 from mpi_train.optim.stacks import relative_rates
 from mpi_train.optim.whitening import Whitening
@@ -38,11 +39,13 @@ class Optimizer:
         flat: FlatParameters,
         max_gradient_norm: float,
         ema_decay: float,
-        rule: str = "adam",
+        rule: str | Snes = "adam",
         weight_decay: float = 0.0,
         whitening: StateTensors | None = None,
     ) -> None:
-        self.flat, self.rule = flat, _new_rule(rule, flat, bool(whitening))
+        self.flat = flat
+        self.rule = _new_rule(rule, flat, bool(whitening)) if isinstance(rule, str) else rule
+        self.trained_count = len(flat.weights) if isinstance(rule, str) else rule.dimension
         self._whitening = Whitening(flat, whitening) if whitening else None
         has_rates = rule in ("muon", "soap") and not whitening
         self._rates = (

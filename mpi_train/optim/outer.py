@@ -8,30 +8,30 @@ import torch
 from torch import Tensor
 
 # For a single sequence. Twice this rate learns faster, but has blown up a new model.
-REVISION_INTERVAL, REVISION_LR, REVISION_MOMENTUM = 8, 0.35, 0.75
+OUTER_INTERVAL, OUTER_LR, OUTER_MOMENTUM = 8, 0.35, 0.75
 
 
 class OuterOptimizer:
     """Each operation rounds once, so that processors of any kind get the same bits."""
 
-    def __init__(self, weights: Tensor, can_revise: bool) -> None:
-        self._weights, self._momentum = weights, torch.zeros_like(weights)
-        self._anchor = weights.clone() if can_revise else None  # as after the last outer step
+    def __init__(self, weights: Tensor, for_hosts: bool, for_one_sequence: bool) -> None:
+        """A tensor that is not needed is empty."""
+        self._weights, nothing = weights, weights[:0]
+        self._momentum = torch.zeros_like(weights if for_hosts or for_one_sequence else nothing)
+        self._anchor = (weights if for_one_sequence else nothing).clone()  # after the last step
 
     def tensors(self) -> dict[str, Tensor]:
-        anchor = {} if self._anchor is None else {"outer_anchor": self._anchor}
-        return {"outer_momentum": self._momentum} | anchor
+        return {"outer_momentum": self._momentum, "outer_anchor": self._anchor}
 
     def step(self, change: Tensor, lr: float, momentum: float) -> None:
         """The weights are as before the steps, which would have subtracted `change`."""
         self._momentum.mul_(momentum).add_(change)
         self._weights.sub_((self._momentum * momentum).add_(change).mul_(lr))
-        if self._anchor is not None:
+        if len(self._anchor):
             self._anchor.copy_(self._weights)
 
     def outer_step(self) -> None:
         """Replaces the steps since the last outer one by an outer step."""
-        assert self._anchor is not None
         change = self._anchor - self._weights
         self._weights.copy_(self._anchor)
-        self.step(change, REVISION_LR, REVISION_MOMENTUM)
+        self.step(change, OUTER_LR, OUTER_MOMENTUM)

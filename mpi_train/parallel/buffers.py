@@ -3,9 +3,9 @@
 import ctypes
 import os
 
-from loguru import logger
 from mpi4py import MPI
 
+from mpi_train.console import logger
 from mpi_train.devices.device import Device
 from mpi_train.errors import InputError
 from mpi_train.parallel.world import World, library_name

@@ -1,7 +1,7 @@
 """Summing a flat tensor over ranks, beginning while the rest of it is still being computed."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
@@ -37,7 +37,7 @@ class Exchange:
         wanted = crosses_hosts and len(options.buckets) > 1 and not options.on_device
         self.overlaps = not world.any(not (wanted and _allows_threads()))
         self.wire.sleeps = self.overlaps and world.any(not device.is_accelerator)
-        self._sender = ThreadPoolExecutor(1, "exchange", initializer=device.prepare_thread)
+        self._sender = device.worker("exchange")
         self._sent: list[Future[None]] = []
 
         self._staged = values

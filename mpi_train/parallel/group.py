@@ -1,6 +1,7 @@
 """Ranks that communicate, and that fail together instead of leaving each other waiting."""
 
 import contextlib
+import io
 import socket
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +12,8 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from mpi_train.errors import RunError
-from mpi_train.parallel.liveness import excused_wait
+from mpi_train.files import load_torch_file, torch_bytes
+from mpi_train.liveness import excused_wait
 from mpi_train.records import Floats
 
 T = TypeVar("T")
@@ -27,6 +29,9 @@ class Group:
     """Every method is collective: all ranks of the group call it, in the same order."""
 
     def __init__(self, comm: MPI.Intracomm) -> None:
+        self._use(comm)
+
+    def _use(self, comm: MPI.Intracomm) -> None:
         self.comm = comm
         self.rank = comm.Get_rank()
         self.size = comm.Get_size()
@@ -99,17 +104,30 @@ class Group:
         self.broadcast_array(array, root)
         return content if is_source else array.tobytes()
 
-    def pass_bytes(self, content: bytes, source: int, target: int) -> bytes:
-        """`source`'s content on `target`, and nothing elsewhere. No other rank waits for it."""
+    def broadcast_tensors(self, value: object, root: int = 0) -> Any:
+        """For plain values that hold tensors. Every rank gets a copy of its own, on the CPU."""
+        return _loaded(self.broadcast_bytes(torch_bytes(value) if self.rank == root else b"", root))
+
+    def gather_tensors(self, value: T) -> list[T]:
+        return [_loaded(content) for content in self.gather(torch_bytes(value))]
+
+    def pass_tensors(self, value: T, source: int, target: int) -> T | None:
+        """`source`'s value on `target`, and None elsewhere. No other rank waits for it."""
         if source == target or self.rank not in (source, target):
-            return content if self.rank == target else b""
+            return value if self.rank == target else None
         with self.communicating() as comm:
             if self.rank == target:
-                return b"".join(iter(lambda: comm.recv(source=source), b""))
+                return _loaded(b"".join(iter(lambda: comm.recv(source=source), b"")))
+            content = torch_bytes(value)
             for start in range(0, len(content), PIECE_BYTES):
                 comm.send(content[start : start + PIECE_BYTES], target)
             comm.send(b"", target)
-        return b""
+        return None
+
+    def wait_for_all(self) -> None:
+        """Or for all that are left."""
+        with contextlib.suppress(RanksLost):
+            self.any(False)
 
     def each(self, work: Callable[[], T]) -> T:
         """This rank's result of `work`. If it fails on any rank, all raise the same error."""
@@ -135,11 +153,14 @@ class Group:
     def raise_together(self, failure: RunError | None) -> None:
         """Raises the first rank's failure. At least one rank must have one."""
         failures = self.all_gather((self.rank_in_job, failure, socket.gethostname()))
-        rank, first, host = next(entry for entry in failures if entry[1] is not None)
-        assert first is not None
+        rank, first, host = next((rank, own, host) for rank, own, host in failures if own)
         if rank > 0:
             first = type(first)(f"On rank {rank} ({host}): {first}")
         raise first
+
+
+def _loaded(content: bytes) -> Any:
+    return load_torch_file(io.BytesIO(content), "what another rank sent")
 
 
 def as_run_error(error: Exception) -> RunError:

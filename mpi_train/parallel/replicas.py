@@ -1,9 +1,9 @@
 """Keeping the ranks' copies of the weights identical, whatever hardware updates them."""
 
 import torch
-from loguru import logger
 from torch import Tensor
 
+from mpi_train.console import logger
 from mpi_train.parallel.group import Group
 from mpi_train.records import Floats
 

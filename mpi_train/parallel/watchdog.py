@@ -11,12 +11,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from loguru import logger
 from mpi4py import MPI
 
+from mpi_train.console import logger
 from mpi_train.errors import EXIT_FAILED, RunError
 from mpi_train.launcher import tell_launch_script
-from mpi_train.parallel.liveness import Position, note_advance, position_of
+from mpi_train.liveness import Position, position_of
 from mpi_train.parallel.world import World, is_fault_tolerant
 
 ALIVE, LEAVING = 1, 2  # tags of empty messages
@@ -27,12 +27,10 @@ NOTHING = [None, 0, MPI.BYTE]
 
 
 class Watchdog:
-    def __init__(self, world: World, timeout: float) -> None:
+    def __init__(self, world: World) -> None:
         self.world = world
-        self.timeout = timeout  # seconds
         self.activity = "the start of the job"
-        self.report: Callable[[str], None] = logger.error
-        self._interval = min(timeout / BEATS_PER_TIMEOUT, LONGEST_BEAT_SECONDS)
+        self._report: Callable[[str], None] = logger.error
         # Without a card, a busy process shows that it advances. A driver may spin while stuck.
         self.has_card = True
         self._worker = threading.current_thread()
@@ -42,11 +40,13 @@ class Watchdog:
         self._sends: list[MPI.Request] = []
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator["Watchdog"]:
-        """Collective."""
+    def watching(self, timeout: float) -> Iterator[None]:
+        """Collective. `timeout` is in seconds."""
+        self.timeout = timeout
+        self._interval = min(timeout / BEATS_PER_TIMEOUT, LONGEST_BEAT_SECONDS)
         self.start()
         try:
-            yield self
+            yield
         except BaseException as error:
             self.stop(with_farewell=isinstance(error, RunError))  # which all ranks raise together
             raise
@@ -77,12 +77,13 @@ class Watchdog:
                     self._listen()
                     time.sleep(0.001)
 
-    def begin_pass(self, runs_on_host: bool) -> None:
-        self.has_card = not runs_on_host
-        note_advance()
-
-    def end_pass(self) -> None:
-        note_advance()
+    @contextlib.contextmanager
+    def reporting_to(self, report: Callable[[str], None]) -> Iterator[None]:
+        usual, self._report = self._report, report
+        try:
+            yield
+        finally:
+            self._report = usual
 
     def _watch(self) -> None:
         # Time is counted in beats, so a job that is suspended and woken as a whole sees no silence.
@@ -136,7 +137,7 @@ class Watchdog:
             "checkpoint."
         )
         # The report writes to a disk that may be behind the same dead link.
-        last_words = threading.Thread(target=self.report, args=(message,), daemon=True)
+        last_words = threading.Thread(target=self._report, args=(message,), daemon=True)
         last_words.start()
         last_words.join(LAST_WORDS_SECONDS)
         if not is_fault_tolerant():  # where the others may go on

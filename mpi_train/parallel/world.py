@@ -3,9 +3,11 @@
 import contextlib
 import os
 import socket
+from collections.abc import Iterator
 
 from mpi4py import MPI
 
+from mpi_train.errors import RunError
 from mpi_train.parallel.agreement import require_joined, require_same_program
 from mpi_train.parallel.group import Group
 
@@ -18,7 +20,7 @@ class World(Group):
         self._form(comm)
 
     def _form(self, comm: MPI.Intracomm) -> None:
-        super().__init__(comm)
+        self._use(comm)
         self._parts: list[MPI.Intracomm] = []
         self._teams: list[World] = []
         with self.communicating():
@@ -45,10 +47,33 @@ class World(Group):
 
     def team(self, colour: int) -> "World":
         """Like `split`, for ranks that will work as a job of their own."""
-        team = World(self.split(colour).comm)
+        with self.communicating() as comm:
+            team = World(MPI.Intracomm(comm.Split(colour, key=self.rank)))
         team.rank_in_job = self.rank
         self._teams.append(team)
         return team
+
+    @contextlib.contextmanager
+    def freeing_groups(self) -> Iterator[None]:
+        """Frees the groups and teams that are made within it, unless ranks are out of step."""
+        parts, teams = len(self._parts), len(self._teams)
+        try:
+            yield
+        except RunError:  # which all ranks raise together
+            self._free_from(parts, teams)
+            raise
+        self._free_from(parts, teams)
+
+    def free(self) -> None:
+        self._free_from(0, 0)
+        if not self.has_lost_ranks:
+            self.comm.Free()
+
+    def _free_from(self, parts: int, teams: int) -> None:
+        while len(self._teams) > teams and not self.has_lost_ranks:
+            self._teams.pop().free()
+        while len(self._parts) > parts and not self.has_lost_ranks:
+            self._parts.pop().Free()
 
     def name_of(self, rank: int) -> str:
         return f"rank {rank} ({self.host_names[rank]})"
@@ -79,6 +104,16 @@ def join_world(command: str = "train") -> World:
     require_joined(MPI.COMM_WORLD, library_name())
     require_same_program(MPI.COMM_WORLD, command)
     return World(MPI.COMM_WORLD.Dup())
+
+
+@contextlib.contextmanager
+def own_world() -> Iterator[World]:
+    """This rank alone, for a test or a timing of the step that a job would take."""
+    world = World(MPI.COMM_SELF.Dup())
+    try:
+        yield world
+    finally:
+        world.free()
 
 
 def is_fault_tolerant() -> bool:

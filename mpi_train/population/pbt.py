@@ -20,7 +20,7 @@ class Replacement(NamedTuple):
     loss_changes: tuple[float, float, float]  # of LABELS
 
 
-def first_lr_factors(members: int, lr_range: float | None) -> list[float]:
+def first_lr_factors(members: int, lr_range: float) -> list[float]:
     """Evenly spread in the logarithm, around 1."""
     widest = lr_range or min(WIDEST_LR_RANGE, 2 ** (members - 1))
     return np.geomspace(1 / widest, widest, members).tolist()

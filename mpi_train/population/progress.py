@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mpi_train.config.train import TrainConfig
-from mpi_train.population.pbt import Replacement
+from mpi_train.config.resolved import Settings
+from mpi_train.population.pbt import Replacement, first_lr_factors
 from mpi_train.step.progress import Progress
 from mpi_train.tables import Row
+from mpi_train.training.trainee import Position
 
 
 @dataclass
@@ -24,6 +25,12 @@ class PopulationProgress:
     diverged: list[int] = field(default_factory=list)  # since the last meeting
     lineage: list[Row] = field(default_factory=list)  # a row a member and interval
 
+    @classmethod
+    def at_the_start(cls, settings: Settings, start: Row) -> "PopulationProgress":
+        lr_range = settings.pbt_lr_range if settings.population_mode == "pbt" else 1.0
+        factors = first_lr_factors(settings.population, lr_range)
+        return cls([Progress(settings.epochs, start=start, lr_factor=own) for own in factors])
+
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))
 
@@ -32,22 +39,24 @@ class PopulationProgress:
         values = json.loads(text)
         return cls(**values | {"members": [Progress(**member) for member in values["members"]]})
 
-    @property
-    def is_between_epochs(self) -> bool:
-        has_begun = (own.step or own.epoch > self.epoch for own in self.members)
-        return not (self.diverged or any(has_begun))
-
-    @property
-    def is_skipping(self) -> bool:
-        """Whether a member may be about to diverge, so that its state should not be saved."""
-        members = enumerate(self.members)
-        return any(own.skipped_in_a_row for member, own in members if member not in self.diverged)
-
-    @property
-    def position(self) -> str:
+    def position(self, settings: Settings) -> Position:
+        is_ahead = any(own.step or own.epoch > self.epoch for own in self.members)
+        is_in_a_round = bool(self.diverged) or is_ahead
         finished = max(self.epoch, min(own.epoch for own in self.members))
         is_whole = all((own.epoch, own.step) == (finished, 0) for own in self.members)
-        return f"{finished} epochs" + " and a part of the next" * (not is_whole)
+        alive = (own for member, own in enumerate(self.members) if member not in self.diverged)
+        return Position(
+            self.epoch,
+            f"{finished} epochs" if is_whole else f"{finished} epochs and a part of the next",
+            has_begun=bool(self.epoch) or is_in_a_round,
+            is_finished=not is_in_a_round and self.is_out_of_epochs(settings),
+            is_skipping=any(own.skipped_in_a_row for own in alive),
+        )
+
+    def is_out_of_epochs(self, settings: Settings) -> bool:
+        """A committee stops early once all have run out of patience, and pbt once the best has."""
+        deciding = [self.members[self.best]] if settings.population_mode == "pbt" else self.members
+        return all(own.is_finished(settings) for own in deciding)
 
     @property
     def earliest_meeting(self) -> int:
@@ -89,18 +98,17 @@ class PopulationProgress:
         holder = min(records, key=lambda member: (records[member], member in self.diverged))
         return holder if holder in self.diverged else None
 
-    def record_interval(self, config: TrainConfig, replacements: list[Replacement]) -> None:
+    def record_interval(self, settings: Settings, replacements: list[Replacement]) -> None:
         parents = {replacement.child: replacement.parent for replacement in replacements}
-        assert config.lr is not None
         for member, progress in enumerate(self.members):
-            _, forces, stress = np.multiply(config.loss_ratios, progress.loss_factors).tolist()
+            _, forces, stress = np.multiply(settings.loss_ratios, progress.loss_factors).tolist()
             self.lineage.append(
                 {
                     "epoch": self.epoch,
                     "member": member,
                     "parent": parents.get(member),
                     "score": None if member in self.diverged else self.score(member),
-                    "lr": config.lr * progress.lr_factor,
+                    "lr": settings.lr * progress.lr_factor,
                     "force_loss_ratio": forces,
                     "stress_loss_ratio": stress,
                 }

@@ -1,90 +1,92 @@
 """The tensors of the members that this rank trains, and their way to other ranks."""
 
+import contextlib
 import copy
-import io
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 
-from mpi_train.files import load_torch_file, torch_bytes
 from mpi_train.parallel.world import World
 from mpi_train.population.layout import lay_out
+from mpi_train.population.member import Member
+from mpi_train.run.checkpoint_layout import SavedTensors, Snapshot
 from mpi_train.step.state import TrainingState
 
-Packed = dict[str, Any]  # a member's snapshot, with its "hosts" and its "reference_energies"
 
-
-def pack(state: TrainingState, hosts: list[dict[str, Any]]) -> Packed:
-    own = {"hosts": hosts, "reference_energies": torch.from_numpy(state.model.reference_energies)}
-    return copy.deepcopy(state.snapshot() | own)
-
-
-def unpack(state: TrainingState, packed: Packed) -> None:
-    state.restore(packed)
-    # In place, since the batches are built from this array.
-    state.model.reference_energies[:] = packed["reference_energies"].numpy()
+def member_snapshot(state: TrainingState, hosts: list[SavedTensors]) -> Snapshot:
+    """A copy, which later steps leave alone."""
+    snapshot = state.snapshot(hosts)
+    snapshot["reference_energies"] = torch.from_numpy(state.model.reference_energies)
+    return copy.deepcopy(snapshot)
 
 
 class Team:
-    """One state on the device serves all of a team's members. The others wait on the host."""
+    """One member at a time is on the device. The others wait on the host, as snapshots.
+
+    Only a team of one rank has several members.
+    """
 
     def __init__(self, world: World, members: int, state: TrainingState) -> None:
         """Collective."""
-        self.world, self.state = world, state
+        self.world, self._state = world, state
         self.layout = lay_out(world.host_of_rank, members)
         self.members = self.layout.members_of(world.rank)
         self.ranks = world.team(self.members[0])
-        self._waiting: dict[int, Packed] = {}
+        self._waiting: dict[int, Snapshot] = {}
         self._on_device: int | None = None
 
-    def put(self, member: int, packed: Packed) -> None:
-        self._waiting[member] = packed
+    def put(self, member: int, snapshot: Snapshot) -> None:
+        self._waiting[member] = snapshot
         if member == self._on_device:
             self._on_device = None
 
-    def bring(self, member: int) -> None:
-        """Into `state`."""
-        if member != self._on_device:
-            self.vacate()
-            packed, ranks = self._waiting.pop(member), self.ranks
-            unpack(self.state, packed)
-            host = ranks.host_of_rank[ranks.rank]
-            self.state.restore_host(packed["hosts"], host, ranks.host_count)
-            self._on_device = member
+    def load(self, member: Member) -> None:
+        """For its turn. The state gets its tensors, its seed and its progress together."""
+        state = self._state
+        if member.number != self._on_device:
+            if self._on_device is not None:
+                self._waiting[self._on_device] = member_snapshot(state, state.host_snapshots())
+            snapshot, self._on_device = self._waiting.pop(member.number), member.number
+            state.restore(snapshot)
+            state.restore_host(snapshot["hosts"], self.ranks)
+            # In place, since the batches are built from this array.
+            state.model.reference_energies[:] = snapshot["reference_energies"].numpy()
+        state.settings, state.progress = member.settings, member.progress
 
-    def vacate(self) -> None:
-        """Frees `state` for other uses. The team's other ranks need not do the same."""
-        if self._on_device is not None:
-            # A host's own tensors are restored from its place in the list.
-            own = self.state.host_snapshot()
-            hosts = [own] * self.ranks.host_count if own else []
-            self._waiting[self._on_device], self._on_device = pack(self.state, hosts), None
+    def send(self, member: int, target: int) -> Snapshot | None:
+        """Collective over the world. Point to point, so that it crosses the network once."""
+        own = self._snapshot_of(member) if member in self.members else None
+        return self.world.pass_tensors(own, self.layout.ranks_of(member)[0], target)
 
     def copy(self, parent: int, child: int, keeps_best_model: bool) -> None:
         """Collective over the world."""
-        content = self._send(parent, self.layout.ranks_of(child)[0])
+        received = self.send(parent, self.layout.ranks_of(child)[0])
         if child in self.members:
-            packed = _decoded(self.ranks.broadcast_bytes(content))
+            snapshot: Snapshot = self.ranks.broadcast_tensors(received)
             if keeps_best_model:
-                self.vacate()
-                packed["tensors"]["best_weights"] = self._waiting[child]["tensors"]["best_weights"]
-            self.put(child, packed)
+                own = self._snapshot_of(child)["tensors"]["best_weights"]
+                snapshot["tensors"]["best_weights"] = own
+            self.put(child, snapshot)
 
-    def gather(self) -> list[Packed]:
-        """Collective over the world. All members on rank 0, and nothing elsewhere."""
-        contents = [self._send(member, 0) for member in range(self.layout.size)]
-        return [_decoded(content) for content in contents if content]
+    @contextlib.contextmanager
+    def predicting_with_best_of(self, member: int) -> Iterator[None]:
+        """Collective over the world. Within it, every rank's model is that member's best."""
+        state, source = self._state, self.layout.ranks_of(member)[0]
+        references = state.model.reference_energies
+        weights, own_references = state.best_weights.to("cpu", copy=True), references.copy()
+        try:
+            if waiting := self._waiting.get(member):
+                weights = state.flat.joined(waiting["tensors"]["best_weights"])
+                references[:] = waiting["reference_energies"].numpy()
+            self.world.broadcast_array(weights.numpy(), source)
+            self.world.broadcast_array(references, source)
+            with state.flat.replaced_by(weights):
+                yield
+        finally:
+            references[:] = own_references
 
-    def _send(self, member: int, target: int) -> bytes:
-        """Point to point, so that it crosses the network once. Empty except on `target`."""
-        content, source = b"", self.layout.ranks_of(member)[0]
-        if member in self.members:
-            self.bring(member)
-            own = self.state.host_snapshot() if self.ranks.host.is_root else None
-            hosts = [part for part in self.ranks.gather(own) if part]
-            content = torch_bytes(pack(self.state, hosts)) if self.ranks.is_root else b""
-        return self.world.pass_bytes(content, source, target)
-
-
-def _decoded(content: bytes) -> Packed:
-    return load_torch_file(io.BytesIO(content), "a member's state")
+    def _snapshot_of(self, member: int) -> Snapshot:
+        """Collective over the team, and whole on its first rank."""
+        if member in self._waiting:
+            return self._waiting[member]
+        return member_snapshot(self._state, self._state.host_snapshots(self.ranks))

@@ -1,35 +1,16 @@
-"""Checkpoint files. docs/faults.md describes the format."""
+"""Reading and writing checkpoint files."""
 
 import io
 import json
 import zipfile
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from loguru import logger
 
 from mpi_train import __version__
+from mpi_train.console import logger
 from mpi_train.errors import InputError
 from mpi_train.files import load_torch_file, torch_bytes, write_whole
+from mpi_train.run.checkpoint_layout import FORMAT, Checkpoint, RunIdentity, upgrade
 from mpi_train.run.folder import CHECKPOINT, PREVIOUS_CHECKPOINT, RunFolder
-from mpi_train.run.upgrades import FORMAT, upgrade
-
-
-class RunIdentity(NamedTuple):
-    """What a run was started with. It is the same in all of the run's checkpoints."""
-
-    run_id: str
-    settings: dict[str, Any]
-    digests: dict[str, str | None]  # of the data and the starting model, by option
-    review: dict[str, Any]  # what was decided about the frames: the fields of training.Review
-
-
-class Checkpoint(NamedTuple):
-    identity: RunIdentity
-    start: dict[str, Any]  # the model before the first step, as a MatterSim checkpoint
-    whitening: dict[str, Any]  # the coordinates in which a fine-tuning steps; or empty
-    state: dict[str, Any]
-    serial: int  # grows with each checkpoint of a run
 
 
 class Damaged(Exception):

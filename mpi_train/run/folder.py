@@ -9,8 +9,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from loguru import logger
-
+from mpi_train.console import logger
 from mpi_train.errors import InputError, RunError
 from mpi_train.files import (
     BEST_MODEL,

@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from mpi_train.errors import InputError
-from mpi_train.parallel.liveness import excused_wait
+from mpi_train.liveness import excused_wait
 
 LOCK = ".lock"
 TOUCH_SECONDS = 1.0

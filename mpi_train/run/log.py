@@ -1,14 +1,13 @@
 """The log. Rank 0 writes it, and passes on the other ranks' warnings, each once."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-from loguru import logger
-
-from mpi_train.console import line_format
+from mpi_train.console import listening, logger, text_of
 from mpi_train.parallel.world import World
 
 
@@ -24,13 +23,14 @@ class RunLog:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator["RunLog"]:
-        sink = logger.add(self._note, format=line_format("YYYY-MM-DD HH:mm:ss"), filter="mpi_train")
-        try:
+        with listening(self._note, logging.DEBUG), contextlib.closing(self):
             yield self
-        finally:
-            logger.remove(sink)
-            if self._stream is not None:
-                self._stream.close()
+
+    def close(self) -> None:
+        """Later lines are held back for the next file."""
+        if self._stream is not None:
+            self._stream.close()
+            self._stream = None
 
     def open(self, path: Path) -> None:
         self._stream = path.open("ab", buffering=0)
@@ -54,19 +54,16 @@ class RunLog:
                 others = f" and {len(ranks) - 1} more" if len(ranks) > 1 else ""
                 logger.warning(f"On {self.world.name_of(ranks[0])}{others}: {warning}")
 
-    def _note(self, message: Any) -> None:
-        is_warning = message.record["level"].name == "WARNING"
-        if not self.world.is_root:
-            self._warnings += [message.record["message"]] * is_warning
-            return
-        if is_warning:
-            self._already_said.add(message.record["message"])
-        if self._stream is None:
-            self._held.append(str(message))
-        else:
-            self._write(str(message))
+    def _note(self, record: logging.LogRecord) -> None:
+        if record.levelno == logging.WARNING and self.world.is_root:
+            self._already_said.add(record.getMessage())
+        elif record.levelno == logging.WARNING:
+            self._warnings.append(record.getMessage())
+        if self.world.is_root:
+            self.append(text_of(record))
 
     def _write(self, text: str) -> None:
-        assert self._stream is not None
+        if self._stream is None:
+            return self._held.append(text)
         with contextlib.suppress(OSError):  # the next checkpoint reports a full disk
             self._stream.write(text.encode(errors="backslashreplace"))

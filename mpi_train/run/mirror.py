@@ -5,8 +5,7 @@ import dataclasses
 import time
 from pathlib import Path
 
-from loguru import logger
-
+from mpi_train.console import logger
 from mpi_train.errors import RunError
 from mpi_train.files import explaining_write_errors
 from mpi_train.parallel.world import World
@@ -62,7 +61,7 @@ class Mirror:
 
     def begin(self, origin: Checkpoint) -> None:
         """A continued run is mirrored at once, since its folder may be a copy, or renamed."""
-        run_id, is_new = origin.identity.run_id, not origin.state
+        run_id, is_new = origin.identity.run_id, origin.state is None
         for slot in slots_at(self._place, self._slots):
             if is_new or slot.run_id == run_id:
                 self._supersedes |= slot.supersedes | {slot.name: slot.written}

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from loguru import logger
-
+from mpi_train.console import logger
 from mpi_train.errors import InputError
 from mpi_train.files import BEST_MODEL
 from mpi_train.model.pretrained import find_model

@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
-from loguru import logger
-
 from mpi_train.config.toml_file import storable_values
 from mpi_train.config.train import TrainConfig
+from mpi_train.console import logger
 from mpi_train.errors import InputError
-from mpi_train.parallel.liveness import excused_wait
+from mpi_train.liveness import excused_wait
 from mpi_train.records import LETTERS
 from mpi_train.run.folder import TENSORBOARD
 

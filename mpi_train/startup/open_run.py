@@ -5,7 +5,7 @@ import json
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from mpi_train.calibration.recording import with_start
 from mpi_train.config.accept import Doubts
@@ -16,12 +16,12 @@ from mpi_train.data.distributed_read import GraphBuilder
 from mpi_train.data.loading import DataLoader
 from mpi_train.devices.device import Device
 from mpi_train.errors import InputError
+from mpi_train.liveness import excused_wait
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.model.shape import ModelShape
 from mpi_train.model.stock_files import checkpoint_from_model, read_model, record_from
-from mpi_train.parallel.liveness import excused_wait
 from mpi_train.parallel.world import World
-from mpi_train.run.checkpoints import Checkpoint, RunIdentity
+from mpi_train.run.checkpoint_layout import Checkpoint, RunIdentity
 from mpi_train.run.folder import LINEAGE, MEMBERS, SCHEDULE, SPLIT, TENSORBOARD, RunFolder
 from mpi_train.run.moved_models import find_starting_model
 from mpi_train.run.nep_files import prediction_files
@@ -36,7 +36,8 @@ from mpi_train.startup.stored_settings import BY_RECIPE
 FEWEST_NEIGHBOURS = 0.5  # per atom, under a --cutoff that the user has given
 
 
-class Opening(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class RunOpener:
     """All methods are collective. Nothing in the folder changes until every input is accepted."""
 
     world: World
@@ -77,7 +78,7 @@ class Opening(NamedTuple):
                     )
                 resume.report_lowered_epochs(saved, self.config)
                 return self._with_whitening(saved, splits), splits
-        if resume.has_stepped(saved):
+        if saved.has_stepped:
             raise resume.refusal(changes, self.folder)
         return None  # a run that never took a step has nothing to lose
 
@@ -121,7 +122,7 @@ class Opening(NamedTuple):
         settings[BY_RECIPE] = unset_options(config)
         review = dataclasses.asdict(splits.review)
         identity = world.broadcast(RunIdentity(uuid.uuid4().hex, settings, digests, review))
-        return Checkpoint(identity, start, whitening, state={}, serial=0), splits
+        return Checkpoint(identity, start, whitening, state=None, serial=0), splits
 
     def _load_model(self) -> tuple[M3GNet, str] | None:
         if self.config.load_model_path is None:

@@ -1,20 +1,18 @@
 """What a fine-tuning measures before its first step: its coordinates and its learning rate."""
 
-import io
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from loguru import logger
 
 from mpi_train.calibration.general_structures import HELD, elements_of
 from mpi_train.calibration.outliers import without_large_forces
 from mpi_train.config.train import TrainConfig
+from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
 from mpi_train.devices.device import Device
 from mpi_train.errors import InputError
 from mpi_train.evaluation.placement import evaluator_on
-from mpi_train.files import load_torch_file, torch_bytes
 from mpi_train.model.stock_files import model_from_checkpoint
 from mpi_train.optim.flat import FlatParameters, StateTensors
 from mpi_train.optim.whitening import Whitening, sensitivity, whitening_for
@@ -72,8 +70,7 @@ def prepare_fine_tuning(
     held = _held_structures(probe, config, splits, keeps_general)
     terms = [(weight, measure_fisher(probe, frames)) for weight, frames in held]
     fisher = weighted_sum([(TRAINING_DATA_WEIGHT if held else 1.0, own), *terms])
-    content = group.on_root(lambda: torch_bytes(whitening_for(fisher)))
-    whitening = load_torch_file(io.BytesIO(group.broadcast_bytes(content or b"")), "the whitening")
+    whitening = group.broadcast_tensors(group.on_root(lambda: whitening_for(fisher)))
     if not is_measured or config.lr is not None:
         return Prepared(whitening, None)
     moved = group.from_root(lambda: sensitivity(fisher))

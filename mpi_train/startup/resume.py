@@ -5,27 +5,24 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from loguru import logger
-
 from mpi_train.config.given import is_given
 from mpi_train.config.train import TrainConfig
+from mpi_train.console import logger
 from mpi_train.errors import InputError
 from mpi_train.launcher import is_automatic_restart
 from mpi_train.model.shape import ModelShape
 from mpi_train.optim.schedule import DECAYING_TO_THE_END
 from mpi_train.parallel.world import World
-from mpi_train.run.checkpoints import Checkpoint, decode, encode, read_checkpoint
+from mpi_train.run.checkpoint_layout import READING_SINCE_FORMAT_1, Checkpoint
+from mpi_train.run.checkpoints import decode, encode, read_checkpoint
 from mpi_train.run.folder import BEST_MODEL, MEMBERS, MODEL_FILES, RunFolder
 from mpi_train.run.mirror import Mirror
-from mpi_train.run.upgrades import READING_SINCE_FORMAT_1
 from mpi_train.startup.recipe import filled_from, length_factor, unset_options
 from mpi_train.startup.starting_model import SHAPE_OPTIONS
 from mpi_train.startup.stored_settings import (
     BY_RECIPE,
     RESULT_OPTIONS,
-    finished_epochs,
     in_words,
-    planned_epochs,
     report_stored_settings,
     with_stored_settings,
 )
@@ -40,16 +37,10 @@ class Found(NamedTuple):
     mirror: Mirror | None
 
 
-def has_stepped(checkpoint: Checkpoint) -> bool:
-    state = checkpoint.state
-    members = state["population"]["members"] if "population" in state else [state]
-    return any(member["updates"] for member in members)
-
-
 def settings_to_continue(config: TrainConfig, found: Found, folder: RunFolder) -> TrainConfig:
     """A run that never took a step passes nothing on: its settings may be why it did not."""
     checkpoint = found.checkpoint
-    if checkpoint is None or not has_stepped(checkpoint):
+    if checkpoint is None or not checkpoint.has_stepped:
         return config
     try:
         kept = with_stored_settings(config, checkpoint)
@@ -134,9 +125,9 @@ def setting_changes(checkpoint: Checkpoint, config: TrainConfig) -> list[str]:
         name: getattr(shape, name) for name in SHAPE_OPTIONS if getattr(config, name) is not None
     }
     changes = _differences(before, config)
-    if _shortens_the_decay(checkpoint, config) and config.epochs <= finished_epochs(checkpoint):
+    if _shortens_the_decay(checkpoint, config) and config.epochs <= checkpoint.finished_epochs:
         changes.append(
-            f"--epochs was {planned_epochs(checkpoint)} and is now {config.epochs}, which the run "
+            f"--epochs was {checkpoint.planned_epochs} and is now {config.epochs}, which the run "
             "has already reached"
         )
     if stored["load_model_path"] and _is_another_model(checkpoint, config):
@@ -150,14 +141,14 @@ def setting_changes(checkpoint: Checkpoint, config: TrainConfig) -> list[str]:
 def report_lowered_epochs(checkpoint: Checkpoint, config: TrainConfig) -> None:
     if _shortens_the_decay(checkpoint, config):
         logger.info(
-            f"--epochs is lowered from {planned_epochs(checkpoint)} to {config.epochs}. From here "
+            f"--epochs is lowered from {checkpoint.planned_epochs} to {config.epochs}. From here "
             "on, the learning rate is that of a schedule which decays to the new end."
         )
 
 
 def _shortens_the_decay(checkpoint: Checkpoint, config: TrainConfig) -> bool:
     decays = checkpoint.identity.settings["scheduler"] in DECAYING_TO_THE_END
-    return decays and config.epochs < planned_epochs(checkpoint)
+    return decays and config.epochs < checkpoint.planned_epochs
 
 
 def _differences(before: dict[str, Any], config: TrainConfig) -> list[str]:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from loguru import logger
 from numpy.typing import NDArray
 
 from mpi_train.calibration.compositions import Compositions, fractions_of, is_determined
@@ -21,6 +20,7 @@ from mpi_train.calibration.outliers import (
 )
 from mpi_train.calibration.residuals import Residuals
 from mpi_train.config.accept import Doubts
+from mpi_train.console import logger
 from mpi_train.data.dataset import Dataset, Subset
 from mpi_train.data.summary import name_frames, symbols
 from mpi_train.model.m3gnet import M3GNet

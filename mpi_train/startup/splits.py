@@ -5,13 +5,13 @@ import itertools
 from typing import NamedTuple
 
 import numpy as np
-from loguru import logger
 
 from mpi_train.calibration.offsets import OFFSET_MEND
 from mpi_train.calibration.outliers import largest_forces
 from mpi_train.config.accept import Doubts
 from mpi_train.config.reading import ReadOptions
 from mpi_train.config.train import TrainConfig
+from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
 from mpi_train.data.loading import DataLoader, LoadedData
 from mpi_train.data.readers import Needs

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from loguru import logger
 
 from mpi_train.calibration.adaptation import Evidence, adapt_references
 from mpi_train.calibration.compositions import Compositions
@@ -27,6 +26,7 @@ from mpi_train.calibration.slopes import check_label_scales
 from mpi_train.config.accept import Doubts
 from mpi_train.config.references import reference_choice
 from mpi_train.config.train import TrainConfig
+from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
 from mpi_train.devices.device import Device
 from mpi_train.errors import InputError

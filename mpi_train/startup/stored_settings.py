@@ -1,14 +1,12 @@
 """A continued run takes its stored value for each setting that is not given."""
 
-import json
 from typing import Any
-
-from loguru import logger
 
 from mpi_train.config.given import is_given, ruled_out_by, with_fallbacks
 from mpi_train.config.train import TrainConfig
 from mpi_train.config.values import fields_of, option_of
-from mpi_train.run.checkpoints import Checkpoint
+from mpi_train.console import logger
+from mpi_train.run.checkpoint_layout import Checkpoint
 from mpi_train.startup.starting_model import SHAPE_OPTIONS
 
 BY_RECIPE = "by_recipe"  # among a run's stored settings: those that the user left unset
@@ -25,7 +23,7 @@ KEPT_OPTIONS = (
 
 def with_stored_settings(config: TrainConfig, checkpoint: Checkpoint) -> TrainConfig:
     """Raises InputError if a given setting cannot go with them."""
-    stored: dict[str, Any] = checkpoint.identity.settings | {"epochs": planned_epochs(checkpoint)}
+    stored: dict[str, Any] = checkpoint.identity.settings | {"epochs": checkpoint.planned_epochs}
     given = {name: getattr(config, name) for name in KEPT_OPTIONS if is_given(config, name)}
     taken = {
         name: tuple(stored[name]) if isinstance(stored[name], list) else stored[name]
@@ -48,24 +46,6 @@ def report_stored_settings(asked: TrainConfig, kept: TrainConfig, checkpoint: Ch
     ]
     if flags:
         logger.info(f"Keeping the run's stored settings in place of defaults: {', '.join(flags)}")
-
-
-def planned_epochs(checkpoint: Checkpoint) -> int:
-    """As last changed."""
-    return _progress_of_members(checkpoint)[0]["planned_epochs"]
-
-
-def finished_epochs(checkpoint: Checkpoint) -> int:
-    """In a population, of the member that is furthest."""
-    return max(len(progress["history"]) for progress in _progress_of_members(checkpoint))
-
-
-def _progress_of_members(checkpoint: Checkpoint) -> list[dict[str, Any]]:
-    """In a population, only the ledger is sure to be up to date."""
-    state = checkpoint.state
-    if "population" in state:
-        return json.loads(state["population"]["ledger"])["members"]
-    return [json.loads(state["progress"])]
 
 
 def in_words(value: Any) -> str:

@@ -1,52 +1,83 @@
-"""Building the parts of a step that depend on which ranks there are."""
+"""The one place where a training step is put together."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
-from loguru import logger
 
-from mpi_train.data.batching import Batcher
-from mpi_train.devices.precision import Precision
+from mpi_train.data.dataset import Subset
+from mpi_train.devices.precision import FULL_PRECISION, Precision
+from mpi_train.evaluation.evaluator import Evaluator, batcher_for
+from mpi_train.model.backends.choice import make_predictor
 from mpi_train.parallel.exchange import Exchange, ExchangeOptions
 from mpi_train.parallel.replicas import Replicas
 from mpi_train.parallel.world import World
+from mpi_train.records import Integers
 from mpi_train.step.gradient import LocalGradient
 from mpi_train.step.local_sgd import LocalSteps
-from mpi_train.step.shared_steps import SharedSteps
+from mpi_train.step.snes.generations import Generations
 from mpi_train.step.speeds import Speeds
 from mpi_train.step.state import TrainingState
+from mpi_train.step.status import Requests
 from mpi_train.step.synchronous import Stepper
 from mpi_train.step.timer import StepTimer
+
+
+class Steps(Protocol):
+    """A way to turn batches into updates."""
+
+    @property
+    def speeds(self) -> Speeds: ...
+
+    def take(
+        self, batches: Sequence[Integers], requests: Callable[[], Requests]
+    ) -> Iterator[Requests]:
+        """Collective. Yields whenever all ranks agree on the weights, and so may save or stop."""
+
+
+class StepOptions(NamedTuple):
+    """How this rank computes. Unlike the settings, these may change when a run is continued."""
+
+    precision: Precision = FULL_PRECISION
+    fusion: bool | None = None
+    has_device_buffers: bool = False
+    between_passes: Callable[[], None] = lambda: None  # of a step that may take minutes
 
 
 def build_step(
     world: World,
     state: TrainingState,
-    batcher: Batcher,
-    local: LocalGradient,
-    precision: Precision,
+    train: Subset,
+    evaluator: Evaluator,
     timer: StepTimer,
-    on_device: bool,
-) -> SharedSteps | LocalSteps:
-    """Collective."""
-    config, device, flat = state.config, local.passes.device, state.flat
-    if world.host_count == 1 and (config.sync_every > 1 or config.exchange_dtype != "fp32"):
-        logger.info("With all ranks on one host, --sync_every and --exchange_dtype do nothing")
-    is_local = config.sync_every > 1 and world.host_count > 1
-    residual = state.wire_residual.numpy() if config.exchange_dtype == "bf16" else None
-    over_the_link = ExchangeOptions(on_device, residual=residual)
+    options: StepOptions,
+) -> Steps:
+    """Collective. `evaluator` has the state's model."""
+    settings, device, flat = state.settings, evaluator.passes.device, state.flat
+    if settings.optimizer == "snes":
+        return Generations(world, state, train, evaluator, timer, options.between_passes)
+    predictor = evaluator.predictor
+    if options.precision != FULL_PRECISION:
+        predictor = world.each(
+            lambda: make_predictor(state.model, device, options.precision, options.fusion)
+        )
+    is_local = settings.sync_every > 1 and world.host_count > 1
+    residual = state.wire_residual.numpy() if settings.exchange_dtype == "bf16" else None
+    over_the_link = ExchangeOptions(options.has_device_buffers, residual=residual)
     if is_local:
-        options = ExchangeOptions(on_device, across_hosts=False)
+        of_gradient = ExchangeOptions(options.has_device_buffers, across_hosts=False)
     else:
-        options = over_the_link._replace(buckets=flat.buckets)
-    exchange = Exchange(world, device, flat.gradient, options)
+        of_gradient = over_the_link._replace(buckets=flat.buckets)
+    exchange = Exchange(world, device, flat.gradient, of_gradient)
     stepper = Stepper(
         state,
-        batcher,
-        local,
+        batcher_for(state.model, train.dataset, device),
+        LocalGradient(flat, predictor, state.loss, evaluator.passes),
         exchange,
         Replicas(exchange.group, flat.weights),
-        members=exchange.group.all_gather(world.rank),
-        speeds=Speeds(world.size, is_measured=config.balance == "speed"),
+        ranks=exchange.group.all_gather(world.rank),
+        speeds=Speeds(world.size, is_measured=settings.balance == "speed"),
         timer=timer,
-        scales_loss=world.any(precision.operand_dtype == torch.float16),
+        scales_loss=world.any(options.precision.operand_dtype == torch.float16),
     )
-    return LocalSteps(world, stepper, over_the_link) if is_local else SharedSteps(stepper)
+    return LocalSteps(world, stepper, over_the_link) if is_local else stepper

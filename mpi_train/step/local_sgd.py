@@ -1,11 +1,13 @@
-"""Hosts step on their own and meet only now and then, as in DiLoCo (arXiv:2311.08105).
+"""Hosts step on their own and synchronize only now and then, as in DiLoCo (arXiv:2311.08105).
 
-At a meeting, the mean of the hosts' changes is the gradient of the outer optimizer. Within a host,
-ranks still sum their gradients at every step.
+The mean of the hosts' changes is then the gradient of the outer optimizer. Within a host, ranks
+still sum their gradients at every step.
 """
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,64 +15,77 @@ import torch
 from mpi_train.parallel.exchange import Exchange, ExchangeOptions
 from mpi_train.parallel.replicas import Replicas
 from mpi_train.parallel.world import World
-from mpi_train.records import Floats
-from mpi_train.step.synchronous import Plan, Requests, Stepper
+from mpi_train.records import Floats, Integers
+from mpi_train.step.status import ByRank, Requests, share_status
+from mpi_train.step.synchronous import Plan, Stepper
+
+
+class RoundStatus(NamedTuple):
+    work: ByRank  # the rank's structures, their cost, and the seconds that it computed
+    requests: ByRank
+    checksum: ByRank  # of the weights before the round
+    skipped_in_a_row: ByRank
+    tallies: ByRank  # from the first rank of each host
 
 
 class LocalSteps:
     def __init__(self, world: World, stepper: Stepper, options: ExchangeOptions) -> None:
-        self.world, self.stepper, self.state = world, stepper, stepper.state
-        self.length = self.state.config.sync_every  # steps between meetings
+        self.world, self.stepper = world, stepper
+        self.state, self.speeds, self.timer = stepper.state, stepper.speeds, stepper.timer
         self._replicas = Replicas(world, self.state.flat.weights)
         self._change = torch.zeros_like(self.state.flat.weights)
-        self.exchange = Exchange(world, stepper.local.passes.device, self._change, options)
+        self.exchange = Exchange(world, stepper.device, self._change, options)
 
-    def take(self, plans: Iterable[Plan], requests: Callable[[], Requests]) -> Requests:
-        """Collective. If it fails, the weights and the progress are as at the last meeting."""
-        state, optimizer = self.state, self.state.optimizer
-        progress = state.progress
+    def take(
+        self, batches: Sequence[Integers], requests: Callable[[], Requests]
+    ) -> Iterator[Requests]:
+        plans, length = self.stepper.plans(batches), self.state.settings.sync_every
+        for _ in range(0, len(batches), length):
+            yield self._round(islice(plans, length), requests)
+
+    def _round(self, plans: Iterable[Plan], requests: Callable[[], Requests]) -> Requests:
+        """If it fails, the weights and the progress are as after the last round."""
+        state, optimizer, progress = self.state, self.state.optimizer, self.state.progress
         before = copy.copy(progress)
         start, averaged = state.flat.weights.clone(), optimizer.averaged_weights.clone()
         try:
             checksum = self._replicas.checksum()
             work = self.world.each(lambda: self._work_alone(plans))
-            with self.stepper.timer("waiting"):
-                is_leader = self.world.host.is_root
-                tallies = is_leader * (progress.tallies() - before.tallies())
-                flags = [checksum, progress.skipped_in_a_row]
-                rows = self.world.stack(np.concatenate([work, requests(), flags, tallies]))
-            structures, costs, seconds, stop, save, checksums, in_a_row = rows.T[:7]
-            with self.stepper.timer("exchange"):
+            with self.timer("waiting"):
+                tallies = self.world.host.is_root * (progress.tallies() - before.tallies())
+                own = RoundStatus(work, requests(), checksum, progress.skipped_in_a_row, tallies)
+                status = share_status(self.world, own)
+            structures, costs, seconds = status.work.T
+            with self.timer("exchange"):
                 # A rank counts for as much of the data as it has seen.
                 torch.sub(start, state.flat.weights, out=self._change)
                 self._change.mul_(structures[self.world.rank] / structures.sum())
                 self.exchange.finish()
                 state.flat.weights.copy_(start)
-                self._replicas.align(checksums)
+                self._replicas.align(status.checksum)
         except BaseException:
             state.flat.weights.copy_(start)
             optimizer.averaged_weights.copy_(averaged)
-            vars(progress).update(vars(before))
+            progress.step, progress.skipped_in_a_row = before.step, before.skipped_in_a_row
+            progress.set_tallies(before.tallies())
             raise
         self.exchange.wire.commit()
-        self.stepper.speeds.note_step(costs, seconds)
-        progress.set_tallies(before.tallies() + rows[:, 7:].sum(axis=0))
-        progress.skipped_in_a_row = int(in_a_row.max())
-        with self.stepper.timer("optimizer"):
+        self.speeds.note_step(costs, seconds)
+        progress.set_tallies(before.tallies() + status.tallies.sum(axis=0))
+        progress.skipped_in_a_row = int(status.skipped_in_a_row.max())
+        with self.timer("optimizer"):
             self._outer_step(averaged, progress.step - before.step)
-        return Requests(bool(stop.any()), bool(save.any()))
+        return Requests.of_any(status.requests)
 
     def _work_alone(self, plans: Iterable[Plan]) -> Floats:
-        """This rank's structures, their cost, and the seconds that it computed."""
         work, rank = np.zeros(3), self.world.host.rank
         for plan in plans:
-            reports = self.stepper.step(plan, Requests)
-            work += len(plan.share.structures), reports.cost[rank], reports.seconds[rank]
+            status = self.stepper.step(plan, Requests)
+            work += len(plan.share.structures), status.cost[rank], status.seconds[rank]
         return work
 
     def _outer_step(self, averaged: torch.Tensor, steps: int) -> None:
         state = self.state
-        assert state.outer is not None
-        state.outer.step(self._change, state.config.outer_lr, state.config.outer_momentum)
+        state.outer.step(self._change, state.settings.outer_lr, state.settings.outer_momentum)
         decay = state.optimizer.averaging_decay(state.steps_taken) ** steps
         state.optimizer.averaged_weights.copy_(averaged.lerp_(state.flat.weights, 1 - decay))

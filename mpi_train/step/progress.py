@@ -1,11 +1,14 @@
 """How far a run has come, and with what errors."""
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
+from mpi_train.config.resolved import Settings
 from mpi_train.loss import SUMS_SHAPE
+from mpi_train.optim.schedule import Schedule, count_plateaus
 from mpi_train.records import Floats
 
 
@@ -32,6 +35,13 @@ class Progress:
     lr_factor: float = 1.0
     loss_factors: list[float] = field(default_factory=lambda: [1.0] * 3)
 
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Progress":
+        return cls(**json.loads(text))
+
     @property
     def epoch(self) -> int:
         """Finished epochs."""
@@ -41,6 +51,46 @@ class Progress:
     def best_row(self) -> dict[str, Any]:
         """Empty until an epoch has finished, since no model is chosen before that."""
         return self.row_of(self.best_epoch) if self.history else {}
+
+    @property
+    def scores(self) -> list[float]:
+        return [row.get("valid_loss", row["train_loss"]) for row in self.history]
+
+    def steps_taken(self, settings: Settings) -> int:
+        return self.epoch * settings.steps_per_epoch + self.step
+
+    def has_stalled(self, settings: Settings) -> bool:
+        """Whether --early_stop_patience has run out. Raising --epochs renews it."""
+        since = max(self.best_epoch, self.raised_at_step // settings.steps_per_epoch)
+        return 0 < settings.early_stop_patience <= self.epoch - since
+
+    def is_finished(self, settings: Settings) -> bool:
+        return self.epoch >= settings.epochs or self.has_stalled(settings)
+
+    def schedule(self, settings: Settings, plateaus: int = 0) -> Schedule:
+        return Schedule(
+            settings.scheduler,
+            settings.lr * self.lr_factor,
+            settings.steps_per_epoch,
+            self.planned_epochs,
+            settings.step_size,
+            self.raised_at_step,
+            self.raised_at_factor,
+            plateaus,
+        )
+
+    def plan_for(self, settings: Settings) -> None:
+        """Raising --epochs begins a new warm-up. Lowering it only brings the end nearer."""
+        if settings.epochs > self.planned_epochs:
+            schedule = self.schedule(settings, count_plateaus(self.scores, settings.step_size))
+            self.raised_at_step = self.steps_taken(settings)
+            self.raised_at_factor = schedule.rate(self.raised_at_step) / schedule.peak
+        self.planned_epochs = settings.epochs
+
+    def close_epoch(self, row: dict[str, Any]) -> None:
+        self.history.append(row)
+        fresh = Progress(0)
+        self.step, self.seconds, self.sums, self.counts = 0, 0.0, fresh.sums, fresh.counts
 
     def row_of(self, epoch: int) -> dict[str, Any]:
         return self.history[epoch - 1] if epoch else self.start

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from loguru import logger
 
+from mpi_train.console import logger
 from mpi_train.data.batching import Batcher, HostBatch
 from mpi_train.data.shards import cost_of, shard_batch
+from mpi_train.devices.device import Device
 from mpi_train.errors import Diverged
 from mpi_train.evaluation.micro_batches import Shard
-from mpi_train.loss import SUMS_SHAPE, label_counts
+from mpi_train.loss import label_counts
+from mpi_train.optim.outer import OUTER_INTERVAL
 from mpi_train.parallel.exchange import Exchange
 from mpi_train.parallel.group import as_run_error
 from mpi_train.parallel.replicas import Replicas
@@ -21,17 +23,11 @@ from mpi_train.records import Floats, Integers
 from mpi_train.step.gradient import NO_WORK, LocalGradient
 from mpi_train.step.speeds import Speeds
 from mpi_train.step.state import TrainingState
+from mpi_train.step.status import ByRank, Requests, share_status
 from mpi_train.step.timer import StepTimer
 
 MOST_SKIPS_IN_A_ROW = 5
 MOST_FRAMES_NAMED = 10
-
-
-class Requests(NamedTuple):
-    """What a rank asks for after a step. If any rank does, all do it."""
-
-    stop: bool = False
-    save: bool = False
 
 
 class Plan(NamedTuple):
@@ -42,16 +38,15 @@ class Plan(NamedTuple):
 
 
 class RankStatus(NamedTuple):
-    """What the ranks tell each other before they use the gradient, a row a rank."""
+    """What the ranks tell each other before they use the gradient."""
 
-    failed: Floats
-    norm: Floats
-    checksum: Floats  # of the weights
-    cost: Floats
-    seconds: Floats
-    stop: Floats
-    save: Floats
-    sums: Floats  # [ranks, SUM_KINDS, LABELS]
+    failed: ByRank
+    norm: ByRank
+    checksum: ByRank  # of the weights
+    cost: ByRank
+    seconds: ByRank
+    requests: ByRank
+    sums: ByRank  # [SUM_KINDS, LABELS]
 
     @property
     def is_finite(self) -> bool:
@@ -65,10 +60,23 @@ class Stepper:
     local: LocalGradient
     exchange: Exchange
     replicas: Replicas
-    members: Sequence[int]  # the world's ranks that are in `exchange.group`
+    ranks: Sequence[int]  # the world's ranks that are in `exchange.group`
     speeds: Speeds
     timer: StepTimer
     scales_loss: bool
+
+    def take(
+        self, batches: Sequence[Integers], requests: Callable[[], Requests]
+    ) -> Iterator[Requests]:
+        """Every step by all ranks together, which is what makes their number irrelevant."""
+        for plan in self.plans(batches):
+            status = self.step(plan, requests)
+            self.speeds.note_step(status.cost, status.seconds)
+            if self.state.settings.outer_steps and self.state.steps_taken % OUTER_INTERVAL == 0:
+                with self.timer("optimizer"):
+                    self.state.outer.outer_step()
+                    self.device.mark_step()
+            yield Requests.of_any(status.requests)
 
     def plans(self, batches: Sequence[Integers]) -> Iterator[Plan]:
         """Each batch's tensors are being built by the time the one before it is handed out."""
@@ -83,15 +91,19 @@ class Stepper:
 
     def step(self, plan: Plan, requests: Callable[[], Requests]) -> RankStatus:
         """Collective. The state changes only after the last exchange, so a step can be repeated."""
-        reports = self._compute(plan, requests)
-        while self._has_overflowed(reports) and self.state.loss_scale.back_off():
-            reports = self._compute(plan, requests)
-        if not reports.is_finite:
+        status = self._compute(plan, requests)
+        while self._has_overflowed(status) and self.state.loss_scale.back_off():
+            status = self._compute(plan, requests)
+        if not status.is_finite:
             self._skip(plan)
         elif len(plan.batch):  # a host that steps on its own may have got nothing
-            self._update(plan, reports)
+            self._update(plan, status)
         self.state.progress.step += 1
-        return reports
+        return status
+
+    @property
+    def device(self) -> Device:
+        return self.local.passes.device
 
     @property
     def _loss_scale(self) -> float:
@@ -101,8 +113,8 @@ class Stepper:
         with self.timer("data"):
             dataset = self.batcher.dataset
             ranks = shard_batch(cost_of(dataset, batch), self.speeds.relative)
-            own = batch[ranks == self.members[self.exchange.group.rank]]
-            batch = batch[np.isin(ranks, self.members)]
+            own = batch[ranks == self.ranks[self.exchange.group.rank]]
+            batch = batch[np.isin(ranks, self.ranks)]
             counts = label_counts(dataset, batch)
             share = Shard(self.batcher, own, self.state.loss.coefficient(counts))
             return Plan(batch, counts, share, self.local.passes.prepare(share))
@@ -122,35 +134,35 @@ class Stepper:
             failure = as_run_error(error)
         cost = cost_of(self.batcher.dataset, plan.share.structures).sum()
         seconds = time.perf_counter() - start
-        scalars = [failure is not None, result.norm, checksum, cost, seconds, *requests()]
+        own = RankStatus(
+            bool(failure), result.norm, checksum, cost, seconds, requests(), result.sums
+        )
         with self.timer("waiting"):
-            rows = exchange.group.stack(np.concatenate([scalars, result.sums.ravel()]))
-        sums = rows[:, len(scalars) :].reshape(-1, *SUMS_SHAPE)
-        reports = RankStatus._make([*rows.T[: len(scalars)], sums])
-        if reports.failed.any() or not reports.is_finite or not len(plan.batch):
+            status = share_status(exchange.group, own)
+        if status.failed.any() or not status.is_finite or not len(plan.batch):
             exchange.abandon()
-        if reports.failed.any():
+        if status.failed.any():
             exchange.group.raise_together(failure)
-        return reports
+        return status
 
-    def _update(self, plan: Plan, reports: RankStatus) -> None:
+    def _update(self, plan: Plan, status: RankStatus) -> None:
         state, exchange = self.state, self.exchange
         with self.timer("exchange"):
             exchange.finish()
-            self.replicas.align(reports.checksum)
+            self.replicas.align(status.checksum)
         with self.timer("optimizer"):
             exchange.wire.commit()
-            norm = exchange.norm() if exchange.group.size > 1 else reports.norm[0]
-            state.optimizer.update(state.schedule.rate(state.steps_taken), self._loss_scale, norm)
-            self.local.passes.device.mark_step()
+            norm = exchange.norm() if exchange.group.size > 1 else status.norm[0]
+            state.optimizer.update(state.learning_rate(state.steps_taken), self._loss_scale, norm)
+            self.device.mark_step()
         if self.scales_loss:
             state.loss_scale.note_good_step()
-        state.progress.add_errors(reports.sums.sum(axis=0), plan.counts)
+        state.progress.add_errors(status.sums.sum(axis=0), plan.counts)
         state.progress.skipped_in_a_row = 0
 
-    def _has_overflowed(self, reports: RankStatus) -> bool:
+    def _has_overflowed(self, status: RankStatus) -> bool:
         """A finite loss with a gradient that is not: the step is repeated at a lower scale."""
-        return bool(self.scales_loss and np.isfinite(reports.sums).all() and not reports.is_finite)
+        return bool(self.scales_loss and np.isfinite(status.sums).all() and not status.is_finite)
 
     def _skip(self, plan: Plan) -> None:
         group, progress = self.exchange.group, self.state.progress
@@ -167,7 +179,9 @@ class Stepper:
                 f"Epoch {progress.epoch + 1}, step {progress.step + 1} is skipped: its loss or "
                 f"gradient is not finite. {cause} {listed}."
             )
-        if progress.skipped_in_a_row >= min(MOST_SKIPS_IN_A_ROW, self.state.steps_per_epoch):
+        if progress.skipped_in_a_row >= min(
+            MOST_SKIPS_IN_A_ROW, self.state.settings.steps_per_epoch
+        ):
             raise divergence(f"{progress.skipped_in_a_row} steps in a row had no finite gradient")
 
 

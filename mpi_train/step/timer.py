@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from loguru import logger
 
+from mpi_train.console import logger
 from mpi_train.devices.device import Device
 from mpi_train.files import explaining_write_errors
 from mpi_train.parallel.world import World
@@ -24,6 +24,10 @@ TRACED_STEPS = 3
 class StepTimer:
     def __init__(self, device: Device, trace_folder: Path | None = None) -> None:
         self.device = device
+        self.restart(trace_folder)
+
+    def restart(self, trace_folder: Path | None = None) -> None:
+        """After ranks were lost: the count of steps decides when collectives are called."""
         self.seconds = dict.fromkeys(PHASES, 0.0)
         self.steps = 0
         self._trace_folder = trace_folder
@@ -48,8 +52,8 @@ class StepTimer:
         is_due = self.steps >= STEPS_BEFORE_TRACE or steps_left <= TRACED_STEPS
         if self._profiler is not None and self.steps - self._first_traced >= TRACED_STEPS:
             self.finish_trace(world)
-        elif self._trace_folder is not None and self._profiler is None and is_due:
-            world.each(lambda: self._start_trace(world.rank_in_job))
+        elif (folder := self._trace_folder) and self._profiler is None and is_due:
+            world.each(lambda: self._start_trace(folder, world.rank_in_job))
         self.steps += 1
 
     def finish_trace(self, world: World) -> None:
@@ -67,10 +71,9 @@ class StepTimer:
         )
         self._trace_folder = None
 
-    def _start_trace(self, rank: int) -> None:
-        assert self._trace_folder is not None
-        with explaining_write_errors(self._trace_folder):
-            self._trace_folder.mkdir(parents=True, exist_ok=True)
+    def _start_trace(self, folder: Path, rank: int) -> None:
+        with explaining_write_errors(folder):
+            folder.mkdir(parents=True, exist_ok=True)
         self._first_traced, self._before_trace = self.steps, self.totals()
-        self._profiler = self.device.profiler(self._trace_folder, f"rank{rank}")
+        self._profiler = self.device.profiler(folder, f"rank{rank}")
         self._profiler.start()

@@ -5,9 +5,9 @@ import dataclasses
 from typing import Any
 
 import numpy as np
-from loguru import logger
 
 from mpi_train.calibration.general_structures import CHECKED
+from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
 from mpi_train.evaluation.evaluator import Evaluator, Predicted
 from mpi_train.parallel.world import World
@@ -16,8 +16,8 @@ from mpi_train.startup.splits import Splits
 from mpi_train.step.state import TrainingState
 from mpi_train.stop_signals import StopRequest
 from mpi_train.tables import Row, error_table, errors_by_set
-from mpi_train.training.loop import scoring_loss
-from mpi_train.training.report_refresh import Best
+from mpi_train.training.epochs import scoring_loss
+from mpi_train.training.trainee import Best
 from mpi_train.training.verdict import drift_between
 
 CHECKED_STRUCTURES = 32
@@ -71,7 +71,7 @@ class Baseline:
         return self.world.broadcast(self.evaluator.predict_together(self.world, frames))
 
     def _errors(self, sets: dict[str, Subset | None]) -> Row:
-        loss, speeds, row = scoring_loss(self.state.config), np.ones(self.world.size), Row()
+        loss, speeds, row = scoring_loss(self.state.settings), np.ones(self.world.size), Row()
         for name, frames in sets.items():
             if frames is not None:
                 with self._start_in_place():

@@ -1,8 +1,8 @@
 """Signs of a run that has diverged, which clipping can keep finite and so hide."""
 
 import numpy as np
-from loguru import logger
 
+from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
 from mpi_train.errors import Diverged
 from mpi_train.evaluation.evaluator import Evaluator

@@ -1,19 +1,42 @@
-"""The last touches to a model as it is saved. They leave the training state alone."""
+"""Model files, made from snapshots and never from the model that is being trained."""
 
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from loguru import logger
+import torch
 
 from mpi_train.calibration.atom_energies import atom_errors, reproduce_atoms
 from mpi_train.calibration.isolated_atoms import TOLERANCE, atomic_numbers_of
+from mpi_train.console import logger
 from mpi_train.data.summary import symbols
 from mpi_train.files import BEST_MODEL, torch_bytes, write_whole
+from mpi_train.model.m3gnet import M3GNet
 from mpi_train.model.small_references import with_small_references
 from mpi_train.model.stock_files import checkpoint_from_model, model_from_checkpoint, read_model
+from mpi_train.run.checkpoint_layout import Snapshot
 from mpi_train.run.folder import SMALL_REFERENCES_MODEL
 from mpi_train.startup.splits import Splits
+from mpi_train.step.progress import Progress
+
+# The keys of MatterSim's validation_metrics, by ours.
+STOCK_METRICS = {"loss": "loss", "mae_e": "MAE_energy", "mae_f": "MAE_force", "mae_s": "MAE_stress"}
+
+
+def stock_checkpoint(spare: M3GNet, snapshot: Snapshot, *, best: bool) -> dict[str, Any]:
+    """Of the best epoch, or with the latest averaged weights. `spare` is a copy of the start."""
+    progress, parameters = Progress.from_json(snapshot["progress"]), dict(spare.named_parameters())
+    with torch.no_grad():
+        for name, part in snapshot["tensors"][
+            "best_weights" if best else "averaged_weights"
+        ].items():
+            parameters[name].copy_(part)
+    if "reference_energies" in snapshot:
+        spare.reference_energies = snapshot["reference_energies"].numpy()
+    epoch = progress.best_epoch if best else progress.epoch
+    metrics = progress.metrics_of(epoch)
+    named = {theirs: metrics.get(ours, 0.0) for ours, theirs in STOCK_METRICS.items()}
+    return checkpoint_from_model(spare, epoch - 1, named)
 
 
 def write_model(path: Path, checkpoint: dict[str, Any], splits: Splits) -> None:

@@ -4,28 +4,34 @@ The checkpoint is the record. Models and history follow from it, and are rewritt
 """
 
 import contextlib
+import functools
 import importlib
-import io
+import json
 import platform
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from loguru import logger
+import torch
 
 from mpi_train import __version__
 from mpi_train.config.toml_file import to_toml
+from mpi_train.console import logger
 from mpi_train.errors import RunError, StoppedEarly
-from mpi_train.files import explaining_write_errors, load_torch_file, torch_bytes, write_whole
-from mpi_train.parallel.world import World, library_name
-from mpi_train.run.checkpoints import Checkpoint, encode, make_room_for, write_checkpoint
-from mpi_train.run.folder import BEST_MODEL, CONFIG, LAST_MODEL, LOG, RunFolder
-from mpi_train.run.log import RunLog
+from mpi_train.files import explaining_write_errors, write_whole
+from mpi_train.model.m3gnet import M3GNet
+from mpi_train.model.stock_files import model_from_checkpoint
+from mpi_train.parallel.world import library_name
+from mpi_train.run.checkpoint_layout import Snapshot
+from mpi_train.run.checkpoints import encode, make_room_for, write_checkpoint
+from mpi_train.run.folder import BEST_MODEL, CONFIG, LAST_MODEL, LOG, MEMBERS, RunFolder
 from mpi_train.run.mirror import Mirror
 from mpi_train.run.time_budget import TimeBudget
 from mpi_train.run.tracker import Tracker
-from mpi_train.startup.splits import Splits
-from mpi_train.step.state import TrainingState
-from mpi_train.training.model_files import write_model
+from mpi_train.tables import Row
+from mpi_train.training.model_files import stock_checkpoint, write_model
+from mpi_train.training.setup import Setup
+from mpi_train.training.trainee import Trainee
 from mpi_train.training.verdict import verdict
 
 # Where epochs are short, some end without a checkpoint, so that saving takes at most this part.
@@ -37,23 +43,17 @@ class RunWriter:
     """Exists on every rank, since any may become rank 0. Only rank 0 writes."""
 
     def __init__(
-        self,
-        world: World,
-        state: TrainingState,
-        origin: Checkpoint,
-        folder: RunFolder,
-        log: RunLog,
-        splits: Splits,
-        mirror: Mirror | None,
+        self, setup: Setup, trainee: Trainee, folder: RunFolder, mirror: Mirror | None
     ) -> None:
-        self.world, self.state, self.folder, self.log = world, state, folder, log
-        self.splits, self.mirror = splits, mirror
-        self._latest = origin
-        self._began_as_root = world.is_root
-        self._tracker: Tracker | None = None
+        self.setup, self.trainee, self.folder, self.mirror = setup, trainee, folder, mirror
+        self.world, self.log, self.config = setup.session.world, setup.session.log, setup.config
+        self._latest = setup.origin
+        self._began_as_root = self.world.is_root
+        self._is_open = False  # on this rank
+        self._closing = contextlib.ExitStack()
         self._saving = TimeBudget(LARGEST_SAVING_PART)
-        self._saved_best_epoch: int | None = None
-        self._earlier_summary: dict[str, Any] = {}
+        self._saved_best: object = None
+        self._written: dict[Path, list[Row]] = {}  # each history's or table's rows
 
     def open(self) -> None:
         """Collective. Also after the ranks have changed."""
@@ -61,100 +61,132 @@ class RunWriter:
         self.log.relay_warnings()
 
     def _open(self) -> None:
-        config, path = self.state.config, self.folder.path
-        if self._tracker is None:
+        path, run_id = self.folder.path, self._latest.identity.run_id
+        if not self._is_open:
             if not self._began_as_root:
                 self.folder.claim()
-                make_room_for(self._latest.identity.run_id, self.folder)
+                make_room_for(run_id, self.folder)
             self._earlier_summary = self.folder.read_summary()
             with explaining_write_errors(path / LOG):
                 self.log.open(path / LOG)
-            write_whole(path / CONFIG, to_toml(config).encode(errors="replace"))
-            self._tracker = Tracker(config, self._latest.identity.run_id, self.state.progress.epoch)
-        self.folder.write_history(self.state.progress.history)
+            write_whole(path / CONFIG, to_toml(self.config).encode(errors="replace"))
+            self._tracked_epochs = self.trainee.position.epoch
+            self._tracker = Tracker(self.config, run_id, self._tracked_epochs)
+            self._closing.callback(self._tracker.close)
+            self._is_open = True
+        self._write_records()
         self.write_summary("running")
 
     @property
     def is_due(self) -> bool:
-        return self.world.is_root and self._saving.waited >= self.state.config.checkpoint_every
+        return self.world.is_root and self._saving.waited >= self.config.checkpoint_every
 
     def record_epoch(self) -> None:
         """Collective."""
+        world, position = self.world, self.trainee.position
         self.log.relay_warnings()
-        self.world.on_root(self.folder.require_in_place)
-        is_affordable = self.world.from_root(self._record_epoch)
-        if (
-            is_affordable
-            and not self.state.is_finished
-            and not self.state.progress.skipped_in_a_row
-        ):
+        world.on_root(self.folder.require_in_place)
+        is_affordable = world.from_root(self._record_epoch)
+        if self.config.save_checkpoint and (position.epoch - 1) % self.config.ckpt_interval == 0:
+            snapshot, path = (
+                self.trainee.snapshot(),
+                self.folder.path / f"ckpt_{position.epoch - 1}.pth",
+            )
+            world.each(lambda: self._write_model(path, snapshot, best=False) if snapshot else None)
+        if is_affordable and not position.is_finished and not position.is_skipping:
             self.save()
 
     def _record_epoch(self) -> bool:
-        config, progress = self.state.config, self.state.progress
-        assert self._tracker is not None
-        self.folder.append_history(progress.history[-1])
-        self._tracker.log_epoch(progress.history[-1])
-        if config.save_checkpoint and (progress.epoch - 1) % config.ckpt_interval == 0:
-            self._write_model(f"ckpt_{progress.epoch - 1}.pth", best=False)
+        self._write_records()
+        history = self.trainee.best().progress.history
+        for row in history[self._tracked_epochs :]:
+            self._tracker.log_epoch(row)
+        self._tracked_epochs = len(history)
         return self._saving.is_affordable
+
+    def _write_records(self) -> None:
+        records = self.trainee.records()
+        self._write_history(self.folder, self.trainee.best().progress.history)
+        for member, history in enumerate(records.histories):
+            self._write_history(self._folder_of(member), history)
+        for name, rows in records.tables:
+            if rows != self._written.get(path := self.folder.path / name):
+                write_whole(path, "".join(json.dumps(row) + "\n" for row in rows).encode())
+                self._written[path] = rows.copy()
+
+    def _write_history(self, folder: RunFolder, rows: list[Row]) -> None:
+        written = self._written.get(folder.path)
+        if written is not None and rows[: len(written)] == written:
+            for row in rows[len(written) :]:
+                folder.append_history(row)
+        else:
+            folder.write_history(rows)
+        self._written[folder.path] = rows.copy()
+
+    def _folder_of(self, member: int) -> RunFolder:
+        path = self.folder.path / MEMBERS / str(member)
+        with explaining_write_errors(path):
+            path.parent.mkdir(exist_ok=True)  # but never a run folder that has just been moved
+            path.mkdir(exist_ok=True)
+        return RunFolder(path)
 
     def save(self) -> None:
         """Collective."""
         with self._saving.spending():
             self._latest = self._latest._replace(serial=self._latest.serial + 1)
-            snapshot = self._snapshot()
+            snapshot = self.trainee.snapshot()
             self.world.on_root(self.folder.require_in_place)
-            content = self.world.on_root(lambda: self._write_files(snapshot or {}))
+            content = self.world.each(lambda: self._write_files(snapshot) if snapshot else b"")
             if self.mirror is not None:
-                self.mirror.update(self._latest.identity.run_id, content or b"")
-        if not self.state.progress.epoch:
+                self.mirror.update(self._latest.identity.run_id, content)
+        if not self.trainee.position.epoch:
             self._saving.seconds = 0.0  # this save must not keep the first epoch from being saved
 
-    def _snapshot(self) -> dict[str, Any] | None:
-        """Collective. The checkpoint's state, on rank 0."""
-        own = self.world.each(lambda: self.world.host.is_root and self.state.host_snapshot())
-        parts = self.world.gather(torch_bytes(own) if own else b"")
-
-        def joined() -> dict[str, Any]:
-            hosts = [load_torch_file(io.BytesIO(part), "a host's state") for part in parts if part]
-            return self.state.snapshot() | {"hosts": hosts}
-
-        return self.world.on_root(joined)
-
-    def _write_files(self, snapshot: dict[str, Any]) -> bytes:
+    def _write_files(self, snapshot: Snapshot) -> bytes:
         content = encode(self._latest._replace(state=snapshot))
         write_checkpoint(self.folder.path, content)
-        if self.state.optimizer.updates:
-            self._write_model(LAST_MODEL, best=False)
-        self._write_best_model()
+        if snapshot["updates"]:
+            self._write_model(self.folder.path / LAST_MODEL, snapshot, best=False)
+        self._write_best_model(snapshot)
+        for member, own, offers_best in self.trainee.member_models(snapshot):
+            self._write_model(self._folder_of(member).path / LAST_MODEL, own, best=False)
+            self._write_model(self._folder_of(member).path / BEST_MODEL, own, best=offers_best)
+        self._write_records()
         self.write_summary("running")
         return content
 
-    def _write_best_model(self) -> None:
-        progress = self.state.progress
-        if progress.best_row and progress.best_epoch != self._saved_best_epoch:
-            self._write_model(BEST_MODEL, best=True)
-            self._saved_best_epoch = progress.best_epoch
+    def _write_best_model(self, snapshot: Snapshot | None) -> None:
+        best = self.trainee.best()
+        if snapshot and best.row and (best.name, best.row) != self._saved_best:
+            self._write_model(self.folder.path / BEST_MODEL, snapshot, best=True)
+            self._saved_best = best.name, best.row
 
-    def _write_model(self, name: str, best: bool) -> None:
-        write_model(self.folder.path / name, self.state.stock_checkpoint(best=best), self.splits)
+    @functools.cached_property
+    def _spare_model(self) -> M3GNet:
+        start = model_from_checkpoint(self._latest.start, "the checkpoint")
+        return start.to(getattr(torch, self.config.dtype))
+
+    def _write_model(self, path: Path, snapshot: Snapshot, best: bool) -> None:
+        write_model(
+            path, stock_checkpoint(self._spare_model, snapshot, best=best), self.setup.splits
+        )
 
     def write_summary(self, status: str, **details: Any) -> None:
-        progress = self.state.progress
+        progress, settings = self.trainee.best().progress, self.setup.settings
+        review = self.setup.splits.review
         summary = {
             "status": status,
             "ranks": self.world.size,
             "hosts": list(dict.fromkeys(self.world.host_names)),
             "epochs": progress.epoch,
-            "steps": self.state.steps_taken,
+            "steps": progress.steps_taken(settings),
             "skipped_steps": progress.skipped_steps,
             "start": progress.start or None,
             "final": progress.history[-1] if progress.history else None,
             "best": progress.best_row or None,
-            "accepted": self.splits.review.accepted,
-            "warnings": [*verdict(progress, self.state.config), *self.splits.review.warnings],
-        }
+            "accepted": review.accepted,
+            "warnings": [*verdict(progress, settings), *review.warnings],
+        } | dict(self.trainee.records().summary)
         earlier = self._earlier_summary
         if earlier.get("best") == summary["best"]:  # so the last scores still describe that model
             summary |= {key: earlier[key] for key in ("start", "test", "drift") if key in earlier}
@@ -162,7 +194,7 @@ class RunWriter:
 
     def report_end(self, error: BaseException) -> None:
         """On this rank alone, and as far as the disk allows: the others may be gone."""
-        if self._tracker is not None:
+        if self._is_open:
             status = "stopped" if isinstance(error, StoppedEarly) else "failed"
             message = str(error) or type(error).__name__
             self.log.append(f"{status.capitalize()}: {message}")
@@ -171,7 +203,7 @@ class RunWriter:
 
     def report_stall(self, message: str) -> None:
         logger.error(message)
-        if self._tracker is not None:
+        if self._is_open:
             self.write_summary("failed", message=message)
 
     @contextlib.contextmanager
@@ -180,16 +212,15 @@ class RunWriter:
             yield
         except BaseException as raised:
             error = self._cause_of(raised)
-            if self._tracker is not None and isinstance(error, RunError):
+            if self._is_open and isinstance(error, RunError):
                 with contextlib.suppress(Exception):  # the device may be what has failed
-                    self._write_best_model()
+                    self._write_best_model(self.trainee.snapshot_alone())
             self.report_end(error)
             if error is raised:
                 raise
             raise error from None
         finally:
-            if self._tracker is not None:
-                self._tracker.close()
+            self._closing.close()
 
     def _cause_of(self, error: BaseException) -> BaseException:
         """A write also fails if the folder has just been moved."""

@@ -3,10 +3,9 @@
 import contextlib
 import json
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from loguru import logger
-
+from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
 from mpi_train.data.shards import cost_of
 from mpi_train.errors import RunError, StoppedEarly
@@ -19,37 +18,14 @@ from mpi_train.report.predicted_sets import predict_set
 from mpi_train.run.folder import FINDINGS, REPORT, RunFolder
 from mpi_train.run.time_budget import TimeBudget
 from mpi_train.startup.splits import Splits
-from mpi_train.step.progress import Progress
-from mpi_train.step.state import TrainingState
 from mpi_train.step.timer import StepTimer
 from mpi_train.stop_signals import StopRequest
 from mpi_train.tables import error_table, errors_by_set
+from mpi_train.training.trainee import Best
 
 LARGEST_PART = 0.005  # of the time, for the page and for each set
 PREDICTION_OVER_TRAINING = 1 / 3  # in time, for the same frames
 LONGEST_DELAY_OF_A_STOP = 5.0  # seconds for each set; a scheduler does not wait long
-
-
-class Best(NamedTuple):
-    """The model to report on. Only rank 0's name and row count."""
-
-    name: str  # changes with the model, and follows the words "the model of"
-    progress: Progress  # of the run or the member that has the model
-    # Collective. Within it, the evaluator's model has the best weights on every rank.
-    in_place: Callable[[], contextlib.AbstractContextManager[None]]
-
-    @property
-    def row(self) -> dict[str, Any]:
-        return self.progress.best_row
-
-
-def best_of(state: TrainingState) -> Best:
-    name = epoch_name(state.progress.best_epoch)
-    return Best(name, state.progress, lambda: state.flat.replaced_by(state.best_weights))
-
-
-def epoch_name(epoch: int) -> str:
-    return f"epoch {epoch}" if epoch else "epoch 0, the start"
 
 
 class ReportRefresh:

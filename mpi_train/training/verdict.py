@@ -4,22 +4,21 @@ from typing import Any
 
 import numpy as np
 
-from mpi_train.config.train import TrainConfig
+from mpi_train.config.resolved import Settings
 from mpi_train.data.dataset import Subset
 from mpi_train.evaluation.evaluator import Predicted
 from mpi_train.step.progress import Progress
 
 
-def verdict(progress: Progress, config: TrainConfig) -> list[str]:
+def verdict(progress: Progress, settings: Settings) -> list[str]:
     """A warning if the start is still the best model, and otherwise nothing."""
     if progress.best_epoch or not progress.best_row:
         return []
-    assert config.lr is not None
     data = "validation" if "valid_loss" in progress.start else "training"
     return [
         f"No epoch has beaten the starting model on the {data} data, so best_model.pth has the "
         "starting model's weights. Check the report's worst frames for bad labels. Then try a new "
-        f"run with --lr {config.lr / 4:.2g}, or with more data. The start may already be as good "
+        f"run with --lr {settings.lr / 4:.2g}, or with more data. The start may already be as good "
         "as this data can make it."
     ]
 

@@ -6,7 +6,6 @@ import sys
 import numpy as np
 import pytest
 import torch
-from loguru import logger
 
 import mpi_train
 from mpi_train.devices import accelerators, select
@@ -18,11 +17,8 @@ from tests.devices.runtimes import install_hpu, install_npu
 
 
 @pytest.fixture
-def warnings():
-    said = []
-    sink = logger.add(said.append, level="WARNING", format="{message}")
-    yield said
-    logger.remove(sink)
+def warnings(logged_warnings):
+    return logged_warnings
 
 
 @pytest.fixture

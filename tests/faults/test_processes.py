@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from tests import jobs, sabotage
+from tests.conftest import require
 
 THREE_EPOCHS = [*jobs.EXACT, "--epochs", 3]
 ULFM = ["--with-ft", "ulfm", "--mca", "coll", "^han"]
@@ -57,8 +58,7 @@ def require_ulfm():
     version = subprocess.run(
         ["mpirun", "--version"], env=jobs.job_environment(), capture_output=True, text=True
     )
-    if "(Open MPI) 5" not in version.stdout:
-        pytest.skip("only Open MPI 5 has ULFM")
+    require("(Open MPI) 5" in version.stdout, "only Open MPI 5 has ULFM")
 
 
 @pytest.mark.parametrize("victim", [0, 2])
@@ -69,6 +69,15 @@ def test_survivors_regroup_under_ulfm(reference, workspace, victim):
     assert f"Lost rank {victim} " in output
     assert (jobs.summary("results")["status"], jobs.summary("results")["ranks"]) == ("finished", 2)
     jobs.assert_same_run("results", reference / "results")
+
+
+def test_the_default_optimizer_goes_on_under_ulfm_as_on_one_rank(cli, workspace):
+    require_ulfm()
+    arguments = [*THREE_EPOCHS, "--optimizer", "soap"]
+    cli(*arguments, "--save_path", "one")
+    plan = sabotage.options(rank=0, step=5, action="SIGKILL")
+    assert "Lost rank 0 " in jobs.run(workspace, arguments, ranks=3, launcher_flags=ULFM, **plan)
+    jobs.assert_same_run("results", "one", tolerance=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from mpi_train.errors import StoppedEarly
-from mpi_train.run.upgrades import FORMAT
+from mpi_train.run.checkpoint_layout import FORMAT
 from mpi_train.step.gradient import LocalGradient, LocalResult
 from tests import jobs
 

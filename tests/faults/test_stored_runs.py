@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from mpi_train import Calculator
-from mpi_train.run import upgrades
+from mpi_train.run import checkpoint_layout
 from mpi_train.run.checkpoints import read_checkpoint
 from mpi_train.startup.stored_settings import KEPT_OPTIONS
 from mpi_train.training.job import Job
@@ -85,7 +85,7 @@ def test_each_kind_of_run_has_a_sample():
 def test_the_upgraded_settings_have_every_option_that_changes_the_result(run):
     missing = sorted(set(KEPT_OPTIONS) - set(read_checkpoint(run).identity.settings))
     assert not missing, (
-        f"Stored runs have no value for {missing}. In mpi_train/run/upgrades.py, give each the "
+        f"Stored runs have no value for {missing}. In mpi_train/run/checkpoint_layout.py, give each the "
         "value that describes what those runs did (for format 1: OPTIONS_SINCE_FORMAT_1)."
     )
 
@@ -138,8 +138,8 @@ def test_the_command_that_began_it_is_accepted(cli, run, monkeypatch):
 
 
 def test_an_upgrade_reaches_the_settings_and_every_record_of_progress(monkeypatch):
-    monkeypatch.setitem(upgrades.OPTIONS_SINCE_FORMAT_1, "newer", 7)
-    monkeypatch.setitem(upgrades.PROGRESS_SINCE_FORMAT_1, "newer", 8)
+    monkeypatch.setitem(checkpoint_layout.OPTIONS_SINCE_FORMAT_1, "newer", 7)
+    monkeypatch.setitem(checkpoint_layout.PROGRESS_SINCE_FORMAT_1, "newer", 8)
     checkpoint = read_checkpoint(STORED / "0.1.0" / "pbt")
     values = dict(leaves(checkpoint.state))
     records = [path.removesuffix("best_epoch") for path in values if path.endswith("/best_epoch")]

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from loguru import logger
 
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import Precision
@@ -47,13 +46,12 @@ class Host:
 
 
 @pytest.fixture
-def host(tmp_path, monkeypatch):
+def host(tmp_path, monkeypatch, logged_warnings):
     host = Host(tmp_path, monkeypatch)
-    sink = logger.add(host.warnings.append, level="WARNING", format="{message}")
+    host.warnings = logged_warnings
     predictors.checked_library.cache_clear()
     yield host
     predictors.checked_library.cache_clear()
-    logger.remove(sink)
 
 
 def chosen(dtype=torch.float32, **settings):

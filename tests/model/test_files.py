@@ -4,7 +4,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from loguru import logger
 
 from mpi_train.errors import InputError
 from mpi_train.model.stock_files import checkpoint_from_model, model_from_checkpoint, read_model
@@ -26,14 +25,11 @@ def test_reference_energies_survive_in_float64():
     assert again.reference_energies[8] == -2041.123456789
 
 
-def test_missing_constants_are_computed_and_extra_keys_named(checkpoint):
+def test_missing_constants_are_computed_and_extra_keys_named(checkpoint, logged_warnings):
     expected = predict(model_from_checkpoint(checkpoint, "file"), skewed_crystal())[1]
     state = {key: value for key, value in checkpoint["model"].items() if "bf." not in key}
-    said = []
-    sink = logger.add(said.append)
     model = model_from_checkpoint(checkpoint | {"model": state | {"spare": torch.ones(1)}}, "file")
-    logger.remove(sink)
-    assert "does not use: spare" in said[0]
+    assert "does not use: spare" in logged_warnings[0]
     np.testing.assert_array_equal(predict(model, skewed_crystal())[1], expected)
 
 

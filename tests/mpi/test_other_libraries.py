@@ -17,7 +17,7 @@ def test_the_watchdogs_thread_stays_out_of_an_mpi_without_threads(monkeypatch):
     comm.Iprobe.return_value = False
     monkeypatch.setattr(world, "split", lambda: mock.Mock(comm=comm))
     monkeypatch.setattr(watchdog, "position_of", lambda _: beats.release())
-    with watchdog.Watchdog(world, timeout=0.1).watching():
+    with watchdog.Watchdog(world).watching(timeout=0.1):
         assert beats.acquire(timeout=60)
     assert not comm.mock_calls
 

@@ -28,7 +28,7 @@ def run_on_first_ranks(count, words):
     status, takes_part = 0, MPI.COMM_WORLD.rank < count
     comm = MPI.COMM_WORLD.Split(takes_part)
     if takes_part:
-        joining = mock.patch("mpi_train.cli.ranks.join_world", lambda _: World(comm))
+        joining = mock.patch("mpi_train.cli.exit_status.join_world", lambda _: World(comm))
         with mock.patch(DRAWING), joining:
             status = main(words)
     all_done = MPI.COMM_WORLD.Ibarrier()

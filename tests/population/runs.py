@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from mpi_train.training.loop import Loop
+from mpi_train.training.epochs import Epochs
 from tests import jobs
 
 PBT = [*jobs.EXACT, "--epochs", 3, "--population", 4, "--population_mode", "pbt"]
@@ -20,14 +20,14 @@ def lines(path):
 
 
 def make_diverge(monkeypatch, member, after_epochs):
-    finish_epoch = Loop.finish_epoch
+    finish_epoch = Epochs.finish_epoch
 
-    def diverging(loop, wants_pause):
-        if (loop.member, loop.state.progress.epoch) == (member, after_epochs):
-            loop.state.flat.weights.fill_(math.nan)
-        return finish_epoch(loop, wants_pause)
+    def diverging(epochs, wants_pause):
+        if (epochs.member, epochs.state.progress.epoch) == (member, after_epochs):
+            epochs.state.flat.weights.fill_(math.nan)
+        return finish_epoch(epochs, wants_pause)
 
-    monkeypatch.setattr(Loop, "finish_epoch", diverging)
+    monkeypatch.setattr(Epochs, "finish_epoch", diverging)
 
 
 def assert_same_population(folder, reference, tolerance=1e-9):

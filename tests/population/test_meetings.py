@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from mpi_train.config.resolved import resolve
 from mpi_train.config.train import TrainConfig
 from mpi_train.population.sync_schedule import next_meeting
 from mpi_train.run.tracker import Tracker
@@ -37,8 +38,8 @@ def stopped_after(steps, cli, *arguments):
     ],
 )
 def test_meetings_follow_the_steps_and_what_acts_at_them(steps, settings, meetings):
-    config = TrainConfig(epochs=53, **settings)
-    assert [next_meeting(config, steps, earliest) for earliest in (1, 5, 6, 51, 53)] == meetings
+    resolved = resolve(TrainConfig(epochs=53, batch_size=1, **settings), frames=steps)
+    assert [next_meeting(resolved, earliest) for earliest in (1, 5, 6, 51, 53)] == meetings
 
 
 @pytest.mark.parametrize("mode", ["pbt", "committee"])

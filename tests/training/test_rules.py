@@ -55,7 +55,7 @@ def test_the_outer_optimizer_is_torchs_nesterov_on_the_steps_change():
     changes = torch.randn(5, 7, dtype=torch.float64)
     weights = torch.ones(7, dtype=torch.float64)
     expected = nn.Parameter(weights.clone())
-    outer = OuterOptimizer(weights, can_revise=True)
+    outer = OuterOptimizer(weights, for_hosts=False, for_one_sequence=True)
     oracle = torch.optim.SGD([expected], lr=0.35, momentum=0.75, nesterov=True)
     for change in changes:
         weights -= change

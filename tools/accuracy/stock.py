@@ -17,7 +17,7 @@ from mattersim.forcefield.m3gnet.m3gnet import M3Gnet
 from mattersim.forcefield.m3gnet.scaling import AtomScaling
 from mattersim.forcefield.potential import Potential
 
-from mpi_train.devices.allocator import keep_freed_memory
+from mpi_train.devices.allocator import keeping_freed_memory
 from mpi_train.model.shape import ModelShape
 
 
@@ -27,8 +27,8 @@ def labelled(path: str) -> tuple[list[Any], list[Any], list[Any]]:
     return frames, energies, [atoms.get_forces() for atoms in frames]
 
 
+@keeping_freed_memory()  # which doubles its speed
 def main(train_path: str, valid_path: str, epochs: str, history: str) -> None:
-    keep_freed_memory()  # which doubles its speed
     torch.manual_seed(42)
     frames, energies, forces = labelled(train_path)
     train = build_dataloader(frames, energies, forces, batch_size=16, shuffle=True)

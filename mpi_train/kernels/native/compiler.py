@@ -13,8 +13,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from loguru import logger
-
+from mpi_train.console import logger
 from mpi_train.devices.device import cpu_features
 from mpi_train.errors import RunError
 from mpi_train.files import write_whole

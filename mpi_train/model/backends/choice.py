@@ -4,8 +4,8 @@ import ctypes
 import functools
 
 import torch
-from loguru import logger
 
+from mpi_train.console import logger
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.kernels.native.calls import Rounding

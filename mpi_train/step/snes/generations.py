@@ -1,55 +1,68 @@
 """A generation in the place of a training step. Ranks share out structures, not individuals."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, cast
 
 import numpy as np
 
+from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
 from mpi_train.data.shards import cost_of, shard_batch
 from mpi_train.evaluation.evaluator import Evaluator, on_host
 from mpi_train.loss import WEIGHTED_HUBER, label_counts
+from mpi_train.optim.snes import Snes
 from mpi_train.parallel.replicas import Replicas
 from mpi_train.parallel.world import World
 from mpi_train.records import Floats, Integers
 from mpi_train.step.snes.objective import Objective
-from mpi_train.step.snes.state import SnesState
 from mpi_train.step.speeds import Speeds
-from mpi_train.step.synchronous import Requests, divergence
+from mpi_train.step.state import TrainingState
+from mpi_train.step.status import ByRank, Requests, share_status
+from mpi_train.step.synchronous import divergence
 from mpi_train.step.timer import StepTimer
-from mpi_train.stop_signals import StopRequest
+
+
+class GenerationStatus(NamedTuple):
+    requests: ByRank
+    checksum: ByRank  # of the weights
+    sums: ByRank  # [1 + individuals, SUM_KINDS, LABELS]
 
 
 class Generations:
-    length = 1  # steps between the moments at which all ranks agree
-
     def __init__(
         self,
         world: World,
-        state: SnesState,
+        state: TrainingState,
         train: Subset,
         evaluator: Evaluator,
         timer: StepTimer,
-        stop: StopRequest,
+        between_passes: Callable[[], None],
     ) -> None:
         """Collective."""
         self.world, self.state, self.dataset, self.timer = world, state, train.dataset, timer
-        self.stepper, self.speeds = self, Speeds(world.size, is_measured=False)
+        self.rule = cast(Snes, state.optimizer.rule)
+        self.speeds = Speeds(world.size, is_measured=False)
         # A structure stays with one rank, which can then keep its features.
         self._own = train.rows[shard_batch(cost_of(*train), self.speeds.relative) == world.rank]
         own = Subset(train.dataset, self._own)
-        self.objective = world.each(
-            lambda: Objective(state, evaluator, own, stop.raise_if_signalled)
-        )
+        self.objective = world.each(lambda: Objective(state, evaluator, own, between_passes))
         self._replicas = Replicas(world, state.flat.weights)
+        kept = sum(world.all_gather(len(self.objective.kept_rows)))
+        logger.info(
+            f"SNES has {state.settings.population} individuals, and keeps the features of {kept:,} "
+            f"of the {len(train.rows):,} frames"
+        )
 
-    def plans(self, batches: Sequence[Integers]) -> Iterator[Integers]:
-        return iter(batches)
+    def take(
+        self, batches: Sequence[Integers], requests: Callable[[], Requests]
+    ) -> Iterator[Requests]:
+        return (self._generation(batch, requests) for batch in batches)
 
-    def take(self, plans: Iterable[Integers], requests: Callable[[], Requests]) -> Requests:
-        """Collective. The state changes only after the last exchange, so it can be repeated."""
-        world, state, (batch,) = self.world, self.state, plans
+    def _generation(self, batch: Integers, requests: Callable[[], Requests]) -> Requests:
+        """The state changes only after the last exchange, so it can be repeated."""
+        world, state = self.world, self.state
         # The mean goes first. It is not ranked, but its errors are those of the log.
-        individuals = np.vstack([on_host(state.flat.weights), state.rule.sample(state.steps_taken)])
+        individuals = np.vstack([on_host(state.flat.weights), self.rule.sample(state.steps_taken)])
 
         def compute() -> Floats:
             with self.timer("compute"):
@@ -57,18 +70,18 @@ class Generations:
 
         own = world.each(compute)
         with self.timer("exchange"):
-            flags = [*requests(), self._replicas.checksum()]
-            rows = world.stack(np.concatenate([flags, own.ravel()]))
-            stop, save, checksums = rows.T[: len(flags)]
-            self._replicas.align(checksums)
+            status = share_status(
+                world, GenerationStatus(requests(), self._replicas.checksum(), own)
+            )
+            self._replicas.align(status.checksum)
         # Sums over the whole batch, so that the ranking does not depend on who computed what.
-        sums = rows[:, len(flags) :].sum(axis=0).reshape(own.shape)
+        sums = status.sums.sum(axis=0)
         if not np.isfinite(sums[0]).all():
             raise divergence(f"the loss of generation {state.steps_taken + 1} is not finite")
         with self.timer("optimizer"):
             counts = label_counts(self.dataset, batch)
-            state.rule.rank(sums[1:, WEIGHTED_HUBER] @ state.loss.coefficient(counts))
-            state.optimizer.update(state.schedule.rate(state.steps_taken))
+            self.rule.rank(sums[1:, WEIGHTED_HUBER] @ state.loss.coefficient(counts))
+            state.optimizer.update(state.learning_rate(state.steps_taken))
         state.progress.add_errors(sums[0], counts)
         state.progress.step += 1
-        return Requests(bool(stop.any()), bool(save.any()))
+        return Requests.of_any(status.requests)

@@ -15,7 +15,8 @@ from mpi_train.evaluation.evaluator import Evaluator, batcher_for, on_host
 from mpi_train.evaluation.micro_batches import Shard
 from mpi_train.loss import SUMS_SHAPE
 from mpi_train.records import Floats, Integers
-from mpi_train.step.snes.state import SnesState
+from mpi_train.step.snes.parameters import places_in
+from mpi_train.step.state import TrainingState
 from mpi_train.tensors import Batch, Prediction
 
 MOST_FEATURE_BYTES = 2 << 30  # a rank
@@ -31,7 +32,7 @@ class Features(NamedTuple):
 class Objective:
     def __init__(
         self,
-        state: SnesState,
+        state: TrainingState,
         evaluator: Evaluator,
         own: Subset,
         between_passes: Callable[[], None],
@@ -39,14 +40,14 @@ class Objective:
         """A generation can take minutes. `between_passes` may raise to end it."""
         self._between_passes = between_passes
         self.state, self.evaluator, self.dataset = state, evaluator, own.dataset
-        self._layer, self._scales, self._shifts = (part.numpy() for part in state.places())
+        self._layer, self._scales, self._shifts = (part.numpy() for part in places_in(state.flat))
         self._features: dict[int, Features] = {}
         self.kept_rows = self._worth_keeping(own.rows)
 
     def _worth_keeping(self, rows: Integers) -> Integers:
-        config, width = self.state.config, len(self._layer) + 1
+        settings, width = self.state.settings, len(self._layer) + 1
         passes = width * np.array([len(_elements(self.dataset, row)) for row in rows], int)
-        pays = passes < config.epochs * (config.population or 0)
+        pays = passes < settings.epochs * settings.population
         values = pays * passes * (3 * self.dataset.atom_count[rows] + 10)
         return rows[
             pays & (values.cumsum() * self.state.flat.weights.itemsize <= MOST_FEATURE_BYTES)

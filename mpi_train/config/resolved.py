@@ -1,0 +1,64 @@
+"""The settings that decide a run's steps, once every default is known. None of them is optional."""
+
+from dataclasses import dataclass, fields
+
+from mpi_train.config.train import TrainConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Named as the options of `train` are."""
+
+    seed: int
+    epochs: int
+    early_stop_patience: int  # 0 is never
+    batch_size: int  # at most the training frames
+    steps_per_epoch: int
+
+    loss_ratios: tuple[float, float, float]  # of energy, forces and stress
+    huber_delta: float
+    force_error: str
+    energy_loss_growth: float
+
+    optimizer: str
+    lr: float
+    scheduler: str
+    step_size: int
+    max_gradient_norm: float
+    weight_decay: float
+    outer_steps: bool
+    ema_decay: float
+    freeze_blocks: int
+    trainable_scale: bool
+    trainable_shift: bool
+
+    balance: str
+    exchange_dtype: str
+    sync_every: int
+    outer_lr: float
+    outer_momentum: float
+
+    population: int  # members or individuals; 1 in a single run
+    population_mode: str  # or empty
+    pbt_interval: int  # 0 leaves it to the length of an epoch
+    pbt_lr_range: float  # 0 leaves it to the number of members
+    resample: bool
+    snes_sigma: float
+    save_checkpoint: bool
+
+
+def resolve(config: TrainConfig, frames: int) -> Settings:
+    """`config` has its recipe filled in."""
+    batch_size = min(config.batch_size or frames, frames)
+    derived = {
+        "batch_size": batch_size,
+        "steps_per_epoch": -(-frames // batch_size),
+        "early_stop_patience": config.early_stop_patience or 0,
+        "population": config.population or 1,
+        "population_mode": config.population_mode or "",
+        "pbt_interval": config.pbt_interval or 0,
+        "pbt_lr_range": config.pbt_lr_range or 0.0,
+        "resample": not config.from_scratch if config.resample is None else config.resample,
+    }
+    names = (field.name for field in fields(Settings))
+    return Settings(**{name: derived.get(name, getattr(config, name, None)) for name in names})  # type: ignore[arg-type]

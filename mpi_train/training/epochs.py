@@ -1,0 +1,163 @@
+"""One epoch of one model: its batches, its steps and its validation."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpi_train.config.resolved import Settings
+from mpi_train.console import logger
+from mpi_train.data.dataset import Subset
+from mpi_train.errors import StoppedEarly
+from mpi_train.evaluation.evaluator import Evaluator
+from mpi_train.loss import Loss
+from mpi_train.parallel.link_model import slow_link_advice
+from mpi_train.parallel.world import World
+from mpi_train.progress_bar import ProgressBar
+from mpi_train.records import LETTERS, Integers
+from mpi_train.session import Session
+from mpi_train.startup.splits import Splits
+from mpi_train.step.build import Steps
+from mpi_train.step.state import TrainingState
+from mpi_train.step.status import Requests
+from mpi_train.step.synchronous import divergence
+from mpi_train.step.timer import StepTimer
+from mpi_train.training.instability import require_no_collapse, warn_of_a_rise
+
+STEPS_BEFORE_LINK_ADVICE = 10
+
+
+@dataclass(frozen=True)
+class Epochs:
+    """All methods are collective."""
+
+    session: Session
+    world: World  # the ranks that train this model
+    state: TrainingState
+    splits: Splits
+    steps: Steps
+    evaluator: Evaluator
+    timer: StepTimer
+    replay_check: Subset | None  # held-out frames of --replay_data_path, with labels
+    member: int | None = None  # of a population, which logs its members' epochs itself
+
+    def finish_epoch(self, wants_pause: Callable[[], bool]) -> bool:
+        """False if a rank wanted a pause first. The next call then goes on from there."""
+        state, progress, timer = self.state, self.state.progress, self.timer
+        settings = state.settings
+
+        def requests() -> Requests:
+            return Requests(stop=self.session.stop.reason is not None, save=wants_pause())
+
+        steps = self.steps.take(self._batches()[progress.step :], requests)
+        with self._progress_bar() as bar:
+            while progress.step < settings.steps_per_epoch:
+                self.session.watchdog.activity = f"step {progress.step + 1} of {self._epoch_name}"
+                left = settings.epochs * settings.steps_per_epoch - state.steps_taken
+                timer.before_step(self.world, left)
+                start = time.perf_counter()
+                agreed = next(steps)
+                progress.seconds += time.perf_counter() - start
+                bar.advance(progress.step - bar.done)
+                if agreed.stop:
+                    self._stop_together()
+                if timer.steps == STEPS_BEFORE_LINK_ADVICE and state.settings.optimizer != "snes":
+                    self._advise_on_the_link()
+                if agreed.save and not progress.skipped_in_a_row:
+                    return False
+        self._close_epoch()
+        return True
+
+    @property
+    def _epoch_name(self) -> str:
+        of_member = "" if self.member is None else f" of member {self.member}"
+        return f"epoch {self.state.progress.epoch + 1}{of_member}"
+
+    def _progress_bar(self) -> ProgressBar:
+        state, progress = self.state, self.state.progress
+        title = f"Epoch {progress.epoch + 1}/{state.settings.epochs}"
+        title += "" if self.member is None else f", member {self.member}"
+        is_shown, total = self.world.rank_in_job == 0, state.settings.steps_per_epoch
+        return ProgressBar(title, "steps", is_shown=is_shown, total=total, done=progress.step)
+
+    def _advise_on_the_link(self) -> None:
+        settings, seconds = self.state.settings, self.timer.seconds
+        spent = self.world.stack(np.array([seconds["compute"], seconds["exchange"]]))
+        compute, exchange = spent[:, 0].max(), spent[:, 1].min()
+        advice = slow_link_advice(
+            compute, exchange, settings.exchange_dtype == "bf16", settings.sync_every
+        )
+        if advice and self.world.host_count > 1 and self.world.is_root:
+            logger.warning(
+                f"The link between the hosts takes {exchange / (compute + exchange):.0%} of a "
+                f"step. In a new run, try {advice}."
+            )
+
+    def _stop_together(self) -> None:
+        reason = next(filter(None, self.world.all_gather(self.session.stop.reason)))
+        raise StoppedEarly(f"Stopped by {reason}.")
+
+    def _batches(self) -> list[Integers]:
+        """The same on any number of ranks. RandomState's stream never changes between versions."""
+        state = self.state
+        random = np.random.RandomState([state.settings.seed, state.progress.epoch])
+        order = random.permutation(self.splits.train.rows)
+        return np.split(
+            order, range(state.settings.batch_size, len(order), state.settings.batch_size)
+        )
+
+    def _close_epoch(self) -> None:
+        state, progress, splits = self.state, self.state.progress, self.splits
+        lr = state.learning_rate(state.steps_taken - 1)
+        metrics = scoring_loss(state.settings).metrics(
+            np.array(progress.sums), np.array(progress.counts)
+        )
+        row = {"epoch": progress.epoch + 1, "train_seconds": progress.seconds, "lr": lr}
+        row |= {f"train_{name}": value for name, value in metrics.items()}
+        self._say(f"Epoch: {progress.epoch + 1} / {state.settings.epochs}")
+        self._say(_stock_line("train", metrics, progress.seconds, lr))
+        if self.world.is_root and state.settings.population_mode != "pbt":
+            warn_of_a_rise(row, progress, self._epoch_name)
+        self.session.watchdog.activity = f"the validation after {self._epoch_name}"
+        if splits.valid is not None:
+            row |= self._scores("valid", splits.valid, lr)
+            if not math.isfinite(row["valid_loss"]):
+                raise divergence(
+                    f"the validation loss after epoch {progress.epoch + 1} is not finite"
+                )
+        if self.replay_check is not None:
+            row |= self._scores("replay", self.replay_check, lr)
+        with state.flat.replaced_by(state.optimizer.averaged_weights):
+            self.world.on_root(
+                lambda: require_no_collapse(row, splits, self.evaluator, self._epoch_name)
+            )
+        state.close_epoch(row)
+
+    def _scores(self, name: str, subset: Subset, lr: float) -> dict[str, float]:
+        """Of the averaged weights, under the history's keys."""
+        state, start = self.state, time.perf_counter()
+        loss, speeds = scoring_loss(state.settings), self.steps.speeds.relative
+        with state.flat.replaced_by(state.optimizer.averaged_weights):
+            metrics = self.evaluator.score(
+                self.world, subset, loss, speeds, self.session.stop.raise_if_signalled
+            )
+        label = "val" if name == "valid" else name
+        self._say(_stock_line(label, metrics, time.perf_counter() - start, lr))
+        return {f"{name}_{key}": value for key, value in metrics.items()}
+
+    def _say(self, line: str) -> None:
+        if self.member is None:
+            logger.info(line)
+
+
+def scoring_loss(settings: Settings) -> Loss:
+    """With the user's weights, whichever ones a member of a population is trained with."""
+    return Loss(settings.loss_ratios, settings.huber_delta)
+
+
+def _stock_line(name: str, metrics: dict[str, float], seconds: float, lr: float) -> str:
+    """MatterSim's layout, which users' scripts parse."""
+    errors = ", ".join(f"MAE({key}): {metrics.get(f'mae_{key}', 0.0):.4f}" for key in LETTERS)
+    return f"{name}: Loss: {metrics['loss']:.4f}, {errors}, Time: {seconds:.2f}s, lr: {lr:.8f}"

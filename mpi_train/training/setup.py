@@ -1,0 +1,67 @@
+"""A run's model, data and optimizer, put on this rank's device."""
+
+from pathlib import Path
+
+from mpi_train.checks.batch_advice import advise_on_the_batch
+from mpi_train.checks.device_optimizer import require_working_rule
+from mpi_train.checks.device_step import SelfTest
+from mpi_train.checks.precision_trial import precision_after_trial
+from mpi_train.config.resolved import resolve
+from mpi_train.config.train import TrainConfig
+from mpi_train.console import logger
+from mpi_train.evaluation.placement import evaluator_on
+from mpi_train.model.stock_files import model_from_checkpoint
+from mpi_train.optim.optimizer import RULES
+from mpi_train.parallel.world import World
+from mpi_train.run.checkpoint_layout import Checkpoint
+from mpi_train.session import Session
+from mpi_train.startup.splits import Splits
+from mpi_train.step.build import StepOptions, build_step
+from mpi_train.step.state import TrainingState
+from mpi_train.step.timer import StepTimer
+from mpi_train.training.baseline import Baseline
+from mpi_train.training.epochs import Epochs
+
+
+class Setup:
+    """All methods are collective."""
+
+    def __init__(
+        self,
+        session: Session,
+        config: TrainConfig,
+        origin: Checkpoint,
+        splits: Splits,
+        options: StepOptions,
+    ) -> None:
+        """`config` has its recipe filled in. The state is that before the run's first step."""
+        self.session, self.config, self.splits = session, config, splits
+        self.origin, self.options = origin._replace(state=None), options
+        self.settings = resolve(config, len(splits.train.rows))
+        self.device = session.device_for(config)
+        traces = Path(config.profiler_output_dir).expanduser() if config.enable_profiling else None
+        self.timer = StepTimer(self.device, traces)
+        session.world.each(self._put_on_device)
+        self.baseline = Baseline(session.world, self.state, self.evaluator, splits, session.stop)
+
+    def _put_on_device(self) -> None:
+        config, device, train = self.config, self.device, self.splits.train
+        model = model_from_checkpoint(self.origin.start, "the checkpoint")
+        self.evaluator = evaluator_on(device, model, config)
+        precision = precision_after_trial(self.options.precision, self.evaluator, train, config)
+        self.options = self.options._replace(precision=precision)
+        if device.is_accelerator:
+            SelfTest(model.shape, device).require(precision, config.enable_op_fusion)
+            if self.settings.optimizer in RULES:
+                require_working_rule(self.settings.optimizer, device)
+        self.state = TrainingState(model, self.settings, train, self.origin.whitening)
+
+    def epochs_on(self, ranks: World) -> Epochs:
+        settings, train = self.settings, self.splits.train
+        if settings.optimizer != "snes":
+            advise_on_the_batch(ranks, self.device, train, settings.batch_size)
+        if ranks.host_count == 1 and (settings.sync_every > 1 or settings.exchange_dtype != "fp32"):
+            logger.info("With all ranks on one host, --sync_every and --exchange_dtype do nothing")
+        steps = build_step(ranks, self.state, train, self.evaluator, self.timer, self.options)
+        parts = self.evaluator, self.timer, self.baseline.replay_check
+        return Epochs(self.session, ranks, self.state, self.splits, steps, *parts)
