@@ -54,7 +54,7 @@ def _print(record: logging.LogRecord) -> None:
     if stream is None:  # the process was started with it closed
         return
     clock, text = time.strftime("%H:%M:%S"), text_of(record)
-    if stream.isatty():
+    if all(own and own.isatty() for own in (sys.stdout, sys.stderr)):
         clock, text = (
             f"\x1b[32m{clock}\x1b[0m",
             f"\x1b[{COLOURS.get(record.levelno, 1)}m{text}\x1b[0m",

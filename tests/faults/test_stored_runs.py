@@ -85,7 +85,7 @@ def test_each_kind_of_run_has_a_sample():
 def test_the_upgraded_settings_have_every_option_that_changes_the_result(run):
     missing = sorted(set(KEPT_OPTIONS) - set(read_checkpoint(run).identity.settings))
     assert not missing, (
-        f"Stored runs have no value for {missing}. In mpi_train/run/checkpoint_layout.py, give each the "
+        f"Stored runs have no value for {missing}. In run/checkpoint_layout.py, give each the "
         "value that describes what those runs did (for format 1: OPTIONS_SINCE_FORMAT_1)."
     )
 
