@@ -15,7 +15,8 @@ from mpi_train.config.values import fields_of
 from tests import jobs
 from tools import option_reference
 
-PAGES = sorted([*jobs.REPOSITORY.glob("*.md"), *jobs.REPOSITORY.glob("docs/*.md")])
+PAGES = sorted([*jobs.REPOSITORY.glob("*.md"), *jobs.REPOSITORY.glob("docs/**/*.md")])
+MOST_WORDS = 20_000
 PROGRAM = r"(?:python -m mpi_train|launch/(?:tcp|ucx|ucx_cuda)\.sh|\w+\.sbatch)(?= |$)"
 LAUNCH_OPTIONS = {"hosts", "hostfile", "interface", "venv", "setup", "forward", "ulfm", "launcher"}
 OTHER_PROGRAMS_FLAGS = {"deps", "frames"}  # pip's --no-deps, and one of tools/
@@ -23,6 +24,21 @@ OTHER_PROGRAMS_FLAGS = {"deps", "frames"}  # pip's --no-deps, and one of tools/
 
 def blocks(page, language):
     return re.findall(rf"^```(?:{language})\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+
+
+def name_of(page):
+    return str(page.relative_to(jobs.REPOSITORY))
+
+
+def links_in(page):
+    """Each link's target, and its anchor or ""."""
+    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8"))
+    return [((page.parent / file).resolve() if file else page, anchor) for file, anchor in links]
+
+
+def test_the_manual_is_short():
+    pages = [jobs.REPOSITORY / "README.md", *jobs.REPOSITORY.glob("docs/*.md")]
+    assert sum(len(page.read_text("utf-8").split()) for page in pages) <= MOST_WORDS
 
 
 def test_the_option_reference_is_current():
@@ -49,7 +65,8 @@ def test_every_command_is_accepted():
 def test_every_flag_in_the_text_exists():
     known = {name for command in COMMANDS.values() for name in fields_of(command.config_class)}
     text = "".join(page.read_text("utf-8") for page in PAGES)
-    spans = re.findall(r"`(--[^`\n]+)`", text)
+    spans = re.findall(r"`([^`\n]+)`", text)
+    spans = [span for span in spans if span.startswith("--") or re.search(PROGRAM, span)]
     named = {flag for span in spans for flag in re.findall(r"--(?:no-)?([a-z][\w-]*)", span)}
     scripts = "".join(path.read_text() for path in jobs.REPOSITORY.glob("launch/*.sh"))
     known |= {"config", "help", "version", "no-", *re.findall(r"--([a-z][\w-]*)", scripts)}
@@ -65,17 +82,30 @@ def test_every_settings_file_is_accepted(tmp_path):
     assert files
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        target = page.parent / file if file else page
-        assert target.exists(), file
+    for target, anchor in links_in(page):
+        assert target.exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            text = re.sub(r"^```.*?^```", "", target.read_text("utf-8"), flags=re.M | re.S)
+            headings = re.findall(r"^#+ (.*)", text, re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/quickstart_zh.md", "docs/python.md"])
+def test_every_page_is_linked_from_another():
+    linked = {target for page in PAGES for target, _ in links_in(page) if target != page}
+    assert {name_of(page) for page in PAGES if page not in linked} <= {"README.md"}
+
+
+def test_the_pages_that_the_code_names_exist():
+    folders = ("mpi_train", "launch", "slurm", "tools", "tests")
+    files = [file for name in folders for file in (jobs.REPOSITORY / name).rglob("*")]
+    sources = [file.read_text("utf-8") for file in files if file.suffix in (".py", ".sh")]
+    named = {page for text in sources for page in re.findall(r"\bdocs/[\w/]+\.md", text)}
+    assert named and named <= {name_of(page) for page in PAGES}
+
+
+@pytest.mark.parametrize("name", ["docs/quickstart_zh.md", "docs/python.md"])
 def test_the_python_runs(stock, trained_example, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     for entry in ("train.xyz", "results"):

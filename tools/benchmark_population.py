@@ -1,4 +1,4 @@
-"""The figures of docs/populations.md. Other flags are passed on to `train`.
+"""The figures of docs/benchmarks/populations.md. Other flags are passed on to `train`.
 
     python -m tools.benchmark_population pbt cold.xyz
     python -m tools.benchmark_population committee cold.xyz hot.xyz

@@ -27,13 +27,15 @@ def reference() -> str:
             lines.append(f"It takes the options of `{other}`.\n")
             continue
         groups = list(option_groups(command.config_class))
+        shared: dict[str, list[str]] = {}
         for heading, fields in groups:
             if (other := first_group.setdefault(heading, name)) != name:
-                lines.append(f'It also takes the options under "{heading}" of `{other}`.\n')
+                shared.setdefault(other, []).append(f'"{heading}"')
                 continue
             lines += [f"### {heading}\n"] * (command.config_class.__doc__ != heading)
-            rows = (f"| `{flag_usage(field)}` | {flag_meaning(field)} |" for field in fields)
-            lines += ["| Option | Meaning |", "|---|---|", *rows, ""]
+            lines += [*(f"- `{flag_usage(field)}`: {flag_meaning(field)}" for field in fields), ""]
+        for other, headings in shared.items():
+            lines.append(f"It also takes these groups of `{other}`: {', '.join(headings)}.\n")
     return "\n".join(lines)
 
 

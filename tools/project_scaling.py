@@ -1,4 +1,4 @@
-"""Prints the projection in docs/network.md, from the cost model that `check` uses."""
+"""Prints the projection in docs/benchmarks/scaling.md, from the cost model that `check` uses."""
 
 from mpi_train.parallel.link_model import Link, step_seconds
 

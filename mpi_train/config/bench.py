@@ -34,11 +34,11 @@ class BenchConfig:
         (), "Files, folders or globs to use instead of scenarios.", path="input"
     )
     batch_size: int | None = option(
-        None, "Structures a step. Default: 1 for the water scenario, otherwise 16.", at_least=1
+        None, "Structures per step. Default: 1 for the water scenario, otherwise 16.", at_least=1
     )
     steps: int | None = option(
         None,
-        "Steps an epoch; data is repeated or cut to fit. Default: 2, all of --data_path, "
+        "Steps per epoch; data is repeated or cut to fit. Default: 2, all of --data_path, "
         "or 10 of dynamics.",
         at_least=1,
     )
@@ -57,7 +57,7 @@ class BenchConfig:
         None, "Default: fp16 on cards, and bf16 on CPUs.", choices=("bf16", "fp16")
     )
     micro_batch_edges: int | None = option(
-        None, "Edges a pass. Default: the trainer's.", at_least=1
+        None, "Edges per micro-batch. Default: the trainer's.", at_least=1
     )
     repeats: int = option(3, "Timed epochs, of which the median counts.", at_least=1)
     output: str | None = option(None, "A JSON file for the results.", path="output_file")

@@ -15,14 +15,14 @@ class HardwareOptions:
         choices=("auto", "npu", "cuda", "hpu", "cpu"),
         changes_result=False,
     )
-    dtype: str = option("float32", "Of weights and sums.", choices=("float32", "float64"))
+    dtype: str = option("float32", "Precision of the model.", choices=("float32", "float64"))
     micro_batch_edges: int | None = option(
         None,
-        "Edges a pass, which bounds the memory. Default: a fixed number on CPUs, and from the "
-        "free memory on accelerators.",
+        "Edges per micro-batch, which bounds the memory. Default: a fixed number on CPUs, and from "
+        "the free memory on accelerators.",
         at_least=1,
         changes_result=False,
     )
     enable_op_fusion: bool | None = option(
-        None, "Use the fused kernels. Default: where they pay.", changes_result=False
+        None, "Use the fused kernels. Default: on.", changes_result=False
     )

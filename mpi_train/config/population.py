@@ -29,8 +29,8 @@ class PopulationOptions:
     )
     population_mode: str | None = option(
         None,
-        "pbt tunes the rate and the loss weights as it trains. A committee's spread shows where "
-        "the model is unsure.",
+        "pbt tunes the learning rate and loss weights as it trains. A committee's spread shows "
+        "where the model is unsure.",
         choices=("pbt", "committee"),
     )
     pbt_interval: int | None = option(
@@ -40,8 +40,8 @@ class PopulationOptions:
     )
     pbt_lr_range: float | None = option(
         None,
-        "Members start with rates from --lr divided by this to --lr times this. Default: 2 for "
-        "two members, 4 for three, and 8 for more.",
+        "Members' first learning rates are within this factor of --lr. Default: 2 for two members, "
+        "4 for three, and 8 for more.",
         at_least=1,
     )
     resample: bool | None = option(
@@ -50,7 +50,7 @@ class PopulationOptions:
         "from scratch, where the initial weights differ.",
     )
     snes_sigma: float = option(
-        0.1, "The first spread of the individuals, as a part of the parameters' size.", above=0
+        0.1, "The individuals' first spread, relative to the parameters' size.", above=0
     )
 
     def check_population(self, is_snes: bool) -> None:

@@ -34,13 +34,13 @@ class SelectOptions:
 
     select: int | None = option(
         None,
-        "Write only this many structures, those with the least certain atoms, ready for DFT.",
+        "Write only this many structures, those with the most uncertain atoms, ready for DFT.",
         at_least=1,
     )
     select_distance: float = option(
         0.03,
-        "Pass over a structure whose least certain atom has its neighbours at the same distances "
-        "as a selected one's, to within this RMS in Å.",
+        "Skip a structure if its most uncertain atom has the same neighbour distances as an atom "
+        "in a selected one, within this RMS in Å.",
         at_least=0,
     )
 

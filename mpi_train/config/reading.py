@@ -39,7 +39,7 @@ class ReadOptions:
     )
     type_map: tuple[str, ...] = option(
         (),
-        "Elements in the order of the atom types, for MTP, LAMMPS and DeePMD files without.",
+        "Elements in the order of the atom types, for MTP, LAMMPS and DeePMD files that name none.",
         repeatable=False,
     )
     head: str | None = option(None, "Of several MACE heads in the data, use only this one.")

@@ -32,7 +32,7 @@ class DataOptions:
         (), "Data that chooses the best model.", path="input"
     )
     valid_fraction: float = option(
-        0.0, "Hold out this part of the training data for validation.", at_least=0, below=1
+        0.0, "Hold out this fraction of the training data for validation.", at_least=0, below=1
     )
     test_data_path: tuple[str, ...] = free_option(
         (), "Data that is scored once, at the end.", path="input"
@@ -69,10 +69,10 @@ class ModelOptions:
         None, "Depth of a new model. Default: 3.", at_least=1, at_most=100
     )
     cutoff: float | None = free_option(
-        None, "Of a new model, in Å. Default: 5.", above=0, at_most=LONGEST_CUTOFF
+        None, "A new model's cutoff, in Å. Default: 5.", above=0, at_most=LONGEST_CUTOFF
     )
     threebody_cutoff: float | None = free_option(
-        None, "Of a new model, in Å. Default: 4.", above=0, at_most=LONGEST_CUTOFF
+        None, "Its cutoff for angles, in Å. Default: 4.", above=0, at_most=LONGEST_CUTOFF
     )
 
 
@@ -131,7 +131,7 @@ class SpeedOptions:
     )
     balance: str = free_option(
         "speed",
-        "Share batches by measured speed, or by edges alone, which repeats bit for bit.",
+        "Divide batches by measured speed, or by edges alone, which repeats bit for bit.",
         choices=("speed", "edges"),
     )
     mpi_buffers: str = free_option(
@@ -142,10 +142,10 @@ class SpeedOptions:
     exchange_dtype: str = option(
         "fp32", "bf16 halves the bytes between hosts.", choices=("fp32", "bf16")
     )
-    sync_every: int = option(1, "Steps that each host takes alone between exchanges.", at_least=1)
-    outer_lr: float = option(0.7, "With --sync_every: the outer optimizer's rate.", above=0)
+    sync_every: int = option(1, "Local steps per host between synchronizations.", at_least=1)
+    outer_lr: float = option(0.7, "With --sync_every: the outer learning rate.", above=0)
     outer_momentum: float = option(
-        0.6, "With --sync_every: the outer optimizer's momentum.", at_least=0, below=1
+        0.6, "With --sync_every: the outer momentum.", at_least=0, below=1
     )
     enable_profiling: bool = free_option(False, "Trace a few steps, and log where their time goes.")
     profiler_output_dir: str = free_option(

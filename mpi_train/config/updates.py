@@ -44,7 +44,7 @@ class ForgettingOptions:
         path="input",
     )
     replay_ratio: float = option(
-        1.0, "How many of those are measured. 1 is about 100 small cells.", above=0, below=100
+        1.0, "How many of those are used. 1 is about 100 small cells.", above=0, below=100
     )
     replay_loss_ratio: float = option(
         1.0, "Their weight. At 1 they count as much as the generated structures.", at_least=0
@@ -58,9 +58,9 @@ class ForgettingOptions:
 class UpdateOptions:
     """Updates"""
 
-    epochs: int = free_option(1000, "Passes over the data. Raise it to go on.", at_least=1)
+    epochs: int = free_option(1000, "Passes over the data. Raise it to continue.", at_least=1)
     batch_size: int | None = option(
-        None, "Structures a step, over all ranks together. Default: from the data.", at_least=1
+        None, "Structures per step, over all ranks together. Default: from the data.", at_least=1
     )
     optimizer: str | None = option(
         None,
@@ -69,13 +69,13 @@ class UpdateOptions:
     )
     lr: float | None = option(
         None,
-        "Peak learning rate. Default: measured in fine-tuning; otherwise by the optimizer, "
-        "the batch and the width.",
+        "Peak learning rate. Default: measured in fine-tuning; otherwise from the optimizer, batch "
+        "size, model width and number of elements. Long runs get a lower one.",
         above=0,
     )
     scheduler: str | None = option(
         None,
-        "linear and cosine warm up and decay to 0. step multiplies the rate by 0.95 every "
+        "linear and cosine warm up and decay to 0. step multiplies the learning rate by 0.95 every "
         "--step_size epochs; plateau halves it after as many without a better model. "
         "Default: linear, or step with --step_size, with snes, and for fine-tuning with adam.",
         choices=("linear", "cosine", "step", "plateau"),
@@ -93,12 +93,12 @@ class UpdateOptions:
     )
     outer_steps: bool | None = option(
         None,
-        "Revise every 8 steps with a slower, outer momentum. Default: for new weights with soap.",
+        "Apply a second, slower momentum every 8 steps. Default: for new weights with soap.",
     )
     ema_decay: float = option(
-        0.99, "Of the averaged weights, which are validated and saved.", at_least=0, below=1
+        0.99, "Decay of the weight average that is validated and saved.", at_least=0, below=1
     )
     early_stop_patience: int | None = free_option(
         None, "Stop after this many epochs without a better model. Default: never.", at_least=1
     )
-    seed: int = option(42, "For new weights and the data's order.", at_least=0, below=2**32)
+    seed: int = option(42, "Seed of new weights and the data's order.", at_least=0, below=2**32)

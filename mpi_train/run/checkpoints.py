@@ -1,4 +1,4 @@
-"""Checkpoint files. docs/faults.md describes the format."""
+"""Checkpoint files. docs/dev/checkpoints.md describes the format."""
 
 import io
 import json

@@ -1,6 +1,6 @@
 """The defaults that depend on the optimizer, on whether the weights are new, and on the data.
 
-docs/accuracy.md and docs/fine_tuning_results.md have the experiments behind them.
+docs/dev/optimization.md explains them, and docs/benchmarks/ has the experiments.
 A run keeps those that it began with.
 """
 

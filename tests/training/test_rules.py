@@ -86,7 +86,7 @@ def test_muon_is_torchs_to_the_rounding_of_its_bf16(name, index):
 
 
 def papers_soap(gradients):
-    """Algorithm 3 of arXiv:2409.11321, with the departures that docs/training.md lists.
+    """Algorithm 3 of arXiv:2409.11321, with the departures in docs/dev/optimization.md.
 
     The momentum is kept in the weights' own coordinates.
     """

@@ -1,1 +1,1 @@
-"""The figures of docs/accuracy.md and docs/fine_tuning.md."""
+"""The figures of from_scratch.md and fine_tuning.md in docs/benchmarks/."""

@@ -2,8 +2,8 @@
 
     python -m tools.accuracy DATA OUTPUT [case ...]
 
-docs/accuracy.md says what DATA holds. Finished runs in OUTPUT are reused, so cases can be added one
-by one; take a new folder after changing the code.
+docs/benchmarks/README.md says what DATA holds. Finished runs in OUTPUT are reused, so cases can be
+added one by one; take a new folder after changing the code.
 `cluster` needs root and two idle cores; the others use one core.
 """
 
