@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tests.report.browser import chromium, open_report
 
-WIDTH, HEIGHT = 1240, 970
+WIDTH, HEIGHT = 1240, 1080
 
 if __name__ == "__main__":
     folder, picture, *height = sys.argv[1:]
