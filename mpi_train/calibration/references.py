@@ -6,8 +6,8 @@ from mpi_train.data.dataset import Subset
 from mpi_train.records import Floats
 
 # Against squared residuals in eV/atom. It only decides what the compositions leave open: the
-# offsets between codes reach thousands of eV, so anything stronger would bias the fit.
-RIDGE = 1e-8
+# offsets between codes reach 500,000 eV, so anything stronger would bias the fit.
+RIDGE = 1e-12
 ROUNDING = 1e-9  # of a composition's fractions
 LARGE_CHANGE = 0.3  # eV
 MODEL_ERROR = 0.02  # eV/atom

@@ -147,7 +147,7 @@ def test_a_collapse_fails_and_is_never_the_best_model(cli, workspace, data):
     output = cli(*jobs.EXACT, "--epochs", 6, "--lr", 0.1, "--scheduler", "step", *data, status=1)
     assert "predicts no forces" in output and "Traceback" not in output
     assert jobs.summary("results")["status"] == "failed"
-    assert f"after epoch {len(jobs.history('results')) + 1}," in output
+    assert f"after epoch {len(jobs.history('results')) + 1}." in output
     frames = ase.io.read("test.xyz" if not data else "train.xyz", ":", parallel=False)
     best = Calculator("results", device="cpu")
     assert max(np.abs(best.get_forces(atoms)).max() for atoms in frames) > 1e-4
