@@ -3,6 +3,7 @@
 python -m tests.data.past_limits
 """
 
+import gc
 import gzip
 import json
 import resource
@@ -112,6 +113,7 @@ def main():
             except InputError as error:
                 message = str(error)
         results[name] = [message, round(time.process_time() - start, 2)]
+        gc.collect()  # an error's traceback holds the buffers of its case
     print(json.dumps(results, indent=1))
 
 
