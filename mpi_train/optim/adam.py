@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mpi_train.optim.flat import FlatParameters, StateTensors
+from mpi_train.optim.scalars import Scalars
 
 BETAS = (0.9, 0.999)
 EPSILON = 1e-7  # MatterSim's
@@ -20,32 +21,41 @@ EPSILON = 1e-7  # MatterSim's
 class Moments:
     """Running means of a gradient and of its square."""
 
-    def __init__(self, like: Tensor, betas: tuple[float, float], epsilon: float) -> None:
-        self.betas, self.epsilon = betas, epsilon
+    def __init__(self, like: Tensor, scalars: Scalars) -> None:
+        self.scalars = scalars
         self.mean, self.mean_square = torch.zeros_like(like), torch.zeros_like(like)
 
-    def absorb(self, gradient: Tensor, factor: Tensor | float) -> Tensor:
-        """Takes in `gradient` times `factor`. Returns the root mean square, in its buffer."""
-        first, second = self.betas
+    def prepare(self, lr: float, updates: int) -> None:
+        first, second = BETAS
+        correction = math.sqrt(1 - second**updates)
+        self.scalars["adam_epsilon"] = EPSILON * correction
+        self.scalars["adam_lr"] = lr * correction / (1 - first**updates)
+
+    def absorb(self, gradient: Tensor, factor: Tensor | float) -> None:
+        """Takes in `gradient` times `factor`, and uses up its buffer."""
+        first, second = BETAS
         self.mean.mul_(first).add_(gradient.mul_(factor * (1 - first)))
         gradient.mul_(gradient).mul_((1 - second) / (1 - first) ** 2)
-        return _square_root(self.mean_square.mul_(second).add_(gradient), out=gradient)
+        self.mean_square.mul_(second).add_(gradient)
 
-    def step(self, spread: Tensor, lr: float, updates: int) -> Tensor:
-        """In the buffer of `spread`, which `absorb` returned."""
-        first, second = self.betas
-        correction = math.sqrt(1 - second**updates)
-        torch.div(self.mean, spread.add_(self.epsilon * correction), out=spread)
-        return spread.mul_(lr * correction / (1 - first**updates))
+    def step(self, out: Tensor) -> Tensor:
+        spread = _square_root(self.mean_square, out).add_(self.scalars["adam_epsilon"])
+        return torch.div(self.mean, spread, out=out).mul_(self.scalars["adam_lr"])
 
 
 class Adam:
-    def __init__(self, flat: FlatParameters) -> None:
+    def __init__(self, flat: FlatParameters, scalars: Scalars) -> None:
         self.flat = flat
-        self.moments = Moments(flat.weights, BETAS, EPSILON)
+        self.moments = Moments(flat.weights, scalars)
 
-    def step(self, factor: Tensor | float, lr: float, updates: int) -> Tensor:
-        return self.moments.step(self.moments.absorb(self.flat.gradient, factor), lr, updates)
+    def prepare(self, lr: float, updates: int) -> None:
+        self.moments.prepare(lr, updates)
+
+    def absorb(self, factor: Tensor) -> None:
+        self.moments.absorb(self.flat.gradient, factor)
+
+    def step(self) -> Tensor:
+        return self.moments.step(out=self.flat.gradient)
 
     def tensors(self) -> StateTensors:
         moments = {"mean": self.moments.mean, "mean_square": self.moments.mean_square}

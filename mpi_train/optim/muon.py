@@ -7,8 +7,9 @@ parameters. torch's own takes one matrix at a time, in bf16, which many CPUs onl
 import torch
 from torch import Tensor
 
-from mpi_train.optim.adam import BETAS, EPSILON, Moments
+from mpi_train.optim.adam import Moments
 from mpi_train.optim.flat import FlatParameters, StateTensors
+from mpi_train.optim.scalars import Scalars
 from mpi_train.optim.stacks import Regrouping
 
 MOMENTUM = 0.95
@@ -18,23 +19,29 @@ ITERATIONS = 5
 
 
 class Muon:
-    def __init__(self, flat: FlatParameters) -> None:
-        self.layout = Regrouping(flat)
+    def __init__(self, flat: FlatParameters, scalars: Scalars) -> None:
+        self.layout, self.scalars = Regrouping(flat), scalars
         self.mean = torch.zeros_like(flat.weights)
         self.mean_square = torch.zeros_like(flat.weights)
         rest = self.layout.rest
-        self.moments = Moments(self.mean[rest], BETAS, EPSILON)
+        self.moments = Moments(self.mean[rest], scalars)
         self.moments.mean, self.moments.mean_square = self.mean[rest], self.mean_square[rest]
 
-    def step(self, factor: Tensor | float, lr: float, updates: int) -> Tensor:
-        buffer = self.layout.gradient().mul_(factor)
+    def prepare(self, lr: float, updates: int) -> None:
+        self.moments.prepare(lr, updates)
+
+    def absorb(self, factor: Tensor) -> None:
+        self.moments.absorb(self.layout.gradient().mul_(factor)[self.layout.rest], 1.0)
+
+    def step(self) -> Tensor:
+        buffer = self.layout.buffer
         for stack in self.layout.stacks:
             gradient = stack.of(buffer)
             mean = stack.of(self.mean).mul_(MOMENTUM).add_(gradient)
             direction = _orthogonalised(gradient.add_(mean, alpha=MOMENTUM))
             size = ADAM_STEP_SIZE * max(stack.rows, stack.columns) ** 0.5
-            torch.mul(direction, lr * size, out=gradient)
-        self.moments.step(self.moments.absorb(buffer[self.layout.rest], 1.0), lr, updates)
+            torch.mul(direction, self.scalars["lr"] * size, out=gradient)
+        self.moments.step(out=buffer[self.layout.rest])
         return self.layout.step()
 
     def tensors(self) -> StateTensors:

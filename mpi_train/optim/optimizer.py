@@ -1,6 +1,6 @@
 """An update: clipping, the rule's step, weight decay and the average of the weights."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -9,28 +9,51 @@ from mpi_train.model.m3gnet import is_matrix
 from mpi_train.optim.adam import Adam
 from mpi_train.optim.flat import FlatParameters, StateTensors
 from mpi_train.optim.muon import Muon
+from mpi_train.optim.scalars import Scalars
 from mpi_train.optim.snes import Snes
-from mpi_train.optim.soap import IN_WHITENED_COORDINATES, Soap, SoapSettings
+from mpi_train.optim.soap import (
+    IN_WHITENED_COORDINATES,
+    Soap,
+    SoapSettings,
+    is_time_for_covariances,
+    is_time_to_realign,
+)
 from mpi_train.optim.stacks import relative_rates
 from mpi_train.optim.whitening import Whitening
 
 
 class Rule(Protocol):
-    def step(self, factor: Tensor | float, lr: float, updates: int) -> Tensor:
-        """What to subtract from the weights, for the gradient times `factor`, in its buffer."""
+    """Only `prepare` may wait for the device, or use a Python number that changes."""
+
+    def prepare(self, lr: float, updates: int) -> None:
+        """Sets the rule's scalars."""
+
+    def absorb(self, factor: Tensor) -> None:
+        """Takes in the gradient times `factor`."""
+
+    def step(self) -> Tensor:
+        """What to subtract from the weights, in the gradient's buffer."""
 
     def tensors(self) -> StateTensors:
         """Views of all that the rule remembers."""
+
+
+class Variant(NamedTuple):
+    """Updates of one variant run the same operations on the same tensors."""
+
+    measures_norm: bool  # on the device, for clipping
+    updates_covariances: bool  # SOAP's
+    is_absorbed: bool = False  # by `prepare`, since a search for SOAP's axes needs the gradient
 
 
 NORM_ROW = 1024
 RULES = ("adam", "adamw", "muon", "soap")
 
 
-def _new_rule(name: str, flat: FlatParameters, is_whitened: bool) -> Rule:
+def _new_rule(name: str, flat: FlatParameters, scalars: Scalars, is_whitened: bool) -> Rule:
     if name == "soap":
-        return Soap(flat, IN_WHITENED_COORDINATES if is_whitened else SoapSettings())
-    return Muon(flat) if name == "muon" else Adam(flat)
+        return Soap(flat, scalars, IN_WHITENED_COORDINATES if is_whitened else SoapSettings())
+    return Muon(flat, scalars) if name == "muon" else Adam(flat, scalars)
 
 
 class Optimizer:
@@ -43,8 +66,10 @@ class Optimizer:
         weight_decay: float = 0.0,
         whitening: StateTensors | None = None,
     ) -> None:
-        self.flat = flat
-        self.rule = _new_rule(rule, flat, bool(whitening)) if isinstance(rule, str) else rule
+        self.flat, self._scalars = flat, Scalars(flat.weights)
+        self.rule = (
+            _new_rule(rule, flat, self._scalars, bool(whitening)) if isinstance(rule, str) else rule
+        )
         self.trained_count = len(flat.weights) if isinstance(rule, str) else rule.dimension
         self._whitening = Whitening(flat, whitening) if whitening else None
         has_rates = rule in ("muon", "soap") and not whitening
@@ -66,37 +91,69 @@ class Optimizer:
         both = {"weights": self.flat.weights, "averaged_weights": self.averaged_weights}
         return {kind: self.flat.by_name(flat) for kind, flat in both.items()} | self.rule.tensors()
 
+    @property
+    def uses_norm(self) -> bool:
+        """Whether the gradient's norm is worth knowing on the host."""
+        return bool(self.max_gradient_norm) and self._whitening is None
+
     def update(self, lr: float, loss_scale: float = 1.0, norm: float | None = None) -> None:
         """The gradient, and its `norm` if the host knows it, carry the factor `loss_scale`.
 
         The gradient's buffer is used up.
         """
-        weights = self.flat.weights
+        self.apply(self.prepare(lr, loss_scale, norm))
+
+    def prepare(self, lr: float, loss_scale: float = 1.0, norm: float | None = None) -> Variant:
+        """The host's part of `update`. It waits for the device only to search for SOAP's axes."""
         self.updates += 1
-        if self._whitening is not None:
-            self._whitening.apply()
-            norm = None
-        step = self.rule.step(self._clipping(loss_scale, norm) / loss_scale, lr, self.updates)
+        scalars, clipping = self._scalars, 1.0
+        norm = norm if self.uses_norm else None
+        if norm is not None:
+            clipping = min(1.0, self.max_gradient_norm / (norm / loss_scale + 1e-6))
+        scalars["lr"], scalars["factor"] = lr, clipping / loss_scale
+        scalars["averaging_weight"] = 1 - self.averaging_decay(self.updates)
+        self.rule.prepare(lr, self.updates)
+        scalars.send()
+        variant = Variant(
+            measures_norm=bool(self.max_gradient_norm) and norm is None,
+            updates_covariances=isinstance(self.rule, Soap)
+            and is_time_for_covariances(self.updates),
+        )
+        if isinstance(self.rule, Soap) and is_time_to_realign(self.updates):
+            self._absorb(variant)
+            self.rule.realign()
+            return Variant(False, False, is_absorbed=True)
+        return variant
+
+    def apply(self, variant: Variant) -> None:
+        """The device's part of `update`. It changes nothing on the host, so it can be captured."""
+        weights = self.flat.weights
+        if not variant.is_absorbed:
+            self._absorb(variant)
+        step = self.rule.step()
         if self._whitening is not None:
             step = self._whitening.apply()
         elif self._rates is not None:
             step.mul_(self._rates)
         if self._decay is not None:
-            step.add_((weights * self._decay).mul_(lr))
+            step.add_((weights * self._decay).mul_(self._scalars["lr"]))
         weights.sub_(step)
-        self.averaged_weights.lerp_(weights, 1 - self.averaging_decay(self.updates))
+        self.averaged_weights.lerp_(weights, self._scalars["averaging_weight"])
 
     def averaging_decay(self, updates: int) -> float:
         """With the warm-up of torch_ema, which MatterSim uses."""
         return min(self.ema_decay, (1 + updates) / (10 + updates))
 
-    def _clipping(self, loss_scale: float, norm: float | None) -> Tensor | float:
-        if not self.max_gradient_norm:
-            return 1.0
-        if norm is not None:
-            return min(1.0, self.max_gradient_norm / (norm / loss_scale + 1e-6))
-        on_device = _norm(self.flat.gradient) / loss_scale
-        return (self.max_gradient_norm / (on_device + 1e-6)).clamp(max=1)
+    def _absorb(self, variant: Variant) -> None:
+        if self._whitening is not None:
+            self._whitening.apply()
+        factor = self._scalars["factor"]
+        if variant.measures_norm:
+            norm = _norm(self.flat.gradient) * factor
+            factor = (self.max_gradient_norm / (norm + 1e-6)).clamp(max=1) * factor
+        self.rule.absorb(factor)
+        if variant.updates_covariances and isinstance(self.rule, Soap):
+            self.rule.update_covariances()
 
 
 def _norm(values: Tensor) -> Tensor:

@@ -36,13 +36,19 @@ class Snes:
         """Of the last sample, [individuals]. NaN comes last."""
         self._utility[np.argsort(losses, kind="stable")] = self._utility_by_place
 
-    def step(self, factor: Tensor | float, lr: float, updates: int) -> Tensor:
-        """What to subtract from the weights, for the sample as it was ranked."""
+    def prepare(self, lr: float, updates: int) -> None:
+        """All the work is the host's. It is for the sample as that was ranked."""
         utility, sigma = self._utility[:, None], on_host(self.sigma)
         step = -lr * sigma * (utility * self._noise).sum(axis=0)
         sigma *= np.exp(self._sigma_rate * (utility * (self._noise**2 - 1)).sum(axis=0))
         self.sigma.copy_(torch.from_numpy(np.minimum(sigma, LARGEST_SIGMA)).to(self.sigma.dtype))
-        return self.flat.gradient.copy_(torch.from_numpy(step).to(self.sigma.dtype))
+        self.flat.gradient.copy_(torch.from_numpy(step).to(self.sigma.dtype))
+
+    def absorb(self, factor: Tensor) -> None:
+        """There is no gradient."""
+
+    def step(self) -> Tensor:
+        return self.flat.gradient
 
     def tensors(self) -> StateTensors:
         return {"sigma": self.flat.by_name(self.sigma)}

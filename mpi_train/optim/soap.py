@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mpi_train.optim.flat import FlatParameters, StateTensors
+from mpi_train.optim.scalars import Scalars
 from mpi_train.optim.stacks import Regrouping, Stack
 
 # Updates that squares and covariances remember: a part of those so far, as early ones age quickly.
@@ -39,8 +40,8 @@ class Side:
         self.covariance = like.new_zeros(count, size, size)
         self.axes = torch.eye(size).to(like).repeat(count, 1, 1)
 
-    def absorb(self, gradient: Tensor, decay: float) -> None:
-        self.covariance.baddbmm_(gradient, gradient.mT, beta=decay)
+    def absorb(self, gradient: Tensor, decay: Tensor) -> None:
+        self.covariance.mul_(decay).baddbmm_(gradient, gradient.mT)
 
     def realign(self) -> Tensor:
         """Finds the axes anew. Returns [matrices, new axis, old axis], the cosines between them."""
@@ -58,38 +59,56 @@ class Side:
 class Soap:
     """Both moments of a matrix are kept along its axes."""
 
-    def __init__(self, flat: FlatParameters, settings: SoapSettings) -> None:
-        self.flat, self.layout, self.settings = flat, Regrouping(flat), settings
+    def __init__(self, flat: FlatParameters, scalars: Scalars, settings: SoapSettings) -> None:
+        self.flat, self.layout = flat, Regrouping(flat)
+        self.scalars, self.settings = scalars, settings
         self.mean, self.mean_square = torch.zeros_like(flat.weights), torch.zeros_like(flat.weights)
         stacked = [(stack, stack.of(self.layout.buffer)) for stack in self.layout.stacks]
         self.parts = [(stack, Side(like), Side(like.mT)) for stack, like in stacked]
 
-    def step(self, factor: Tensor | float, lr: float, updates: int) -> Tensor:
-        buffer = self.layout.gradient().mul_(factor)
+    def prepare(self, lr: float, updates: int) -> None:
         memory = min(max(MEMORY_PART * updates, SHORTEST_MEMORY), LONGEST_MEMORY)
-        interval = COVARIANCE_INTERVAL if updates > FIRST_UPDATES else 1
+        momentum, scalars = self.settings.momentum, self.scalars
+        scalars["covariance_decay"] = (1 - 1 / memory) ** _covariance_interval(updates)
+        scalars["square_memory"] = min(memory, updates)
+        scalars["square_decay"] = 1 - 1 / min(memory, updates)
+        scalars["soap_lr"] = lr * momentum / (1 - momentum ** (updates + 1))
+
+    def absorb(self, factor: Tensor) -> None:
+        self.layout.gradient().mul_(factor)
+
+    def update_covariances(self) -> None:
+        """After `absorb`."""
+        for stack, left, right in self.parts:
+            gradient = stack.of(self.layout.buffer)
+            left.absorb(gradient, self.scalars["covariance_decay"])
+            right.absorb(gradient.mT, self.scalars["covariance_decay"])
+
+    def realign(self) -> None:
+        """Waits for the device, and searches for the axes on the host."""
+        for stack, left, right in self.parts:
+            self._carry_moments(stack, left.realign(), right.realign())
+
+    def step(self) -> Tensor:
+        buffer = self.layout.buffer
         for stack, left, right in self.parts:
             gradient = stack.of(buffer)
-            if updates % interval == 0:
-                left.absorb(gradient, (1 - 1 / memory) ** interval)
-                right.absorb(gradient.mT, (1 - 1 / memory) ** interval)
-            if is_time_to_realign(updates):
-                self._carry_moments(stack, left.realign(), right.realign())
             torch.bmm(torch.bmm(left.axes.mT, gradient), right.axes, out=gradient)
-        spread = self._spread(buffer, min(memory, updates))
+        spread = self._spread(buffer)
         momentum = self.settings.momentum
         self.mean.mul_(momentum).add_(buffer.mul_(1 - momentum))
         looking_ahead = buffer.div_(momentum).add_(self.mean)  # the next mean, over momentum
-        looking_ahead.div_(spread).mul_(lr * momentum / (1 - momentum ** (updates + 1)))
+        looking_ahead.div_(spread).mul_(self.scalars["soap_lr"])
         for stack, left, right in self.parts:
             step = stack.of(buffer)
             torch.bmm(torch.bmm(left.axes, step), right.axes.mT, out=step)
         return self.layout.step()
 
-    def _spread(self, gradient: Tensor, memory: float) -> Tensor:
+    def _spread(self, gradient: Tensor) -> Tensor:
         """Takes in the turned gradient. Returns its root mean square, in the flat gradient."""
+        memory, decay = self.scalars["square_memory"], self.scalars["square_decay"]
         spread = torch.mul(gradient, gradient, out=self.flat.gradient).div_(memory)
-        torch.sqrt(self.mean_square.mul_(1 - 1 / memory).add_(spread), out=spread)
+        torch.sqrt(self.mean_square.mul_(decay).add_(spread), out=spread)
         for stack in self.layout.stacks:
             own = stack.of(spread)
             own.add_(own.mean(dim=(1, 2), keepdim=True).mul_(self.settings.damping))
@@ -121,6 +140,14 @@ def _eigenvectors(matrices: Tensor) -> Tensor:
         return torch.linalg.eigh(matrices.double().nan_to_num()).eigenvectors.to(matrices.dtype)
     finally:
         torch.set_num_threads(threads)
+
+
+def _covariance_interval(updates: int) -> int:
+    return COVARIANCE_INTERVAL if updates > FIRST_UPDATES else 1
+
+
+def is_time_for_covariances(updates: int) -> bool:
+    return updates % _covariance_interval(updates) == 0
 
 
 def is_time_to_realign(updates: int) -> bool:

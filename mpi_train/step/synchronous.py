@@ -152,7 +152,9 @@ class Stepper:
             self.replicas.align(status.checksum)
         with self.timer("optimizer"):
             exchange.wire.commit()
-            norm = exchange.norm() if exchange.group.size > 1 else status.norm[0]
+            norm = None
+            if state.optimizer.uses_norm:
+                norm = exchange.norm() if exchange.group.size > 1 else status.norm[0]
             state.optimizer.update(state.learning_rate(state.steps_taken), self._loss_scale, norm)
             self.device.mark_step()
         if self.scales_loss:

@@ -72,7 +72,7 @@ def test_every_operation_has_an_npu_kernel(fusion, precision):
     step = whole_step(fusion, precision)
     with Trace() as trace:
         step()
-    assert {"mm", "smooth_l1_loss_backward", "lerp_.Scalar"} <= trace.names
+    assert {"mm", "smooth_l1_loss_backward", "lerp_.Tensor"} <= trace.names
     assert not host_fallbacks(trace.names)
 
 

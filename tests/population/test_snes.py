@@ -39,7 +39,8 @@ def evolved(function, dimension, generations, sigma, individuals=50):
     rule = Snes(flat, torch.full_like(start, sigma), individuals, seed=0)
     for generation in range(generations):
         rule.rank(function(rule.sample(generation)))
-        flat.weights.sub_(rule.step(1.0, 1.0, generation + 1))
+        rule.prepare(1.0, generation + 1)
+        flat.weights.sub_(rule.step())
     return flat.weights.numpy()
 
 
