@@ -12,7 +12,7 @@ from mpi_train.errors import InputError
 from mpi_train.evaluation.evaluator import Evaluator, Predicted
 from mpi_train.parallel.group import Group
 from mpi_train.progress_bar import ProgressBar
-from mpi_train.records import Floats
+from mpi_train.records import Floats, Integers
 
 ATOMS_PER_RANK = 5_000  # of a round, which bounds the memory; a stop waits for its end
 
@@ -44,12 +44,16 @@ def residuals_of(subset: Subset, predicted: Predicted | None) -> Residuals:
 
 
 def measure_residuals(
-    group: Group, evaluator: Evaluator | None, subset: Subset, between_rounds: Callable[[], None]
-) -> Residuals:
-    """Collective. The result is empty except on the root."""
+    group: Group,
+    evaluator: Evaluator | None,
+    subset: Subset,
+    kept_rows: Integers,
+    between_rounds: Callable[[], None],
+) -> tuple[Residuals, Predicted]:
+    """Collective. Also the predictions for `kept_rows`. Both are empty except on the root."""
     data, rows = subset
     rounds = split_into_passes(rows, data.atom_count[rows], ATOMS_PER_RANK * group.size)
-    parts = []
+    parts, kept = [], dict[int, Predicted]()
     is_shown = group.is_root and evaluator is not None
     with ProgressBar("Checking the labels", "frames", is_shown=is_shown, total=len(rows)) as bar:
         for part_rows in rounds:
@@ -58,8 +62,21 @@ def measure_residuals(
             part = Subset(data, part_rows)
             predicted = evaluator.predict_together(group, part) if evaluator else None
             parts.append(group.on_root(partial(residuals_of, part, predicted)))
+            if predicted is not None and group.is_root:
+                kept |= _by_row(part, predicted, kept_rows)
             bar.advance(len(part_rows))
-    return Residuals.joined([part for part in parts if part is not None])
+    in_order = [kept[row] for row in kept_rows.tolist()] if kept else []
+    residuals = Residuals.joined([part for part in parts if part is not None])
+    return residuals, Predicted.joined(in_order)
+
+
+def _by_row(subset: Subset, predicted: Predicted, wanted: Integers) -> dict[int, Predicted]:
+    data, rows = subset
+    forces = np.split(predicted.forces, np.cumsum(data.atom_count[rows])[:-1])
+    return {
+        int(rows[n]): Predicted(predicted.energy[[n]], forces[n].copy(), predicted.stress[[n]])
+        for n in np.flatnonzero(np.isin(rows, wanted))
+    }
 
 
 def require_finite(subset: Subset, predicted: Predicted) -> None:

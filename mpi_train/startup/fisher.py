@@ -7,6 +7,7 @@ as two Kronecker factors, as in K-FAC (arXiv:1503.05671).
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from mpi_train.optim.whitening import TINY, mean_diagonal
 from mpi_train.parallel.group import Group
 from mpi_train.records import GPA_PER_EV_A3, Floats, Integers
 from mpi_train.step.gradient import LocalGradient
+from mpi_train.tensors import Graphs, Prediction, Predictor
 
 EDGES_PER_GRADIENT = 1200
 FAR = 1e4  # beyond any prediction, so that only a random label's sign counts
@@ -39,6 +41,10 @@ class GradientProbe:
     flat: FlatParameters
     between_rounds: Callable[[], None]
 
+    def predicting_with(self, predictor: Predictor) -> "GradientProbe":
+        evaluator = dataclasses.replace(self.evaluator, predictor=predictor)
+        return dataclasses.replace(self, evaluator=evaluator)
+
     def own_parts(self, parts: list[Integers]) -> Iterator[tuple[int, Integers]]:
         return ((n, rows) for n, rows in enumerate(parts) if n % self.group.size == self.group.rank)
 
@@ -50,6 +56,29 @@ class GradientProbe:
         return result.sums if result.is_finite else None
 
 
+class Softened(NamedTuple):
+    """A Predictor by which a structure counts less where its forces are large."""
+
+    predictor: Predictor
+
+    @property
+    def backend(self) -> str:
+        return self.predictor.backend
+
+    def __call__(self, graphs: Graphs, *, train: bool) -> Prediction:
+        energy, forces, stress = self.predictor(graphs, train=train)
+        squares = (forces.detach() * forces.detach()).mean(dim=1)
+        sums, atoms = (
+            squares.new_zeros(len(energy)).index_add(0, graphs.structure, values)
+            for values in (squares, torch.ones_like(squares))
+        )
+        weight = 1 / (1 + (sums / atoms.clamp(min=1)).sqrt())  # with the RMS force in eV/Å
+        of_atoms = weight.index_select(0, graphs.structure)
+        return Prediction(
+            energy * weight, forces * of_atoms[:, None], stress * weight[:, None, None]
+        )
+
+
 def measure_fisher(probe: GradientProbe, frames: Subset) -> StateTensors:
     """Collective, and on the root only. Per structure, on the host, by parameter name.
 
@@ -57,6 +86,7 @@ def measure_fisher(probe: GradientProbe, frames: Subset) -> StateTensors:
     matrices' factors, with a mean diagonal element of `level`. A few structures have gradients
     far larger than the rest, so each gradient counts equally, and the level is their median.
     """
+    probe = probe.predicting_with(Softened(probe.evaluator.predictor))
     gradients = _as_matrices(probe.flat.by_name(probe.flat.gradient))
     factors = {
         side: {
@@ -129,11 +159,9 @@ def _absorb(gradients: dict[str, Tensor], factors: StateTensors) -> Tensor:
 
 
 def _with_random_labels(evaluator: Evaluator, frames: Subset, seed: int) -> Dataset:
-    """Weighted so that a structure counts once, and less where its forces are large."""
+    """Weighted so that a structure counts once."""
     data, random = frames.dataset.select(frames.rows), np.random.RandomState(seed)
     whole, atoms = Subset.whole(data), data.atom_count
-    squares = np.square(evaluator.predict(whole).forces).mean(axis=1)
-    force_rms = np.sqrt(np.bincount(data.owners(whole.rows), squares) / atoms)  # eV/Å
     by_label = np.broadcast_arrays(1.0, 1 / np.sqrt(3 * atoms), STRESS_WEIGHT / 3)
     references = data.sum_by_element(whole.rows, evaluator.model.reference_energies)
 
@@ -146,5 +174,5 @@ def _with_random_labels(evaluator: Evaluator, frames: Subset, seed: int) -> Data
         forces=signs(data.forces),
         stress=signs(data.stress) / GPA_PER_EV_A3,
         has_label=np.column_stack([np.ones((len(data), 2), bool), data.pbc.all(axis=1)]),
-        weights=np.column_stack(by_label) / (1 + force_rms[:, None]),
+        weights=np.column_stack(by_label),
     )

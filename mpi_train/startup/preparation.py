@@ -11,8 +11,11 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
 from mpi_train.devices.device import Device
+from mpi_train.devices.precision import FULL_PRECISION
+from mpi_train.devices.select import choose_precision
 from mpi_train.errors import InputError
 from mpi_train.evaluation.placement import evaluator_on
+from mpi_train.model.backends.choice import make_predictor
 from mpi_train.model.stock_files import model_from_checkpoint
 from mpi_train.optim.flat import FlatParameters, StateTensors
 from mpi_train.optim.whitening import Whitening, sensitivity, whitening_for
@@ -58,23 +61,35 @@ def prepare_fine_tuning(
         return GradientProbe(group, evaluator, FlatParameters(model), between_rounds)
 
     probe = group.each(build)
+    quick = group.each(lambda: _in_bf16_where_quicker(probe, config))
     train = Subset(
         splits.train.dataset, group.from_root(lambda: without_large_forces(splits.train).rows)
     )
-    own = measure_fisher(probe, general.sample_within(train, TRAINING_EDGES, FEWEST_FRAMES))
+    own = measure_fisher(quick, general.sample_within(train, TRAINING_EDGES, FEWEST_FRAMES))
     if group.broadcast(not own):
         raise InputError(
             "The starting model has no finite gradient on the training frames. Check their "
             "geometry, and the model."
         )
     held = _held_structures(probe, config, splits, keeps_general)
-    terms = [(weight, measure_fisher(probe, frames)) for weight, frames in held]
+    terms = [(weight, measure_fisher(quick, frames)) for weight, frames in held]
     fisher = weighted_sum([(TRAINING_DATA_WEIGHT if held else 1.0, own), *terms])
     whitening = group.broadcast_tensors(group.on_root(lambda: whitening_for(fisher)))
     if not is_measured or config.lr is not None:
         return Prepared(whitening, None)
     moved = group.from_root(lambda: sensitivity(fisher))
     return Prepared(whitening, _try_the_start(probe, config, train, whitening, moved))
+
+
+def _in_bf16_where_quicker(probe: GradientProbe, config: TrainConfig) -> GradientProbe:
+    """Random labels leave far more noise in the Fisher matrix than its rounding does."""
+    model, device = probe.evaluator.model, probe.evaluator.passes.device
+    if device.is_accelerator:  # whose mixed precision has not been tested yet
+        return probe
+    precision = choose_precision(device, config.wants_amp, "bf16", warns=False)
+    if precision == FULL_PRECISION or precision.emulated:
+        return probe
+    return probe.predicting_with(make_predictor(model, device, precision, config.enable_op_fusion))
 
 
 def _held_structures(

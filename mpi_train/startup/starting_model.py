@@ -56,6 +56,7 @@ from mpi_train.startup.splits import (
 
 SHAPE_OPTIONS = ("units", "num_blocks", "cutoff", "threebody_cutoff")
 MOST_VALIDATION_FRAMES = 64  # whose signs and units are checked
+Sampled = tuple[Subset, Predicted]  # some frames, and on the root, their predictions
 
 
 def shape_for(config: TrainConfig, loaded: ModelShape | None) -> ModelShape:
@@ -100,11 +101,10 @@ class Calibration(NamedTuple):
         model = broadcast_model(world, lambda: loaded or self._new_model(shape, splits.train))
         world.on_root(lambda: require_seen_in_held_out(splits, model.record, doubts))
         evaluator = self._evaluator(model)
-        judged = self._judged(splits, None if config.from_scratch else evaluator)
+        judged, samples = self._judged(splits, None if config.from_scratch else evaluator)
+        sampled = samples[0] if samples else self._sampled(evaluator, splits.train)
         # A wrong unit comes first, as it would show as outliers and offsets too.
-        sampled = self._sampled(evaluator, splits.train)
-        if not config.from_scratch:
-            self._check_scales(model, evaluator, splits, sampled, doubts)
+        world.on_root(lambda: self._check_scales(model, samples, doubts))
         size = len(model.reference_energies)
         offsets = world.from_root(lambda: self._offsets(judged, size, doubts))
         judged = world.on_root(lambda: [with_offsets(each, offsets) for each in judged]) or judged
@@ -126,44 +126,24 @@ class Calibration(NamedTuple):
         sampled = self._sampled(evaluator, splits.train)
         return self._adapted(model, evaluator, splits, sampled, None, Doubts(()))
 
-    def _sampled(
-        self, evaluator: Evaluator, frames: Subset, most_frames: int | None = None
-    ) -> tuple[Subset, Predicted]:
+    def _shared_sample(self, frames: Subset, most_frames: int | None = None) -> Subset:
         rows = self.world.from_root(
             lambda: self._sample(without_large_forces(frames), most_frames).rows
         )
-        sample = Subset(frames.dataset, rows)
+        return Subset(frames.dataset, rows)
+
+    def _sampled(self, evaluator: Evaluator, frames: Subset) -> Sampled:
+        sample = self._shared_sample(frames)
         predicted = evaluator.predict_together(self.world, sample)
         self.world.on_root(lambda: require_finite(sample, predicted))
         return sample, predicted
-
-    def _check_scales(
-        self,
-        model: M3GNet,
-        evaluator: Evaluator,
-        splits: Splits,
-        sampled: tuple[Subset, Predicted],
-        doubts: Doubts,
-    ) -> None:
-        samples, labels = [sampled], trained_labels(self.config)
-        for option, frames in splits.by_option():
-            if option != "train_data_path":
-                samples.append(self._sampled(evaluator, frames, MOST_VALIDATION_FRAMES))
-        # A model without a record may be a weak one from scratch, so only the start's hash tells.
-        is_general = any(digest in RELEASE_SHA256 for _, digest in model.record.started_from[:1])
-
-        def check() -> None:
-            for sample, predicted in samples:
-                check_label_scales(sample, predicted, is_general, labels, doubts)
-
-        self.world.on_root(check)
 
     def _adapted(
         self,
         model: M3GNet,
         evaluator: Evaluator,
         splits: Splits,
-        sampled: tuple[Subset, Predicted],
+        sampled: Sampled,
         residuals: Residuals | None,
         doubts: Doubts,
     ) -> M3GNet:
@@ -193,15 +173,30 @@ class Calibration(NamedTuple):
     def _evaluator(self, model: M3GNet) -> Evaluator:
         return self.world.each(lambda: evaluator_on(self.device, copy.deepcopy(model), self.config))
 
-    def _judged(self, splits: Splits, evaluator: Evaluator | None) -> list[Judged]:
-        """The training frames come first."""
-        sets = []
+    def _judged(
+        self, splits: Splits, evaluator: Evaluator | None
+    ) -> tuple[list[Judged], list[Sampled]]:
+        """The training frames come first. With `evaluator`, also a sample for each option."""
+        sets, samples = list[Judged](), list[Sampled]()
         for option, frames in splits.by_option():
-            residuals = measure_residuals(self.world, evaluator, frames, self.between_rounds)
+            sample = Subset(frames.dataset, frames.rows[:0])
+            if is_sampled := evaluator and all(option != own.option for own in sets):
+                sample = self._shared_sample(frames, MOST_VALIDATION_FRAMES if sets else None)
+            residuals, predicted = measure_residuals(
+                self.world, evaluator, frames, sample.rows, self.between_rounds
+            )
             sets.append(Judged(option, frames, residuals))
-        return sets
+            if is_sampled:
+                samples.append((sample, predicted))
+        return sets, samples
 
     # The rest runs on the root alone.
+
+    def _check_scales(self, model: M3GNet, samples: list[Sampled], doubts: Doubts) -> None:
+        # A model without a record may be a weak one from scratch, so only the start's hash tells.
+        is_general = any(digest in RELEASE_SHA256 for _, digest in model.record.started_from[:1])
+        for sample, predicted in samples:
+            check_label_scales(sample, predicted, is_general, trained_labels(self.config), doubts)
 
     def _sample(self, train: Subset, most_frames: int | None = None) -> Subset:
         # A small sample could miss the few frames that have a label.
