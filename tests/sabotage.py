@@ -100,6 +100,14 @@ def round_differently():
     Optimizer.update = perturbed
 
 
+def round_steps_differently():
+    """As another kind of device would, in every update."""
+    from mpi_train.optim.soap import Soap
+
+    step = Soap.step
+    Soap.step = lambda soap: step(soap).mul_(1.001)
+
+
 def sabotage(plan):
     from mpi_train.cli import exit_status
     from mpi_train.parallel.world import World
@@ -107,6 +115,10 @@ def sabotage(plan):
     is_victim = launched_as()[0] == plan.get("rank")
     if "ranks_per_host" in plan:
         World._ranks_of_this_host = lambda w: w.comm.Split(w.rank // plan["ranks_per_host"])
+    if "bytes_per_second" in plan:
+        from mpi_train.parallel import link_probe
+
+        link_probe._measure = lambda _: link_probe.Link(0.0, plan["bytes_per_second"])
     if plan.get("stop_when_restored"):
         from mpi_train.training.job import Job
 
@@ -115,6 +127,8 @@ def sabotage(plan):
         record_weights()
     if is_victim and plan.get("round_differently"):
         round_differently()
+    if is_victim and plan.get("round_steps_differently"):
+        round_steps_differently()
     if is_victim and "step" in plan:
         sabotage_step(plan)
     if is_victim and "hang_in" in plan:

@@ -4,20 +4,18 @@ import math
 
 from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
-from mpi_train.data.shards import cost_of
+from mpi_train.data.shards import CARD_PASS_EDGES, cost_of
 from mpi_train.devices.device import Device
 from mpi_train.parallel.group import Group
 from mpi_train.startup.recipe import FEWEST_STEPS_AN_EPOCH, natural_batch_size
 
-# An estimate: a card takes some 20 ms to launch a step's operations, and 1 µs for an edge.
-EDGES_THAT_FILL_A_CARD = 20_000
 LARGEST_GROWTH = 16  # over the natural batch; the rule for the rate is tested that far
 
 
 def advised_batch_size(group: Group, device: Device, train: Subset) -> int:
     """Collective. A multiple of the ranks, unless the data has fewer frames than that."""
     natural, frames = natural_batch_size(train), len(train.rows)
-    filling = math.ceil(EDGES_THAT_FILL_A_CARD / cost_of(*train).mean())
+    filling = math.ceil(CARD_PASS_EDGES / cost_of(*train).mean())
     # The number of steps counts most, so a batch that grew as fast as the ranks would gain nothing.
     own = math.ceil(natural / math.sqrt(group.size))
     wanted = sum(group.all_gather(max(own, filling * device.is_accelerator)))

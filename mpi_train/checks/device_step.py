@@ -19,7 +19,7 @@ from mpi_train.evaluation.evaluator import Evaluator, on_host
 from mpi_train.evaluation.micro_batches import MicroBatches
 from mpi_train.model.backends.choice import make_predictor
 from mpi_train.model.shape import ModelShape
-from mpi_train.parallel.world import own_world
+from mpi_train.parallel.world import LoneWorld
 from mpi_train.records import Floats, Frame, Origin
 from mpi_train.startup.recipe import with_recipe
 from mpi_train.step.build import StepOptions, build_step
@@ -111,11 +111,10 @@ class SelfTest:
         predictor = make_predictor(model, device, fusion=fusion)
         evaluator, flat = Evaluator(model, predictor, MicroBatches(device, 10**6)), state.flat
         scale = FP16_LOSS_SCALE if precision.operand_dtype == torch.float16 else 1.0
-        with own_world() as alone:
-            step = cast(
-                Stepper, build_step(alone, state, data, evaluator, StepTimer(device), options)
-            )
-            sums = step.local.compute(next(step.plans([data.rows])).share, scale).sums
+        step = cast(
+            Stepper, build_step(LoneWorld(), state, data, evaluator, StepTimer(device), options)
+        )
+        sums = step.local.compute(next(step.plans([data.rows])).share, scale).sums
         gradient = on_host(flat.gradient) / scale
         # The update gets a given gradient, since Adam magnifies the rounding of small components.
         flat.gradient.copy_(torch.linspace(-1, 2, len(gradient), dtype=torch.float64).to(dtype))

@@ -1,18 +1,32 @@
 """The step time that a job can expect, from a few timed steps and the link's cost model."""
 
+import dataclasses
+import math
 import time
 from typing import NamedTuple
 
 import numpy as np
 
+from mpi_train.checks.precision_trial import precision_after_trial
+from mpi_train.config.resolved import resolve
+from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.data.shards import cost_of, shard_batch
-from mpi_train.evaluation.evaluator import Evaluator
-from mpi_train.parallel.link_model import Link, step_seconds
-from mpi_train.parallel.world import World, own_world
+from mpi_train.devices.device import Device
+from mpi_train.evaluation.placement import evaluator_on
+from mpi_train.model.m3gnet import M3GNet
+from mpi_train.optim.flat import FlatParameters
+from mpi_train.optim.optimizer import Optimizer
+from mpi_train.optim.soap import LONGEST_INTERVAL, Soap
+from mpi_train.optim.whitening import unit_whitening
+from mpi_train.parallel.allreduce import length_of
+from mpi_train.parallel.link_model import Link, LinkSettings, step_seconds
+from mpi_train.parallel.world import LoneWorld, World
 from mpi_train.records import Floats, Integers
-from mpi_train.step.build import StepOptions, build_step
-from mpi_train.step.state import TrainingState
+from mpi_train.startup.recipe import with_recipe
+from mpi_train.step.build import StepOptions, build_step, pass_costs_on
+from mpi_train.step.owners import choose_owners
+from mpi_train.step.state import TrainingState, choose_trained
 from mpi_train.step.status import Requests
 from mpi_train.step.timer import StepTimer
 
@@ -22,82 +36,136 @@ PLANNED_BATCHES = 200
 SETTLED_UPDATES = 1024  # by when SOAP seldom searches for its axes
 
 
-class Forecast(NamedTuple):
-    """Seconds a step."""
+class Timing(NamedTuple):
+    """What does not depend on the link. Seconds per step."""
 
-    speeds: Floats  # [ranks], edges a second
+    speeds: Floats  # [ranks], edges per second
     ideal: float  # if the ranks' speeds simply added up
-    compute: float  # of the rank that finishes last, with the update
+    gradient: float  # of the rank that finishes last
+    last_pass: float  # of that, since only it yields final gradients
+    update: float  # of all parameters
+    steps_per_epoch: int
+
+
+class Forecast(NamedTuple):
+    """Seconds per step."""
+
+    compute: float  # of the rank that finishes last, with its part of the update
     exchange: float  # of one exchange, were none of it hidden
     step: float
 
-    @property
-    def efficiency(self) -> float:
-        return self.ideal / self.step
 
+class Forecaster:
+    """All methods are collective."""
 
-def forecast(
-    world: World,
-    state: TrainingState,
-    evaluator: Evaluator,
-    options: StepOptions,
-    train: Subset,
-    batch_size: int,
-    link: Link | None,
-) -> Forecast:
-    """Collective. It changes the state, which must be a spare one."""
-    settings, (dataset, rows) = state.settings, train
-    random, batch_size = np.random.RandomState(0), min(batch_size, len(rows))
-    order = [random.choice(rows, batch_size) for _ in range(PLANNED_BATCHES)]
-    # Every rank times shares of the usual size, all at once, as they would run.
-    shares = [batch[:: world.size] for batch in order[: MOST_TIMED_STEPS + 1]]
-    cost, seconds, updating = _time_steps(world, state, evaluator, options, train, shares)
-    speeds, update = cost.sum() / seconds.sum(axis=0), np.median(updating, axis=0).max()
-    # Ranks are never quite in step, and each step lasts as long as its slowest.
-    jitter = (seconds * speeds).max(axis=1).sum() / cost.sum()
+    def __init__(
+        self,
+        world: World,
+        device: Device,
+        config: TrainConfig,
+        options: StepOptions,
+        model: M3GNet,
+        train: Subset,
+    ) -> None:
+        """`model` must be a spare one."""
+        self.world, self.train = world, train
 
-    weights = speeds if settings.balance == "speed" else np.ones(world.size)
-    costs = [cost_of(dataset, batch) for batch in order]
-    loads = np.array([np.bincount(shard_batch(c, weights), c, world.size) for c in costs])
-    compute = jitter * (loads / speeds).max(axis=1).mean() + update
-    ideal = loads.sum(axis=1).mean() / speeds.sum() + update / world.size
+        def build() -> None:
+            self.evaluator = evaluator_on(device, model, config)
+            chosen = precision_after_trial(options.precision, self.evaluator, train, config)
+            self.options = options._replace(precision=chosen)
+            # With a learning rate of 0, the timed steps cannot diverge.
+            self.state = settled_state(model, config, train, lr=0.0)
 
-    value_size = 2 if settings.exchange_dtype == "bf16" else state.flat.weights.element_size()
-    size = value_size * len(state.flat.weights)
-    exchange = link.exchange_seconds(size, world.host_count) if link else 0.0
-    # Only a rank's last pass yields final gradients.
-    last_pass = min(
-        compute, max(evaluator.passes.limit / 2, np.concatenate(costs).mean()) / speeds.max()
-    )
-    step = step_seconds(compute, exchange, settings.sync_every, len(state.flat.buckets), last_pass)
-    return Forecast(speeds, ideal, compute, exchange, step)
+        world.each(build)
 
+    def time(self, batch_size: int, most_steps: int = MOST_TIMED_STEPS) -> Timing:
+        world, (dataset, rows) = self.world, self.train
+        random, batch_size = np.random.RandomState(0), min(batch_size, len(rows))
+        order = [random.choice(rows, batch_size) for _ in range(PLANNED_BATCHES)]
+        # Every rank times shares of the usual size, all at once, as they would run.
+        shares = [batch[:: world.size] for batch in order[: most_steps + 1]]
+        loads, seconds, updating = self._time_steps(shares)
+        passes = pass_costs_on(world, self.evaluator)
+        costs = passes.added_to(loads[:, None])  # [steps, ranks]
+        speeds, update = costs.sum(axis=0) / seconds.sum(axis=0), updating.mean(axis=0).max()
+        # Ranks are never quite in step, and each step lasts as long as its slowest.
+        jitter = (loads * (seconds * speeds / costs).max(axis=1)).sum() / loads.sum()
 
-def _time_steps(
-    world: World,
-    state: TrainingState,
-    evaluator: Evaluator,
-    options: StepOptions,
-    train: Subset,
-    shares: list[Integers],
-) -> tuple[Floats, Floats, Floats]:
-    """Each step's cost [steps], and the seconds [steps, ranks] of its gradient and its update."""
-    timer, timings = StepTimer(evaluator.passes.device), list[Floats]()
+        weights = speeds if self.state.settings.balance == "speed" else np.ones(world.size)
+        sizes = [cost_of(dataset, batch) for batch in order]
+        planned = np.array(
+            [np.bincount(shard_batch(own, weights, passes), own, world.size) for own in sizes]
+        )
+        gradient = jitter * (passes.added_to(planned) / speeds).max(axis=1).mean()
+        alone = passes.added_to(planned.sum(axis=1, keepdims=True)).mean(axis=0) / speeds + update
+        last_pass = max(passes.limit.min() / 2, np.concatenate(sizes).mean()) / speeds.max()
+        return Timing(
+            loads.sum() / seconds.sum(axis=0),
+            ideal=1 / (1 / alone).sum(),
+            gradient=gradient,
+            last_pass=min(gradient, last_pass),
+            update=update,
+            steps_per_epoch=math.ceil(len(rows) / batch_size),
+        )
 
-    def time_one() -> Floats:
-        before, start = timer.seconds["data"] + timer.seconds["compute"], time.perf_counter()
-        next(steps)
-        timer.device.synchronize()
-        gradient = timer.seconds["data"] + timer.seconds["compute"] - before
-        return np.array([gradient, time.perf_counter() - start - gradient])
+    def expect(self, timing: Timing, link: Link | None, settings: LinkSettings) -> Forecast:
+        world, flat = self.world, self.state.flat
+        weights, rule = len(flat.weights), self.state.settings.optimizer
+        pieces = choose_owners(world, flat, rule, settings, self.options.has_device_buffers)
+        owned = max(world.all_gather(max(map(length_of, pieces), default=weights)))
+        compute = timing.gradient + timing.update * owned / weights
+        size = settings.size(weights, flat.weights.element_size())
+        exchange = link.exchange_seconds(size, world.host_count) if link else 0.0
+        # Hosts also synchronize after each epoch.
+        interval = timing.steps_per_epoch / math.ceil(timing.steps_per_epoch / settings.sync_every)
+        step = step_seconds(compute, exchange, interval, len(flat.buckets), timing.last_pass)
+        return Forecast(compute, exchange, step)
 
-    state.optimizer.updates = SETTLED_UPDATES
-    with own_world() as alone:
-        step = world.each(lambda: build_step(alone, state, train, evaluator, timer, options))
-        steps = step.take(shares, Requests)
+    def _time_steps(self, shares: list[Integers]) -> tuple[Floats, Floats, Floats]:
+        """Each step's load [steps], and the seconds [steps, ranks] of its gradient and update."""
+        world, state, device = self.world, self.state, self.evaluator.passes.device
+        timer, timings = StepTimer(device), list[Floats]()
+
+        def time_one() -> Floats:
+            before, start = timer.seconds["data"] + timer.seconds["compute"], time.perf_counter()
+            next(steps)
+            device.synchronize()
+            gradient = timer.seconds["data"] + timer.seconds["compute"] - before
+            return np.array([gradient, time.perf_counter() - start - gradient])
+
+        state.optimizer.updates = SETTLED_UPDATES
+        steps = world.each(
+            lambda: build_step(LoneWorld(), state, self.train, self.evaluator, timer, self.options)
+        ).take(shares, Requests)
         world.each(time_one)  # it loads and compiles
         while len(timings) + 1 < len(shares) and sum(map(np.max, timings)) <= TIMED_SECONDS:
             timings.append(world.stack(world.each(time_one)))
-    costs = [cost_of(train.dataset, rows).sum() for rows in shares[1 : len(timings) + 1]]
-    seconds = np.array(timings)
-    return np.array(costs, np.float64), seconds[:, :, 0], seconds[:, :, 1]
+        search = world.stack(np.array(world.each(lambda: search_seconds(state.optimizer, device))))
+        loads = [cost_of(self.train.dataset, rows).sum() for rows in shares[1 : len(timings) + 1]]
+        gradient, update = np.array(timings).transpose(2, 0, 1)
+        return np.array(loads, np.float64), gradient, update + search.ravel() / LONGEST_INTERVAL
+
+
+def settled_state(
+    model: M3GNet, config: TrainConfig, train: Subset, lr: float | None = None
+) -> TrainingState:
+    """One whose steps cost what those of a run do. `model` is on its device."""
+    config = with_recipe(config, train)
+    settings = resolve(config, len(train.rows))
+    choose_trained(model, settings)
+    is_whitened = config.keep_general or config.replay_data_path
+    whitening = unit_whitening(FlatParameters(model)) if is_whitened else {}
+    settings = settings if lr is None else dataclasses.replace(settings, lr=lr)
+    return TrainingState(model, settings, train, whitening)
+
+
+def search_seconds(optimizer: Optimizer, device: Device) -> float:
+    """Of one search for SOAP's axes, which a few timed steps would miss. It spoils the state."""
+    if not isinstance(optimizer.rule, Soap):
+        return 0.0
+    device.synchronize()
+    start = time.perf_counter()
+    optimizer.rule.realign()
+    device.synchronize()
+    return time.perf_counter() - start

@@ -1,7 +1,5 @@
 """The `check` command: all that can be known before a long job, as text for a bug report."""
 
-import dataclasses
-import math
 import platform
 
 from mpi_train import __version__
@@ -10,10 +8,9 @@ from mpi_train.calibration.sample import draw_sample
 from mpi_train.checks.batch_advice import advised_batch_size
 from mpi_train.checks.device_optimizer import require_working_rule
 from mpi_train.checks.device_step import SelfTest
-from mpi_train.checks.forecast import Forecast, forecast
-from mpi_train.checks.precision_trial import precision_after_trial
+from mpi_train.checks.forecast import Forecast, Forecaster, Timing
+from mpi_train.checks.link_choice import best_settings
 from mpi_train.commands.train import check_before_training, step_options
-from mpi_train.config.resolved import resolve
 from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
 from mpi_train.data.distributed_read import GraphBuilder
@@ -23,22 +20,19 @@ from mpi_train.devices.precision import FULL_PRECISION
 from mpi_train.devices.select import choose_precision
 from mpi_train.errors import InputError
 from mpi_train.evaluation.distributed import broadcast_model
-from mpi_train.evaluation.evaluator import Evaluator
-from mpi_train.evaluation.placement import evaluator_on
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.model.pretrained import find_model
 from mpi_train.model.shape import ModelShape
 from mpi_train.model.stock_files import read_model
 from mpi_train.optim.optimizer import RULES
-from mpi_train.parallel.link_model import Link, slow_link_flags
+from mpi_train.parallel.link_model import Link, LinkSettings
 from mpi_train.parallel.link_probe import measure_link
 from mpi_train.parallel.world import World
 from mpi_train.session import Session
-from mpi_train.startup.recipe import DEFAULT_OPTIMIZER, with_recipe
+from mpi_train.startup.recipe import DEFAULT_OPTIMIZER
 from mpi_train.startup.splits import load_splits
 from mpi_train.startup.starting_model import shape_for
 from mpi_train.step.build import StepOptions
-from mpi_train.step.state import TrainingState
 from mpi_train.tables import format_table
 
 POOR_EFFICIENCY = 0.6
@@ -133,40 +127,29 @@ def _check_data_and_speed(
         world, lambda: loaded or new_model(shape, draw_sample(train), config.seed)
     )
 
-    # With a learning rate of 0, the timed steps cannot diverge.
-    settings = dataclasses.replace(resolve(with_recipe(config, train), len(train.rows)), lr=0.0)
+    forecaster = Forecaster(world, device, config, options, model, train)
+    own_size = forecaster.state.settings.batch_size
+    advised = max(own_size, advised_batch_size(world, device, train))
+    present = LinkSettings(config.exchange_dtype, config.sync_every)
+    for batch_size in sorted({own_size, advised}):
+        timing = forecaster.time(batch_size)
+        best = best_settings(forecaster, timing, link, config)
+        expected = forecaster.expect(timing, link, best if config.slow_link else present)
+        _report_forecast(timing, expected, batch_size)
 
-    def build() -> tuple[TrainingState, Evaluator, StepOptions]:
-        evaluator = evaluator_on(device, model, config)
-        chosen = precision_after_trial(options.precision, evaluator, train, config)
-        return (
-            TrainingState(model, settings, train, {}),
-            evaluator,
-            options._replace(precision=chosen),
-        )
-
-    state, evaluator, tried = world.each(build)
-    advised = max(settings.batch_size, advised_batch_size(world, device, train))
-    for batch_size in sorted({settings.batch_size, advised}):
-        expected = forecast(world, state, evaluator, tried, train, batch_size, link)
-        _report_forecast(expected, batch_size, len(train.rows))
-
-    flags = [f"--batch_size {advised}"] * (advised != settings.batch_size)
-    # With no credit for overlap, since real exchanges cost more than the forecast.
-    is_bf16, link_seconds = config.exchange_dtype == "bf16", expected.exchange / config.sync_every
-    flags += slow_link_flags(expected.compute, link_seconds, is_bf16, config.sync_every)
+    flags = [f"--batch_size {advised}"] * (advised != own_size) + best.flags_beyond(present)
     if flags:
         logger.info(f"Recommended for these hosts: {' '.join(flags)}")
-    elif expected.efficiency < POOR_EFFICIENCY:
+    elif timing.ideal / expected.step < POOR_EFFICIENCY:
         logger.warning("These ranks are poorly used. Try a larger --batch_size, or fewer ranks.")
 
 
-def _report_forecast(expected: Forecast, batch_size: int, frames: int) -> None:
-    speeds = ", ".join(f"{speed:,.0f}" for speed in expected.speeds)
+def _report_forecast(timing: Timing, expected: Forecast, batch_size: int) -> None:
+    speeds = ", ".join(f"{speed:,.0f}" for speed in timing.speeds)
     logger.info(
         f"Expected at --batch_size {batch_size}: {1e3 * expected.step:,.0f} ms a step, "
-        f"{expected.step * math.ceil(frames / batch_size):,.1f} s an epoch, "
-        f"efficiency {expected.efficiency:.0%}\n"
+        f"{expected.step * timing.steps_per_epoch:,.1f} s an epoch, "
+        f"efficiency {timing.ideal / expected.step:.0%}\n"
         f"  compute {1e3 * expected.compute:,.0f} ms, exchange {1e3 * expected.exchange:,.0f} ms\n"
         f"  edges a second, by rank: {speeds}"
     )

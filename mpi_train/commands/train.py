@@ -1,14 +1,19 @@
 """The `train` command."""
 
 from pathlib import Path
+from typing import Any
 
+from mpi_train.checks.forecast import Forecaster
+from mpi_train.checks.link_choice import with_link_settings
 from mpi_train.config.accept import Doubts
 from mpi_train.config.nep_input import review_nep_input
 from mpi_train.config.path_options import check_paths
 from mpi_train.config.train import TrainConfig
+from mpi_train.data.dataset import Subset
 from mpi_train.data.readers import find_sources
 from mpi_train.devices.select import choose_precision
 from mpi_train.errors import StoppedEarly
+from mpi_train.model.stock_files import model_from_checkpoint
 from mpi_train.parallel.buffers import uses_device_buffers
 from mpi_train.parallel.world import World
 from mpi_train.population.run import Population
@@ -58,9 +63,15 @@ def step_options(session: Session, config: TrainConfig) -> StepOptions:
     return StepOptions(
         world.each(lambda: choose_precision(device, config.wants_amp, config.amp_dtype)),
         config.enable_op_fusion,
-        uses_device_buffers(world, device, config.mpi_buffers, config.exchange_dtype),
+        uses_device_buffers(world, device, config.mpi_buffers, _rounding_flag(config)),
         session.stop.raise_if_signalled,
     )
+
+
+def _rounding_flag(config: TrainConfig) -> str | None:
+    if config.exchange_dtype != "fp32":
+        return f"--exchange_dtype {config.exchange_dtype}"
+    return "--slow_link" if config.slow_link else None
 
 
 def _check_inputs_and_claim(config: TrainConfig, folder: RunFolder) -> None:
@@ -86,10 +97,15 @@ def _open_job(session: Session, config: TrainConfig, folder: RunFolder) -> tuple
     # The stored settings decide the kind of job, its arithmetic and how its data is read.
     config = settings_to_continue(config, found, folder).with_population().with_starting_model()
     options = step_options(session, config)
+    device = session.device_for(config)
     session.log.relay_warnings()
 
+    def fit_to_the_link(config: TrainConfig, start: dict[str, Any], train: Subset) -> TrainConfig:
+        model = world.each(lambda: model_from_checkpoint(start, "the starting model"))
+        return with_link_settings(config, Forecaster(world, device, config, options, model, train))
+
     watchdog.activity = "the reading of the data and the model"
-    opener = RunOpener(world, session.device_for(config), config, folder, stop_if_asked)
+    opener = RunOpener(world, device, config, folder, stop_if_asked, fit_to_the_link)
     origin, splits = opener.open(found)
     setup = Setup(session, settings_in_force(config, origin), origin, splits, options)
     if origin.state is None and not config.from_scratch:

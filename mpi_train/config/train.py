@@ -139,8 +139,13 @@ class SpeedOptions:
         "Give MPI the device's memory, or a copy on the host.",
         choices=("auto", "host", "device"),
     )
+    slow_link: bool = option(
+        False, "Measure the link, and choose --exchange_dtype and --sync_every for it."
+    )
     exchange_dtype: str = option(
-        "fp32", "bf16 halves the bytes between hosts.", choices=("fp32", "bf16")
+        "fp32",
+        "The precision between hosts. Each choice halves the bytes of the one before.",
+        choices=("fp32", "bf16", "int8", "int4"),
     )
     sync_every: int = option(1, "Local steps per host between synchronizations.", at_least=1)
     outer_lr: float = option(0.7, "With --sync_every: the outer learning rate.", above=0)
@@ -193,6 +198,8 @@ class TrainConfig(
             "--optimizer snes and --population_mode": is_snes and self.population_mode,
             "--optimizer snes and --replay_data_path": is_snes and self.replay_data_path,
             "--optimizer snes and --sync_every": is_snes and self.sync_every > 1,
+            "--optimizer snes and --slow_link": is_snes and self.slow_link,
+            "--population_mode and --slow_link": self.population_mode and self.slow_link,
             "--optimizer snes and --use_amp": is_snes and self.use_amp,
             "--optimizer snes and --freeze_blocks": is_snes and self.freeze_blocks,
             "--optimizer snes and --weight_decay": is_snes and self.weight_decay,
@@ -222,8 +229,8 @@ class TrainConfig(
     def refuse_options_without_effect(self) -> None:
         """For a new run. MatterSim's own flags are spared, so that its command lines carry over."""
         needs = {
-            "outer_lr": ("--sync_every", self.sync_every > 1),
-            "outer_momentum": ("--sync_every", self.sync_every > 1),
+            "outer_lr": ("--sync_every", self.sync_every > 1 or self.slow_link),
+            "outer_momentum": ("--sync_every", self.sync_every > 1 or self.slow_link),
             "replay_ratio": ("--replay_data_path", bool(self.replay_data_path)),
             "replay_loss_ratio": ("--replay_data_path", bool(self.replay_data_path)),
         }

@@ -1,11 +1,28 @@
 """Dividing structures among ranks, and a rank's share into passes."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 
 from mpi_train.data.dataset import Dataset
 from mpi_train.records import Floats, Integers
 
 CPU_MICRO_BATCH_EDGES = 8192
+# What a pass costs whatever its size, in edges. A card's is an estimate: it takes some 20 ms to
+# launch a step's operations, and 1 µs for an edge.
+CPU_PASS_EDGES, CARD_PASS_EDGES = 300, 20_000
+MOST_SWAPS = 8
+FEW_PER_RANK = 16  # structures; with more, the shares are even without swaps
+
+
+class PassCosts(NamedTuple):
+    """Each is [ranks], in edges."""
+
+    limit: Floats
+    fixed: Floats
+
+    def added_to(self, loads: Any, ranks: Any = slice(None)) -> Floats:
+        return loads + self.fixed[ranks] * np.ceil(loads / self.limit[ranks])
 
 
 def cost_of(dataset: Dataset, structures: Integers) -> Integers:
@@ -13,15 +30,36 @@ def cost_of(dataset: Dataset, structures: Integers) -> Integers:
     return dataset.edge_count[structures] + dataset.atom_count[structures]
 
 
-def shard_batch(costs: Integers, speeds: Floats) -> Integers:
+def shard_batch(costs: Integers, speeds: Floats, passes: PassCosts | None = None) -> Integers:
     """Each structure's rank: the largest goes first, to the rank that would finish it soonest."""
-    ranks = np.zeros(len(costs), np.int64)
-    if len(speeds) > 1:
-        loads = np.zeros(len(speeds))
-        for structure in np.argsort(-costs, kind="stable"):
-            rank = ranks[structure] = np.argmin((loads + costs[structure]) / speeds)
-            loads[rank] += costs[structure]
+    ranks, loads = np.zeros(len(costs), np.int64), np.zeros(len(speeds))
+    if len(speeds) == 1:
+        return ranks
+    passes = passes or PassCosts(np.ones(len(speeds)), np.zeros(len(speeds)))
+    for structure in np.argsort(-costs, kind="stable"):
+        rank = ranks[structure] = np.argmin(passes.added_to(loads + costs[structure]) / speeds)
+        loads[rank] += costs[structure]
+    for _ in range(MOST_SWAPS if 0 < len(costs) <= FEW_PER_RANK * len(speeds) else 0):
+        if not _relieve_the_last(ranks, costs, speeds, passes):
+            break
     return ranks
+
+
+def _relieve_the_last(ranks: Integers, costs: Integers, speeds: Floats, passes: PassCosts) -> bool:
+    """Makes the swap of two structures that helps the last rank to finish most, if any does."""
+    loads = np.bincount(ranks, costs, len(speeds))
+    ends = passes.added_to(loads) / speeds
+    last = ends.argmax()
+    own = np.flatnonzero(ranks == last)
+    moved = costs[own, None] - costs  # [own structures, structures]
+    swapped = np.maximum(
+        passes.added_to(loads[last] - moved, last) / speeds[last],
+        passes.added_to(loads[ranks] + moved, ranks) / speeds[ranks],
+    )
+    given, taken = np.unravel_index(swapped.argmin(), swapped.shape)
+    if is_better := bool(swapped[given, taken] < ends[last]):
+        ranks[own[given]], ranks[taken] = ranks[taken], last
+    return is_better
 
 
 def share_in_order(costs: Integers, speeds: Floats) -> list[slice]:

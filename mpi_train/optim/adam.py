@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpi_train.optim.flat import FlatParameters, StateTensors
+from mpi_train.optim.flat import FlatGradient, StateTensors
 from mpi_train.optim.scalars import Scalars
 
 BETAS = (0.9, 0.999)
@@ -44,9 +44,9 @@ class Moments:
 
 
 class Adam:
-    def __init__(self, flat: FlatParameters, scalars: Scalars) -> None:
+    def __init__(self, flat: FlatGradient, scalars: Scalars) -> None:
         self.flat = flat
-        self.moments = Moments(flat.weights, scalars)
+        self.moments = Moments(flat.gradient, scalars)
 
     def prepare(self, lr: float, updates: int) -> None:
         self.moments.prepare(lr, updates)

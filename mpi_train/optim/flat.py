@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,28 @@ from mpi_train.model.m3gnet import names_by_block
 StateTensors = dict[str, dict[str, Tensor]]  # by what the tensors are, and then by parameter name
 
 
-class FlatParameters:
+class FlatGradient:
+    """One buffer for the gradients of some parameters, in which an update then leaves its step."""
+
+    def __init__(self, shapes: dict[str, torch.Size], like: Tensor) -> None:
+        self.shapes = shapes
+        self.gradient = like.new_zeros(sum(shape.numel() for shape in shapes.values()))
+
+    def by_name(self, flat: Tensor) -> dict[str, Tensor]:
+        """Views of any tensor that is laid out like `gradient`."""
+        return {name: flat[span].view(self.shapes[name]) for name, span in self.spans().items()}
+
+    def spans(self) -> dict[str, slice]:
+        bounds = accumulate((shape.numel() for shape in self.shapes.values()), initial=0)
+        return {
+            name: slice(*pair) for name, pair in zip(self.shapes, pairwise(bounds), strict=True)
+        }
+
+    def joined(self, by_name: dict[str, Tensor]) -> Tensor:
+        return torch.cat([by_name[name].flatten() for name in self.shapes])
+
+
+class FlatParameters(FlatGradient):
     """Makes each trained parameter, and its gradient, a view of `weights` and of `gradient`."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -20,7 +42,7 @@ class FlatParameters:
             name: part for name, part in model.named_parameters() if part.requires_grad
         }
         self.weights = torch.cat([part.detach().flatten() for part in self._trained.values()])
-        self.gradient = torch.zeros_like(self.weights)
+        super().__init__({name: part.shape for name, part in self._trained.items()}, self.weights)
         weights, gradients = self.by_name(self.weights), self.by_name(self.gradient)
         for name, parameter in self._trained.items():
             parameter.data, parameter.grad = weights[name], gradients[name]
@@ -33,17 +55,6 @@ class FlatParameters:
             start = end - sum(parameter.numel() for parameter in members)
             self.buckets.append(slice(start, end))
             end = start
-
-    def by_name(self, flat: Tensor) -> dict[str, Tensor]:
-        """Views of any tensor that is laid out like `weights`."""
-        parts = flat.split([parameter.numel() for parameter in self._trained.values()])
-        return {
-            name: part.view(parameter.shape)
-            for (name, parameter), part in zip(self._trained.items(), parts, strict=True)
-        }
-
-    def joined(self, by_name: dict[str, Tensor]) -> Tensor:
-        return torch.cat([by_name[name].flatten() for name in self._trained])
 
     @contextlib.contextmanager
     def replaced_by(self, weights: Tensor) -> Iterator[None]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mpi_train.optim.adam import Moments
-from mpi_train.optim.flat import FlatParameters, StateTensors
+from mpi_train.optim.flat import FlatGradient, StateTensors
 from mpi_train.optim.scalars import Scalars
 from mpi_train.optim.stacks import Regrouping
 
@@ -19,10 +19,10 @@ ITERATIONS = 5
 
 
 class Muon:
-    def __init__(self, flat: FlatParameters, scalars: Scalars) -> None:
+    def __init__(self, flat: FlatGradient, scalars: Scalars) -> None:
         self.layout, self.scalars = Regrouping(flat), scalars
-        self.mean = torch.zeros_like(flat.weights)
-        self.mean_square = torch.zeros_like(flat.weights)
+        self.mean = torch.zeros_like(flat.gradient)
+        self.mean_square = torch.zeros_like(flat.gradient)
         rest = self.layout.rest
         self.moments = Moments(self.mean[rest], scalars)
         self.moments.mean, self.moments.mean_square = self.mean[rest], self.mean_square[rest]

@@ -1,5 +1,6 @@
 """An update: clipping, the rule's step, weight decay and the average of the weights."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -7,17 +8,11 @@ from torch import Tensor
 
 from mpi_train.model.m3gnet import is_matrix
 from mpi_train.optim.adam import Adam
-from mpi_train.optim.flat import FlatParameters, StateTensors
+from mpi_train.optim.flat import FlatGradient, FlatParameters, StateTensors
 from mpi_train.optim.muon import Muon
 from mpi_train.optim.scalars import Scalars
 from mpi_train.optim.snes import Snes
-from mpi_train.optim.soap import (
-    IN_WHITENED_COORDINATES,
-    Soap,
-    SoapSettings,
-    is_time_for_covariances,
-    is_time_to_realign,
-)
+from mpi_train.optim.soap import Soap, is_time_for_covariances, is_time_to_realign
 from mpi_train.optim.stacks import relative_rates
 from mpi_train.optim.whitening import Whitening
 
@@ -43,17 +38,12 @@ class Variant(NamedTuple):
 
     measures_norm: bool  # on the device, for clipping
     updates_covariances: bool  # SOAP's
-    is_absorbed: bool = False  # by `prepare`, since a search for SOAP's axes needs the gradient
+    is_absorbed: bool = False  # by `prepare`, for a search for SOAP's axes or the owners' norm
 
 
 NORM_ROW = 1024
 RULES = ("adam", "adamw", "muon", "soap")
-
-
-def _new_rule(name: str, flat: FlatParameters, scalars: Scalars, is_whitened: bool) -> Rule:
-    if name == "soap":
-        return Soap(flat, scalars, IN_WHITENED_COORDINATES if is_whitened else SoapSettings())
-    return Muon(flat, scalars) if name == "muon" else Adam(flat, scalars)
+COSTLY_RULES = ("muon", "soap")  # whose work is worth dividing among ranks
 
 
 class Optimizer:
@@ -67,11 +57,10 @@ class Optimizer:
         whitening: StateTensors | None = None,
     ) -> None:
         self.flat, self._scalars = flat, Scalars(flat.weights)
-        self.rule = (
-            _new_rule(rule, flat, self._scalars, bool(whitening)) if isinstance(rule, str) else rule
-        )
+        self._named_rule, self._coordinates = rule, whitening
+        self._whole_norm: Callable[[float], float] | None = None
+        self._make_rule_for(flat)
         self.trained_count = len(flat.weights) if isinstance(rule, str) else rule.dimension
-        self._whitening = Whitening(flat, whitening) if whitening else None
         has_rates = rule in ("muon", "soap") and not whitening
         self._rates = (
             relative_rates(flat.by_name(flat.weights)).to(flat.weights) if has_rates else None
@@ -86,6 +75,34 @@ class Optimizer:
             for name, part in flat.by_name(self._decay).items():
                 part.fill_(weight_decay * is_matrix(name))
 
+    def _make_rule_for(self, own: FlatGradient) -> None:
+        rule, scalars, self.own = self._named_rule, self._scalars, own
+        self._whitening = Whitening(own, self._coordinates) if self._coordinates else None
+        self.rule: Rule
+        if not isinstance(rule, str):
+            self.rule = rule
+        elif rule == "soap":
+            self.rule, self._whitening = Soap(own, scalars, self._whitening), None
+        else:
+            self.rule = Muon(own, scalars) if rule == "muon" else Adam(own, scalars)
+
+    def restrict_to(self, names: Sequence[str], whole_norm: Callable[[float], float]) -> None:
+        """Leaves the other parameters, and what the rule remembers of them, to other ranks.
+
+        An update then takes its gradient from `own.gradient`, and only leaves its step there.
+        `whole_norm` is collective, and gives all owners' norm from this one's.
+        """
+        remembered, flat = self.rule.tensors(), self.flat
+        self._make_rule_for(FlatGradient({name: flat.shapes[name] for name in names}, flat.weights))
+        self._whole_norm = whole_norm
+        for kind, parts in self.rule.tensors().items():
+            for name, part in parts.items():
+                part.copy_(remembered[kind][name])
+
+    @property
+    def is_restricted(self) -> bool:
+        return self.own is not self.flat
+
     def tensors(self) -> StateTensors:
         """With `updates`, all that the next update depends on."""
         both = {"weights": self.flat.weights, "averaged_weights": self.averaged_weights}
@@ -94,7 +111,7 @@ class Optimizer:
     @property
     def uses_norm(self) -> bool:
         """Whether the gradient's norm is worth knowing on the host."""
-        return bool(self.max_gradient_norm) and self._whitening is None
+        return bool(self.max_gradient_norm) and not self._coordinates and not self.is_restricted
 
     def update(self, lr: float, loss_scale: float = 1.0, norm: float | None = None) -> None:
         """The gradient, and its `norm` if the host knows it, carry the factor `loss_scale`.
@@ -104,7 +121,7 @@ class Optimizer:
         self.apply(self.prepare(lr, loss_scale, norm))
 
     def prepare(self, lr: float, loss_scale: float = 1.0, norm: float | None = None) -> Variant:
-        """The host's part of `update`. It waits for the device only to search for SOAP's axes."""
+        """The host's part of `update`. It waits for the device only for axes or owners."""
         self.updates += 1
         scalars, clipping = self._scalars, 1.0
         norm = norm if self.uses_norm else None
@@ -119,21 +136,26 @@ class Optimizer:
             updates_covariances=isinstance(self.rule, Soap)
             and is_time_for_covariances(self.updates),
         )
-        if isinstance(self.rule, Soap) and is_time_to_realign(self.updates):
-            self._absorb(variant)
-            self.rule.realign()
+        realigns = isinstance(self.rule, Soap) and is_time_to_realign(self.updates)
+        if realigns or self.is_restricted:
+            self._absorb(variant, realigns)
             return Variant(False, False, is_absorbed=True)
         return variant
 
     def apply(self, variant: Variant) -> None:
         """The device's part of `update`. It changes nothing on the host, so it can be captured."""
-        weights = self.flat.weights
         if not variant.is_absorbed:
             self._absorb(variant)
-        step = self.rule.step()
+        self.rule.step()
         if self._whitening is not None:
-            step = self._whitening.apply()
-        elif self._rates is not None:
+            self._whitening.apply()
+        if not self.is_restricted:
+            self.take_step()
+
+    def take_step(self) -> None:
+        """The one in the flat gradient. All processors arrive at the same weights from it."""
+        weights, step = self.flat.weights, self.flat.gradient
+        if self._rates is not None:
             step.mul_(self._rates)
         if self._decay is not None:
             step.add_((weights * self._decay).mul_(self._scalars["lr"]))
@@ -144,16 +166,23 @@ class Optimizer:
         """With the warm-up of torch_ema, which MatterSim uses."""
         return min(self.ema_decay, (1 + updates) / (10 + updates))
 
-    def _absorb(self, variant: Variant) -> None:
-        if self._whitening is not None:
+    def _absorb(self, variant: Variant, realigns: bool = False) -> None:
+        rule, gradient, factor = self.rule, self.own.gradient, self._scalars["factor"]
+        if isinstance(rule, Soap):
+            gradient = rule.load(variant.updates_covariances)
+        elif self._whitening is not None:
             self._whitening.apply()
-        factor = self._scalars["factor"]
         if variant.measures_norm:
-            norm = _norm(self.flat.gradient) * factor
-            factor = (self.max_gradient_norm / (norm + 1e-6)).clamp(max=1) * factor
-        self.rule.absorb(factor)
-        if variant.updates_covariances and isinstance(self.rule, Soap):
-            self.rule.update_covariances()
+            norm = _norm(gradient)
+            if self._whole_norm is not None:
+                norm = torch.full_like(norm, self._whole_norm(float(norm)))
+            factor = (self.max_gradient_norm / (norm * factor + 1e-6)).clamp(max=1) * factor
+        rule.absorb(factor)
+        if variant.updates_covariances and isinstance(rule, Soap):
+            rule.update_covariances()
+            if realigns:
+                rule.realign()
+            rule.turn()
 
 
 def _norm(values: Tensor) -> Tensor:

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mpi_train.optim.flat import FlatParameters, StateTensors
+from mpi_train.optim.flat import FlatGradient, StateTensors
 from mpi_train.optim.scalars import Scalars
 from mpi_train.optim.stacks import Regrouping, Stack
+from mpi_train.optim.whitening import Whitening
 
 # Updates that squares and covariances remember: a part of those so far, as early ones age quickly.
 MEMORY_PART, SHORTEST_MEMORY, LONGEST_MEMORY = 0.1, 8, 100
@@ -35,10 +36,17 @@ IN_WHITENED_COORDINATES = SoapSettings(momentum=0.95, damping=2.0)
 class Side:
     """The covariance of the rows of a stack's gradients, and its eigenvectors as columns."""
 
-    def __init__(self, like: Tensor) -> None:
+    def __init__(self, like: Tensor, whitening: Tensor | None) -> None:
         count, size, _ = like.shape
         self.covariance = like.new_zeros(count, size, size)
         self.axes = torch.eye(size).to(like).repeat(count, 1, 1)
+        # The axes in the weights' own coordinates, so that one product both whitens and turns.
+        self.maps = self.axes if whitening is None else torch.empty_like(self.axes)
+        self._whitening = whitening
+
+    def refresh_maps(self) -> None:
+        if self._whitening is not None:
+            torch.bmm(self._whitening, self.axes, out=self.maps)
 
     def absorb(self, gradient: Tensor, decay: Tensor) -> None:
         self.covariance.mul_(decay).baddbmm_(gradient, gradient.mT)
@@ -53,20 +61,33 @@ class Side:
         axes = _eigenvectors(covariance).to(self.axes.device)
         turn = torch.bmm(axes.mT, self.axes)
         self.axes.copy_(axes)
+        self.refresh_maps()
         return turn
 
 
 class Soap:
     """Both moments of a matrix are kept along its axes."""
 
-    def __init__(self, flat: FlatParameters, scalars: Scalars, settings: SoapSettings) -> None:
+    def __init__(self, flat: FlatGradient, scalars: Scalars, whitening: Whitening | None) -> None:
         self.flat, self.layout = flat, Regrouping(flat)
-        self.scalars, self.settings = scalars, settings
-        self.mean, self.mean_square = torch.zeros_like(flat.weights), torch.zeros_like(flat.weights)
-        stacked = [(stack, stack.of(self.layout.buffer)) for stack in self.layout.stacks]
-        self.parts = [(stack, Side(like), Side(like.mT)) for stack, like in stacked]
+        self.scalars, self.whitening = scalars, whitening
+        self.settings = IN_WHITENED_COORDINATES if whitening else SoapSettings()
+        self.mean, self.mean_square = (
+            torch.zeros_like(flat.gradient),
+            torch.zeros_like(flat.gradient),
+        )
+        self.parts = list[tuple[Stack, Side, Side]]()
+        for number, stack in enumerate(self.layout.stacks):
+            like = stack.of(self.layout.buffer)
+            left, right = whitening.factors[number] if whitening else (None, None)
+            self.parts.append((stack, Side(like, left), Side(like.mT, right)))
+        self._has_fresh_maps = False
 
     def prepare(self, lr: float, updates: int) -> None:
+        for _, left, right in () if self._has_fresh_maps else self.parts:
+            left.refresh_maps()
+            right.refresh_maps()
+        self._has_fresh_maps = True
         memory = min(max(MEMORY_PART * updates, SHORTEST_MEMORY), LONGEST_MEMORY)
         momentum, scalars = self.settings.momentum, self.scalars
         scalars["covariance_decay"] = (1 - 1 / memory) ** _covariance_interval(updates)
@@ -74,11 +95,22 @@ class Soap:
         scalars["square_decay"] = 1 - 1 / min(memory, updates)
         scalars["soap_lr"] = lr * momentum / (1 - momentum ** (updates + 1))
 
+    def load(self, for_covariances: bool) -> Tensor:
+        """Before `absorb`. The whitened gradient, along the axes unless the covariances need it."""
+        buffer = self.layout.gradient()
+        if not for_covariances:
+            for stack, left, right in self.parts:
+                _multiply(left.maps.mT, stack.of(buffer), right.maps)
+            self._whiten_the_rest()
+        elif self.whitening:
+            self.whitening.apply_to(buffer)
+        return buffer
+
     def absorb(self, factor: Tensor) -> None:
-        self.layout.gradient().mul_(factor)
+        self.layout.buffer.mul_(factor)
 
     def update_covariances(self) -> None:
-        """After `absorb`."""
+        """After `absorb`, and before `turn`."""
         for stack, left, right in self.parts:
             gradient = stack.of(self.layout.buffer)
             left.absorb(gradient, self.scalars["covariance_decay"])
@@ -89,20 +121,26 @@ class Soap:
         for stack, left, right in self.parts:
             self._carry_moments(stack, left.realign(), right.realign())
 
+    def turn(self) -> None:
+        """A gradient that was loaded for the covariances, to the axes."""
+        for stack, left, right in self.parts:
+            _multiply(left.axes.mT, stack.of(self.layout.buffer), right.axes)
+
     def step(self) -> Tensor:
         buffer = self.layout.buffer
-        for stack, left, right in self.parts:
-            gradient = stack.of(buffer)
-            torch.bmm(torch.bmm(left.axes.mT, gradient), right.axes, out=gradient)
         spread = self._spread(buffer)
         momentum = self.settings.momentum
         self.mean.mul_(momentum).add_(buffer.mul_(1 - momentum))
         looking_ahead = buffer.div_(momentum).add_(self.mean)  # the next mean, over momentum
         looking_ahead.div_(spread).mul_(self.scalars["soap_lr"])
         for stack, left, right in self.parts:
-            step = stack.of(buffer)
-            torch.bmm(torch.bmm(left.axes, step), right.axes.mT, out=step)
+            _multiply(left.maps, stack.of(buffer), right.maps.mT)
+        self._whiten_the_rest()
         return self.layout.step()
+
+    def _whiten_the_rest(self) -> None:
+        if self.whitening:
+            self.layout.buffer[self.layout.rest].mul_(self.whitening.scale)
 
     def _spread(self, gradient: Tensor) -> Tensor:
         """Takes in the turned gradient. Returns its root mean square, in the flat gradient."""
@@ -116,11 +154,11 @@ class Soap:
 
     def _carry_moments(self, stack: Stack, left: Tensor, right: Tensor) -> None:
         """To the new axes. Mean squares mix by the squared cosines, as independent variances do."""
-        mean, mean_square = stack.of(self.mean), stack.of(self.mean_square)
-        torch.bmm(torch.bmm(left, mean), right.mT, out=mean)
-        torch.bmm(torch.bmm(left * left, mean_square), (right * right).mT, out=mean_square)
+        _multiply(left, stack.of(self.mean), right.mT)
+        _multiply(left * left, stack.of(self.mean_square), (right * right).mT)
 
     def tensors(self) -> StateTensors:
+        self._has_fresh_maps = False  # the caller may restore other axes
         moments = {"mean": self.mean, "mean_square": self.mean_square}
         kinds = {kind: self.layout.by_name(values) for kind, values in moments.items()}
         for stack, *sides in self.parts:
@@ -128,6 +166,10 @@ class Soap:
                 kinds.setdefault(f"{name}_covariance", {}).update(stack.by_name(side.covariance))
                 kinds.setdefault(f"{name}_axes", {}).update(stack.by_name(side.axes))
         return kinds
+
+
+def _multiply(left: Tensor, matrices: Tensor, right: Tensor) -> None:
+    torch.bmm(torch.bmm(left, matrices), right, out=matrices)
 
 
 def _eigenvectors(matrices: Tensor) -> Tensor:

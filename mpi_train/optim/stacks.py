@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mpi_train.model.m3gnet import is_matrix
-from mpi_train.optim.flat import FlatParameters
+from mpi_train.optim.flat import FlatGradient
 
 ON_BASIS = ("edge_encoder", "radial_weight", "three_body_weight")
 
@@ -30,8 +30,8 @@ class Stack(NamedTuple):
 class Regrouping:
     """A regrouped buffer holds the stacks, and then the `rest`: biases and per-element tables."""
 
-    def __init__(self, flat: FlatParameters) -> None:
-        weights = flat.by_name(flat.weights)
+    def __init__(self, flat: FlatGradient) -> None:
+        weights = flat.by_name(flat.gradient)
         by_shape: dict[tuple[int, ...], list[str]] = {}
         for name in filter(is_matrix, weights):
             by_shape.setdefault(weights[name].shape[-2:], []).append(name)
@@ -44,25 +44,24 @@ class Regrouping:
         self.rest = slice(start, None)
         order = [name for stack in self.stacks for name in stack.counts]
         order += [name for name in weights if not is_matrix(name)]
-        self._shapes = {name: weights[name].shape for name in order}
-
-        self._flat, self.buffer = flat, torch.zeros_like(flat.weights)
-        gradients, own = flat.by_name(flat.gradient), self.by_name(self.buffer)
-        self._gradients = [gradients[name].flatten() for name in order]
+        regrouped = FlatGradient({name: flat.shapes[name] for name in order}, flat.gradient)
+        self._flat, self.buffer, self.by_name = flat, regrouped.gradient, regrouped.by_name
+        own = self.by_name(self.buffer)
+        self._gradients = [weights[name].flatten() for name in order]
         self._own = [own[name].flatten() for name in weights]
-
-    def by_name(self, regrouped: Tensor) -> dict[str, Tensor]:
-        parts = regrouped.split([shape.numel() for shape in self._shapes.values()])
-        named = zip(self._shapes.items(), parts, strict=True)
-        return {name: part.view(shape) for (name, shape), part in named}
 
     def gradient(self) -> Tensor:
         """Fills `buffer` with the gradient."""
-        return torch.cat(self._gradients, out=self.buffer)
+        return concatenate(self._gradients, out=self.buffer)
 
     def step(self) -> Tensor:
-        """`buffer`, laid out like the weights."""
-        return torch.cat(self._own, out=self._flat.gradient)
+        """`buffer`, laid out like the flat gradient."""
+        return concatenate(self._own, out=self._flat.gradient)
+
+
+def concatenate(parts: list[Tensor], out: Tensor) -> Tensor:
+    """There are no parts on a rank that owns no parameter."""
+    return torch.cat(parts, out=out) if parts else out
 
 
 def relative_rates(weights: dict[str, Tensor]) -> Tensor:

@@ -10,7 +10,8 @@ import math
 import torch
 from torch import Tensor
 
-from mpi_train.optim.flat import FlatParameters, StateTensors
+from mpi_train.model.m3gnet import is_matrix
+from mpi_train.optim.flat import FlatGradient, StateTensors
 from mpi_train.optim.stacks import Regrouping, Stack
 
 # Far from the start the model is not linear in its weights, so no direction is quite free.
@@ -24,26 +25,29 @@ TINY = 1e-30
 class Whitening:
     """The symmetric map F^(-1/2). It takes gradients to those coordinates, and steps back."""
 
-    def __init__(self, flat: FlatParameters, tensors: StateTensors) -> None:
+    def __init__(self, flat: FlatGradient, tensors: StateTensors) -> None:
         self._layout = layout = Regrouping(flat)
 
         def stacked(side: str, stack: Stack) -> Tensor:
-            return torch.cat([tensors[side][name] for name in stack.counts]).to(flat.weights)
+            return torch.cat([tensors[side][name] for name in stack.counts]).to(flat.gradient)
 
-        self._parts = [(own, stacked("left", own), stacked("right", own)) for own in layout.stacks]
-        scales = layout.by_name(buffer := torch.zeros_like(flat.weights))
-        for name, scale in tensors["scale"].items():
-            scales[name].fill_(scale.item())
-        self._scale = buffer[layout.rest].clone()
+        # The left and right factors of each stack, and the scale of the rest.
+        self.factors = [(stacked("left", own), stacked("right", own)) for own in layout.stacks]
+        for name, part in layout.by_name(buffer := torch.zeros_like(flat.gradient)).items():
+            if name in tensors["scale"]:
+                part.fill_(tensors["scale"][name].item())
+        self.scale = buffer[layout.rest].clone()
 
     def apply(self) -> Tensor:
         """To the flat gradient's buffer, in place."""
-        buffer = self._layout.gradient()
-        for stack, left, right in self._parts:
-            matrices = stack.of(buffer)
-            torch.bmm(torch.bmm(left, matrices), right, out=matrices)
-        buffer[self._layout.rest].mul_(self._scale)
+        self.apply_to(self._layout.gradient())
         return self._layout.step()
+
+    def apply_to(self, regrouped: Tensor) -> None:
+        for stack, (left, right) in zip(self._layout.stacks, self.factors, strict=True):
+            matrices = stack.of(regrouped)
+            torch.bmm(torch.bmm(left, matrices), right, out=matrices)
+        regrouped[self._layout.rest].mul_(self.scale)
 
 
 def whitening_for(fisher: StateTensors) -> StateTensors:
@@ -70,6 +74,18 @@ def whitening_for(fisher: StateTensors) -> StateTensors:
         "right": right,
         "scale": {name: factor * part for name, part in scales.items()},
     }
+
+
+def unit_whitening(flat: FlatGradient) -> StateTensors:
+    """For timing: it costs what any other does."""
+    whitening: StateTensors = {"left": {}, "right": {}, "scale": {}}
+    for name, shape in flat.shapes.items():
+        if is_matrix(name):
+            for side, size in zip(("left", "right"), shape[-2:], strict=True):
+                whitening[side][name] = torch.eye(size).expand(shape[:-2].numel(), -1, -1)
+        else:
+            whitening["scale"][name] = torch.ones(1)
+    return whitening
 
 
 def mean_diagonal(matrices: Tensor) -> Tensor:

@@ -1,14 +1,15 @@
 """Ranks are one job, or are refused: they must be joined by MPI, and run one code and command."""
 
+from __future__ import annotations
+
 import hashlib
 import socket
 from pathlib import Path
 
-from mpi4py import MPI
-
 import mpi_train
 from mpi_train.errors import InputError
 from mpi_train.launcher import sign_of_other_ranks
+from mpi_train.parallel.library import MPI
 
 CODE_SUFFIXES = (".py", ".h", ".cpp")
 

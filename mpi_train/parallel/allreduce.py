@@ -5,27 +5,38 @@ and sends the sum back, so all get the same bits, and every link works in both d
 """
 
 import time
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import torch
-from mpi4py import MPI
-from numpy.typing import NDArray
 
+from mpi_train.parallel.codecs import Bytes, Codec, Vector
 from mpi_train.parallel.group import Group
+from mpi_train.parallel.library import MPI
 
 POLL_SECONDS = 3e-4
-Vector = NDArray[Any]
+Piece = Sequence[slice]  # the spans of a vector that one host or rank owns
 
 
 class HostAllreduce:
     """`leaders` has the first rank of each host, and is None where no other host takes part."""
 
-    def __init__(self, host: Group, leaders: Group | None, residual: Vector | None = None) -> None:
-        """With `residual`, the wire carries bf16, and what that rounds off joins the next sum."""
-        self.host, self.leaders = host, leaders
-        self.is_bf16 = residual is not None and leaders is not None and host.is_root
-        self.residual = residual if residual is not None and self.is_bf16 else np.zeros(0)
+    def __init__(
+        self,
+        host: Group,
+        leaders: Group | None,
+        codec: Codec,
+        residual: Vector | None = None,
+        owned: Sequence[Piece] = (),
+    ) -> None:
+        """What `codec` rounds off is kept in `residual`, and joins the next sum.
+
+        With `owned`, by host, each gets only its own piece of the sum, for half of the traffic.
+        """
+        self.host, self.leaders, self.codec, self.owned = host, leaders, codec, owned
+        self._rounds = not codec.is_exact and leaders is not None and host.is_root
+        self.residual = residual if residual is not None and self._rounds else np.zeros(0)
         self._next_residual = self.residual.copy()
         # MPI spins while it waits. Beside a computation on the same cores, it should sleep instead.
         self.sleeps = False
@@ -38,7 +49,8 @@ class HostAllreduce:
         if host.size > 1:
             self._call(host, "Reduce", *((MPI.IN_PLACE, part) if host.is_root else (part, None)))
         if host.is_root:
-            self._sum_over_hosts(self.leaders, part, span)
+            with np.errstate(invalid="ignore", over="ignore"):  # such a sum is never used
+                self._sum_over_hosts(self.leaders, values, slice(*span.indices(len(values))))
         if host.size > 1:
             self._call(host, "Bcast", part)
 
@@ -46,39 +58,75 @@ class HostAllreduce:
         """The last sums were used. Those of a step that is repeated or skipped leave no trace."""
         self.residual[:] = self._next_residual
 
-    def _sum_over_hosts(self, leaders: Group, part: Vector, span: slice) -> None:
-        bounds = np.arange(leaders.size + 1) * len(part) // leaders.size
-        counts, own = np.diff(bounds), slice(*bounds[leaders.rank : leaders.rank + 2])
-        if self.is_bf16:
-            part += self.residual[span]
-        sent = self._encode(part)
-        received = np.empty((leaders.size, counts[leaders.rank]), sent.dtype)
-        received_counts = [received.shape[1]] * leaders.size
-        self._call(leaders, "Alltoallv", [sent, counts], [received, received_counts])
-        total = self._decode(received).sum(axis=0)
-        if self.is_bf16:
-            self._next_residual[span] = part - self._decode(sent)
-        sent[own] = self._encode(total)
-        if self.is_bf16:
-            self._next_residual[span][own] += total - self._decode(sent[own])
-        self._call(leaders, "Allgatherv", MPI.IN_PLACE, [sent, counts])
-        if self.is_bf16:
-            part[:] = self._decode(sent)
+    def _sum_over_hosts(self, leaders: Group, values: Vector, span: slice) -> None:
+        pieces = self._pieces(span, leaders.size)
+        own = pieces[leaders.rank]
+        if self._rounds:
+            values[span] += self.residual[span]
+            self._next_residual[span] = 0
+        codes = [self._encode(_packed(values, piece), piece) for piece in pieces]
+        sent = [np.concatenate(codes), [len(code) for code in codes]]
+        received = np.empty((leaders.size, len(codes[leaders.rank])), np.uint8)
+        self._call(leaders, "Alltoallv", sent, [received, [received.shape[1]] * leaders.size])
+        total = self.codec.decode(received[0], length_of(own))
+        for code in received[1:]:
+            total += self.codec.decode(code, len(total))
+        if self.owned:
+            return _unpack(total, values, own)
+        self._spread(leaders, self._encode(total, own), values, pieces, self.sleeps)
 
-    def _encode(self, values: Vector) -> Vector:
-        if not self.is_bf16:
-            return values
-        return torch.from_numpy(values).to(torch.bfloat16).view(torch.int16).numpy()
+    def share(self, group: Group, own: Vector, values: Vector, pieces: Sequence[Piece]) -> None:
+        """Collective. Fills `values` with each rank's piece, rounded by the codec."""
+        self._spread(group, self.codec.encode(own), values, pieces, sleeps=False)
 
-    def _decode(self, values: Vector) -> Vector:
-        if not self.is_bf16:
-            return values
-        return torch.from_numpy(values).view(torch.bfloat16).float().numpy()
+    def _spread(
+        self, group: Group, own: Bytes, values: Vector, pieces: Sequence[Piece], sleeps: bool
+    ) -> None:
+        sizes = [self.codec.size(length_of(piece)) for piece in pieces]
+        received = np.empty(sum(sizes), np.uint8)
+        _call(group, "Allgatherv", (own, [received, sizes]), sleeps)
+        for piece, code in zip(pieces, np.split(received, np.cumsum(sizes[:-1])), strict=True):
+            _unpack(self.codec.decode(code, length_of(piece)), values, piece)
+
+    def _pieces(self, span: slice, hosts: int) -> list[Piece]:
+        if self.owned:
+            return [
+                [own for own in piece if span.start <= own.start < span.stop]
+                for piece in self.owned
+            ]
+        bounds = span.start + np.arange(hosts + 1) * (span.stop - span.start) // hosts
+        return [[slice(*pair)] for pair in pairwise(bounds.tolist())]
+
+    def _encode(self, packed: Vector, piece: Piece) -> Bytes:
+        code = self.codec.encode(packed)
+        if self._rounds:
+            lost = packed - self.codec.decode(code, len(packed))
+            _unpack(_packed(self._next_residual, piece) + lost, self._next_residual, piece)
+        return code
 
     def _call(self, group: Group, collective: str, *buffers: Any) -> None:
-        with group.communicating() as comm:
-            if not self.sleeps:
-                return getattr(comm, collective)(*buffers)
-            request = getattr(comm, f"I{collective.lower()}")(*buffers)
-            while not request.Test():  # which is also what makes it advance
-                time.sleep(POLL_SECONDS)
+        _call(group, collective, buffers, self.sleeps)
+
+
+def length_of(piece: Piece) -> int:
+    return sum(span.stop - span.start for span in piece)
+
+
+def _packed(values: Vector, piece: Piece) -> Vector:
+    return np.concatenate([values[:0], *(values[span] for span in piece)])
+
+
+def _unpack(packed: Vector, values: Vector, piece: Piece) -> None:
+    end = 0
+    for span in piece:
+        start, end = end, end + span.stop - span.start
+        values[span] = packed[start:end]
+
+
+def _call(group: Group, collective: str, buffers: Sequence[Any], sleeps: bool) -> None:
+    with group.communicating() as comm:
+        if not sleeps:
+            return getattr(comm, collective)(*buffers)
+        request = getattr(comm, f"I{collective.lower()}")(*buffers)
+        while not request.Test():  # which is also what makes it advance
+            time.sleep(POLL_SECONDS)

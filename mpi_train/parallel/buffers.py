@@ -13,12 +13,15 @@ from mpi_train.parallel.world import World, library_name
 DEVICE_BUFFERS_VARIABLE = "MPI_TRAIN_DEVICE_BUFFERS"  # by which launch/ucx_cuda.sh asks for them
 
 
-def uses_device_buffers(world: World, device: Device, asked: str, exchange_dtype: str) -> bool:
-    """Collective. mpi4py hands MPI any pointer, and an MPI that cannot read it crashes."""
+def uses_device_buffers(world: World, device: Device, asked: str, rounding: str | None) -> bool:
+    """Collective. mpi4py hands MPI any pointer, and an MPI that cannot read it crashes.
+
+    `rounding` is the flag, if any, by which values may be rounded for the link.
+    """
     findings = world.all_gather((_obstacle(device), device.is_accelerator))
     obstacles = [f"{world.name_of(rank)} {why}" for rank, (why, _) in enumerate(findings) if why]
-    if exchange_dtype != "fp32":
-        obstacles.append(f"--exchange_dtype {exchange_dtype} rounds on the host")
+    if rounding:
+        obstacles.append(f"{rounding} rounds on the host")
     if asked == "device" and obstacles:
         raise InputError(f"--mpi_buffers device cannot work: {obstacles[0]}. Use auto or host.")
     if asked == "host":

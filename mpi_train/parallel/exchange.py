@@ -5,19 +5,22 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
-from mpi4py import MPI
 from torch import Tensor
 
 from mpi_train.devices.device import Device
-from mpi_train.parallel.allreduce import HostAllreduce, Vector
+from mpi_train.parallel.allreduce import HostAllreduce, Piece
+from mpi_train.parallel.codecs import Vector, codec_for
+from mpi_train.parallel.library import MPI
 from mpi_train.parallel.world import World, is_fault_tolerant
 
 
 class ExchangeOptions(NamedTuple):
     on_device: bool = False
+    dtype: str = "fp32"  # on the link
     residual: Vector | None = None  # see HostAllreduce
     across_hosts: bool = True  # otherwise each host sums its own ranks' tensors
     buckets: Sequence[slice] = ()  # cover the tensor, in the order in which they become final
+    owned: Sequence[Piece] = ()  # by rank; each then needs only its own piece of the sum
 
 
 class Exchange:
@@ -32,7 +35,10 @@ class Exchange:
         # Communicators of its own, since another thread may use them beside the main one.
         host = world.split(world.host_of_rank[world.rank])
         leaders = world.split(world.host.is_root) if crosses_hosts else None
-        self.wire = HostAllreduce(host, leaders, options.residual)
+        dtype = np.dtype(f"f{values.element_size()}")
+        codec = codec_for(options.dtype if crosses_hosts else "fp32", dtype)
+        by_host = _by_host(options.owned, world) if options.owned and crosses_hosts else []
+        self.wire = HostAllreduce(host, leaders, codec, options.residual, by_host)
 
         wanted = crosses_hosts and len(options.buckets) > 1 and not options.on_device
         self.overlaps = not world.any(not (wanted and _allows_threads()))
@@ -43,7 +49,7 @@ class Exchange:
         self._staged = values
         is_staged = self.overlaps or (device.is_accelerator and not options.on_device)
         if is_staged and self.group.size > 1:
-            self._staged = device.host_tensor(np.zeros(len(values), f"f{values.element_size()}"))
+            self._staged = device.host_tensor(np.zeros(len(values), dtype))
 
     def hand_over(self, buckets: int) -> None:
         """This rank's values are final in the first `buckets` buckets."""
@@ -72,6 +78,12 @@ class Exchange:
         if self._staged is not self.values:
             self.values.copy_(self._staged, non_blocking=True)
 
+    def share(self, own: Tensor) -> None:
+        """Collective. Fills `values` with every rank's `own` piece."""
+        self.wire.share(self.group, own.cpu().numpy(), self._staged.numpy(), self.options.owned)
+        if self._staged is not self.values:
+            self.values.copy_(self._staged, non_blocking=True)
+
     def abandon(self) -> None:
         """Collective, for a sum that will not be used. Other ranks may have begun it."""
         if self.overlaps:
@@ -86,6 +98,13 @@ class Exchange:
     def _sum(self, span: slice, wait_for_copy: Callable[[], None]) -> None:
         wait_for_copy()
         self.wire.sum(self._staged.numpy(), span)
+
+
+def _by_host(owned: Sequence[Piece], world: World) -> list[Piece]:
+    pieces = [list[slice]() for _ in range(world.host_count)]
+    for host, piece in zip(world.host_of_rank, owned, strict=True):
+        pieces[host] += piece
+    return list(pieces)
 
 
 def _allows_threads() -> bool:

@@ -1,5 +1,7 @@
 """Ranks that communicate, and that fail together instead of leaving each other waiting."""
 
+from __future__ import annotations
+
 import contextlib
 import io
 import socket
@@ -8,17 +10,16 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-from mpi4py import MPI
 from numpy.typing import NDArray
 
 from mpi_train.errors import RunError
 from mpi_train.files import load_torch_file, torch_bytes
 from mpi_train.liveness import excused_wait
+from mpi_train.parallel.library import MPI
 from mpi_train.records import Floats
 
 T = TypeVar("T")
 PIECE_BYTES = 1 << 26  # MPI counts are 32-bit, so nothing longer goes in one call
-LOSS_OF_A_RANK = (MPI.ERR_PROC_FAILED, MPI.ERR_PROC_FAILED_PENDING, MPI.ERR_REVOKED)
 
 
 class RanksLost(Exception):
@@ -44,8 +45,9 @@ class Group:
             with excused_wait():
                 yield self.comm
         except MPI.Exception as error:
+            losses = {MPI.ERR_PROC_FAILED, MPI.ERR_PROC_FAILED_PENDING, MPI.ERR_REVOKED}
             # Built against an MPI without ULFM, mpi4py gives those classes the value ERR_UNKNOWN.
-            if error.Get_error_class() in set(LOSS_OF_A_RANK) - {MPI.ERR_UNKNOWN}:
+            if error.Get_error_class() in losses - {MPI.ERR_UNKNOWN}:
                 raise RanksLost from error
             raise
 

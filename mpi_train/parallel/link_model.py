@@ -1,15 +1,19 @@
 """What a link costs a step, and which options would make it cost less."""
 
 import math
+from collections.abc import Callable, Collection
 from typing import NamedTuple
+
+import numpy as np
+
+from mpi_train.parallel.codecs import BLOCK, codec_for
 
 # Of the time in which a rank computes its last pass, the part that the exchange can use. About
 # a fifth is left when the first gradients are final, and on a CPU the two share the cores.
 OVERLAP_WINDOW = 0.12
-TOLERABLE_LINK_PART = 0.1  # of the compute
+TOLERABLE_LINK_PART = 0.1  # of the shortest step that any settings give
 # Below what would seem to matter, as each exchange also makes hosts wait for the slowest.
 BURDENSOME_LINK_PART = 0.15
-SHORTEST_ADVISED_SYNC, LONGEST_ADVISED_SYNC = 4, 32  # meeting more often gains no accuracy
 
 
 class Link(NamedTuple):
@@ -24,8 +28,36 @@ class Link(NamedTuple):
         return 2 * size * (hosts - 1) / hosts / self.bandwidth + messages * self.latency
 
 
+class LinkSettings(NamedTuple):
+    """Named as the options of `train` are."""
+
+    exchange_dtype: str = "fp32"
+    sync_every: int = 1
+
+    def size(self, weights: int, itemsize: int = 4) -> int:
+        """Bytes of one exchange."""
+        return codec_for(self.exchange_dtype, np.dtype(f"f{itemsize}")).size(weights)
+
+    @property
+    def traffic(self) -> float:
+        """Over that without these options."""
+        return self.size(BLOCK) / LinkSettings().size(BLOCK) / self.sync_every
+
+    def flags_beyond(self, present: "LinkSettings") -> list[str]:
+        pairs = zip(self._fields, self, present, strict=True)
+        return [f"--{name} {value}" for name, value, before in pairs if value != before]
+
+
+# From the most traffic to the least. Synchronizing more often than every 4 steps gains no accuracy.
+CANDIDATES = (
+    LinkSettings("bf16", 1),
+    *(LinkSettings("int8", steps) for steps in (1, 4, 8, 16)),
+    *(LinkSettings("int4", steps) for steps in (16, 32)),
+)
+
+
 def step_seconds(
-    compute: float, exchange: float, sync_every: int, buckets: int, last_pass: float
+    compute: float, exchange: float, sync_every: float, buckets: int, last_pass: float
 ) -> float:
     """`compute` is the slowest rank's, with its `last_pass`. The last bucket is never hidden."""
     if sync_every > 1:
@@ -33,23 +65,25 @@ def step_seconds(
     return compute + exchange - min(OVERLAP_WINDOW * last_pass, exchange * (1 - 1 / buckets))
 
 
-def slow_link_flags(compute: float, exchange: float, is_bf16: bool, sync_every: int) -> list[str]:
-    """Those to add, given a step's seconds with the present ones."""
-    if exchange <= BURDENSOME_LINK_PART * compute:
-        return []
-    with_bf16 = exchange if is_bf16 else exchange / 2
-    flags = [] if is_bf16 else ["--exchange_dtype bf16"]
-    if with_bf16 > TOLERABLE_LINK_PART * compute:
-        needed = sync_every * with_bf16 / (TOLERABLE_LINK_PART * compute)
-        steps = 2 ** math.ceil(math.log2(max(needed, SHORTEST_ADVISED_SYNC)))
-        steps = min(steps, LONGEST_ADVISED_SYNC)
-        flags += [f"--sync_every {steps}"] * (steps > sync_every)
-    return flags
+def settings_for_link(
+    step_with: Callable[[LinkSettings], float], present: LinkSettings, fixed: Collection[str] = ()
+) -> LinkSettings:
+    """The mildest whose step takes hardly longer than any other's. `fixed` options stay."""
+    kept = {name: getattr(present, name) for name in fixed}
+    candidates = [present, *(own._replace(**kept) for own in CANDIDATES)]
+    seconds = {own: step_with(own) for own in candidates if own.traffic <= present.traffic}
+    shortest = min(seconds.values())
+    if seconds[present] <= (1 + BURDENSOME_LINK_PART) * shortest:
+        return present
+    return next(own for own in seconds if seconds[own] <= (1 + TOLERABLE_LINK_PART) * shortest)
 
 
-def slow_link_advice(compute: float, exchange: float, is_bf16: bool, sync_every: int) -> str | None:
-    """What to try, if the link is a burden."""
+def slow_link_advice(compute: float, exchange: float, present: LinkSettings) -> str | None:
+    """What to try, if the link is a burden, from the seconds that steps have taken."""
     if exchange <= BURDENSOME_LINK_PART * compute:
         return None
-    flags = slow_link_flags(compute, exchange, is_bf16, sync_every)
+    advised = settings_for_link(
+        lambda settings: compute + exchange * settings.traffic / present.traffic, present
+    )
+    flags = advised.flags_beyond(present)
     return " ".join(flags) + ", or a larger --batch_size" if flags else "a larger --batch_size"

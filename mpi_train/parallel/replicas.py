@@ -29,8 +29,8 @@ class Replicas:
             self._has_warned = True
             logger.warning(
                 "The ranks' devices round the update differently. Rank 0's weights are sent to "
-                "the others whenever they differ, which adds to the traffic. With SOAP or Muon on "
-                "unlike hardware that is every step, which --sync_every avoids."
+                "the others whenever they differ, which adds to the traffic. If that is every "
+                "step, --sync_every avoids it."
             )
         on_host = self.weights.to("cpu", copy=True)
         self.group.broadcast_array(on_host.numpy())

@@ -1,16 +1,22 @@
 """All ranks of the job, and how they are spread over hosts."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import socket
 from collections.abc import Iterator
+from typing import TypeVar
 
-from mpi4py import MPI
+import numpy as np
 
 from mpi_train.errors import RunError
 from mpi_train.parallel.agreement import require_joined, require_same_program
 from mpi_train.parallel.group import Group
+from mpi_train.parallel.library import MPI
+from mpi_train.records import Floats
 
+T = TypeVar("T")
 ULFM_VARIABLE = "OMPI_MCA_mpi_ft_enable"  # which mpirun --with-ft ulfm sets
 
 
@@ -45,7 +51,7 @@ class World(Group):
         self._parts.append(part)
         return Group(part)
 
-    def team(self, colour: int) -> "World":
+    def team(self, colour: int) -> World:
         """Like `split`, for ranks that will work as a job of their own."""
         with self.communicating() as comm:
             team = World(MPI.Intracomm(comm.Split(colour, key=self.rank)))
@@ -106,14 +112,25 @@ def join_world(command: str = "train") -> World:
     return World(MPI.COMM_WORLD.Dup())
 
 
-@contextlib.contextmanager
-def own_world() -> Iterator[World]:
-    """This rank alone, for a test or a timing of the step that a job would take."""
-    world = World(MPI.COMM_SELF.Dup())
-    try:
-        yield world
-    finally:
-        world.free()
+class LoneWorld(World):
+    """This rank alone, for a test or a timing of the step that a job would take. It uses no MPI."""
+
+    def __init__(self) -> None:
+        self.rank = self.rank_in_job = 0
+        self.size = self.host_count = 1
+        self.is_root, self.has_lost_ranks = True, False
+        self.host = self.leaders = self
+        self.host_names, self.host_of_rank = [socket.gethostname()], [0]
+        self._parts, self._teams = [], []
+
+    def split(self, colour: int = 0) -> Group:
+        return self
+
+    def all_gather(self, value: T) -> list[T]:
+        return [value]
+
+    def stack(self, values: Floats) -> Floats:
+        return np.array([values], np.float64)
 
 
 def is_fault_tolerant() -> bool:

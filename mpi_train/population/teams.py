@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
+from mpi_train.optim.flat import StateTensors
 from mpi_train.parallel.world import World
 from mpi_train.population.layout import lay_out
 from mpi_train.population.member import Member
@@ -13,9 +14,11 @@ from mpi_train.run.checkpoint_layout import SavedTensors, Snapshot
 from mpi_train.step.state import TrainingState
 
 
-def member_snapshot(state: TrainingState, hosts: list[SavedTensors]) -> Snapshot:
+def member_snapshot(
+    state: TrainingState, hosts: list[SavedTensors], rule: StateTensors | None = None
+) -> Snapshot:
     """A copy, which later steps leave alone."""
-    snapshot = state.snapshot(hosts)
+    snapshot = state.snapshot(hosts, rule)
     snapshot["reference_energies"] = torch.from_numpy(state.model.reference_energies)
     return copy.deepcopy(snapshot)
 
@@ -89,4 +92,4 @@ class Team:
         """Collective over the team, and whole on its first rank."""
         if member in self._waiting:
             return self._waiting[member]
-        return member_snapshot(self._state, self._state.host_snapshots(self.ranks))
+        return member_snapshot(self._state, *self._state.gather(self.ranks))

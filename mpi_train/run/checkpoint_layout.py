@@ -99,6 +99,7 @@ OPTIONS_SINCE_FORMAT_1: dict[str, Any] = {
     "keep_general": False,
     "energy_loss_growth": 1.0,
     "offset_per_file": False,
+    "slow_link": False,
     **READING_SINCE_FORMAT_1,
 }
 # Likewise for the fields of Progress.

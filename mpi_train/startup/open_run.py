@@ -45,6 +45,8 @@ class RunOpener:
     config: TrainConfig
     folder: RunFolder
     between_rounds: Callable[[], None]
+    # Gives a new run's settings those of --slow_link, from its start and its training frames.
+    fit_to_the_link: Callable[[TrainConfig, dict[str, Any], Subset], TrainConfig]
 
     def open(self, found: resume.Found) -> tuple[Checkpoint, Splits]:
         """A new run's checkpoint has no state."""
@@ -118,6 +120,8 @@ class RunOpener:
         digests = splits.digests | {"load_model_path": digest}
         start = checkpoint_from_model(model)
         whitening, trial = self._prepare(config, start, splits)
+        if config.slow_link and world.host_count > 1:
+            config = self.fit_to_the_link(config, start, splits.train)
         settings = storable_values(with_recipe(config, splits.train, trial))
         settings[BY_RECIPE] = unset_options(config)
         review = dataclasses.asdict(splits.review)

@@ -5,13 +5,14 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mpi_train.config.given import is_given
+from mpi_train.config.given import is_given, with_fallbacks
 from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
 from mpi_train.errors import InputError
 from mpi_train.launcher import is_automatic_restart
 from mpi_train.model.shape import ModelShape
 from mpi_train.optim.schedule import DECAYING_TO_THE_END
+from mpi_train.parallel.link_model import LinkSettings
 from mpi_train.parallel.world import World
 from mpi_train.run.checkpoint_layout import READING_SINCE_FORMAT_1, Checkpoint
 from mpi_train.run.checkpoints import decode, encode, read_checkpoint
@@ -54,8 +55,10 @@ def settings_to_continue(config: TrainConfig, found: Found, folder: RunFolder) -
 
 
 def settings_in_force(config: TrainConfig, checkpoint: Checkpoint) -> TrainConfig:
-    """With the recipe that the run began with."""
-    return filled_from(config, checkpoint.identity.settings)
+    """With the recipe and the slow-link options that the run began with."""
+    stored = checkpoint.identity.settings
+    chosen = {name: stored[name] for name in LinkSettings._fields if config.slow_link}
+    return filled_from(with_fallbacks(config, chosen), stored)
 
 
 def outgrown_rate(checkpoint: Checkpoint, epochs: int, steps_per_epoch: int) -> str | None:

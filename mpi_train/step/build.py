@@ -3,18 +3,22 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 
 from mpi_train.data.dataset import Subset
+from mpi_train.data.shards import CARD_PASS_EDGES, CPU_PASS_EDGES, PassCosts
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.evaluation.evaluator import Evaluator, batcher_for
 from mpi_train.model.backends.choice import make_predictor
 from mpi_train.parallel.exchange import Exchange, ExchangeOptions
+from mpi_train.parallel.link_model import LinkSettings
 from mpi_train.parallel.replicas import Replicas
 from mpi_train.parallel.world import World
 from mpi_train.records import Integers
 from mpi_train.step.gradient import LocalGradient
 from mpi_train.step.local_sgd import LocalSteps
+from mpi_train.step.owners import Owner, choose_owners
 from mpi_train.step.snes.generations import Generations
 from mpi_train.step.speeds import Speeds
 from mpi_train.step.state import TrainingState
@@ -62,12 +66,14 @@ def build_step(
             lambda: make_predictor(state.model, device, options.precision, options.fusion)
         )
     is_local = settings.sync_every > 1 and world.host_count > 1
-    residual = state.wire_residual.numpy() if settings.exchange_dtype == "bf16" else None
-    over_the_link = ExchangeOptions(options.has_device_buffers, residual=residual)
+    on_device = options.has_device_buffers
+    over_the_link = ExchangeOptions(on_device, settings.exchange_dtype, state.wire_residual.numpy())
+    link = LinkSettings(settings.exchange_dtype, settings.sync_every)
+    owned = choose_owners(world, flat, settings.optimizer, link, on_device)
     if is_local:
-        of_gradient = ExchangeOptions(options.has_device_buffers, across_hosts=False)
+        of_gradient = ExchangeOptions(on_device, across_hosts=False, owned=owned)
     else:
-        of_gradient = over_the_link._replace(buckets=flat.buckets)
+        of_gradient = over_the_link._replace(buckets=flat.buckets, owned=owned)
     exchange = Exchange(world, device, flat.gradient, of_gradient)
     stepper = Stepper(
         state,
@@ -77,7 +83,15 @@ def build_step(
         Replicas(exchange.group, flat.weights),
         ranks=exchange.group.all_gather(world.rank),
         speeds=Speeds(world.size, is_measured=settings.balance == "speed"),
+        pass_costs=pass_costs_on(world, evaluator),
+        owner=world.each(lambda: Owner(state, exchange) if owned else None),
         timer=timer,
         scales_loss=world.any(options.precision.operand_dtype == torch.float16),
     )
     return LocalSteps(world, stepper, over_the_link) if is_local else stepper
+
+
+def pass_costs_on(world: World, evaluator: Evaluator) -> PassCosts:
+    """Collective."""
+    fixed = CARD_PASS_EDGES if evaluator.passes.device.is_accelerator else CPU_PASS_EDGES
+    return PassCosts(*world.stack(np.array([evaluator.passes.limit, fixed])).T)

@@ -1,4 +1,4 @@
-"""All that one model's training has achieved. Its ranks hold the same, so any one can stand in."""
+"""All that one model's training has achieved. Its ranks hold the same, but for `owners`."""
 
 import dataclasses
 import math
@@ -18,6 +18,7 @@ from mpi_train.optim.loss_scale import LossScale
 from mpi_train.optim.optimizer import Optimizer
 from mpi_train.optim.outer import OuterOptimizer
 from mpi_train.optim.schedule import count_plateaus
+from mpi_train.parallel.group import Group
 from mpi_train.parallel.world import World
 from mpi_train.run.checkpoint_layout import SavedTensors, Snapshot
 from mpi_train.step.progress import Progress
@@ -40,6 +41,12 @@ def _new_optimizer(
     return Optimizer(flat, clip, settings.ema_decay, settings.optimizer, decay, whitening)
 
 
+def _on_host(tensors: StateTensors) -> StateTensors:
+    return {
+        kind: {name: part.cpu() for name, part in parts.items()} for kind, parts in tensors.items()
+    }
+
+
 class TrainingState:
     """The data's order and the learning rate follow from the step, so they need no state."""
 
@@ -54,8 +61,9 @@ class TrainingState:
         self.start_weights = weights.clone()  # a restored state overwrites the others
         self.best_weights = weights.clone()
         self.outer = OuterOptimizer(weights, settings.sync_every > 1, settings.outer_steps)
-        rounds_on_the_wire = settings.exchange_dtype == "bf16"
+        rounds_on_the_wire = settings.exchange_dtype != "fp32"
         self.wire_residual = torch.zeros(len(weights) * rounds_on_the_wire)  # on the host
+        self.owners: Group | None = None  # ranks that each hold a part of the rule's tensors
         self.loss_scale = LossScale()
         self.progress = Progress(planned_epochs=settings.epochs)
         self._plateaus: tuple[object, int] = (None, 0)  # the last row that was counted, the count
@@ -90,19 +98,28 @@ class TrainingState:
             progress.best_epoch = progress.epoch
             self.best_weights.copy_(self.optimizer.averaged_weights)
 
-    def snapshot(self, hosts: list[SavedTensors]) -> Snapshot:
-        """On a CPU, its tensors are views that change with the next step."""
-        shared = self._pack(self._shared_tensors())
+    def snapshot(self, hosts: list[SavedTensors], rule: StateTensors | None = None) -> Snapshot:
+        """On a CPU, its tensors are views that change with the next step. See `gather`."""
+        shared = self._pack(self._shared_tensors() | (rule or {}))
         return {**shared, "progress": self.progress.to_json(), "hosts": hosts}
 
-    def host_snapshots(self, ranks: World | None = None) -> list[SavedTensors]:
-        """What the slow-link options let differ by host: this one's, or all on rank 0."""
-        if not (own := self._host_tensors()):
-            return []
-        if ranks is None:
-            return [self._pack(own)]
-        packed = ranks.each(lambda: self._pack(own) if ranks.host.is_root else None)
-        return list(filter(None, ranks.gather_tensors(packed)))
+    def host_snapshots(self) -> list[SavedTensors]:
+        """What the slow-link options let differ by host, for a rank that trains alone."""
+        return [self._pack(own)] if (own := self._host_tensors()) else []
+
+    def gather(self, ranks: World) -> tuple[list[SavedTensors], StateTensors]:
+        """Collective. On rank 0, all hosts' own tensors and all owners', for its `snapshot`."""
+        rule: StateTensors = {}
+        owned = ranks.each(lambda: _on_host(self.optimizer.rule.tensors() if self.owners else {}))
+        for tensors in self.owners.gather_tensors(owned) if self.owners else ():
+            for kind, parts in tensors.items():
+                rule.setdefault(kind, {}).update(parts)
+        if not len(self.wire_residual) and self.settings.sync_every == 1:
+            return [], rule
+        packed = ranks.each(
+            lambda: self._pack(self._host_tensors(rule)) if ranks.host.is_root else None
+        )
+        return list(filter(None, ranks.gather_tensors(packed))), rule
 
     def restore(self, snapshot: Snapshot) -> None:
         self.progress = Progress.from_json(snapshot["progress"])
@@ -121,9 +138,11 @@ class TrainingState:
         own = self._by_name(best_weights=self.best_weights, **self.outer.tensors())
         return self.optimizer.tensors() | own
 
-    def _host_tensors(self) -> StateTensors:
+    def _host_tensors(self, rule: StateTensors | None = None) -> StateTensors:
         tensors = self._by_name(wire_residual=self.wire_residual)
-        return tensors | self.optimizer.rule.tensors() if self.settings.sync_every > 1 else tensors
+        if self.settings.sync_every > 1:
+            tensors |= rule or self.optimizer.rule.tensors()
+        return tensors
 
     def _by_name(self, **flats: Tensor) -> StateTensors:
         return {kind: self.flat.by_name(flat) for kind, flat in flats.items() if len(flat)}
@@ -132,10 +151,7 @@ class TrainingState:
         return {
             "loss_scale": dataclasses.asdict(self.loss_scale),
             "updates": self.optimizer.updates,
-            "tensors": {
-                kind: {name: part.cpu() for name, part in parts.items()}
-                for kind, parts in tensors.items()
-            },
+            "tensors": _on_host(tensors),
         }
 
     def _unpack(self, saved: SavedTensors, tensors: StateTensors) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from mpi_train.console import logger
 from mpi_train.data.batching import Batcher, HostBatch
-from mpi_train.data.shards import cost_of, shard_batch
+from mpi_train.data.shards import PassCosts, cost_of, shard_batch
 from mpi_train.devices.device import Device
 from mpi_train.errors import Diverged
 from mpi_train.evaluation.micro_batches import Shard
@@ -21,6 +21,7 @@ from mpi_train.parallel.group import as_run_error
 from mpi_train.parallel.replicas import Replicas
 from mpi_train.records import Floats, Integers
 from mpi_train.step.gradient import NO_WORK, LocalGradient
+from mpi_train.step.owners import Owner
 from mpi_train.step.speeds import Speeds
 from mpi_train.step.state import TrainingState
 from mpi_train.step.status import ByRank, Requests, share_status
@@ -43,7 +44,7 @@ class RankStatus(NamedTuple):
     failed: ByRank
     norm: ByRank
     checksum: ByRank  # of the weights
-    cost: ByRank
+    cost: ByRank  # in edges, with the passes' fixed costs
     seconds: ByRank
     requests: ByRank
     sums: ByRank  # [SUM_KINDS, LABELS]
@@ -62,6 +63,8 @@ class Stepper:
     replicas: Replicas
     ranks: Sequence[int]  # the world's ranks that are in `exchange.group`
     speeds: Speeds
+    pass_costs: PassCosts
+    owner: Owner | None  # None where every rank updates all parameters
     timer: StepTimer
     scales_loss: bool
 
@@ -90,7 +93,7 @@ class Stepper:
             yield previous
 
     def step(self, plan: Plan, requests: Callable[[], Requests]) -> RankStatus:
-        """Collective. The state changes only after the last exchange, so a step can be repeated."""
+        """Collective. Without owners, the state changes only after the last exchange."""
         status = self._compute(plan, requests)
         while self._has_overflowed(status) and self.state.loss_scale.back_off():
             status = self._compute(plan, requests)
@@ -112,7 +115,7 @@ class Stepper:
     def _plan(self, batch: Integers) -> Plan:
         with self.timer("data"):
             dataset = self.batcher.dataset
-            ranks = shard_batch(cost_of(dataset, batch), self.speeds.relative)
+            ranks = shard_batch(cost_of(dataset, batch), self.speeds.relative, self.pass_costs)
             own = batch[ranks == self.ranks[self.exchange.group.rank]]
             batch = batch[np.isin(ranks, self.ranks)]
             counts = label_counts(dataset, batch)
@@ -132,7 +135,8 @@ class Stepper:
                 checksum = self.replicas.checksum()
         except Exception as error:
             failure = as_run_error(error)
-        cost = cost_of(self.batcher.dataset, plan.share.structures).sum()
+        load = cost_of(self.batcher.dataset, plan.share.structures).sum()
+        cost = self.pass_costs.added_to(load, self.ranks[exchange.group.rank])
         seconds = time.perf_counter() - start
         own = RankStatus(
             bool(failure), result.norm, checksum, cost, seconds, requests(), result.sums
@@ -152,11 +156,19 @@ class Stepper:
             self.replicas.align(status.checksum)
         with self.timer("optimizer"):
             exchange.wire.commit()
+            if self.owner is not None:
+                self.owner.take_gradient()
             norm = None
             if state.optimizer.uses_norm:
                 norm = exchange.norm() if exchange.group.size > 1 else status.norm[0]
             state.optimizer.update(state.learning_rate(state.steps_taken), self._loss_scale, norm)
             self.device.mark_step()
+        if self.owner is not None:
+            with self.timer("exchange"):
+                self.owner.share_step()
+            with self.timer("optimizer"):
+                state.optimizer.take_step()
+                self.device.mark_step()
         if self.scales_loss:
             state.loss_scale.note_good_step()
         state.progress.add_errors(status.sums.sum(axis=0), plan.counts)

@@ -13,7 +13,7 @@ from mpi_train.data.dataset import Subset
 from mpi_train.errors import StoppedEarly
 from mpi_train.evaluation.evaluator import Evaluator
 from mpi_train.loss import Loss
-from mpi_train.parallel.link_model import slow_link_advice
+from mpi_train.parallel.link_model import LinkSettings, slow_link_advice
 from mpi_train.parallel.world import World
 from mpi_train.progress_bar import ProgressBar
 from mpi_train.records import LETTERS, Integers
@@ -86,9 +86,8 @@ class Epochs:
         settings, seconds = self.state.settings, self.timer.seconds
         spent = self.world.stack(np.array([seconds["compute"], seconds["exchange"]]))
         compute, exchange = spent[:, 0].max(), spent[:, 1].min()
-        advice = slow_link_advice(
-            compute, exchange, settings.exchange_dtype == "bf16", settings.sync_every
-        )
+        present = LinkSettings(settings.exchange_dtype, settings.sync_every)
+        advice = slow_link_advice(compute, exchange, present)
         if advice and self.world.host_count > 1 and self.world.is_root:
             logger.warning(
                 f"The link between the hosts takes {exchange / (compute + exchange):.0%} of a "

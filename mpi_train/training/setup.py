@@ -60,8 +60,9 @@ class Setup:
         settings, train = self.settings, self.splits.train
         if settings.optimizer != "snes":
             advise_on_the_batch(ranks, self.device, train, settings.batch_size)
-        if ranks.host_count == 1 and (settings.sync_every > 1 or settings.exchange_dtype != "fp32"):
-            logger.info("With all ranks on one host, --sync_every and --exchange_dtype do nothing")
+        is_adapted = settings.sync_every > 1 or settings.exchange_dtype != "fp32"
+        if ranks.host_count == 1 and (is_adapted or self.config.slow_link):
+            logger.info("With all ranks on one host, the options for slow links do nothing")
         steps = build_step(ranks, self.state, train, self.evaluator, self.timer, self.options)
         parts = self.evaluator, self.timer, self.baseline.replay_check
         return Epochs(self.session, ranks, self.state, self.splits, steps, *parts)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+from mpi_train.errors import RunError
 from mpi_train.run.checkpoint_layout import Snapshot
 from mpi_train.training.setup import Setup
 from mpi_train.training.trainee import Best, Pause, Position, Records, epoch_name
@@ -46,8 +47,8 @@ class SingleRun:
         return Pause(has_closed_epoch, wants_save=not has_closed_epoch)
 
     def snapshot(self) -> Snapshot | None:
-        hosts = self.state.host_snapshots(self.ranks)
-        return self.ranks.on_root(lambda: self.state.snapshot(hosts))
+        hosts, rule = self.state.gather(self.ranks)
+        return self.ranks.on_root(lambda: self.state.snapshot(hosts, rule))
 
     def snapshot_alone(self) -> Snapshot:
         return self.state.snapshot(hosts=[])
@@ -58,6 +59,8 @@ class SingleRun:
     def recover(self) -> None:
         """Survivors may be a step apart, so all take the state of the one that is furthest."""
         world, state = self.ranks, self.state
+        if world.any(state.owners is not None):  # in an MPI that did not say it tolerates faults
+            raise RunError("Ranks were lost. The same command continues from the last checkpoint.")
         positions = world.all_gather((state.steps_taken, state.progress.epoch))
         source = positions.index(max(positions))
         own = self.snapshot_alone() if world.rank == source else None

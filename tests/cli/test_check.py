@@ -1,4 +1,5 @@
 import re
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -29,7 +30,7 @@ def test_the_forecast_follows_from_the_measured_times(
 ):
     """With a gradient that takes no time, an update of 0.5 s, and nothing to hide the exchange."""
     times = np.ones(3), np.full((3, 1), 1e-12), np.full((3, 1), 0.5)
-    monkeypatch.setattr("mpi_train.checks.forecast._time_steps", lambda *_: times)
+    monkeypatch.setattr("mpi_train.checks.forecast.Forecaster._time_steps", lambda *_: times)
     link = SimpleNamespace(latency=0, bandwidth=1, exchange_seconds=lambda *_: exchange)
     monkeypatch.setattr("mpi_train.commands.check.measure_link", lambda _: link)
     expected = f"{step:,} ms a step, {4 * step / 1e3:.1f} s an epoch, efficiency {efficiency}%"
@@ -79,7 +80,10 @@ def test_check_takes_a_populations_flags(cli, workspace):
 
 
 def test_check_names_the_options_for_a_slow_link_and_for_no_other(cli, workspace, monkeypatch):
+    def per_byte(seconds, size, hosts):
+        return seconds * size
+
     for seconds, is_advised in ((0.0, False), (1e3, True)):
-        link = SimpleNamespace(latency=0, bandwidth=1, exchange_seconds=lambda *_, s=seconds: s)
+        link = SimpleNamespace(latency=0, bandwidth=1, exchange_seconds=partial(per_byte, seconds))
         monkeypatch.setattr("mpi_train.commands.check.measure_link", lambda _, own=link: own)
-        assert ("--exchange_dtype bf16 --sync_every 32" in cli("check", *jobs.TINY)) == is_advised
+        assert ("--exchange_dtype int4 --sync_every" in cli("check", *jobs.TINY)) == is_advised

@@ -23,7 +23,7 @@ def test_the_watchdogs_thread_stays_out_of_an_mpi_without_threads(monkeypatch):
 
 
 def test_an_unknown_error_is_no_lost_rank_without_ulfm(monkeypatch):
-    monkeypatch.setattr(group, "LOSS_OF_A_RANK", (MPI.ERR_UNKNOWN,) * 3)
+    monkeypatch.setattr(MPI, "ERR_PROC_FAILED", MPI.ERR_UNKNOWN)
     with pytest.raises(MPI.Exception), group.Group(MPI.COMM_SELF).communicating():
         raise MPI.Exception(MPI.ERR_UNKNOWN)
 
@@ -33,10 +33,10 @@ def test_device_memory_is_used_on_request_and_where_it_is_turned_on(monkeypatch)
     monkeypatch.setattr(buffers, "is_cuda_aware", lambda: True)
     monkeypatch.setattr(buffers, "library_name", lambda: "Open MPI 4.1.6")
     with pytest.raises(InputError, match="opal_cuda_support"):
-        buffers.uses_device_buffers(world, card, "device", "fp32")
+        buffers.uses_device_buffers(world, card, "device", None)
     monkeypatch.setenv("OMPI_MCA_opal_cuda_support", "true")
-    assert buffers.uses_device_buffers(world, card, "device", "fp32")
-    assert not buffers.uses_device_buffers(world, card, "auto", "fp32")
+    assert buffers.uses_device_buffers(world, card, "device", None)
+    assert not buffers.uses_device_buffers(world, card, "auto", None)
     monkeypatch.setenv("MPI_TRAIN_DEVICE_BUFFERS", "1")
-    assert buffers.uses_device_buffers(world, card, "auto", "fp32")
-    assert not buffers.uses_device_buffers(world, card, "auto", "bf16")
+    assert buffers.uses_device_buffers(world, card, "auto", None)
+    assert not buffers.uses_device_buffers(world, card, "auto", "--slow_link")

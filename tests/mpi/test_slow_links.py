@@ -1,21 +1,34 @@
 """The slow-link options, with each rank standing for a host."""
 
+import numpy as np
 import pytest
 
-from mpi_train.parallel.link_model import slow_link_advice
+from mpi_train.parallel.codecs import BLOCK, codec_for
+from mpi_train.parallel.link_model import LinkSettings, settings_for_link, slow_link_advice
 from tests import jobs, sabotage
 
-SLOW_LINK = [*jobs.EXACT, "--epochs", 3, "--num_blocks", 2, "--exchange_dtype", "bf16"]
+SLOW_LINK = [*jobs.EXACT, "--epochs", 3, "--num_blocks", 2]
 
 
-def test_bf16_rounding_errors_do_not_add_up(tmp_path):
+def test_rounding_errors_do_not_add_up(tmp_path):
     output = jobs.run(tmp_path, [], ranks=3, module="tests.mpi.sum_on_wire")
     assert output.count("carried forward") == 3
 
 
-@pytest.mark.parametrize("sync_every", [1, 3])
-def test_hosts_stay_identical_learn_and_resume_bit_for_bit(cli, workspace, sync_every):
-    arguments = [*SLOW_LINK, "--sync_every", sync_every]
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("count", [0, 1, BLOCK, 1000])
+def test_integers_are_within_half_a_level_of_their_blocks_values(bits, count):
+    codec = codec_for(f"int{bits}", np.dtype("f4"))
+    sizes = np.repeat([1e-20, 0, 1, 1e20, 1, 1, 1, 1], BLOCK)[:count]
+    values = (sizes * np.random.RandomState(0).uniform(-1, 1, count)).astype(np.float32)
+    code = codec.encode(values)
+    assert len(code) == codec.size(count) <= (count + BLOCK) * (bits + 0.25) / 8
+    assert (np.abs(codec.decode(code, count) - values) <= sizes / (2**bits - 2)).all()
+
+
+@pytest.mark.parametrize(("dtype", "sync_every"), [("int4", 1), ("int8", 3)])
+def test_hosts_stay_identical_learn_and_resume_bit_for_bit(cli, workspace, dtype, sync_every):
+    arguments = [*SLOW_LINK, "--exchange_dtype", dtype, "--sync_every", sync_every]
     hosts = {"ranks_per_host": 1, "record_weights": True}
     output = jobs.run(
         workspace, [*arguments, "--save_path", "whole"], ranks=2, **sabotage.options(**hosts)
@@ -37,15 +50,36 @@ def test_hosts_stay_identical_learn_and_resume_bit_for_bit(cli, workspace, sync_
     assert "Continuing after 3 epochs" in cli(*arguments, "--epochs", 4)  # on one host
 
 
+def test_one_flag_chooses_for_the_measured_link_and_a_continued_run_keeps_that(workspace):
+    arguments = [*SLOW_LINK, "--slow_link"]
+    slow = sabotage.options(ranks_per_host=1, bytes_per_second=1, rank=1, step=5, action="SIGUSR1")
+    output = jobs.run(workspace, arguments, ranks=2, status=75, **slow)
+    assert "keeps --exchange_dtype int4 --sync_every 16" in output
+    fast = sabotage.options(ranks_per_host=1, bytes_per_second=1e15)
+    assert "plain exchange takes" not in jobs.run(workspace, arguments, ranks=2, **fast)
+    by_hand = [*SLOW_LINK, "--exchange_dtype", "int4", "--sync_every", 16, "--save_path", "by_hand"]
+    jobs.run(workspace, by_hand, ranks=2, **fast)
+    jobs.assert_same_run("results", "by_hand", tolerance=0)
+
+
+def test_a_given_option_stays_and_latency_is_not_met_with_fewer_bits():
+    present = LinkSettings()
+    assert settings_for_link(lambda own: 1 + 5 * own.traffic, present, ["sync_every"]) == (
+        "int4",
+        1,
+    )
+    assert settings_for_link(lambda own: 1 + 0.4 / own.sync_every, present) == ("int8", 4)
+
+
 @pytest.mark.parametrize(
-    ("exchange", "is_bf16", "sync_every", "advice"),
+    ("exchange", "present", "advice"),
     [
-        (0.1, False, 1, None),
-        (0.18, False, 1, "--exchange_dtype bf16, or a larger --batch_size"),
-        (0.3, False, 1, "--exchange_dtype bf16 --sync_every 4, or a larger --batch_size"),
-        (1.0, False, 1, "--exchange_dtype bf16 --sync_every 8, or a larger --batch_size"),
-        (1.0, True, 32, "a larger --batch_size"),
+        (0.1, ("fp32", 1), None),
+        (0.18, ("fp32", 1), "--exchange_dtype bf16, or a larger --batch_size"),
+        (0.3, ("fp32", 1), "--exchange_dtype int8, or a larger --batch_size"),
+        (1.0, ("fp32", 1), "--exchange_dtype int8 --sync_every 4, or a larger --batch_size"),
+        (1.0, ("int4", 32), "a larger --batch_size"),
     ],
 )
-def test_advice_names_the_next_setting_to_try(exchange, is_bf16, sync_every, advice):
-    assert slow_link_advice(1.0, exchange, is_bf16, sync_every) == advice
+def test_advice_names_the_next_setting_to_try(exchange, present, advice):
+    assert slow_link_advice(1.0, exchange, LinkSettings(*present)) == advice

@@ -12,6 +12,7 @@ from mpi_train.optim.flat import FlatParameters
 from mpi_train.optim.optimizer import Optimizer
 from mpi_train.optim.outer import OuterOptimizer
 from mpi_train.optim.schedule import Schedule, count_plateaus
+from mpi_train.optim.whitening import Whitening, unit_whitening
 
 SHAPES = {"wide_weight": (2, 4, 6), "bias": (5,), "radial_weight": (6, 3), "other_weight": (4, 6)}
 
@@ -126,6 +127,28 @@ def test_soap_follows_the_paper(monkeypatch):
         assert np.linalg.norm(found[name][index].numpy() - expected) < 0.02 * np.linalg.norm(
             expected
         )
+
+
+def test_whitened_soap_is_soap_between_two_whitenings():
+    """It folds them into its axes. Here they are applied outside, with clipping in between."""
+    gradients = random_gradients(40)
+    folded, apart = FlatParameters(small_layers()), FlatParameters(small_layers())
+    unit, maps = unit_whitening(folded), unit_whitening(folded)
+    for side in ("left", "right"):
+        roots = {name: torch.randn(part.shape).double() for name, part in unit[side].items()}
+        maps[side] = {name: root @ root.mT / 4 + unit[side][name] for name, root in roots.items()}
+    maps["scale"]["bias"] = torch.tensor(3.0)
+    optimizer = Optimizer(folded, 25.0, 0, "soap", whitening=maps)
+    plain, outside = Optimizer(apart, 0, 0, "soap", whitening=unit), Whitening(apart, maps)
+    start = folded.weights.clone()
+    for gradient in gradients:
+        for flat in (folded, apart):
+            flat.gradient.copy_(flat.joined(gradient))
+        optimizer.update(lr=0.01)
+        apart.gradient.mul_(min(1, 25 / outside.apply().norm()))
+        plain.update(lr=0.01)
+    apart.gradient.copy_(apart.weights - start)
+    torch.testing.assert_close(folded.weights - start, outside.apply())
 
 
 def test_soap_leaves_alone_the_inputs_that_no_gradient_has():

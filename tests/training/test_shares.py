@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mpi_train.data.shards import shard_batch, share_in_order, split_into_passes
+from mpi_train.data.shards import PassCosts, shard_batch, share_in_order, split_into_passes
 from mpi_train.optim.schedule import Schedule
 from mpi_train.step.speeds import Speeds
 
@@ -26,6 +26,20 @@ def test_shares_follow_edges_and_speeds_and_not_counts():
     costs = np.array([100] * 9 + [900])
     assert np.bincount(shard_batch(costs, np.ones(2)), costs).tolist() == [900, 900]
     assert np.bincount(shard_batch(costs, np.array([1, 0.5])), costs).tolist() == [1200, 600]
+
+
+def test_a_swap_evens_out_what_taking_the_largest_first_leaves():
+    costs = np.array([300, 300, 200, 200, 200])
+    assert np.bincount(shard_batch(costs, np.ones(2)), costs).tolist() == [600, 600]
+
+
+def test_a_rank_gets_no_work_that_would_take_less_than_its_passes_fixed_cost():
+    costs, limits = np.array([100] * 4), np.full(2, 1000)
+    ranks = shard_batch(costs, np.ones(2), PassCosts(limits, fixed=np.array([10, 500])))
+    assert ranks.tolist() == [0] * 4
+    # Nor a second pass, where another rank has room in its first.
+    ranks = shard_batch(costs, np.ones(2), PassCosts(np.array([100, 1000]), np.full(2, 500)))
+    assert np.bincount(ranks).tolist() == [1, 3]
 
 
 @repeatable

@@ -1,0 +1,71 @@
+"""Dividing the optimizer's work: each parameter has a rank that updates it for all.
+
+The gradient is summed at its owner, and the owner's step is sent to the others. That moves no more
+bytes than a sum on all ranks, and gives unlike devices the same weights.
+"""
+
+import numpy as np
+
+from mpi_train.optim.flat import FlatParameters
+from mpi_train.optim.optimizer import COSTLY_RULES
+from mpi_train.optim.stacks import concatenate
+from mpi_train.parallel.allreduce import Piece, length_of
+from mpi_train.parallel.exchange import Exchange
+from mpi_train.parallel.link_model import LinkSettings
+from mpi_train.parallel.world import World, is_fault_tolerant
+from mpi_train.step.state import TrainingState
+
+LARGEST_EXCESS = 1.5  # of a host's piece over the mean; its link carries as much more
+
+
+def choose_owners(
+    world: World, flat: FlatParameters, rule: str, link: LinkSettings, has_device_buffers: bool
+) -> list[Piece]:
+    """Collective. A piece for each rank that shares gradients, or none if all update everything."""
+    group = world.host if link.sync_every > 1 else world
+    # Where ranks may be lost, any survivor must have the whole state.
+    if world.any(is_fault_tolerant() or has_device_buffers):
+        return []
+    if group.size == 1 or rule not in COSTLY_RULES:
+        return []
+    pieces = divide(flat, group.size)
+    if link.sync_every > 1 or world.host_count == 1:
+        return pieces
+    by_host = np.bincount(world.host_of_rank, [length_of(piece) for piece in pieces])
+    is_even = by_host.max() <= LARGEST_EXCESS * by_host.mean()
+    # Steps are sent without error feedback, for which integers are too coarse.
+    return pieces if is_even and not link.exchange_dtype.startswith("int") else []
+
+
+def divide(flat: FlatParameters, ranks: int) -> list[Piece]:
+    """Evenly within each bucket too, since the buckets cross the link one after another."""
+    pieces, loads = [list[slice]() for _ in range(ranks)], np.zeros(ranks)
+    for bucket in flat.buckets:
+        spans = [span for span in flat.spans().values() if bucket.start <= span.start < bucket.stop]
+        for span in sorted(spans, key=lambda span: span.start - span.stop):
+            rank = int(loads.argmin())
+            pieces[rank].append(span)
+            loads[rank] += span.stop - span.start
+    return [sorted(piece, key=lambda span: span.start) for piece in pieces]
+
+
+class Owner:
+    """This rank's part in an update, around that of its restricted optimizer."""
+
+    def __init__(self, state: TrainingState, exchange: Exchange) -> None:
+        self.optimizer, self.exchange, flat = state.optimizer, exchange, state.flat
+        piece = exchange.options.owned[exchange.group.rank]
+        names = [name for name, span in flat.spans().items() if span in piece]
+        self.optimizer.restrict_to(names, self._whole_norm)
+        self._gradients = [flat.gradient[span] for span in piece]
+        state.owners = exchange.group
+
+    def take_gradient(self) -> None:
+        concatenate(self._gradients, out=self.optimizer.own.gradient)
+
+    def share_step(self) -> None:
+        """Collective. Leaves all owners' steps in the flat gradient."""
+        self.exchange.share(self.optimizer.own.gradient)
+
+    def _whole_norm(self, own: float) -> float:
+        return float(np.sqrt(np.square(self.exchange.group.stack(np.array(own))).sum()))
