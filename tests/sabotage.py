@@ -129,6 +129,10 @@ def sabotage(plan):
         )[1]
     if is_victim and "version" in plan:
         sys.modules["mpi_train"].__version__ = plan["version"]
+    if "recording_card" in plan:  # with faults, by rank
+        from tests.devices.recording import recording_card
+
+        return recording_card(plan["recording_card"].get(str(launched_as()[0])))
     if plan.get("stand_in"):
         from tests.devices.stand_in import stand_in_device
 

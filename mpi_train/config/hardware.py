@@ -23,6 +23,11 @@ class HardwareOptions:
         at_least=1,
         changes_result=False,
     )
+    graph_capture: bool = option(
+        True,
+        "On CUDA and Ascend, replay small passes as captured graphs, if they pass a check.",
+        changes_result=False,
+    )
     enable_op_fusion: bool | None = option(
         None, "Use the fused kernels. Default: on.", changes_result=False
     )

@@ -1,5 +1,6 @@
 """Joining structures into the tensors of one pass. Geometry is worked out in float64, here."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,11 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mpi_train.data.dataset import Dataset
+from mpi_train.data.ladder import Arrays, Ladder, Sizes
 from mpi_train.devices.device import Device
 from mpi_train.records import GPA_PER_EV_A3, SIX_COMPONENTS, Floats, Integers
 from mpi_train.tensors import Batch, Graphs, Targets
 
-Arrays = dict[str, NDArray[Any]]
 NO_LOSS = np.zeros(3)
 
 
@@ -25,12 +26,17 @@ class HostBatch(NamedTuple):
     reals: Tensor
     index_shapes: dict[str, tuple[int, ...]]
     real_shapes: dict[str, tuple[int, ...]]
+    is_on_ladder: bool = False
 
     def to(self, device: Device) -> Batch:
+        packed = (self.indices, self.reals)
+        return self.unpack(*(part.to(device.torch_device, non_blocking=True) for part in packed))
+
+    def unpack(self, indices: Tensor, reals: Tensor) -> Batch:
+        """Views of copies of the two tensors."""
         fields = {}
-        for packed, shapes in ((self.indices, self.index_shapes), (self.reals, self.real_shapes)):
-            sizes = [int(np.prod(shape)) for shape in shapes.values()]
-            parts = packed.to(device.torch_device, non_blocking=True).split(sizes)
+        for packed, shapes in ((indices, self.index_shapes), (reals, self.real_shapes)):
+            parts = packed.split([math.prod(shape) for shape in shapes.values()])
             for (name, shape), part in zip(shapes.items(), parts, strict=True):
                 fields[name] = part.view(shape)
         return Batch(
@@ -46,12 +52,15 @@ class Batcher:
     reference_energies: Floats  # [max_z + 1], eV
     device: Device
     dtype: torch.dtype
+    ladder: Ladder | None = None
 
     def __call__(self, structures: Integers, coefficient: Floats = NO_LOSS) -> HostBatch:
         """`coefficient` is [LABELS]."""
         graphs = self._graphs(structures)
         if self.device.wants_fixed_shapes:
             graphs = _padded(graphs, self.threebody_cutoff)
+        on_ladder = self.ladder.padded(graphs) if self.ladder else None
+        graphs = on_ladder or graphs
         arrays = graphs | self._targets(structures, graphs, coefficient)
         indices = {name: array for name, array in arrays.items() if array.dtype.kind in "iu"}
         reals = {name: array for name, array in arrays.items() if name not in indices}
@@ -61,7 +70,11 @@ class Batcher:
             self._pack(reals, np.float64 if self.dtype == torch.float64 else np.float32),
             {name: array.shape for name, array in indices.items()},
             {name: array.shape for name, array in reals.items()},
+            on_ladder is not None,
         )
+
+    def sizes_of(self, structures: Integers) -> Sizes:
+        return Sizes.of(self._graphs(structures))
 
     def _pack(self, arrays: Arrays, dtype: type) -> Tensor:
         flat: NDArray[Any] = np.concatenate(

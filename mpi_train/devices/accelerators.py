@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mpi_train.devices.device import Device
+from mpi_train.devices.graphs import GraphPool, unfinished_graphs
 from mpi_train.errors import InputError
 
 # The A2, A3 and 950 series, as CANN names them. A bare "Ascend910B" is of the first generation.
@@ -29,6 +30,7 @@ class Accelerator(Device):
     plugin = "torch.cuda"  # importing it makes `torch.<kind>` exist
     device_files = "nvidia[0-9]*"  # under /dev
     mask_variable = "CUDA_VISIBLE_DEVICES"
+    can_capture, graph_class = True, "CUDAGraph"
     advice = (
         "Check nvidia-smi and CUDA_VISIBLE_DEVICES, and install a CUDA build of torch that suits "
         "the driver and the card. Those for CUDA 12 and for Volta are at "
@@ -97,6 +99,9 @@ class Accelerator(Device):
         event.record()
         return event.synchronize
 
+    def new_graph_pool(self) -> GraphPool:
+        return GraphPool(self.runtime, getattr(self.runtime, self.graph_class))
+
     def free_memory(self) -> int | None:
         return int(self.runtime.mem_get_info()[0])
 
@@ -104,7 +109,8 @@ class Accelerator(Device):
         return int(self.runtime.max_memory_allocated())
 
     def release_memory(self) -> None:
-        self.runtime.empty_cache()
+        if not unfinished_graphs:  # the allocator asserts that no capture is under way
+            self.runtime.empty_cache()
 
     def prepare_thread(self) -> None:
         self.runtime.set_device(self.card)
@@ -132,6 +138,7 @@ class Ascend(Accelerator):
     plugin = "torch_npu"
     device_files = "davinci[0-9]*"
     mask_variable = "ASCEND_RT_VISIBLE_DEVICES"
+    graph_class = "NPUGraph"
     advice = (
         "Install mpi_train's npu extra, and the torch_npu that matches CANN beside a CPU build of "
         "torch. Source CANN's set_env.sh on every host (launch/rank.sh does), and check "
@@ -153,6 +160,11 @@ class Ascend(Accelerator):
         # Parameters are views of one flat buffer, which a private layout would break.
         self.runtime.config.allow_internal_format = False
 
+    def new_graph_pool(self) -> GraphPool:
+        if os.environ.get("TASK_QUEUE_ENABLE") == "2":
+            raise RuntimeError("torch_npu cannot capture under TASK_QUEUE_ENABLE=2. Unset it")
+        return super().new_graph_pool()
+
     def saturates(self) -> bool:
         return not importlib.import_module("torch_npu.npu.utils").is_support_inf_nan()
 
@@ -173,6 +185,7 @@ class Gaudi(Accelerator):
     plugin = "habana_frameworks.torch.core"
     has_float64 = False
     wants_fixed_shapes = True
+    can_capture = False  # its graphs are for the lazy mode only
     advice = "Install Intel's Gaudi software with its build of torch, and check hl-smi."
 
     @classmethod

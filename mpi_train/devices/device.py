@@ -13,6 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from mpi_train.devices.graphs import GraphPool
+
 
 class Device:
     """The CPU, and the interface of every accelerator."""
@@ -20,6 +22,7 @@ class Device:
     kind = "cpu"
     has_float64 = True
     wants_fixed_shapes = False  # each new shape costs a compilation
+    can_capture = False  # graphs; until a capture has failed
 
     def __init__(self) -> None:
         self.torch_device = torch.device("cpu")
@@ -83,6 +86,9 @@ class Device:
 
     def mark_step(self) -> None:
         """Ends the graph that a lazy device is collecting."""
+
+    def new_graph_pool(self) -> GraphPool:
+        raise NotImplementedError(f"the {self.kind} captures no graphs")
 
     def free_memory(self) -> int | None:
         """Bytes, where the device has memory of its own."""

@@ -1,7 +1,7 @@
 """Predictions and errors of one model, without mixed precision."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +12,13 @@ from mpi_train.data.batching import Batcher, HostBatch
 from mpi_train.data.dataset import Dataset, Subset
 from mpi_train.data.shards import cost_of, share_in_order
 from mpi_train.devices.device import Device
+from mpi_train.devices.replay import Work, addresses_of
 from mpi_train.evaluation.micro_batches import MicroBatches, Shard
 from mpi_train.loss import SUMS_SHAPE, Loss, label_counts
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.parallel.group import Group
 from mpi_train.records import Floats
-from mpi_train.tensors import Predictor
+from mpi_train.tensors import Batch, Predictor
 
 
 class Predicted(NamedTuple):
@@ -84,15 +85,20 @@ class Evaluator:
     ) -> dict[str, float]:
         """Collective. Every rank gets the same metrics."""
 
+        def errors(batch: Batch) -> list[Tensor]:
+            return [loss(self.predictor(batch.graphs, train=False), batch.targets)[1]]
+
+        one_pass = Work((id(self.predictor), addresses_of(self.model), loss), errors)
+
         def work(batches: Iterator[HostBatch]) -> Floats:
-            sums = []
+            sums: list[Tensor] = []
             for host_batch in batches:
                 between_passes()
-                batch = host_batch.to(self.passes.device)
-                sums.append(loss(self.predictor(batch.graphs, train=False), batch.targets)[1])
+                sums += self.passes.compute(one_pass, host_batch)
             return on_host(torch.stack(sums)).sum(axis=0) if sums else np.zeros(SUMS_SHAPE)
 
         batcher = batcher_for(self.model, subset.dataset, self.passes.device)
+        batcher = replace(batcher, ladder=self.passes.ladder)
         share = Shard(batcher, _own_part(group, subset, speeds).rows)
         sums = group.stack(group.each(lambda: self.passes.run(share, work))).sum(axis=0)
         return loss.metrics(sums, label_counts(*subset))

@@ -1,14 +1,19 @@
 """Feeding a rank's structures to its device in passes that fit the memory."""
 
-from collections.abc import Callable, Iterable, Iterator
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple, TypeVar
 
+from torch import Tensor
+
 from mpi_train.console import logger
 from mpi_train.data.batching import NO_LOSS, Batcher, HostBatch
+from mpi_train.data.ladder import MOST_EDGES, Ladder
 from mpi_train.data.shards import CPU_MICRO_BATCH_EDGES, cost_of, split_into_passes
 from mpi_train.devices.device import Device, is_out_of_memory
 from mpi_train.devices.failures import using
+from mpi_train.devices.replay import Replayer, Work
 from mpi_train.errors import RunError
 from mpi_train.liveness import note_advance
 from mpi_train.model.shape import ModelShape
@@ -18,6 +23,7 @@ T = TypeVar("T")
 # What a training pass holds at its peak, in values an edge, unit and block.
 VALUES_PER_EDGE_UNIT_BLOCK = 120
 USABLE_MEMORY = 0.8
+REPLAYED_PART = 1 / 3  # of the largest pass: graphs keep their memory, beside that of eager passes
 
 
 class Shard(NamedTuple):
@@ -37,13 +43,41 @@ def default_pass_size(device: Device, shape: ModelShape, bytes_per_value: int) -
     return max(1, int(USABLE_MEMORY * free / (per_edge * padding)))
 
 
+def ladder_for(device: Device, shape: ModelShape, bytes_per_value: int) -> Ladder | None:
+    """For passes that are to be replayed, if the device can."""
+    if not device.can_capture:
+        return None
+    fitting = int(REPLAYED_PART * default_pass_size(device, shape, bytes_per_value))
+    return Ladder(shape.cutoff, shape.threebody_cutoff, min(fitting, MOST_EDGES))
+
+
 class MicroBatches:
     """A second thread builds and pins the next pass while the device works on this one."""
 
-    def __init__(self, device: Device, limit: int) -> None:
-        self.device = device
+    def __init__(self, device: Device, limit: int, ladder: Ladder | None = None) -> None:
+        self.device, self._ladder = device, ladder
+        self.replayer = Replayer(device, is_wanted=ladder is not None)
         self.limit = limit  # edges and atoms a pass
         self._running: HostBatch | None = None
+
+    @property
+    def ladder(self) -> Ladder | None:
+        """For a Batcher whose passes should be replayed."""
+        return self._ladder if self.replayer.is_on else None
+
+    def compute(self, work: Work, batch: HostBatch, *more: Tensor) -> Sequence[Tensor]:
+        """`work.function` of a Batch and of `more`, on the device. Replayed if it is padded."""
+        if not batch.is_on_ladder:
+            place = self.device.torch_device
+            on_device = (part.to(place, non_blocking=True) for part in more)
+            return work.function(batch.to(self.device), *on_device)
+
+        def of_packed(indices: Tensor, reals: Tensor, *rest: Tensor) -> Sequence[Tensor]:
+            return work.function(batch.unpack(indices, reals), *rest)
+
+        key = (work.key, *batch.index_shapes.values(), *batch.real_shapes.values())
+        packed = (batch.indices, batch.reals, *more)
+        return self.replayer.run(work._replace(key=key, function=of_packed), packed)
 
     def prepare(self, share: Shard) -> Future[list[HostBatch]]:
         parts = self._split(share)
@@ -69,7 +103,12 @@ class MicroBatches:
                 if not is_out_of_memory(error) or self._running is None:
                     raise
             # Only here, outside the handler, has the traceback let go of the failed pass's tensors.
-            self._halve(share, self._running)
+            if self._running.is_on_ladder or self.replayer.holds_memory:
+                self.replayer.stop("the memory ran out")
+                self.device.release_memory()
+                share = share._replace(batcher=dataclasses.replace(share.batcher, ladder=None))
+            else:
+                self._halve(share, self._running)
             prepared = None
 
     def _split(self, share: Shard) -> list[Integers]:

@@ -10,7 +10,7 @@ from mpi_train.console import logger
 from mpi_train.devices.device import Device
 from mpi_train.devices.select import allowed_cores, divide_cores, open_device
 from mpi_train.evaluation.evaluator import Evaluator
-from mpi_train.evaluation.micro_batches import MicroBatches, default_pass_size
+from mpi_train.evaluation.micro_batches import MicroBatches, default_pass_size, ladder_for
 from mpi_train.model.backends.choice import make_predictor
 from mpi_train.model.device_check import require_right_predictions
 from mpi_train.model.m3gnet import M3GNet
@@ -46,7 +46,10 @@ def evaluator_on(device: Device, model: M3GNet, options: HardwareOptions) -> Eva
     model.to(dtype).to(device.torch_device)  # in this order: float64 must not reach an NPU
     limit = options.micro_batch_edges or default_pass_size(device, model.shape, dtype.itemsize)
     predictor = make_predictor(model, device, fusion=options.enable_op_fusion)
-    return Evaluator(model, predictor, MicroBatches(device, limit))
+    ladder = (
+        ladder_for(device, model.shape, model.scale.itemsize) if options.graph_capture else None
+    )
+    return Evaluator(model, predictor, MicroBatches(device, limit, ladder))
 
 
 def _warn_if_pinned(used: frozenset[int], host: str) -> None:

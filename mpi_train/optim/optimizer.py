@@ -91,6 +91,13 @@ class Optimizer:
         both = {"weights": self.flat.weights, "averaged_weights": self.averaged_weights}
         return {kind: self.flat.by_name(flat) for kind, flat in both.items()} | self.rule.tensors()
 
+    def buffers(self) -> list[Tensor]:
+        """What `apply` uses up, beside changing `tensors`."""
+        return [
+            self.flat.gradient,
+            *([self.rule.layout.buffer] if isinstance(self.rule, Soap) else []),
+        ]
+
     @property
     def uses_norm(self) -> bool:
         """Whether the gradient's norm is worth knowing on the host."""

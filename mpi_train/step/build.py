@@ -15,6 +15,7 @@ from mpi_train.parallel.world import World
 from mpi_train.records import Integers
 from mpi_train.step.gradient import LocalGradient
 from mpi_train.step.local_sgd import LocalSteps
+from mpi_train.step.replay import StepReplay
 from mpi_train.step.snes.generations import Generations
 from mpi_train.step.speeds import Speeds
 from mpi_train.step.state import TrainingState
@@ -57,7 +58,7 @@ def build_step(
     if settings.optimizer == "snes":
         return Generations(world, state, train, evaluator, timer, options.between_passes)
     predictor = evaluator.predictor
-    if options.precision != FULL_PRECISION:
+    if is_mixed := options.precision != FULL_PRECISION:
         predictor = world.each(
             lambda: make_predictor(state.model, device, options.precision, options.fusion)
         )
@@ -72,12 +73,13 @@ def build_step(
     stepper = Stepper(
         state,
         batcher_for(state.model, train.dataset, device),
-        LocalGradient(flat, predictor, state.loss, evaluator.passes),
+        LocalGradient(flat, predictor, state.loss, evaluator.passes, is_mixed),
         exchange,
         Replicas(exchange.group, flat.weights),
         ranks=exchange.group.all_gather(world.rank),
         speeds=Speeds(world.size, is_measured=settings.balance == "speed"),
         timer=timer,
         scales_loss=world.any(options.precision.operand_dtype == torch.float16),
+        replay=StepReplay(state, train, evaluator.passes, exchange),
     )
     return LocalSteps(world, stepper, over_the_link) if is_local else stepper

@@ -1,18 +1,20 @@
 """One rank's part of a batch's gradient."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from mpi_train.data.batching import HostBatch
+from mpi_train.devices.replay import MIXED_TOLERANCE, TOLERANCE, Work
 from mpi_train.evaluation.evaluator import on_host
 from mpi_train.evaluation.micro_batches import MicroBatches, Shard
 from mpi_train.loss import SUMS_SHAPE, Loss
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.records import Floats
-from mpi_train.tensors import Predictor
+from mpi_train.tensors import Batch, Predictor
 
 
 class LocalResult(NamedTuple):
@@ -32,6 +34,7 @@ class LocalGradient(NamedTuple):
     predictor: Predictor
     loss: Loss
     passes: MicroBatches
+    is_mixed: bool = False  # the precision
 
     def compute(
         self,
@@ -41,17 +44,19 @@ class LocalGradient(NamedTuple):
         on_final_buckets: Callable[[int], None] | None = None,
     ) -> LocalResult:
         """Leaves the gradient, times `loss_scale`, in `flat.gradient`."""
-        gradient = self.flat.gradient
+        gradient, scales = self.flat.gradient, []
+        if loss_scale != 1:  # an input of the pass, since a graph would freeze a number
+            scales.append(self.passes.device.host_tensor(np.full(1, loss_scale, np.float32)))
 
         def work(batches: Iterator[HostBatch]) -> LocalResult:
             gradient.zero_()
             total, remaining = None, len(share.structures)
             for host_batch in batches:
                 remaining -= len(host_batch.structures)
-                batch = host_batch.to(self.passes.device)
-                loss, sums = self.loss(self.predictor(batch.graphs, train=True), batch.targets)
-                with self.flat.announcing_buckets(None if remaining else on_final_buckets):
-                    (loss * loss_scale if loss_scale != 1 else loss).backward()
+                # A replay runs no Python, so it could not tell of final buckets.
+                is_silent = remaining or host_batch.is_on_ladder
+                one_pass = self._pass(None if is_silent else on_final_buckets)
+                (sums,) = self.passes.compute(one_pass, host_batch, *scales)
                 total = sums if total is None else total + sums
             if total is None:
                 return NO_WORK
@@ -61,6 +66,17 @@ class LocalGradient(NamedTuple):
             return LocalResult(values[:-1].reshape(SUMS_SHAPE), values[-1])
 
         return self.passes.run(share, work, prepared)
+
+    def _pass(self, on_final_buckets: Callable[[int], None] | None) -> Work:
+        def add_gradient(batch: Batch, scale: Tensor | None = None) -> Sequence[Tensor]:
+            loss, sums = self.loss(self.predictor(batch.graphs, train=True), batch.targets)
+            with self.flat.announcing_buckets(on_final_buckets):
+                (loss if scale is None else loss * scale.squeeze()).backward()
+            return [sums]
+
+        key = (self.flat, id(self.predictor), self.loss)
+        tolerance = MIXED_TOLERANCE if self.is_mixed else TOLERANCE
+        return Work(key, add_gradient, lambda: [self.flat.gradient], tolerance)
 
     def culprits(self, share: Shard) -> list[str]:
         """The frames that give a non-finite loss or gradient on their own."""

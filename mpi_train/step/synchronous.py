@@ -21,6 +21,7 @@ from mpi_train.parallel.group import as_run_error
 from mpi_train.parallel.replicas import Replicas
 from mpi_train.records import Floats, Integers
 from mpi_train.step.gradient import NO_WORK, LocalGradient
+from mpi_train.step.replay import StepReplay
 from mpi_train.step.speeds import Speeds
 from mpi_train.step.state import TrainingState
 from mpi_train.step.status import ByRank, Requests, share_status
@@ -64,13 +65,17 @@ class Stepper:
     speeds: Speeds
     timer: StepTimer
     scales_loss: bool
+    replay: StepReplay
 
     def take(
         self, batches: Sequence[Integers], requests: Callable[[], Requests]
     ) -> Iterator[Requests]:
         """Every step by all ranks together, which is what makes their number irrelevant."""
         for plan in self.plans(batches):
+            before = self._seconds_for_gradients
             status = self.step(plan, requests)
+            seconds = self._seconds_for_gradients - before
+            self.replay.note_step(plan.share.batcher, seconds, status.cost.sum())
             self.speeds.note_step(status.cost, status.seconds)
             if self.state.settings.outer_steps and self.state.steps_taken % OUTER_INTERVAL == 0:
                 with self.timer("optimizer"):
@@ -106,6 +111,10 @@ class Stepper:
         return self.local.passes.device
 
     @property
+    def _seconds_for_gradients(self) -> float:
+        return sum(self.timer.seconds[phase] for phase in ("compute", "waiting", "exchange"))
+
+    @property
     def _loss_scale(self) -> float:
         return self.state.loss_scale.value if self.scales_loss else 1.0
 
@@ -116,7 +125,7 @@ class Stepper:
             own = batch[ranks == self.ranks[self.exchange.group.rank]]
             batch = batch[np.isin(ranks, self.ranks)]
             counts = label_counts(dataset, batch)
-            share = Shard(self.batcher, own, self.state.loss.coefficient(counts))
+            share = Shard(self.replay.next_batcher(), own, self.state.loss.coefficient(counts))
             return Plan(batch, counts, share, self.local.passes.prepare(share))
 
     def _compute(self, plan: Plan, requests: Callable[[], Requests]) -> RankStatus:
@@ -155,7 +164,8 @@ class Stepper:
             norm = None
             if state.optimizer.uses_norm:
                 norm = exchange.norm() if exchange.group.size > 1 else status.norm[0]
-            state.optimizer.update(state.learning_rate(state.steps_taken), self._loss_scale, norm)
+            lr = state.learning_rate(state.steps_taken)
+            self.replay.update(state.optimizer, lr, self._loss_scale, norm)
             self.device.mark_step()
         if self.scales_loss:
             state.loss_scale.note_good_step()

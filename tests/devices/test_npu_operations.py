@@ -1,5 +1,7 @@
 """A whole training step, traced on the CPU, holds only what an NPU runs without the host."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -8,22 +10,24 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from mpi_train.benchmark.counting import OperationCounter
-from mpi_train.data.batching import Batcher
-from mpi_train.data.dataset import dataset_from_frames
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import AMP_DTYPES, Precision
-from mpi_train.loss import Loss
 from mpi_train.model.backends.choice import make_predictor
-from mpi_train.model.m3gnet import is_matrix
 from mpi_train.model.shape import ModelShape
-from mpi_train.optim.flat import FlatParameters
-from mpi_train.optim.optimizer import Optimizer
-from tests.devices.npu_registry import RefusingLostDerivatives, Trace, host_fallbacks
+from mpi_train.parallel.world import own_world
+from mpi_train.step.status import Requests
+from tests import jobs
+from tests.devices.npu_registry import (
+    CAPTURABLE,
+    RefusingLostDerivatives,
+    Trace,
+    without_aclnn_kernel,
+)
+from tests.devices.real_step import real_step
+from tests.devices.recording import recording_card
 from tests.structures import amplified_model, assorted, batch_of, labelled_frames
 
 STOCK_OPERATIONS = 6100  # in a step of the 1M shape
-each_precision = pytest.mark.parametrize("precision", ["fp32", *AMP_DTYPES])
-each_path = pytest.mark.parametrize("fusion", [False, None], ids=["plain", "fused"])
 
 
 class NpuInName(Device):
@@ -32,73 +36,40 @@ class NpuInName(Device):
     kind = "npu"
 
 
-def unit_whitening(flat):
-    whitening = {"left": {}, "right": {}, "scale": {}}
-    for name, part in flat.by_name(flat.weights).items():
-        if is_matrix(name):
-            count = part.numel() // part.shape[-2:].numel()
-            for side, size in zip(("left", "right"), part.shape[-2:], strict=True):
-                whitening[side][name] = torch.eye(size).repeat(count, 1, 1)
-        else:
-            whitening["scale"][name] = torch.ones(1)
-    return whitening
-
-
-def whole_step(fusion, precision, rule="adam", is_whitened=False):
-    # The 1M shape's operations, on narrower tensors.
-    model = amplified_model(ModelShape(units=8), torch.float32).requires_grad_()
-    device, frames = NpuInName(), labelled_frames(assorted())
-    dataset = dataset_from_frames(frames, model.shape.cutoff)
-    batcher = Batcher(dataset, 4.0, model.reference_energies, device, torch.float32)
-    host_batch = batcher(np.arange(len(frames)), np.ones(3))
-    predictor = make_predictor(model, device, Precision(AMP_DTYPES.get(precision)), fusion)
-    flat = FlatParameters(model)
-    whitening = unit_whitening(flat) if is_whitened else None
-    optimizer = Optimizer(flat, 1.0, ema_decay=0.99, rule=rule, whitening=whitening)
-
-    def step():
-        flat.gradient.zero_()
-        graphs, targets = host_batch.to(device)
-        loss, _ = Loss(has_force_vectors=True)(predictor(graphs, train=True), targets)
-        (loss * 2.0).backward()
-        optimizer.update(1e-3)
-
-    return step
-
-
-@each_path
-@each_precision
-def test_every_operation_has_an_npu_kernel(fusion, precision):
-    step = whole_step(fusion, precision)
-    with Trace() as trace:
-        step()
-    assert {"mm", "smooth_l1_loss_backward", "lerp_.Tensor"} <= trace.names
-    assert not host_fallbacks(trace.names)
-
-
-@each_path
-@each_precision
-def test_no_float64_no_waiting_and_few_operations(fusion, precision):
-    step = whole_step(fusion, precision)
-    with RefusingLostDerivatives(), Trace() as trace, OperationCounter() as counter:
-        step()
-    assert trace.dtypes == {torch.int64, torch.float32, AMP_DTYPES.get(precision, torch.float32)}
-    assert counter.synchronisations == 0
-    assert counter.operations <= STOCK_OPERATIONS / (2 if fusion is False else 3.8)
+def test_on_two_ranks_the_default_step_has_only_capturable_operators_and_three_waits(tmp_path):
+    jobs.run(tmp_path, [], ranks=2, module="tests.devices.two_rank_audit")
+    for rank in range(2):
+        found = json.loads((tmp_path / f"audit.{rank}.json").read_text())
+        assert found["rule"] == "Soap" and found["is_replaying"] and found["graphs"] == 3
+        assert set(found["names"]) - CAPTURABLE == {"_local_scalar_dense"}  # the checksum's
+        assert found["dtypes"] == ["torch.float16", "torch.float32", "torch.int32", "torch.int64"]
+        operations, waits = np.array(found["steps"]).T
+        # For the error sums, the checksum, and the gradient that MPI sums.
+        replayed = [2, 4, 5, 6, 8, 9, 10]
+        assert set(waits[replayed]) == {3} and operations[replayed].max() <= 40
+        assert waits[7] > 3  # the search for axes is among the steps
 
 
 @pytest.mark.parametrize(
-    ("rule", "is_whitened"), [("muon", False), ("soap", False), ("soap", True)]
+    ("fusion", "precision", "rule"),
+    [(fusion, name, "adam") for fusion in (False, None) for name in ("fp32", *AMP_DTYPES)]
+    + [(None, "fp32", rule) for rule in ("adamw", "muon", "soap")],
 )
-def test_between_searches_for_axes_the_matrix_rules_stay_on_the_npu(rule, is_whitened):
-    step = whole_step(None, "fp32", rule, is_whitened)
-    for _ in range(4):
-        step()
-    with Trace() as trace, OperationCounter() as counter:
-        step()
-    assert not host_fallbacks(trace.names) and torch.float64 not in trace.dtypes
+def test_every_path_has_only_capturable_operators_and_few(fusion, precision, rule):
+    # The 1M shape's operations, on narrower tensors.
+    shape, frames = ModelShape(units=8), labelled_frames(assorted())
+    flags = {"enable_op_fusion": fusion, "optimizer": rule, "force_error": "vector"}
+    mixed = Precision(AMP_DTYPES.get(precision))
+    with own_world() as alone, recording_card():
+        stepper, _ = real_step(alone, NpuInName(), shape, frames, mixed, **flags)
+        stepper.state.optimizer.updates, stepper.state.loss_scale.value = 1027, 2.0**-10
+        with RefusingLostDerivatives(), Trace() as trace, OperationCounter() as counter:
+            list(stepper.take([np.arange(len(frames))], Requests))
+    assert {"mm", "smooth_l1_loss_backward", "lerp_.Tensor"} <= trace.names
+    assert not trace.names - CAPTURABLE
+    assert trace.dtypes == {torch.int64, torch.float32, AMP_DTYPES.get(precision, torch.float32)}
     assert counter.synchronisations == 0
-    assert counter.operations <= STOCK_OPERATIONS / (3.5 if is_whitened else 3.8)
+    assert counter.operations <= STOCK_OPERATIONS / (2 if fusion is False else 3.5)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -132,4 +103,11 @@ def test_the_checks_see_what_stock_does_wrong():
         values.detach().clone().index_add_(0, torch.tensor([0]), torch.ones(1, 3))
     with pytest.raises(AssertionError, match="second derivative"), RefusingLostDerivatives():
         values.repeat_interleave(torch.tensor([1, 2, 3]), dim=0)
-    assert host_fallbacks(trace.names) == {"huber_loss", "_linalg_det"}
+    assert {"huber_loss", "_linalg_det"} <= trace.names - CAPTURABLE
+
+
+def test_the_table_of_kernels_is_read_by_kind():
+    entries = {"mm": "acl_op, op_api", "index_add.out": "op_api", "sin": "acl_op"}
+    lines = [f"- func: {name}(Tensor self)\n  impl_ns: {kinds}" for name, kinds in entries.items()]
+    table = "\n".join(["custom:", "supported:", *lines])
+    assert without_aclnn_kernel(["mm", "index_add_", "sin", "cos"], table) == {"sin", "cos"}

@@ -1,0 +1,191 @@
+"""Captured graphs, recorded and replayed on the CPU."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+from mpi_train.data.dataset import Subset
+from mpi_train.devices import graphs, replay
+from mpi_train.devices.precision import FULL_PRECISION, Precision
+from mpi_train.devices.replay import Replayer, Work
+from mpi_train.loss import Loss
+from mpi_train.model.shape import ModelShape
+from mpi_train.optim.flat import FlatParameters
+from mpi_train.parallel.world import own_world
+from mpi_train.step.status import Requests
+from tests import jobs, sabotage
+from tests.devices.real_step import FRAMES, TINY, real_step
+from tests.devices.recording import CapturingStandIn, HostCounter, RecordingCard, recording_card
+from tests.devices.stand_in import stand_in_device
+
+FP16 = Precision(torch.float16, emulated=True)
+
+
+@pytest.fixture
+def world():
+    with own_world() as alone:
+        yield alone
+
+
+def batches(count):
+    random = np.random.RandomState(0)
+    return [random.choice(len(FRAMES), 2, replace=False) for _ in range(count)]
+
+
+def trained(world, steps, replays, precision=FULL_PRECISION, frames=FRAMES, **flags):
+    """Without `replays`, the same padded passes run eagerly."""
+    stepper, evaluator = real_step(world, RecordingCard(), TINY, frames, precision, **flags)
+    if not replays:
+        evaluator.passes.replayer._is_full = True
+    stepper.state.loss_scale.value = 2.0**10
+    for number, _ in enumerate(stepper.take(batches(steps), Requests)):
+        if number == 12:
+            stepper.state.loss_scale.value = 2.0**26  # which overflows, and backs off
+    return stepper.state, evaluator.passes.replayer.replays
+
+
+def assert_same_bits(state, expected):
+    torch.testing.assert_close(
+        state.optimizer.tensors(), expected.optimizer.tensors(), rtol=0, atol=0
+    )
+    assert state.progress == expected.progress and state.loss_scale == expected.loss_scale
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {},
+        {"from_scratch": True, "micro_batch_edges": 100},
+        {"optimizer": "adamw", "enable_op_fusion": False},
+        {"optimizer": "muon", "keep_general": False},
+    ],
+    ids=str,
+)
+def test_replay_gives_the_eager_bits_across_batches_and_rates(world, flags):
+    with recording_card():
+        (state, replays), (expected, none) = (trained(world, 22, own, **flags) for own in (1, 0))
+    assert replays >= 28 and none == 0
+    assert len({state.learning_rate(step) for step in range(22)}) > 15
+    assert_same_bits(state, expected)
+
+
+def test_replay_gives_the_eager_bits_across_overflows_and_a_skipped_fp16_step(world):
+    frames = [*FRAMES]
+    frames[5] = dataclasses.replace(frames[5], energy=1e39)  # beyond float32
+    with recording_card(), np.errstate(over="ignore"):
+        (state, replays), (expected, _) = (trained(world, 18, own, FP16, frames) for own in (1, 0))
+    assert replays >= 25 and state.progress.skipped_steps >= 2
+    assert 1 < state.loss_scale.value < 2.0**26
+    assert_same_bits(state, expected)
+
+
+def test_a_replayed_step_of_the_1m_shape_takes_few_operations_and_one_wait(world):
+    device = CapturingStandIn()
+    with stand_in_device() as memory:
+        stepper, _ = real_step(world, device, ModelShape(), FRAMES, FP16)
+        stepper.state.optimizer.updates, stepper.state.loss_scale.value = 1024, 1.0
+        steps = stepper.take([np.array([0])] * 3, Requests)
+        next(steps), next(steps)
+        reads, replays = memory.reads_by_host, device.runtime.replays
+        with HostCounter(device.runtime) as counter:
+            next(steps)
+    assert device.runtime.replays - replays == 2 and stepper.state.optimizer.updates == 1027
+    assert counter.operations + 2 <= 40
+    assert counter.synchronisations == memory.reads_by_host - reads == 1
+
+
+@pytest.fixture(scope="module")
+def eager_state():
+    with own_world() as alone, recording_card():
+        return trained(alone, 6, replays=False, graph_capture=False)[0]
+
+
+@pytest.mark.parametrize("sound_graphs", [0, 1], ids=["pass", "update"])
+@pytest.mark.parametrize("fault", ["begin", "operator", "end", "replay", "incomplete"])
+def test_a_failed_trial_costs_one_line_and_no_result(
+    world, eager_state, logged_warnings, fault, sound_graphs
+):
+    with recording_card(fault, sound_graphs) as runtime:
+        state, _ = trained(world, 6, replays=True)
+        assert bool(graphs.unfinished_graphs) == (fault in ("begin", "end"))
+    assert len(logged_warnings) == 1 and "Graph capture is off" in logged_warnings[0]
+    assert runtime.current is runtime.default and len(runtime.graphs) == sound_graphs + 1
+    np.testing.assert_allclose(state.progress.sums, eager_state.progress.sums, rtol=1e-3)
+
+
+def test_the_trial_finds_a_frozen_number_and_a_wait(logged_warnings):
+    for make in (lambda n: lambda x: [x * n], lambda n: lambda x: [x * (x[0].item() * n)]):
+        replayer = Replayer(RecordingCard())
+        with recording_card():
+            found = [replayer.run(Work(0, make(n)), [torch.ones(1)])[0].item() for n in (1, 2, 3)]
+        assert found == [1, 2, 3] and not replayer.is_on
+    assert "differs from the eager" in logged_warnings[0] and "during capture" in logged_warnings[1]
+
+
+def test_graphs_are_bounded_in_number_and_in_memory(monkeypatch):
+    monkeypatch.setattr(replay, "MOST_GRAPHS", 3)
+    for loss_per_graph, expected in ((0, 3), (30, 2)):
+        device = RecordingCard()
+        device.free_memory = lambda own=device, n=loss_per_graph: 100 - n * len(own.runtime.graphs)
+        replayer = Replayer(device)
+        for size in [*range(10, 30), *np.repeat(range(1, 7), 3)]:
+            assert replayer.run(Work(0, lambda x: [x + x]), [torch.ones(size)])[0].sum() == 2 * size
+        assert len(device.runtime.graphs) == replayer.replays == expected
+
+
+def test_graphs_give_up_their_memory_before_passes_are_halved(world, logged_warnings):
+    with recording_card() as runtime:
+        stepper, evaluator = real_step(world, RecordingCard(), TINY, FRAMES)
+        steps, limit = stepper.take([np.array([0, 1])] * 4, Requests), evaluator.passes.limit
+        next(steps), next(steps)
+
+        def out_of_memory(*_):
+            raise torch.OutOfMemoryError("out of memory")
+
+        runtime.graphs[0].calls.insert(5, (out_of_memory, (), {}, None))
+        assert len(list(steps)) == 2
+    assert logged_warnings == [
+        "Graph capture is off: the memory ran out. Small steps will be slower."
+    ]
+    assert evaluator.passes.limit == limit and not evaluator.passes.replayer.holds_memory
+
+
+def test_validation_follows_weights_that_change_or_move(world):
+    with recording_card():
+        stepper, evaluator = real_step(world, RecordingCard(), TINY, FRAMES)
+        data, flat = Subset.whole(stepper.batcher.dataset), stepper.state.flat
+        passes = type(evaluator.passes)(evaluator.passes.device, 10**6)
+        eager = dataclasses.replace(evaluator, passes=passes)
+        for number in range(7):
+            flat = FlatParameters(evaluator.model) if number == 4 else flat
+            flat.weights.mul_(0.9)
+            found, expected = (
+                own.score(world, data, Loss(), np.ones(1)) for own in (evaluator, eager)
+            )
+            assert found == pytest.approx(expected, rel=1e-5)
+    assert evaluator.passes.replayer.replays == 2 + 1
+
+
+RUN = [*jobs.TINY, "--no-use_amp", "--balance", "edges"]
+
+
+def test_a_run_that_replays_and_resumes_is_the_cpus(cli, workspace):
+    cli(*RUN, "--epochs", 4, "--save_path", "cpu")
+    with recording_card() as runtime:
+        cli(*RUN, "--epochs", 4, "--max_time", "0.001s", "--no-graph_capture", status=75)
+        assert not runtime.graphs
+        assert "capture" not in cli(*RUN, "--epochs", 4)
+    assert runtime.replays > 16
+    jobs.assert_same_run("results", "cpu", tolerance=2e-5)
+
+
+def test_hosts_choose_together_even_if_one_cannot_capture(cli, workspace):
+    arguments = [*RUN, "--num_blocks", 2, "--epochs", 10, "--batch_size", 2, "--lr", 1e-4]
+    cli(*arguments, "--save_path", "cpu")
+    plan = sabotage.options(ranks_per_host=1, recording_card={"1": "operator"}, record_weights=True)
+    output = jobs.run(workspace, arguments, ranks=2, **plan)
+    assert output.count("Graph capture is off") == output.count("an overlapped exchange") == 1
+    assert (workspace / "weights.0").read_bytes() == (workspace / "weights.1").read_bytes()
+    jobs.assert_same_run("results", "cpu", tolerance=2e-5)
