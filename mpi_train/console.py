@@ -11,9 +11,18 @@ from tqdm import tqdm
 PREFIXES = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}
 COLOURS = {logging.WARNING: "33;1", logging.ERROR: "31;1"}  # ANSI; other lines are bold
 
-# Outside logging's tree, so that a caller's handlers do not repeat each line for every rank.
-# While it has no handler, Python prints its warnings to stderr.
-logger = logging.Logger("mpi_train")
+
+class OwnLogger(logging.Logger):
+    """Outside logging's tree, so that a caller's handlers do not repeat each line for every rank.
+
+    While it has no handler, Python prints its warnings to stderr.
+    """
+
+    def isEnabledFor(self, level: int) -> bool:
+        return True  # a caller's logging.disable() must not empty train.log
+
+
+logger = OwnLogger("mpi_train")
 
 
 class Listener(logging.Handler):

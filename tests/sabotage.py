@@ -127,6 +127,12 @@ def sabotage(plan):
             os.kill(os.getpid(), signal.Signals[plan["early_signal"]]),
             join(command),
         )[1]
+    if "in_bf16" in plan:  # hosts whose processors differ
+        from mpi_train.devices.device import Device
+
+        Device.multiplies_natively = lambda *_: launched_as()[0] in plan["in_bf16"]
+        tolerance = importlib.import_module("mpi_train.checks.precision_trial")
+        tolerance.TOLERANCE = tolerance.Deviation(1, 1)
     if is_victim and "version" in plan:
         sys.modules["mpi_train"].__version__ = plan["version"]
     if plan.get("stand_in"):

@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
 from ase import Atoms
 from ase.build import bulk, fcc111, molecule
@@ -16,6 +15,7 @@ from mpi_train.model.backends.autograd import PlainPredictor
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.model.shape import ModelShape
 from mpi_train.records import Frame, Origin
+from tests.conftest import require
 
 SMALL = ModelShape(units=16, num_blocks=2)
 BESIDE_THE_CLONE = Path(__file__).resolve().parents[2] / "shared" / "data"
@@ -23,8 +23,7 @@ SHARED_DATA = Path(os.environ.get("MPI_TRAIN_TEST_DATA", BESIDE_THE_CLONE))
 
 
 def shared_file(name):
-    if not (SHARED_DATA / name).exists():
-        pytest.skip(f"the public data set {name} is not beside the checkout")
+    require((SHARED_DATA / name).exists(), f"the public data set {name} is not beside the checkout")
     return SHARED_DATA / name
 
 

@@ -129,6 +129,15 @@ def test_an_interrupt_saves_and_raises_and_a_thread_can_continue(config, referen
     jobs.assert_same_run("results", reference / "results")
 
 
+def test_a_caller_who_disables_logging_still_gets_the_log(config):
+    logging.disable()
+    try:
+        train(dataclasses.replace(config, epochs=1))
+    finally:
+        logging.disable(logging.NOTSET)
+    assert "Finished." in Path("results/train.log").read_text()
+
+
 def test_bad_settings_raise():
     with pytest.raises(InputError, match="batch_size must be at least 1"):
         TrainConfig(batch_size=0)

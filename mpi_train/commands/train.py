@@ -25,8 +25,8 @@ from mpi_train.training.single_run import SingleRun
 
 def run(session: Session, config: TrainConfig) -> None:
     """Collective. Starts or continues the run in `config.save_path`, and takes it to its end."""
+    check_before_training(session.world, config)
     world, folder = session.world, RunFolder(Path(config.save_path).expanduser())
-    check_before_training(world, config)
     session.stop.max_time = config.max_time
     try:
         with world.freeing_groups():

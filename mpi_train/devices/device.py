@@ -3,6 +3,7 @@
 import functools
 import resource
 import sys
+import timeit
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -34,16 +35,11 @@ class Device:
 
     def multiplies_natively(self, dtype: torch.dtype) -> bool:
         """Whether matrix products in this 16-bit type have instructions of their own."""
-        # oneDNN also calls a type supported where it only converts it, which gains nothing.
+        # Without these, a library only converts the type, which gains nothing.
         needed = {"avx512_bf16", "amx_bf16", "bf16"}
         if dtype == torch.float16:
             needed = {"avx512_fp16", "amx_fp16"}
-        supported = f"_is_mkldnn_{'fp16' if dtype == torch.float16 else 'bf16'}_supported"
-        return bool(
-            needed & cpu_features()
-            and torch.backends.mkldnn.is_available()
-            and getattr(torch.ops.mkldnn, supported)()
-        )
+        return bool(needed & cpu_features()) and _has_fast_products(dtype)
 
     def saturates(self) -> bool:
         """Whether an overflow gives the largest number instead of infinity."""
@@ -102,6 +98,17 @@ class Device:
             activities=list(torch.profiler.supported_activities()),
             on_trace_ready=lambda trace: trace.export_chrome_trace(str(folder / f"{name}.json")),
         )
+
+
+@functools.cache
+def _has_fast_products(dtype: torch.dtype) -> bool:
+    """A torch that was built without the routines falls back on one that is many times slower."""
+
+    def seconds(kind: torch.dtype) -> float:
+        matrix = torch.ones(256, 256, dtype=kind)
+        return min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=8))
+
+    return seconds(dtype) < 4 * seconds(torch.float32)
 
 
 def cpu_features() -> set[str]:

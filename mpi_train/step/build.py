@@ -56,11 +56,13 @@ def build_step(
     settings, device, flat = state.settings, evaluator.passes.device, state.flat
     if settings.optimizer == "snes":
         return Generations(world, state, train, evaluator, timer, options.between_passes)
-    predictor = evaluator.predictor
-    if options.precision != FULL_PRECISION:
-        predictor = world.each(
-            lambda: make_predictor(state.model, device, options.precision, options.fusion)
+    predictor = world.each(  # on every rank, since hosts may differ in their precision
+        lambda: (
+            evaluator.predictor
+            if options.precision == FULL_PRECISION
+            else make_predictor(state.model, device, options.precision, options.fusion)
         )
+    )
     is_local = settings.sync_every > 1 and world.host_count > 1
     residual = state.wire_residual.numpy() if settings.exchange_dtype == "bf16" else None
     over_the_link = ExchangeOptions(options.has_device_buffers, residual=residual)

@@ -8,10 +8,9 @@ import pytest
 from mpi_train.config.reading import ReadOptions
 from mpi_train.data.readers import Needs, ReadNotes, find_sources, read_frames
 from mpi_train.errors import InputError
-from tests.structures import SHARED_DATA as PUBLIC
 
 ROOT = Path(__file__).resolve().parents[2]
-needs_public_data = pytest.mark.skipif(not PUBLIC.is_dir(), reason=f"no public data in {PUBLIC}")
+
 
 CELL = 'Lattice="4 0 0 0 5 0 0 0 10"'  # 200 Å³
 COLUMNS = "Properties=species:S:1:pos:R:3:forces:R:3"

@@ -9,10 +9,16 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from mpi_train.data.neighbours import find_edges
 from mpi_train.records import Frame, Origin
-from tests.data.reading import PUBLIC, assert_same_frame, needs_public_data, read
+from tests.conftest import require
+from tests.data.reading import assert_same_frame, read
+from tests.structures import SHARED_DATA as PUBLIC
 
-pytestmark = needs_public_data
 JANUS = {"energy_key": "dft_energy", "forces_key": "dft_forces", "stress_key": "dft_stress"}
+
+
+@pytest.fixture(autouse=True)
+def public_data():
+    require(PUBLIC.is_dir(), f"no public data in {PUBLIC}")
 
 
 def names(pattern):

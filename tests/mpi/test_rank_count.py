@@ -45,6 +45,12 @@ def test_short_fp32_runs_agree_and_other_instruction_sets_get_the_same_bits(cli,
     assert (workspace / "weights.0").read_bytes() == (workspace / "weights.1").read_bytes()
 
 
+def test_ranks_may_differ_in_their_precision(workspace):
+    plan = sabotage.options(in_bf16=[0], record_weights=True)
+    assert "bfloat16 products" in jobs.run(workspace, [*jobs.TINY, "--epochs", 1], ranks=2, **plan)
+    assert (workspace / "weights.0").read_bytes() == (workspace / "weights.1").read_bytes()
+
+
 def test_weights_that_come_apart_are_made_equal_again(workspace):
     plan = sabotage.options(rank=1, round_differently=True, record_weights=True)
     output = jobs.run(workspace, [*jobs.EXACT, "--epochs", 1], ranks=2, **plan)
