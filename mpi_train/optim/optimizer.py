@@ -1,6 +1,6 @@
 """An update: clipping, the rule's step, weight decay and the average of the weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -38,7 +38,7 @@ class Variant(NamedTuple):
 
     measures_norm: bool  # on the device, for clipping
     updates_covariances: bool  # SOAP's
-    is_absorbed: bool = False  # by `prepare`, for a search for SOAP's axes or the owners' norm
+    is_absorbed: bool = False  # by `prepare`, since a search for SOAP's axes needs the gradient
 
 
 NORM_ROW = 1024
@@ -58,7 +58,6 @@ class Optimizer:
     ) -> None:
         self.flat, self._scalars = flat, Scalars(flat.weights)
         self._named_rule, self._coordinates = rule, whitening
-        self._whole_norm: Callable[[float], float] | None = None
         self._make_rule_for(flat)
         self.trained_count = len(flat.weights) if isinstance(rule, str) else rule.dimension
         has_rates = rule in ("muon", "soap") and not whitening
@@ -86,15 +85,14 @@ class Optimizer:
         else:
             self.rule = Muon(own, scalars) if rule == "muon" else Adam(own, scalars)
 
-    def restrict_to(self, names: Sequence[str], whole_norm: Callable[[float], float]) -> None:
+    def restrict_to(self, names: Sequence[str]) -> None:
         """Leaves the other parameters, and what the rule remembers of them, to other ranks.
 
-        An update then takes its gradient from `own.gradient`, and only leaves its step there.
-        `whole_norm` is collective, and gives all owners' norm from this one's.
+        The gradient then comes in `own.gradient`. An update begins with `load`, is given all
+        owners' norm, and only leaves its step in that buffer, for `take_step`.
         """
         remembered, flat = self.rule.tensors(), self.flat
         self._make_rule_for(FlatGradient({name: flat.shapes[name] for name in names}, flat.weights))
-        self._whole_norm = whole_norm
         for kind, parts in self.rule.tensors().items():
             for name, part in parts.items():
                 part.copy_(remembered[kind][name])
@@ -116,7 +114,7 @@ class Optimizer:
     @property
     def uses_norm(self) -> bool:
         """Whether the gradient's norm is worth knowing on the host."""
-        return bool(self.max_gradient_norm) and not self._coordinates and not self.is_restricted
+        return bool(self.max_gradient_norm) and (self.is_restricted or not self._coordinates)
 
     def update(self, lr: float, loss_scale: float = 1.0, norm: float | None = None) -> None:
         """The gradient, and its `norm` if the host knows it, carry the factor `loss_scale`.
@@ -126,7 +124,7 @@ class Optimizer:
         self.apply(self.prepare(lr, loss_scale, norm))
 
     def prepare(self, lr: float, loss_scale: float = 1.0, norm: float | None = None) -> Variant:
-        """The host's part of `update`. It waits for the device only for axes or owners."""
+        """The host's part of `update`. It waits for the device only to search for SOAP's axes."""
         self.updates += 1
         scalars, clipping = self._scalars, 1.0
         norm = norm if self.uses_norm else None
@@ -136,16 +134,25 @@ class Optimizer:
         scalars["averaging_weight"] = 1 - self.averaging_decay(self.updates)
         self.rule.prepare(lr, self.updates)
         scalars.send()
-        variant = Variant(
-            measures_norm=bool(self.max_gradient_norm) and norm is None,
-            updates_covariances=isinstance(self.rule, Soap)
-            and is_time_for_covariances(self.updates),
-        )
-        realigns = isinstance(self.rule, Soap) and is_time_to_realign(self.updates)
-        if realigns or self.is_restricted:
-            self._absorb(variant, realigns)
+        measures_norm = bool(self.max_gradient_norm) and norm is None
+        variant = Variant(measures_norm, self._takes_covariances(self.updates))
+        if isinstance(self.rule, Soap) and is_time_to_realign(self.updates):
+            self._absorb(variant, realigns=True)
             return Variant(False, False, is_absorbed=True)
         return variant
+
+    def prepare_load(self) -> bool:
+        """The host's part of `load`, whose argument it returns."""
+        if isinstance(self.rule, Soap):
+            self.rule.refresh_maps()
+        return self._takes_covariances(self.updates + 1)
+
+    def _takes_covariances(self, update: int) -> bool:
+        return isinstance(self.rule, Soap) and is_time_for_covariances(update)
+
+    def load(self, for_covariances: bool) -> Tensor:
+        """Whitens the gradient, and returns its norm. Like `apply`, it can be captured."""
+        return _norm(self._loaded(for_covariances))
 
     def apply(self, variant: Variant) -> None:
         """The device's part of `update`. It changes nothing on the host, so it can be captured."""
@@ -171,17 +178,18 @@ class Optimizer:
         """With the warm-up of torch_ema, which MatterSim uses."""
         return min(self.ema_decay, (1 + updates) / (10 + updates))
 
+    def _loaded(self, for_covariances: bool) -> Tensor:
+        if isinstance(self.rule, Soap):
+            return self.rule.load(for_covariances)
+        return self._whitening.apply() if self._whitening else self.own.gradient
+
     def _absorb(self, variant: Variant, realigns: bool = False) -> None:
-        rule, gradient, factor = self.rule, self.own.gradient, self._scalars["factor"]
-        if isinstance(rule, Soap):
-            gradient = rule.load(variant.updates_covariances)
-        elif self._whitening is not None:
-            self._whitening.apply()
+        rule, factor = self.rule, self._scalars["factor"]
         if variant.measures_norm:
-            norm = _norm(gradient)
-            if self._whole_norm is not None:
-                norm = torch.full_like(norm, self._whole_norm(float(norm)))
-            factor = (self.max_gradient_norm / (norm * factor + 1e-6)).clamp(max=1) * factor
+            norm = self.load(variant.updates_covariances) * factor
+            factor = (self.max_gradient_norm / (norm + 1e-6)).clamp(max=1) * factor
+        elif not self.is_restricted:
+            self._loaded(variant.updates_covariances)
         rule.absorb(factor)
         if variant.updates_covariances and isinstance(rule, Soap):
             rule.update_covariances()

@@ -83,11 +83,15 @@ class Soap:
             self.parts.append((stack, Side(like, left), Side(like.mT, right)))
         self._has_fresh_maps = False
 
-    def prepare(self, lr: float, updates: int) -> None:
+    def refresh_maps(self) -> None:
+        """If the axes may have been restored. Never within a captured graph."""
         for _, left, right in () if self._has_fresh_maps else self.parts:
             left.refresh_maps()
             right.refresh_maps()
         self._has_fresh_maps = True
+
+    def prepare(self, lr: float, updates: int) -> None:
+        self.refresh_maps()
         memory = min(max(MEMORY_PART * updates, SHORTEST_MEMORY), LONGEST_MEMORY)
         momentum, scalars = self.settings.momentum, self.scalars
         scalars["covariance_decay"] = (1 - 1 / memory) ** _covariance_interval(updates)

@@ -61,11 +61,14 @@ def build_step(
     settings, device, flat = state.settings, evaluator.passes.device, state.flat
     if settings.optimizer == "snes":
         return Generations(world, state, train, evaluator, timer, options.between_passes)
-    predictor = evaluator.predictor
-    if is_mixed := options.precision != FULL_PRECISION:
-        predictor = world.each(
-            lambda: make_predictor(state.model, device, options.precision, options.fusion)
+    is_mixed = options.precision != FULL_PRECISION
+    predictor = world.each(  # on every rank, since hosts may differ in their precision
+        lambda: (
+            make_predictor(state.model, device, options.precision, options.fusion)
+            if is_mixed
+            else evaluator.predictor
         )
+    )
     is_local = settings.sync_every > 1 and world.host_count > 1
     on_device = options.has_device_buffers
     over_the_link = ExchangeOptions(on_device, settings.exchange_dtype, state.wire_residual.numpy())
@@ -76,6 +79,7 @@ def build_step(
     else:
         of_gradient = over_the_link._replace(buckets=flat.buckets, owned=owned)
     exchange = Exchange(world, device, flat.gradient, of_gradient)
+    owner = world.each(lambda: Owner(state, exchange, evaluator.passes.replayer) if owned else None)
     stepper = Stepper(
         state,
         batcher_for(state.model, train.dataset, device),
@@ -85,7 +89,7 @@ def build_step(
         ranks=exchange.group.all_gather(world.rank),
         speeds=Speeds(world.size, is_measured=settings.balance == "speed"),
         pass_costs=pass_costs_on(world, evaluator),
-        owner=world.each(lambda: Owner(state, exchange) if owned else None),
+        owner=owner,
         timer=timer,
         scales_loss=world.any(options.precision.operand_dtype == torch.float16),
         replay=StepReplay(state, train, evaluator.passes, exchange),

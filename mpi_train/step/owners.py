@@ -4,8 +4,13 @@ The gradient is summed at its owner, and the owner's step is sent to the others.
 bytes than a sum on all ranks, and gives unlike devices the same weights.
 """
 
-import numpy as np
+from collections.abc import Sequence
 
+import numpy as np
+from torch import Tensor
+
+from mpi_train.devices.replay import Replayer, Work
+from mpi_train.evaluation.evaluator import on_host
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.optim.optimizer import COSTLY_RULES
 from mpi_train.optim.stacks import concatenate
@@ -52,20 +57,28 @@ def divide(flat: FlatParameters, ranks: int) -> list[Piece]:
 class Owner:
     """This rank's part in an update, around that of its restricted optimizer."""
 
-    def __init__(self, state: TrainingState, exchange: Exchange) -> None:
+    def __init__(self, state: TrainingState, exchange: Exchange, replayer: Replayer) -> None:
         self.optimizer, self.exchange, flat = state.optimizer, exchange, state.flat
         piece = exchange.options.owned[exchange.group.rank]
         names = [name for name, span in flat.spans().items() if span in piece]
-        self.optimizer.restrict_to(names, self._whole_norm)
+        self.optimizer.restrict_to(names)
         self._gradients = [flat.gradient[span] for span in piece]
+        self._replayer = replayer
         state.owners = exchange.group
 
-    def take_gradient(self) -> None:
-        concatenate(self._gradients, out=self.optimizer.own.gradient)
+    def load_gradient(self) -> float:
+        """Collective. Returns the norm over all owners."""
+        optimizer = self.optimizer
+        for_covariances = optimizer.prepare_load()
+
+        def load() -> Sequence[Tensor]:
+            concatenate(self._gradients, out=optimizer.own.gradient)
+            return [optimizer.load(for_covariances)]
+
+        work = Work((self, for_covariances), load, optimizer.buffers)
+        (norm,) = self._replayer.run(work) if self._replayer.is_on else load()
+        return float(np.sqrt(np.square(self.exchange.group.stack(on_host(norm))).sum()))
 
     def share_step(self) -> None:
         """Collective. Leaves all owners' steps in the flat gradient."""
         self.exchange.share(self.optimizer.own.gradient)
-
-    def _whole_norm(self, own: float) -> float:
-        return float(np.sqrt(np.square(self.exchange.group.stack(np.array(own))).sum()))

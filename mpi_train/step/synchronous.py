@@ -165,10 +165,10 @@ class Stepper:
             self.replicas.align(status.checksum)
         with self.timer("optimizer"):
             exchange.wire.commit()
-            if self.owner is not None:
-                self.owner.take_gradient()
             norm = None
-            if state.optimizer.uses_norm:
+            if self.owner is not None:
+                norm = self.owner.load_gradient()
+            elif state.optimizer.uses_norm:
                 norm = exchange.norm() if exchange.group.size > 1 else status.norm[0]
             lr = state.learning_rate(state.steps_taken)
             self.replay.update(state.optimizer, lr, self._loss_scale, norm)

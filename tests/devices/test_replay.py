@@ -13,7 +13,7 @@ from mpi_train.devices.replay import Replayer, Work
 from mpi_train.loss import Loss
 from mpi_train.model.shape import ModelShape
 from mpi_train.optim.flat import FlatParameters
-from mpi_train.parallel.world import own_world
+from mpi_train.parallel.world import LoneWorld
 from mpi_train.step.status import Requests
 from tests import jobs, sabotage
 from tests.devices.real_step import FRAMES, TINY, real_step
@@ -25,8 +25,7 @@ FP16 = Precision(torch.float16, emulated=True)
 
 @pytest.fixture
 def world():
-    with own_world() as alone:
-        yield alone
+    return LoneWorld()
 
 
 def batches(count):
@@ -98,8 +97,8 @@ def test_a_replayed_step_of_the_1m_shape_takes_few_operations_and_one_wait(world
 
 @pytest.fixture(scope="module")
 def eager_state():
-    with own_world() as alone, recording_card():
-        return trained(alone, 6, replays=False, graph_capture=False)[0]
+    with recording_card():
+        return trained(LoneWorld(), 6, replays=False, graph_capture=False)[0]
 
 
 @pytest.mark.parametrize("sound_graphs", [0, 1], ids=["pass", "update"])

@@ -1,6 +1,5 @@
 """Ranks divide the optimizer's work, and still arrive where one rank does."""
 
-import numpy as np
 import pytest
 import torch
 
@@ -54,11 +53,11 @@ def test_the_released_shape_is_divided_whole_and_evenly(ranks):
 
 
 @pytest.mark.parametrize("rule", ["soap", "muon"])
-def test_a_rank_that_owns_nothing_still_takes_part_in_the_norm(rule):
-    flat, norms = FlatParameters(torch.nn.Linear(3, 3)), []
+def test_a_rank_that_owns_nothing_can_still_follow_the_updates(rule):
+    flat = FlatParameters(torch.nn.Linear(3, 3))
     optimizer = Optimizer(flat, 1.0, 0.9, rule, whitening=unit_whitening(flat))
-    optimizer.restrict_to([], lambda own: norms.append(own) or 1.0)
-    for _ in range(2):
-        optimizer.update(lr=0.1)
-    np.testing.assert_array_equal(norms, [0, 0])
+    optimizer.restrict_to([])
+    for _ in range(20):
+        assert optimizer.load(optimizer.prepare_load()) == 0
+        optimizer.update(lr=0.1, norm=1.0)
     assert not any(optimizer.rule.tensors().values())
