@@ -176,17 +176,6 @@ class Halves(FixedLinear):
         return (torch.cat([first, second], self.dim),)
 
 
-class Split(FixedLinear):
-    """[rows, 2 width] to [2 rows, width], in which each row's halves follow each other."""
-
-    def forward(self, joined: Tensor) -> Tensors:
-        self.input_shape = joined.shape
-        return (joined.reshape(2 * len(joined), -1),)
-
-    def adjoint(self, output: Tensor) -> Tensors:
-        return (output.reshape(self.input_shape),)
-
-
 class Cast(FixedLinear):
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
@@ -209,6 +198,29 @@ class Gather(FixedLinear):
 
     def adjoint(self, output: Tensor) -> Tensors:
         return (output.new_zeros(self.input_shape).index_add_(0, self.index, output),)
+
+
+class GatherEnds(FixedLinear):
+    """The sum, in `dtype`, of rows of two tables, each seen as [rows, width]."""
+
+    def __init__(self, first: Tensor, second: Tensor, width: int, dtype: torch.dtype) -> None:
+        self.indices, self.width, self.dtype = (first, second), width, dtype
+
+    def forward(self, *tables: Tensor) -> Tensors:
+        self.table_shape, self.table_dtype = tables[0].shape, tables[0].dtype
+        # Tables have far fewer rows than the result, so they are rounded first.
+        first, second = (
+            table.to(self.dtype).view(-1, self.width).index_select(0, index)
+            for table, index in zip(tables, self.indices, strict=True)
+        )
+        return (first.add_(second),)
+
+    def adjoint(self, output: Tensor) -> Tensors:
+        output = output.to(self.table_dtype)
+        tables = output.new_zeros(2, *self.table_shape).unbind()
+        for table, index in zip(tables, self.indices, strict=True):
+            table.view(-1, self.width).index_add_(0, index, output)
+        return tables
 
 
 class ScatterAdd(FixedLinear):

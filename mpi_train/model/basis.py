@@ -86,6 +86,15 @@ class Basis(nn.Module):
         return of_sine * torch.sin(phase) + of_cosine * torch.cos(phase)
 
 
+def bessel_series(basis: Basis) -> tuple[Tensor, Tensor, Tensor]:
+    """Each channel's frequency [1, channels] in 1/Å, and the coefficients [4, channels] of r^-1 to
+    r^-4 before the sine and before the cosine. In float64, for a basis on the host."""
+    cutoff = basis.shape.cutoff
+    powers = cutoff ** torch.arange(1, 5, dtype=torch.float64).unsqueeze(1)
+    of_sine, of_cosine = (powers * basis.bessel_terms).chunk(2, dim=1)
+    return basis.bessel_frequency.double().unsqueeze(0) / cutoff, of_sine, of_cosine
+
+
 def _length(vector: Tensor) -> Tensor:
     # The derivatives of a library norm guard against zero, which takes many more operations.
     return (vector * vector).sum(dim=1, keepdim=True).sqrt()

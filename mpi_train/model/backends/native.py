@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from mpi_train.devices.precision import Precision
+from mpi_train.kernels.linear import Halves
 from mpi_train.kernels.native.basis import NativeBasis, legendre_table
 from mpi_train.kernels.native.calls import CHANNELS, RADIAL, Pass, Rounding
 from mpi_train.kernels.native.steps import (
@@ -20,31 +20,13 @@ from mpi_train.kernels.native.steps import (
 )
 from mpi_train.kernels.native.workspace import Workspace
 from mpi_train.kernels.tape import Tape, Value, Weight
-from mpi_train.model.backends.network import EdgeStages, MlpInputs, MlpWeights
+from mpi_train.model.backends.network import EdgeStages, MlpInputs, MlpWeights, Projections, Weights, record_gate
+from mpi_train.model.backends.padding import padded, padded_parameters
 from mpi_train.model.backends.predictor import FusedPredictor
-from mpi_train.model.basis import Basis
+from mpi_train.model.basis import Basis, bessel_series
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.tensors import Graphs
 
-# A parameter's last axes, by the end of its name: u is units, n is max_n, c is channels.
-AXES = {
-    "embedding": "u",
-    "edge_encoder": "un",
-    "radial_weight": "un",
-    "channel_gate_weight": "cu",
-    "channel_gate_bias": "c",
-    "three_body_weight": "uc",
-    "centre_weight": "uu",
-    "centre_bias": "u",
-    "neighbour_weight": "uu",
-    "first_weight": "uu",
-    "first_bias": "u",
-    "second_weight": "uu",
-    "second_bias": "u",
-    "last_weight": "u",
-    "last_bias": "",
-    "scale": "",
-}
 
 
 def rounding_for(precision: Precision) -> Rounding:
@@ -66,11 +48,7 @@ class NativePredictor(FusedPredictor):
         self.idle_workspaces: list[Workspace] = []
 
     def parameters(self) -> dict[str, Tensor]:
-        sizes = {"u": self.units, "n": RADIAL, "c": CHANNELS}
-        return {
-            name: _padded(values, [sizes[axis] for axis in AXES[name.rpartition(".")[2]]])
-            for name, values in super().parameters().items()
-        }
+        return padded_parameters(super().parameters(), self.units, RADIAL, CHANNELS)
 
     def stages(self, tape: Tape, graphs: Graphs) -> EdgeStages:
         workspace = self.idle_workspaces.pop() if self.idle_workspaces else Workspace()
@@ -95,8 +73,14 @@ class NativeStages:
     def encode(self, radial: Value, weight: Weight) -> Value:
         return self.tape(Encoder(self.pass_, weight), radial)
 
-    def project(self, atoms: Value, weight: Weight, bias: Weight | None = None) -> Value:
-        return self.tape(Projection(self.pass_, weight, bias), atoms)
+    def project(self, atoms: Value, block: Weights) -> Projections:
+        tape, pass_ = self.tape, self.pass_
+        gate = record_gate(tape, atoms, block)
+        centre = tape(Projection(pass_, block["centre_weight"], block["centre_bias"]), atoms)
+        neighbour = tape(Projection(pass_, block["neighbour_weight"], None), atoms)
+        halves = (tape.record(Halves(dim=1), projected) for projected in (centre, neighbour))
+        for_edges, for_atoms = zip(*halves, strict=True)
+        return Projections(gate, for_edges, for_atoms)
 
     def add_three_body(self, edges: Value, tensor: Value, gate: Value, weight: Weight) -> Value:
         return self.tape(ThreeBodyUpdate(self.pass_, weight), edges, tensor, gate)
@@ -108,23 +92,16 @@ class NativeStages:
         return self.tape.record(AtomUpdate(self.pass_, *weights), *inputs, atoms)
 
 
-def _padded(values: Tensor, last_sizes: list[int]) -> Tensor:
-    pairs = zip(reversed(last_sizes), reversed(values.shape), strict=False)
-    margins = [margin for wanted, size in pairs for margin in (0, wanted - size)]
-    return functional.pad(values, margins) if any(margins) else values
-
-
 def _basis_tables(basis: Basis) -> dict[str, Tensor]:
     """The plain basis's constants, in the layout of `basis.h`."""
     shape = basis.shape
-    powers = shape.cutoff ** torch.arange(1, 5, dtype=torch.float64).unsqueeze(1)
-    of_sine, of_cosine = (powers * basis.bessel_terms).chunk(2, dim=1)
+    frequency, of_sine, of_cosine = bessel_series(basis)
     tables = {
         "radial_frequency": basis.radial_frequency.unsqueeze(0),
-        "radial_mixing": _padded(basis.radial_mixing, [RADIAL]).mT,
-        "bessel_frequency": basis.bessel_frequency.double().unsqueeze(0) / shape.cutoff,
+        "radial_mixing": padded(basis.radial_mixing, [RADIAL]).mT,
+        "bessel_frequency": frequency,
         "of_sine": of_sine,
         "of_cosine": of_cosine,
         "legendre": legendre_table([channel // shape.max_n for channel in range(shape.channels)]),
     }
-    return {name: _padded(table, [CHANNELS]).float().contiguous() for name, table in tables.items()}
+    return {name: padded(table, [CHANNELS]).float().contiguous() for name, table in tables.items()}

@@ -20,8 +20,16 @@ class MlpWeights(NamedTuple):
 class MlpInputs(NamedTuple):
     edges: Value  # [edges, units]
     radial: Value  # [edges, max_n]
-    from_centre: Value  # [atoms, 2 units], the first layer's part that acts on h_i
-    from_neighbour: Value  # [atoms, 2 units]
+    from_centre: Value  # the first layer's part that acts on h_i
+    from_neighbour: Value
+
+
+class Projections(NamedTuple):
+    """What a block's layers make of each atom, in the form that the same stages take it."""
+
+    gate: Value  # [atoms, channels]
+    for_edges: tuple[Value, Value]  # from_centre and from_neighbour of the MLP that updates edges
+    for_atoms: tuple[Value, Value]
 
 
 class EdgeStages(Protocol):
@@ -33,11 +41,11 @@ class EdgeStages(Protocol):
     def encode(self, radial: Value, weight: Weight) -> Value:
         """The first edges."""
 
-    def project(self, atoms: Value, weight: Weight, bias: Weight | None = None) -> Value:
-        """[atoms, 4 units]: what both MLPs' first layers make of an atom."""
+    def project(self, atoms: Value, block: Weights) -> Projections:
+        """All of a block's layers that read the atoms."""
 
     def add_three_body(self, edges: Value, tensor: Value, gate: Value, weight: Weight) -> Value:
-        """The new edges. `gate` is [atoms, channels]."""
+        """The new edges."""
 
     def update_edges(self, inputs: MlpInputs, weights: MlpWeights) -> Value:
         """The new edges."""
@@ -55,14 +63,8 @@ def record_network(
     edges = stages.encode(radial, weights["edge_encoder"])
     for number in range(num_blocks):
         block = _within(weights, f"blocks.{number}.")
-        gate = tape(Linear(block["channel_gate_weight"], block["channel_gate_bias"]), atoms)
-        gate = tape(Sigmoid(), gate)
+        gate, for_edges, for_atoms = stages.project(atoms, block)
         edges = stages.add_three_body(edges, three_body, gate, block["three_body_weight"])
-
-        centre = stages.project(atoms, block["centre_weight"], block["centre_bias"])
-        neighbour = stages.project(atoms, block["neighbour_weight"])
-        halves = (tape.record(Halves(dim=1), projected) for projected in (centre, neighbour))
-        for_edges, for_atoms = zip(*halves, strict=True)
         mlp = MlpWeights(**_within(block, "edge_update."))
         edges = stages.update_edges(MlpInputs(edges, radial, *for_edges), mlp)
         mlp = MlpWeights(**_within(block, "atom_update."))
@@ -70,6 +72,11 @@ def record_network(
 
     scale = tape(Lookup(weights["scale"], graphs.numbers))
     return tape(Product(), scale, _record_readout(tape, atoms, _within(weights, "readout.")))
+
+
+def record_gate(tape: Tape, atoms: Value, block: Weights) -> Value:
+    gate = tape(Linear(block["channel_gate_weight"], block["channel_gate_bias"]), atoms)
+    return tape(Sigmoid(), gate)
 
 
 def _record_readout(tape: Tape, atoms: Value, weights: Weights) -> Value:

@@ -14,14 +14,14 @@ from mpi_train.kernels.linear import (
     Cast,
     ForkLinear,
     Gather,
+    GatherEnds,
     Halves,
     Linear,
     ScatterAdd,
-    Split,
 )
 from mpi_train.kernels.pointwise import Product, Sigmoid, Silu
 from mpi_train.kernels.tape import Tape, Value, Weight
-from mpi_train.model.backends.network import EdgeStages, MlpInputs, MlpWeights
+from mpi_train.model.backends.network import EdgeStages, MlpInputs, MlpWeights, Projections, Weights, record_gate
 from mpi_train.model.backends.predictor import FusedPredictor
 from mpi_train.model.basis import Basis
 from mpi_train.tensors import Graphs
@@ -50,8 +50,12 @@ class PortableStages:
     def encode(self, radial: Value, weight: Weight) -> Value:
         return self.tape(Silu(), self.tape(Linear(weight), radial))
 
-    def project(self, atoms: Value, weight: Weight, bias: Weight | None = None) -> Value:
-        return self.tape(Linear(weight, bias), atoms)
+    def project(self, atoms: Value, block: Weights) -> Projections:
+        """Each MLP gathers its own columns of [atoms, 4 units], so that no slice is strided."""
+        gate = record_gate(self.tape, atoms, block)
+        centre = self.tape(Linear(block["centre_weight"], block["centre_bias"]), atoms)
+        ends = centre, self.tape(Linear(block["neighbour_weight"]), atoms)
+        return Projections(gate, ends, ends)
 
     def add_three_body(self, edges: Value, tensor: Value, gate: Value, weight: Weight) -> Value:
         tape = self.tape
@@ -62,33 +66,32 @@ class PortableStages:
     def update_edges(self, inputs: MlpInputs, weights: MlpWeights) -> Value:
         tape = self.tape
         decay = tape(Linear(weights.radial_weight), inputs.radial)
-        return tape(Add(), inputs.edges, tape(Product(), self._mlp(inputs, weights), decay))
+        return tape(Add(), inputs.edges, tape(Product(), self._mlp(0, inputs, weights), decay))
 
     def update_atoms(self, atoms: Value, inputs: MlpInputs, weights: MlpWeights) -> list[Value]:
         tape = self.tape
         decay = self.encode(inputs.radial, weights.radial_weight)
-        messages = tape(Product(), self._mlp(inputs, weights), decay)
+        messages = tape(Product(), self._mlp(1, inputs, weights), decay)
         return [tape(ScatterAdd(self.graphs.centre), atoms, messages), inputs.edges]
 
-    def _mlp(self, inputs: MlpInputs, weights: MlpWeights) -> Value:
+    def _mlp(self, number: int, inputs: MlpInputs, weights: MlpWeights) -> Value:
         """In mixed precision its inside is all 16-bit, which halves the memory traffic."""
         tape, precision, edges = self.tape, self.precision, inputs.edges
-        centre, neighbour = self._stacked_ends
-        from_centre = tape(Gather(centre), tape(Split(), inputs.from_centre))
-        from_neighbour = tape(Gather(neighbour), tape(Split(), inputs.from_neighbour))
-        from_atoms = tape(Add(), from_centre, from_neighbour)
         full = edges.tensor.dtype
         inner = precision.operand_dtype or full
-        edges, from_atoms = tape(Cast(inner), edges), tape(Cast(inner), from_atoms)
+        ends = GatherEnds(*self._stacked_ends[:, number], edges.tensor.shape[1], inner)
+        from_atoms = tape(ends, inputs.from_centre, inputs.from_neighbour)
+        edges = tape(Cast(inner), edges)
         hidden = tape(ForkLinear(weights.first_weight, None, precision), edges, from_atoms)
         second = BranchLinear(weights.second_weight, weights.second_bias, precision)
         return tape(Cast(full), self._gate(tape(second, tape(Silu(), hidden))))
 
     @cached_property
-    def _stacked_ends(self) -> list[Tensor]:
-        """For centres and for neighbours, [2 edges]: the rows of `Split`, branch after branch."""
-        rows = (2 * self.graphs.centre, 2 * self.graphs.neighbour)
-        return [torch.cat([first, first + 1]) for first in rows]
+    def _stacked_ends(self) -> Tensor:
+        """[centre or neighbour, MLP, 2 edges]: rows of a projection seen as [4 atoms, units]."""
+        ends = torch.stack([self.graphs.centre, self.graphs.neighbour]).unsqueeze(1)
+        rows = ends * 4 + torch.arange(4, device=ends.device).unsqueeze(1)
+        return rows.view(2, 2, 2 * ends.shape[2])
 
     def _gate(self, branches: Value) -> Value:
         value, gate = self.tape.record(Halves(dim=0), branches)

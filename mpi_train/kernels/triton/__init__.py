@@ -1,0 +1,1 @@
+"""The work between the library's matrix products, as Triton kernels for CUDA and Ascend."""
