@@ -7,6 +7,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 UNMARKED_VIEWS = {"_unsafe_view", "lift_fresh"}
+ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+# They take a first argument for its shape or type, or only to overwrite it.
+FIRST_IS_UNREAD = {"new_zeros", "new_ones", "zeros_like", "ones_like", "zero_", "fill_", "copy_"}
 # Their result, or its size, is needed on the host.
 WAIT_FOR_DEVICE = {
     "_local_scalar_dense",
@@ -25,15 +28,34 @@ class OperationCounter(TorchDispatchMode):
         super().__init__()
         self.operations = 0  # views aside
         self.synchronisations = 0
+        self.kernels = 0  # allocations aside too
+        self.bytes = 0  # of each kernel's inputs and outputs, as if there were no caches
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         name = func.overloadpacket.__name__
-        if func.namespace == "aten" and not func.is_view and name not in UNMARKED_VIEWS:
+        if func.namespace in ("aten", "mpi_train") and not func.is_view and name not in UNMARKED_VIEWS:
             self.operations += 1
             self.synchronisations += _waits_for_device(name, args, kwargs, result)
+            if name not in ALLOCATIONS:
+                self.kernels += 1
+                self.bytes += _bytes_moved(name, args, kwargs, result)
         return result
+
+
+def _bytes_moved(name: str, args: Any, kwargs: dict[str, Any], result: Any) -> int:
+    if name == "launch":  # a Triton kernel
+        reads, changes = args[3:5]
+        return _size([reads, changes, changes, kwargs["out"]])
+    inputs = [value for key, value in kwargs.items() if key != "out"]
+    return _size([args[1:] if name in FIRST_IS_UNREAD else args, inputs, result])
+
+
+def _size(values: Any) -> int:
+    if isinstance(values, list | tuple):
+        return sum(map(_size, values))
+    return values.nbytes if isinstance(values, Tensor) else 0
 
 
 def _waits_for_device(name: str, args: Any, kwargs: dict[str, Any], result: Any) -> bool:

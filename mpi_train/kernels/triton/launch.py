@@ -22,9 +22,11 @@ LARGEST_OFFSET = 2**31 - 2**20  # the kernels address with 32 bits, up to a tile
 class Tiling(NamedTuple):
     elements: int  # of a tile
     programs: int  # that the device runs at once
+    options: Mapping[str, bool] = {}  # of the compiler
 
 
 CUDA_TILE, CUDA_PROGRAMS_PER_CORE = 512, 8  # four numbers for each of a program's 128 threads
+CUDA_OPTIONS = {"enable_fp_fusion": True}  # later releases of Triton have it off
 ASCEND_TILE = 2048  # halved for a kernel whose live tiles do not fit a core's buffer
 INTERPRETED = Tiling(elements=16384, programs=2)
 
@@ -111,7 +113,7 @@ def _run(
 def _run_tiled(kernel: str, parts: int, arguments: dict[str, Any], tiling: Tiling) -> None:
     tile_rows = tiling.elements // arguments["WIDTH"]
     programs = min(math.ceil(arguments["rows"] / tile_rows), max(1, tiling.programs // parts))
-    find_kernel(kernel)[programs, parts](**arguments, ROWS=tile_rows)
+    find_kernel(kernel)[programs, parts](**arguments, ROWS=tile_rows, **tiling.options)
 
 
 def _run_largest_that_fits(
@@ -140,7 +142,8 @@ def _tiling(device: torch.device) -> Tiling:
     properties = driver.active.utils.get_device_properties(device.index)
     if device.type == "npu":
         return Tiling(ASCEND_TILE, properties["num_vectorcore"])
-    return Tiling(CUDA_TILE, CUDA_PROGRAMS_PER_CORE * properties["multiprocessor_count"])
+    programs = CUDA_PROGRAMS_PER_CORE * properties["multiprocessor_count"]
+    return Tiling(CUDA_TILE, programs, CUDA_OPTIONS)
 
 
 torch.library.define(

@@ -1,28 +1,36 @@
 """The steps of `source/hidden.py` and `source/channels.py`, and the product that feeds both."""
 
-from typing import NamedTuple
+import math
 
 import torch
 from torch import Tensor
 
 from mpi_train.kernels.linear import Linear
 from mpi_train.kernels.tape import Step, Tensors, Weight
-from mpi_train.kernels.triton.basis import CHANNELS
+from mpi_train.kernels.triton.basis import CHANNELS, RADIAL
 from mpi_train.kernels.triton.launch import launch, tile_width
+from mpi_train.tensors import Graphs
 
 
-class Pass(NamedTuple):
+class Pass:
     """What the Triton steps of one tape share."""
 
-    centre: Tensor  # [edges], int32
-    neighbour: Tensor  # [edges], int32
-    atoms: int
-    units: int
-    storage: torch.dtype  # of the MLPs' operands
+    def __init__(self, graphs: Graphs, units: int, blocks: int, storage: torch.dtype) -> None:
+        """`storage` is the type of the MLPs' operands."""
+        self.centre, self.neighbour = graphs.centre.int(), graphs.neighbour.int()
+        self.atoms, self.edges = len(graphs.numbers), len(graphs.centre)
+        self.units, self.storage = units, storage
+        of_atoms, of_weights = self.atoms * (8 * units + CHANNELS), 3 * (RADIAL + 2) * units
+        self._sums_of_a_sweep = blocks * (of_atoms + of_weights)
+        self._zeros = graphs.vector.new_empty(0)
 
-    @property
-    def edges(self) -> int:
-        return len(self.centre)
+    def zeros(self, *shape: int) -> Tensor:
+        """For sums, in float32. One kernel clears as many as a whole sweep needs."""
+        size = math.prod(shape)
+        if size > len(self._zeros):
+            self._zeros = self._zeros.new_zeros(max(size, self._sums_of_a_sweep))
+        taken, self._zeros = self._zeros[:size], self._zeros[size:]
+        return taken.view(shape)
 
 
 class JointLinear(Linear):
@@ -94,7 +102,7 @@ class Hidden(Step):
 
     def _backward(self, **reads: Tensor) -> Tensors:
         pass_, term = self.pass_, torch.empty_like(self.total)
-        centre, neighbour = term.new_zeros(2, pass_.atoms, 2 * pass_.units, dtype=torch.float32)
+        centre, neighbour = pass_.zeros(2, pass_.atoms, 2 * pass_.units)
         sums = {"from_centre": centre, "from_neighbour": neighbour}
         self._launch("hidden.hidden_backward", reads | {"total": self.total}, sums, {"term": term})
         return term, centre, neighbour
@@ -107,7 +115,7 @@ class Hidden(Step):
         writes: dict[str, Tensor],
         **numbers: int,
     ) -> None:
-        centre, neighbour, _, units, _ = self.pass_
+        centre, neighbour, units = self.pass_.centre, self.pass_.neighbour, self.pass_.units
         reads, width = reads | {"centre": centre, "neighbour": neighbour}, tile_width(units)
         numbers |= {"parts": 2 * units // width, "UNITS": units}
         launch(kernel, len(centre), width, reads, changes=changes, writes=writes, **numbers)
@@ -145,7 +153,7 @@ class ChannelGate(Step):
         return (output,)
 
     def _backward(self, tensor: Tensor | None, **reads: Tensor) -> Tensor:
-        gate = reads["output"].new_zeros(self.pass_.atoms, CHANNELS)
+        gate = self.pass_.zeros(self.pass_.atoms, CHANNELS)
         launch(
             "channels.channels_backward",
             self.pass_.edges,

@@ -45,7 +45,7 @@ class Update(Step):
     def reverse(self, *outputs: Tensor) -> tuple[Tensor | None, ...]:
         sums = {}
         if self.weight is not None:
-            gradient = self.weight.value.new_zeros(RADIAL + 2, self.pass_.units)
+            gradient = self.pass_.zeros(RADIAL + 2, self.pass_.units)
             sums["to_weight"], self.weight.gradient = gradient[:RADIAL], gradient[:RADIAL].mT
             if self.bias is not None:
                 sums["to_bias"] = self.bias.gradient = gradient[RADIAL:]
@@ -73,11 +73,12 @@ class Update(Step):
         self, outputs: Tensors, reads: dict[str, Tensor], sums: Arguments, writes: dict[str, Tensor]
     ) -> dict[str, Tensor]:
         """Returns what goes to the base and to the branches."""
-        base = reads["output"] = outputs[0]
+        base = outputs[0]
+        if base is None:  # the last block's edges are read by its MLP alone
+            base = torch.zeros_like(outputs[1], dtype=torch.float32)
+        base = reads["output"] = base.contiguous()
         if len(outputs) == 2:
             reads["rounded"] = outputs[1]
-            if base is None:  # the last block's edges are read by its MLP alone
-                reads["output"] = torch.zeros_like(outputs[1], dtype=torch.float32)
             base = writes["to_base"] = self._edge_rows(torch.float32)
         results = {"base": base}
         if "branches" in self.inputs:

@@ -1,6 +1,7 @@
 """The compiled kernels prove themselves against the plain model before they are used."""
 
 import ctypes
+import dataclasses
 
 import numpy as np
 import torch
@@ -29,10 +30,10 @@ def check_library(library: ctypes.CDLL, rounding: Rounding) -> None:
         raise NativeUnavailableError(f"they differ from the plain model by {error:.1e}, relatively")
 
 
-def random_problem() -> tuple[M3GNet, Graphs]:
+def random_problem(units: int = 96) -> tuple[M3GNet, Graphs]:
     """The same at each call, in float32 on the CPU."""
     random = np.random.default_rng(0)  # leaves torch's generator alone
-    return _random_model(random), _random_graphs(random)
+    return _random_model(random, units), _random_graphs(random)
 
 
 def _results(predictor: Predictor, model: M3GNet, graphs: Graphs) -> list[Tensor]:
@@ -43,8 +44,8 @@ def _results(predictor: Predictor, model: M3GNet, graphs: Graphs) -> list[Tensor
     return [forces.detach(), *gradients]
 
 
-def _random_model(random: np.random.Generator) -> M3GNet:
-    model = M3GNet(SHAPE).float()
+def _random_model(random: np.random.Generator, units: int) -> M3GNet:
+    model = M3GNet(dataclasses.replace(SHAPE, units=units)).float()
     for values in model.state_dict().values():
         drawn = random.normal(scale=values.shape[-1] ** -0.5, size=values.shape)
         values.copy_(torch.from_numpy(drawn))

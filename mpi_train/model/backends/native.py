@@ -20,7 +20,7 @@ from mpi_train.kernels.native.steps import (
 )
 from mpi_train.kernels.native.workspace import Workspace
 from mpi_train.kernels.tape import Tape, Value, Weight
-from mpi_train.model.backends.network import EdgeStages, MlpInputs, MlpWeights, Projections, Weights, record_gate
+from mpi_train.model.backends.network import EdgeStages, MlpInputs, MlpWeights, Projections, Weights, record_gate, record_readout
 from mpi_train.model.backends.padding import padded, padded_parameters
 from mpi_train.model.backends.predictor import FusedPredictor
 from mpi_train.model.basis import Basis, bessel_series
@@ -90,6 +90,9 @@ class NativeStages:
 
     def update_atoms(self, atoms: Value, inputs: MlpInputs, weights: MlpWeights) -> list[Value]:
         return self.tape.record(AtomUpdate(self.pass_, *weights), *inputs, atoms)
+
+    def readout(self, atoms: Value, weights: Weights) -> Value:
+        return record_readout(self.tape, atoms, weights)
 
 
 def _basis_tables(basis: Basis) -> dict[str, Tensor]:

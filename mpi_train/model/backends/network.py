@@ -1,10 +1,11 @@
 """The forward sweep of `m3gnet.py`, step by step. The tape derives the other three from it."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from mpi_train.kernels.linear import BranchLinear, ForkLinear, Halves, Linear, Lookup
 from mpi_train.kernels.pointwise import Product, Sigmoid, Silu
-from mpi_train.kernels.tape import Tape, Value, Weight
+from mpi_train.kernels.tape import Step, Tape, Value, Weight
 from mpi_train.tensors import Graphs
 
 Weights = dict[str, Weight]  # by the names of M3GNet's parameters
@@ -53,6 +54,9 @@ class EdgeStages(Protocol):
     def update_atoms(self, atoms: Value, inputs: MlpInputs, weights: MlpWeights) -> list[Value]:
         """The new atoms, and the edges for the next block."""
 
+    def readout(self, atoms: Value, weights: Weights) -> Value:
+        """[atoms, 1], before the elements' scales."""
+
 
 def record_network(
     tape: Tape, stages: EdgeStages, weights: Weights, graphs: Graphs, num_blocks: int
@@ -71,7 +75,7 @@ def record_network(
         atoms, edges = stages.update_atoms(atoms, MlpInputs(edges, radial, *for_atoms), mlp)
 
     scale = tape(Lookup(weights["scale"], graphs.numbers))
-    return tape(Product(), scale, _record_readout(tape, atoms, _within(weights, "readout.")))
+    return tape(Product(), scale, stages.readout(atoms, _within(weights, "readout.")))
 
 
 def record_gate(tape: Tape, atoms: Value, block: Weights) -> Value:
@@ -79,13 +83,20 @@ def record_gate(tape: Tape, atoms: Value, block: Weights) -> Value:
     return tape(Sigmoid(), gate)
 
 
-def _record_readout(tape: Tape, atoms: Value, weights: Weights) -> Value:
+def record_readout(tape: Tape, atoms: Value, weights: Weights) -> Value:
+    value, gate = tape.record(Halves(dim=0), record_readout_layers(tape, atoms, weights, Silu))
+    return tape(Product(), value, tape(Sigmoid(), gate))
+
+
+def record_readout_layers(
+    tape: Tape, atoms: Value, weights: Weights, silu: Callable[[], Step]
+) -> Value:
+    """Both branches, [2 atoms, 1]."""
     hidden = tape(ForkLinear(weights["first_weight"], weights["first_bias"]), atoms)
     for layer in ("second", "last"):
         step = BranchLinear(weights[f"{layer}_weight"], weights[f"{layer}_bias"])
-        hidden = tape(step, tape(Silu(), hidden))
-    value, gate = tape.record(Halves(dim=0), hidden)
-    return tape(Product(), value, tape(Sigmoid(), gate))
+        hidden = tape(step, tape(silu(), hidden))
+    return hidden
 
 
 def _within(weights: Weights, prefix: str) -> Weights:

@@ -21,7 +21,7 @@ from mpi_train.kernels.linear import (
 )
 from mpi_train.kernels.pointwise import Product, Sigmoid, Silu
 from mpi_train.kernels.tape import Tape, Value, Weight
-from mpi_train.model.backends.network import EdgeStages, MlpInputs, MlpWeights, Projections, Weights, record_gate
+from mpi_train.model.backends.network import EdgeStages, MlpInputs, MlpWeights, Projections, Weights, record_gate, record_readout
 from mpi_train.model.backends.predictor import FusedPredictor
 from mpi_train.model.basis import Basis
 from mpi_train.tensors import Graphs
@@ -73,6 +73,9 @@ class PortableStages:
         decay = self.encode(inputs.radial, weights.radial_weight)
         messages = tape(Product(), self._mlp(1, inputs, weights), decay)
         return [tape(ScatterAdd(self.graphs.centre), atoms, messages), inputs.edges]
+
+    def readout(self, atoms: Value, weights: Weights) -> Value:
+        return record_readout(self.tape, atoms, weights)
 
     def _mlp(self, number: int, inputs: MlpInputs, weights: MlpWeights) -> Value:
         """In mixed precision its inside is all 16-bit, which halves the memory traffic."""

@@ -9,9 +9,10 @@ from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.kernels.linear import BranchLinear, Linear
 from mpi_train.kernels.tape import Slot, Tape, Value, Weight
 from mpi_train.kernels.triton.basis import CHANNELS, RADIAL, BasisTables, TritonBasis, moment_table
+from mpi_train.kernels.triton.readout import Activation
 from mpi_train.kernels.triton.steps import ChannelGate, Hidden, JointLinear, Pass
 from mpi_train.kernels.triton.updates import AtomUpdate, EdgeUpdate, Encoder, ThreeBodyUpdate
-from mpi_train.model.backends.network import EdgeStages, MlpInputs, MlpWeights, Projections, Weights
+from mpi_train.model.backends.network import EdgeStages, MlpInputs, MlpWeights, Projections, Weights, record_readout_layers
 from mpi_train.model.backends.padding import padded, padded_parameters
 from mpi_train.model.backends.predictor import FusedPredictor
 from mpi_train.model.basis import Basis, bessel_series
@@ -40,8 +41,7 @@ class TritonPredictor(FusedPredictor):
 
     def stages(self, tape: Tape, graphs: Graphs) -> EdgeStages:
         storage = self.precision.operand_dtype or torch.float32
-        ends = graphs.centre.int(), graphs.neighbour.int()
-        pass_ = Pass(*ends, len(graphs.numbers), self.units, storage)
+        pass_ = Pass(graphs, self.units, self.model.shape.num_blocks, storage)
         return TritonStages(tape, pass_, self.tables, self.precision)
 
 
@@ -86,6 +86,10 @@ class TritonStages:
         step = AtomUpdate(self.pass_, weights.radial_weight, weights.second_bias)
         branches = self._branches(inputs, weights)
         return [self.tape(step, atoms, branches, inputs.radial), inputs.edges]
+
+    def readout(self, atoms: Value, weights: Weights) -> Value:
+        branches = record_readout_layers(self.tape, atoms, weights, lambda: Activation(False))
+        return self.tape(Activation(is_gated=True), branches)
 
     def _update_edges(self, step: EdgeUpdate, *inputs: Value) -> Value:
         edges, operand = self.tape.record(step, *inputs)
