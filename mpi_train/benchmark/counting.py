@@ -1,10 +1,25 @@
 """Counting what torch dispatches. On a card each operation is a launch, whatever its size."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from mpi_train.benchmark.scenarios import Scenario
+from mpi_train.data.batching import Batcher
+from mpi_train.devices.device import Device
+from mpi_train.devices.precision import Precision
+from mpi_train.loss import Loss, label_counts
+from mpi_train.model.backends.choice import BACKENDS
+from mpi_train.model.m3gnet import M3GNet, is_matrix
+from mpi_train.model.shape import ModelShape
+from mpi_train.optim.flat import FlatParameters, StateTensors
+from mpi_train.optim.optimizer import Optimizer
+
+# The costliest kind of update that a card does alone: it adds to SOAP's covariances, but does not
+# search for new axes.
+COUNTED_UPDATE = 20
 
 UNMARKED_VIEWS = {"_unsafe_view", "lift_fresh"}
 ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
@@ -67,3 +82,51 @@ def _waits_for_device(name: str, args: Any, kwargs: dict[str, Any], result: Any)
         source = args[name == "copy_"]
         return bool(result.is_cpu and isinstance(source, Tensor) and not source.is_cpu)
     return name in WAIT_FOR_DEVICE
+
+
+class CardStep(NamedTuple):
+    kernels: int
+    bytes_per_edge: float | None
+
+
+class Shapes(Device):
+    """Its tensors have shapes and types but no values, so nothing is computed."""
+
+    def __init__(self) -> None:
+        self.torch_device = torch.device("meta")
+
+
+def count_card_step(scenario: Scenario, shape: ModelShape, backend: str = "triton") -> CardStep:
+    """The largest step of fine-tuning as a card takes it: one pass in fp16, and whitened SOAP.
+
+    The count is the same on any machine, with or without a card or Triton.
+    """
+    device, loss = Shapes(), Loss(has_force_vectors=True)
+    dataset, structures = scenario.dataset, scenario.batches[scenario.largest_batch]
+    model = M3GNet(shape).float().to(device.torch_device)
+    flat, predictor = FlatParameters(model), BACKENDS[backend].make(model, Precision(torch.float16))
+    optimizer = Optimizer(flat, 1.0, ema_decay=0.99, rule="soap", whitening=unit_whitening(flat))
+    optimizer.updates = COUNTED_UPDATE - 1
+    references = model.reference_energies
+    batcher = Batcher(dataset, shape.threebody_cutoff, references, device, torch.float32)
+    batch = batcher(structures, loss.coefficient(label_counts(dataset, structures)))
+    with OperationCounter() as counter:
+        flat.gradient.zero_()
+        graphs, targets = batch.to(device)
+        (loss(predictor(graphs, train=True), targets)[0] * 2.0).backward()
+        optimizer.update(1e-3, loss_scale=2.0)
+    edges = int(dataset.edge_count[structures].sum())
+    return CardStep(counter.kernels, counter.bytes / edges if edges else None)
+
+
+def unit_whitening(flat: FlatParameters) -> StateTensors:
+    """It costs what any other does."""
+    whitening: StateTensors = {"left": {}, "right": {}, "scale": {}}
+    for name, part in flat.by_name(flat.weights).items():
+        if is_matrix(name):
+            count = part.shape[:-2].numel()
+            for side, size in zip(("left", "right"), part.shape[-2:], strict=True):
+                whitening[side][name] = torch.eye(size).expand(count, -1, -1)
+        else:
+            whitening["scale"][name] = torch.ones(1)
+    return whitening

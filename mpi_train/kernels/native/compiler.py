@@ -48,7 +48,7 @@ def load_library(extra_flags: tuple[str, ...] = ()) -> ctypes.CDLL:
 
 def _load_or_build(extra_flags: tuple[str, ...]) -> ctypes.CDLL:
     name = f"kernels-{_fingerprint(extra_flags)}.so"
-    folder = _cache_folder()
+    folder = cache_folder()
     if folder is not None and (library := _load_cached(folder / name)):
         return library
     try:
@@ -75,7 +75,7 @@ def _fingerprint(extra_flags: tuple[str, ...]) -> str:
     return hashlib.sha256(repr(settings).encode()).hexdigest()[:20]
 
 
-def _cache_folder() -> Path | None:
+def cache_folder() -> Path | None:
     with contextlib.suppress(RuntimeError):  # a user without a home folder
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mpi_train"
     return None

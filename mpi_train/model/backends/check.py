@@ -1,47 +1,89 @@
-"""The compiled kernels prove themselves against the plain model before they are used."""
+"""A backend proves itself against the plain model, on the CPU in float64, before it is used."""
 
-import ctypes
+import copy
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mpi_train.kernels.native.calls import Rounding
-from mpi_train.kernels.native.compiler import NativeUnavailableError
+from mpi_train.devices.device import Device
+from mpi_train.devices.failures import DeviceLost, using
+from mpi_train.devices.precision import Precision
 from mpi_train.model.backends.autograd import PlainPredictor
-from mpi_train.model.backends.native import NativePredictor
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.model.shape import ModelShape
 from mpi_train.tensors import Graphs, Predictor
 
+MakePredictor = Callable[[M3GNet, Precision], Predictor]
+
 # Wide enough for every kind of block in `products.h`, with enough edges for two tiles.
 SHAPE = ModelShape(units=96, num_blocks=1, max_z=3)
 ATOMS, EDGES = 7, 135
+# Of the relative errors of predictions and of gradients. For predictions, fp32's rounding stays
+# far below the first, and TF32's goes far above.
+TOLERANCES = {None: (1e-4, 1e-3), torch.float16: (0.1, 0.1), torch.bfloat16: (0.2, 0.2)}
 
 
-def check_library(library: ctypes.CDLL, rounding: Rounding) -> None:
-    model, graphs = random_problem()
-    expected = _results(PlainPredictor(model), model, graphs)
-    found = _results(NativePredictor(model, library, rounding), model, graphs)
-    errors = [(a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)]
-    error = float(torch.stack(errors).max())
-    if not error < (1e-3 if rounding == Rounding.FP32 else 0.1):
-        raise NativeUnavailableError(f"they differ from the plain model by {error:.1e}, relatively")
+def fault_of(
+    make: MakePredictor,
+    device: Device,
+    dtype: torch.dtype,
+    precision: Precision,
+    units: int = SHAPE.units,
+    train: bool = True,
+) -> str | None:
+    """What is wrong with the backend's predictions and, with `train`, its gradients."""
+    model, graphs = random_problem(units)
+    exact = copy.deepcopy(model).double()
+    expected = _results(PlainPredictor(exact), exact, _moved(graphs, Device(), torch.float64), train)
+    try:
+        with using(device):
+            model.to(dtype).to(device.torch_device)
+            found = _results(make(model, precision), model, _moved(graphs, device, dtype), train)
+    except DeviceLost:
+        raise
+    except Exception as error:  # from a compiler, or for an operator that the device lacks
+        return first_line_of(error)
+    tolerances = TOLERANCES[precision.operand_dtype]
+    for own, plain, tolerance in zip(found, expected, tolerances, strict=False):
+        errors = [(a - b).norm() / b.norm() for a, b in zip(own, plain, strict=True)]
+        if not (worst := float(torch.stack(errors).max())) <= tolerance:
+            return f"results differ from the plain model's by {worst:.0e}, relatively"
+    return None
 
 
-def random_problem(units: int = 96) -> tuple[M3GNet, Graphs]:
+def first_line_of(error: Exception) -> str:
+    """Triton's errors begin with rules and quoted source, and keep their reason aside."""
+    lines = str(getattr(error, "error_message", None) or error).splitlines()
+    telling = [line for line in lines if "error:" in line] or [
+        line for line in lines if any(map(str.isalpha, line))
+    ]
+    return f"{type(error).__name__}: {telling[0].strip() if telling else ''}".rstrip(".: ")
+
+
+def random_problem(units: int = SHAPE.units) -> tuple[M3GNet, Graphs]:
     """The same at each call, in float32 on the CPU."""
     random = np.random.default_rng(0)  # leaves torch's generator alone
     return _random_model(random, units), _random_graphs(random)
 
 
-def _results(predictor: Predictor, model: M3GNet, graphs: Graphs) -> list[Tensor]:
+def _moved(graphs: Graphs, device: Device, dtype: torch.dtype) -> Graphs:
+    typed = (part.to(dtype) if part.is_floating_point() else part for part in graphs)
+    return Graphs(*(part.to(device.torch_device) for part in typed))
+
+
+def _results(predictor: Predictor, model: M3GNet, graphs: Graphs, train: bool) -> list[list[Tensor]]:
+    """On the host: the prediction, and with `train`, the gradients."""
     with torch.enable_grad():
-        energy, forces, _ = predictor(graphs, train=True)
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        gradients = torch.autograd.grad(energy.sum() + forces.square().sum(), trained)
-    return [forces.detach(), *gradients]
+        prediction = predictor(graphs, train=train)
+        groups: list[tuple[Tensor, ...]] = [tuple(prediction)]
+        if train:
+            trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+            energy, forces = prediction.energy, prediction.forces
+            groups.append(torch.autograd.grad(energy.sum() + (forces * forces).sum(), trained))
+    return [[part.detach().cpu() for part in group] for group in groups]
 
 
 def _random_model(random: np.random.Generator, units: int) -> M3GNet:
