@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from loguru import logger
 
+from mpi_train.console import logger
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.errors import InputError, RunError
