@@ -28,7 +28,6 @@ from mpi_train.devices.torch_settings import standard_torch_settings
 from mpi_train.errors import InputError, RunError
 from mpi_train.evaluation.committee import find_models, force_spreads, frame_spreads
 from mpi_train.model.backends.choice import make_predictor
-from mpi_train.model.device_check import require_right_predictions
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.model.record import require_seen_elements
 from mpi_train.model.stock_files import read_model
@@ -46,6 +45,7 @@ REWORDINGS = {
     r"--load_model_path | on rank 0's host": "",
     r"--device cpu": 'device="cpu"',
     r"--no-enable_op_fusion": "enable_op_fusion=False",
+    r"--kernels (\w+)": r'kernels="\1"',
     r"--dtype float32": 'dtype="float32"',
     r"--accept has": "accept has",
     r"--accept (\w+)": r'accept="\1"',
@@ -69,17 +69,21 @@ class Calculator(ase_calculator.Calculator):
         *,
         dtype: str = "float32",
         enable_op_fusion: bool | None = None,
+        kernels: str = "auto",
         accept: str | Sequence[str] = (),
     ) -> None:
         super().__init__()
         kind, _, card = str(device).partition(":")
         if card and not card.isdecimal():
             raise InputError(f"device needs a name such as npu or npu:1, but got {device!r}.")
-        self._options = HardwareOptions(device=kind, dtype=dtype, enable_op_fusion=enable_op_fusion)
+        self._options = HardwareOptions(
+            device=kind, dtype=dtype, enable_op_fusion=enable_op_fusion, kernels=kernels
+        )
         check_values(self._options)
         self._card = int(card) if card else None
         names = [path_or_paths] if isinstance(path_or_paths, str | os.PathLike) else path_or_paths
         with _without_flags(), standard_torch_settings():
+            self._options.check_kernels()
             self._doubts = Doubts(checked_names(accept))
             self._models = [read_model(path) for path in find_models(map(str, names))]
         if not self._models:
@@ -117,6 +121,11 @@ class Calculator(ase_calculator.Calculator):
             self.results |= frame_spreads(energies, forces)
             self.results["atom_force_spread"] = force_spreads(forces)
 
+    @property
+    def kernels(self) -> str:
+        """The name of those in use, or "plain"."""
+        return self._predictors[0].backend
+
     def export_properties(self) -> Properties:
         """For `Atoms.get_properties`, which refuses names that ASE does not know."""
         return Properties({key: own for key, own in self.results.items() if key not in SPREADS})
@@ -137,10 +146,9 @@ class Calculator(ase_calculator.Calculator):
     @cached_property
     def _predictors(self) -> list[Predictor]:
         options, device = self._options, self._device
-        require_right_predictions(device, options.enable_op_fusion)
         for model in self._models:
             model.to(getattr(torch, options.dtype)).to(device.torch_device)
-        return [make_predictor(m, device, fusion=options.enable_op_fusion) for m in self._models]
+        return [make_predictor(m, device, kernels=options.backend) for m in self._models]
 
     def _frame_of(self, atoms: Atoms | None) -> Frame:
         if not atoms:

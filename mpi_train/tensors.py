@@ -43,4 +43,8 @@ class Prediction(NamedTuple):
 class Predictor(Protocol):
     """A way to evaluate a model. With `train`, results lead back to the parameters in autograd."""
 
+    @property
+    def backend(self) -> str:
+        """Its name, as --kernels has it, or "plain"."""
+
     def __call__(self, graphs: Graphs, *, train: bool) -> Prediction: ...

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 torch.set_num_threads(1)
+# Before anything imports Triton, which reads it then.
+os.environ["TRITON_INTERPRET"] = "1"
 
 # These set short time-outs or start many processes, so one worker runs them one after another.
 ONE_AT_A_TIME = ("tests/cluster/", "test_processes.py", "test_disk.py", "test_sixteen_ranks")

@@ -1,7 +1,7 @@
 """Compiles every Triton kernel of a training step, as a launch would, but without a card.
 
-    python -m tools.compile_kernels sm_90     # with triton; or sm_80, sm_89 and so on
-    python -m tools.compile_kernels ascend    # with triton-ascend 3.2.0 in its place
+    python -m tools.compile_kernels sm_80 sm_89 sm_90    # with triton
+    python -m tools.compile_kernels ascend               # with triton-ascend 3.2.0 in its place
 
 For CUDA it fails if a kernel spills registers. For Ascend only the front end must pass, since the
 rest of that compiler is part of CANN.
@@ -19,7 +19,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mpi_train.devices.precision import AMP_DTYPES, Precision
@@ -66,7 +65,7 @@ def pretend_card(backend: str, architecture: int | str, warp_size: int) -> None:
     from triton.runtime import driver
 
     card = SimpleNamespace(
-        get_current_device=lambda: 0,
+        get_current_device=lambda: architecture,  # Triton keeps kernels by device
         get_current_stream=lambda _: 0,
         get_current_target=lambda: GPUTarget(backend, architecture, warp_size),
     )
@@ -96,7 +95,8 @@ def lower_for_ascend(variants: dict[str, Launch], cache: Path) -> str:
     pretend_card("npu", "Ascend910B3", 0)
     for description, variant in variants.items():
         try:
-            compile_one(*variant, launch.ASCEND_TILE)
+            with contextlib.redirect_stdout(io.StringIO()):  # complaints that CANN is missing
+                compile_one(*variant, launch.ASCEND_TILE)
         except triton.TritonError as error:
             if "ConvertLinalgRToBinary" not in str(error):  # the stage that needs CANN
                 sys.exit(f"{description} fails: {error}")
@@ -115,18 +115,19 @@ def lower_for_ascend(variants: dict[str, Launch], cache: Path) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("target")
+    parser.add_argument("targets", nargs="+")
     parser.add_argument("--units", nargs="+", type=int, default=[32, 128, 256])
     parser.add_argument("--storage", nargs="+", default=["fp32", *AMP_DTYPES])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as cache:
         os.environ.update(TRITON_INTERPRET="0", TRITON_DUMP_PTXAS_LOG="1", TRITON_CACHE_DIR=cache)
         variants = variants_of(options.units, options.storage)
-        if options.target == "ascend":
-            outcome = lower_for_ascend(variants, Path(cache))
-        else:
-            outcome = compile_for_cuda(variants, int(options.target.removeprefix("sm_")))
-    print(f"{options.target}: {len(variants)} kernels {outcome}.")
+        for target in options.targets:
+            if target == "ascend":
+                outcome = lower_for_ascend(variants, Path(cache))
+            else:
+                outcome = compile_for_cuda(variants, int(target.removeprefix("sm_")))
+            print(f"{target}: {len(variants)} kernels {outcome}.")
 
 
 if __name__ == "__main__":

@@ -50,7 +50,11 @@ class OperationCounter(TorchDispatchMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         name = func.overloadpacket.__name__
-        if func.namespace in ("aten", "mpi_train") and not func.is_view and name not in UNMARKED_VIEWS:
+        if (
+            func.namespace in ("aten", "mpi_train")
+            and not func.is_view
+            and name not in UNMARKED_VIEWS
+        ):
             self.operations += 1
             self.synchronisations += _waits_for_device(name, args, kwargs, result)
             if name not in ALLOCATIONS:

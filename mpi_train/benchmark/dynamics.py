@@ -20,7 +20,7 @@ KELVIN, TIME_STEP = 300, 0.5 * units.fs
 
 
 def dynamics(
-    frame: Frame, model: M3GNet, path: str, device: Device
+    frame: Frame, model: M3GNet, path: str, device: Device, kernels: str = "auto"
 ) -> Callable[[Sequence[int]], None]:
     """A function that takes a step for each number that it is given. All paths move alike."""
     atoms = Atoms(frame.numbers, frame.positions, cell=frame.cell, pbc=frame.pbc)
@@ -33,8 +33,10 @@ def dynamics(
             from mattersim.forcefield.potential import MatterSimCalculator
 
             atoms.calc = MatterSimCalculator.from_checkpoint(str(file), device=place)
+        elif path == "fused":
+            atoms.calc = Calculator(file, place, kernels=kernels)
         else:
-            atoms.calc = Calculator(file, place, enable_op_fusion=path == "fused")
+            atoms.calc = Calculator(file, place, enable_op_fusion=False)
     integrator = VelocityVerlet(atoms, TIME_STEP)
 
     def run(numbers: Sequence[int]) -> None:

@@ -102,7 +102,7 @@ class Comparison:
     def _task(self, path: str, precision: Precision) -> Callable[[Sequence[int]], None]:
         if self.config.task == "dynamics":
             model = random_model(SHAPES[self.shape])
-            return dynamics(self.scenario.frames[0], model, path, self.device)
+            return dynamics(self.scenario.frames[0], model, path, self.device, self.config.kernels)
         return getattr(self._runner(path, precision), self.config.task)
 
     def _runner(self, path: str, precision: Precision) -> Runner:
@@ -111,7 +111,7 @@ class Comparison:
             return StockRunner(self.scenario, model, device)
         model.to(device.torch_device)
         if path == "fused":
-            predictor = make_predictor(model, device, precision, fusion=True)
+            predictor = make_predictor(model, device, precision, self.config.kernels)
         else:
             predictor = (PlainPredictor if path == "plain" else PortablePredictor)(model, precision)
         limit = self.config.micro_batch_edges or default_pass_size(device, model.shape, 4)

@@ -1,5 +1,6 @@
 """Results as text for people."""
 
+from mpi_train.benchmark.counting import CardStep
 from mpi_train.benchmark.measuring import Result
 from mpi_train.benchmark.scenarios import Scenario
 
@@ -36,6 +37,11 @@ def table_for(scenario: Scenario, shape: str, results: list[Result]) -> str:
     floor = ", ".join(f"{rate / 1e9:,.0f} in {name}" for name, rate in rates.items())
     rows = [_row(list(COLUMNS)), *(_row(_cells(result)) for result in results)]
     return "\n".join([title, *rows, f"Matrix rate, GFLOP/s: {floor or '-'}", ""])
+
+
+def card_step_line(step: CardStep) -> str:
+    traffic = f", {step.bytes_per_edge / 1e3:,.0f} kB per edge" if step.bytes_per_edge else ""
+    return f"A card's step with Triton and fp16, counted: {step.kernels:,} kernels{traffic}\n"
 
 
 def _cells(result: Result) -> list[str]:

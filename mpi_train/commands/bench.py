@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from mpi_train import __version__
+from mpi_train.benchmark.counting import count_card_step
 from mpi_train.benchmark.measuring import Comparison
-from mpi_train.benchmark.scenarios import scenarios_for
+from mpi_train.benchmark.scenarios import SHAPES, random_model, scenarios_for
 from mpi_train.benchmark.stock import stock_version
-from mpi_train.benchmark.table import LEGEND, table_for
+from mpi_train.benchmark.table import LEGEND, card_step_line, table_for
 from mpi_train.config.bench import BenchConfig
 from mpi_train.data.readers import files_of, find_sources
 from mpi_train.devices.device import Device
@@ -25,7 +26,7 @@ from mpi_train.files import (
     refuse_to_replace_inputs,
     write_whole,
 )
-from mpi_train.model.backends.choice import checked_library
+from mpi_train.model.backends.choice import make_predictor
 
 
 def run(config: BenchConfig) -> None:
@@ -39,27 +40,43 @@ def run(config: BenchConfig) -> None:
     scenarios = list(scenarios_for(config))
     stock = stock_version() if "stock" in config.paths else None
     variants = _variants(config, device, has_stock=stock is not None)
-    is_compiled = "fused" in config.paths and not device.is_accelerator and bool(checked_library())
+    kernels = _kernels_of_fused(config, device)
 
     versions = {"mpi_train": __version__, "torch": torch.__version__, "mattersim": stock}
     listed = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
-    _show(f"{config.task} on {device.describe()}; {listed}\n")
+    _show(f"{config.task} on {device.describe()}; {listed}")
+    _show(f"Kernels of the path fused: {kernels}\n" if kernels else "")
+    card_steps: list[dict[str, Any]] = []
     rows: list[dict[str, Any]] = []
     report = {
         "device": device.describe(),
-        "compiled_kernels": is_compiled,
+        "compiled_kernels": kernels in ("native", "triton"),
+        "kernels": kernels,
         "versions": versions,
         "settings": dataclasses.asdict(config),
         "results": rows,
+        "triton_steps": card_steps,
     }
     for shape in config.shapes:
         for scenario in scenarios:
             results = Comparison(config, device, scenario, shape).measure(variants)
             rows += map(dataclasses.asdict, results)
+            table = table_for(scenario, shape, results)
+            if config.task == "train":
+                counted = count_card_step(scenario, SHAPES[shape])
+                card_steps.append({"scenario": scenario.name, "shape": shape, **counted._asdict()})
+                table += card_step_line(counted)
             if output:
                 _write_report(output, report)
-            _show(table_for(scenario, shape, results))
+            _show(table)
     _show(LEGEND)
+
+
+def _kernels_of_fused(config: BenchConfig, device: Device) -> str | None:
+    if "fused" not in config.paths:
+        return None
+    model = random_model(SHAPES[config.shapes[0]]).to(device.torch_device)
+    return make_predictor(model, device, kernels=config.kernels).backend
 
 
 def _show(text: str) -> None:

@@ -50,6 +50,9 @@ class BenchConfig:
         ("stock", "plain", "fused"),
         "Any of stock, plain, fused, and portable: the fused path of accelerators, on any device.",
     )
+    kernels: str = option(
+        "auto", "Those of the path fused.", choices=("auto", "portable", "native", "triton")
+    )
     precisions: tuple[str, ...] = option(
         LISTED_CHOICES["precisions"], "fp32, amp or both. Only our training has amp."
     )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from mpi_train.config.option import option
+from mpi_train.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,3 +27,21 @@ class HardwareOptions:
     enable_op_fusion: bool | None = option(
         None, "Use the fused kernels. Default: where they pay.", changes_result=False
     )
+    kernels: str = option(
+        "auto",
+        "Which fused kernels: portable ones, native ones in C++ for CPUs, or Triton's for CUDA "
+        "and Ascend. `auto` takes the fastest that pass a check.",
+        choices=("auto", "portable", "native", "triton"),
+        changes_result=False,
+    )
+
+    @property
+    def backend(self) -> str:
+        """`kernels`, or `plain` without fusion."""
+        return "plain" if self.enable_op_fusion is False else self.kernels
+
+    def check_kernels(self) -> None:
+        if self.enable_op_fusion is False and self.kernels != "auto":
+            raise InputError(
+                f"--kernels {self.kernels} contradicts --no-enable_op_fusion. Leave one out."
+            )

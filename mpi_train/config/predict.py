@@ -56,6 +56,7 @@ class PredictConfig(PredictFiles, SelectOptions, PredictOptions, RemembersGiven)
 
     def __post_init__(self, _fallbacks: object) -> None:
         check_values(self)
+        self.check_kernels()
         object.__setattr__(self, "accept", checked_names(self.accept))
         if not self.data_path:
             raise InputError("predict needs --data_path, the structures to predict.")

@@ -176,6 +176,7 @@ class TrainConfig(
 
     def __post_init__(self, _fallbacks: object) -> None:
         check_values(self)
+        self.check_kernels()
         object.__setattr__(self, "accept", checked_names(self.accept))
         given = reference_choice(self.reference_energies).given
         is_snes = self.optimizer == "snes"

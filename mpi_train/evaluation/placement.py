@@ -12,10 +12,11 @@ from mpi_train.devices.select import allowed_cores, divide_cores, open_device
 from mpi_train.evaluation.evaluator import Evaluator
 from mpi_train.evaluation.micro_batches import MicroBatches, default_pass_size
 from mpi_train.model.backends.choice import make_predictor
-from mpi_train.model.device_check import require_right_predictions
 from mpi_train.model.m3gnet import M3GNet
+from mpi_train.parallel.group import Group
 from mpi_train.parallel.world import World, library_name
 from mpi_train.tables import format_table
+from mpi_train.tensors import Predictor
 
 
 def place_ranks(world: World, options: HardwareOptions) -> Device:
@@ -40,13 +41,21 @@ def place_ranks(world: World, options: HardwareOptions) -> Device:
 
 
 def evaluator_on(device: Device, model: M3GNet, options: HardwareOptions) -> Evaluator:
-    """Moves `model` to the device, once that has proved itself."""
-    require_right_predictions(device, options.enable_op_fusion)
+    """Moves `model` to the device, and checks the kernels there."""
     dtype = getattr(torch, options.dtype)
     model.to(dtype).to(device.torch_device)  # in this order: float64 must not reach an NPU
     limit = options.micro_batch_edges or default_pass_size(device, model.shape, dtype.itemsize)
-    predictor = make_predictor(model, device, fusion=options.enable_op_fusion)
+    predictor = make_predictor(model, device, kernels=options.backend)
     return Evaluator(model, predictor, MicroBatches(device, limit))
+
+
+def log_kernels(group: Group, predictor: Predictor) -> None:
+    """Collective. Ranks may differ, since all backends give the same results and exchanges."""
+    names = group.gather(predictor.backend)
+    if len(set(names)) == 1:
+        logger.info(f"Kernels: {names[0]}")
+    elif names:
+        logger.info(f"Kernels, by rank: {', '.join(names)}")
 
 
 def _warn_if_pinned(used: frozenset[int], host: str) -> None:

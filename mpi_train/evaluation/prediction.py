@@ -19,7 +19,7 @@ from mpi_train.devices.device import Device
 from mpi_train.evaluation.committee import find_models
 from mpi_train.evaluation.distributed import broadcast_model
 from mpi_train.evaluation.evaluator import Evaluator, Predicted
-from mpi_train.evaluation.placement import evaluator_on
+from mpi_train.evaluation.placement import evaluator_on, log_kernels
 from mpi_train.evaluation.prediction_file import annotate, error_sums
 from mpi_train.loss import SUMS_SHAPE, Loss
 from mpi_train.model.m3gnet import M3GNet
@@ -88,6 +88,7 @@ def predict(
     evaluators = group.each(
         lambda: [evaluator_on(device, copy.deepcopy(model), options) for _, model in models]
     )
+    log_kernels(group, evaluators[0].predictor)
     names, totals = "; ".join(name for name, _ in models), Totals()
 
     def work(own: Sequence[Frame]) -> tuple[Any, Totals]:

@@ -142,6 +142,7 @@ def _calculators(
                 f"{config.device}:{card}",
                 dtype=config.dtype,
                 enable_op_fusion=config.enable_op_fusion,
+                kernels=config.kernels,
                 accept=config.accept,
             )
 

@@ -1,12 +1,14 @@
 """A predictor's results and gradients, to hold against the plain model's in float64."""
 
 import copy
+import importlib.util
 
 import torch
 
 from mpi_train.kernels.native.calls import Rounding
 from mpi_train.kernels.native.compiler import NativeUnavailableError, load_library
 from mpi_train.loss import Loss
+from mpi_train.model.backends import choice
 from mpi_train.model.backends.autograd import PlainPredictor
 from mpi_train.model.backends.native import NativePredictor
 from mpi_train.optim.flat import FlatParameters
@@ -51,3 +53,13 @@ def worst_error(found, expected):
         for name, values in expected.items()
     ]
     return float(torch.stack(errors).max())
+
+
+def require_triton():
+    require(importlib.util.find_spec("triton"), "triton is not installed")
+
+
+def forget_checks():
+    """So that the next choice of a backend checks and warns anew."""
+    choice._fault.cache_clear()
+    choice._warn_once.cache_clear()

@@ -18,7 +18,7 @@ from mpi_train.model.backends.autograd import PlainPredictor
 from mpi_train.model.backends.choice import make_predictor
 from mpi_train.model.backends.native import NativePredictor
 from mpi_train.model.backends.portable import PortablePredictor
-from tests.kernels.comparing import library_or_skip
+from tests.kernels.comparing import forget_checks, library_or_skip
 from tests.structures import amplified_model
 
 load_afresh = compiler.load_library.__wrapped__
@@ -49,9 +49,9 @@ class Host:
 def host(tmp_path, monkeypatch, logged_warnings):
     host = Host(tmp_path, monkeypatch)
     host.warnings = logged_warnings
-    predictors.checked_library.cache_clear()
+    forget_checks()
     yield host
-    predictors.checked_library.cache_clear()
+    forget_checks()
 
 
 def chosen(dtype=torch.float32, **settings):
@@ -59,7 +59,7 @@ def chosen(dtype=torch.float32, **settings):
 
 
 def test_the_choice_of_path(host):
-    assert chosen(fusion=False) is PlainPredictor
+    assert chosen(kernels="plain") is PlainPredictor
     assert chosen(torch.float64) is PortablePredictor
     assert not host.calls.exists()
     assert chosen() is NativePredictor
@@ -138,7 +138,7 @@ def test_a_compilation_that_is_cut_short_leaves_nothing_in_the_cache(host, end):
 )
 def test_a_compiler_that_fails_means_one_warning_and_the_plain_path(host, script, reason):
     host.script(script) if script else host.compiler.unlink()
-    assert chosen() is chosen(fusion=True) is PlainPredictor
+    assert chosen() is chosen() is PlainPredictor
     (warning,) = host.warnings
     assert reason in warning
 

@@ -51,7 +51,9 @@ def moment_table(degrees: list[int], of_channels: Tensor) -> tuple[Tensor, Tenso
     """
     table = np.zeros((len(of_channels) + 12, MOMENTS))
     moment_channel = np.zeros((CHANNELS, MOMENTS))
-    moments = [(channel, one) for channel, degree in enumerate(degrees) for one in HARMONICS[degree]]
+    moments = [
+        (channel, one) for channel, degree in enumerate(degrees) for one in HARMONICS[degree]
+    ]
     for moment, (channel, (square, first, *others)) in enumerate(moments):
         column = [of_channels[:, channel].numpy(), np.sqrt(square) * first, *others]
         table[:, moment] = np.concatenate(column)

@@ -28,7 +28,7 @@ class Tiling(NamedTuple):
 CUDA_TILE, CUDA_PROGRAMS_PER_CORE = 512, 8  # four numbers for each of a program's 128 threads
 CUDA_OPTIONS = {"enable_fp_fusion": True}  # later releases of Triton have it off
 ASCEND_TILE = 2048  # halved for a kernel whose live tiles do not fit a core's buffer
-INTERPRETED = Tiling(elements=16384, programs=2)
+INTERPRETED = Tiling(elements=2**17, programs=2)  # its time goes by tiles, more than by their size
 
 _fitted_tiles: dict[Any, int] = {}
 
@@ -101,8 +101,10 @@ def _run(
     tensors = [*reads, *changes, *out]
     arguments, device = arguments_of(kernel, names, tensors, numbers), tensors[0].device
     if is_interpreted():
+        enough = 2 ** (arguments["rows"] - 1).bit_length() * arguments["WIDTH"]
+        tiling = INTERPRETED._replace(elements=min(INTERPRETED.elements, enough))
         with np.errstate(all="ignore"):  # a sigmoid's exponential may overflow
-            _run_tiled(kernel, parts, arguments, INTERPRETED)
+            _run_tiled(kernel, parts, arguments, tiling)
     elif device.type == "npu":
         variant = (kernel, names, arguments.get("UNITS"), *(tensor.dtype for tensor in tensors))
         _run_largest_that_fits(variant, kernel, parts, arguments, _tiling(device))

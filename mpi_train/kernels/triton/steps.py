@@ -20,7 +20,7 @@ class Pass:
         self.centre, self.neighbour = graphs.centre.int(), graphs.neighbour.int()
         self.atoms, self.edges = len(graphs.numbers), len(graphs.centre)
         self.units, self.storage = units, storage
-        of_atoms, of_weights = self.atoms * (8 * units + CHANNELS), 3 * (RADIAL + 2) * units
+        of_atoms, of_weights = self.atoms * (8 * units + CHANNELS), (3 * (RADIAL + 2) + 4) * units
         self._sums_of_a_sweep = blocks * (of_atoms + of_weights)
         self._zeros = graphs.vector.new_empty(0)
 
@@ -36,10 +36,12 @@ class Pass:
 class JointLinear(Linear):
     """Several layers that read the same rows, in one product. The outputs are `widths` columns."""
 
-    def __init__(self, layers: list[tuple[Weight, Weight | None]], widths: list[int]) -> None:
+    def __init__(
+        self, pass_: Pass, layers: list[tuple[Weight, Weight | None]], widths: list[int]
+    ) -> None:
         matrices = [weight.value.flatten(0, -2) for weight, _ in layers]
         biases = [
-            matrix.new_zeros(len(matrix)) if bias is None else bias.value.flatten()
+            pass_.zeros(len(matrix)) if bias is None else bias.value.flatten()
             for matrix, (_, bias) in zip(matrices, layers, strict=True)
         ]
         weights = tuple(weight for layer in layers for weight in layer if weight is not None)
@@ -62,7 +64,9 @@ class JointLinear(Linear):
         rows = super().reverse(torch.cat(outputs, dim=1))
         for place, joint in enumerate((self.weight, self.joint_bias)):
             if joint.gradient is not None:
-                for layer, part in zip(self.layers, joint.gradient.split(self.heights), strict=True):
+                for layer, part in zip(
+                    self.layers, joint.gradient.split(self.heights), strict=True
+                ):
                     if (weight := layer[place]) is not None:
                         weight.gradient = part
         return rows
@@ -97,7 +101,9 @@ class Hidden(Step):
     def _forward(self, term: Tensor, **reads: Tensor) -> Tensors:
         output = term.new_empty(2 * self.pass_.edges, self.pass_.units)
         stride = reads["from_centre"].stride(0)
-        self._launch("hidden.hidden_forward", reads, {"term": term}, {"output": output}, stride=stride)
+        self._launch(
+            "hidden.hidden_forward", reads, {"term": term}, {"output": output}, stride=stride
+        )
         return (output,)
 
     def _backward(self, **reads: Tensor) -> Tensors:

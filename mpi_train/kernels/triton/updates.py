@@ -14,7 +14,9 @@ class Update(Step):
     is_stacked = True
     has_silu_decay = False
 
-    def __init__(self, pass_: Pass, weight: Weight | None = None, bias: Weight | None = None) -> None:
+    def __init__(
+        self, pass_: Pass, weight: Weight | None = None, bias: Weight | None = None
+    ) -> None:
         """`weight` is the decay's, [units, RADIAL]. `bias` is the branches', [2, units]."""
         self.pass_, self.weight, self.bias = pass_, weight, bias
         self.weights = tuple(given for given in (weight, bias) if given is not None)
@@ -115,7 +117,7 @@ class Encoder(Update):
 
 
 class EdgeUpdate(Update):
-    """(edges, branches [2 edges, units], radial) to the new edges, and those as an MLP's operand."""
+    """(edges, branches [2 edges, units], radial) to the new edges, and their rounded copy."""
 
     inputs: tuple[str, ...] = ("base", "branches", "radial")
 

@@ -16,6 +16,7 @@ class PlainPredictor:
 
     model: M3GNet
     precision: Precision = FULL_PRECISION
+    backend = "plain"
 
     def __call__(self, graphs: Graphs, *, train: bool) -> Prediction:
         with torch.enable_grad():

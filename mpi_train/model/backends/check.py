@@ -37,7 +37,9 @@ def fault_of(
     """What is wrong with the backend's predictions and, with `train`, its gradients."""
     model, graphs = random_problem(units)
     exact = copy.deepcopy(model).double()
-    expected = _results(PlainPredictor(exact), exact, _moved(graphs, Device(), torch.float64), train)
+    expected = _results(
+        PlainPredictor(exact), exact, _moved(graphs, Device(), torch.float64), train
+    )
     try:
         with using(device):
             model.to(dtype).to(device.torch_device)
@@ -74,7 +76,9 @@ def _moved(graphs: Graphs, device: Device, dtype: torch.dtype) -> Graphs:
     return Graphs(*(part.to(device.torch_device) for part in typed))
 
 
-def _results(predictor: Predictor, model: M3GNet, graphs: Graphs, train: bool) -> list[list[Tensor]]:
+def _results(
+    predictor: Predictor, model: M3GNet, graphs: Graphs, train: bool
+) -> list[list[Tensor]]:
     """On the host: the prediction, and with `train`, the gradients."""
     with torch.enable_grad():
         prediction = predictor(graphs, train=train)

@@ -42,11 +42,6 @@ class Backend(NamedTuple):
     trial_units: Callable[[int], int] = lambda _: SHAPE.units  # from the model's
 
 
-class Choice(NamedTuple):
-    name: str
-    faults: dict[str, str]  # of the faster backends that were passed over
-
-
 def _native(model: M3GNet, precision: Precision) -> Predictor:
     library, rounding = load_library(), rounding_for(precision)
     if rounding == Rounding.PAIRED_BF16 and not library.has_pair_instruction():
@@ -101,15 +96,12 @@ def fallback_order(device: Device, dtype: torch.dtype) -> tuple[str, ...]:
 def make_predictor(
     model: M3GNet, device: Device, precision: Precision = FULL_PRECISION, kernels: str = "auto"
 ) -> Predictor:
-    """`model` is on `device` already. `kernels` is `auto` or a name in BACKENDS."""
-    return BACKENDS[choose_backend(model, device, precision, kernels).name].make(model, precision)
+    """`model` is on `device` already. `kernels` is `auto` or a name in BACKENDS.
 
-
-def choose_backend(
-    model: M3GNet, device: Device, precision: Precision = FULL_PRECISION, kernels: str = "auto"
-) -> Choice:
-    """Warns once of each backend that `auto` passes over, and refuses a named one that fails."""
-    dtype, faults = model.scale.dtype, {}
+    Warns once of each backend that `auto` passes over, and refuses a named one that fails.
+    """
+    dtype = model.scale.dtype
+    faults: dict[str, str] = {}
     device = device if device.is_accelerator else CPU
     for name in fallback_order(device, dtype) if kernels == "auto" else [kernels]:
         trial = Trial(device, dtype, FULL_PRECISION, BACKENDS[name].trial_units(model.shape.units))
@@ -118,7 +110,7 @@ def choose_backend(
         if not fault:
             for passed_over in faults.items():
                 _warn_once(*passed_over, name, device)
-            return Choice(name, faults)
+            return BACKENDS[name].make(model, precision)
         faults[name] = fault
     if "plain" not in faults:
         raise InputError(

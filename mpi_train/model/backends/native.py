@@ -20,13 +20,20 @@ from mpi_train.kernels.native.steps import (
 )
 from mpi_train.kernels.native.workspace import Workspace
 from mpi_train.kernels.tape import Tape, Value, Weight
-from mpi_train.model.backends.network import EdgeStages, MlpInputs, MlpWeights, Projections, Weights, record_gate, record_readout
+from mpi_train.model.backends.network import (
+    EdgeStages,
+    MlpInputs,
+    MlpWeights,
+    Projections,
+    Weights,
+    record_gate,
+    record_readout,
+)
 from mpi_train.model.backends.padding import padded, padded_parameters
 from mpi_train.model.backends.predictor import FusedPredictor
 from mpi_train.model.basis import Basis, bessel_series
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.tensors import Graphs
-
 
 
 def rounding_for(precision: Precision) -> Rounding:
@@ -39,6 +46,8 @@ def rounding_for(precision: Precision) -> Rounding:
 
 class NativePredictor(FusedPredictor):
     """Pads the model with zero weights to whole vectors, which changes none of its results."""
+
+    backend = "native"
 
     def __init__(self, model: M3GNet, library: ctypes.CDLL, rounding: Rounding) -> None:
         super().__init__(model)

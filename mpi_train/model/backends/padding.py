@@ -1,4 +1,4 @@
-"""Zero weights that fill a model up to the sizes of some kernels, and change none of its results."""
+"""Zero weights that fill a model up to the sizes of some kernels, and change no result."""
 
 from torch import Tensor
 from torch.nn import functional

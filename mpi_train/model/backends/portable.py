@@ -21,13 +21,23 @@ from mpi_train.kernels.linear import (
 )
 from mpi_train.kernels.pointwise import Product, Sigmoid, Silu
 from mpi_train.kernels.tape import Tape, Value, Weight
-from mpi_train.model.backends.network import EdgeStages, MlpInputs, MlpWeights, Projections, Weights, record_gate, record_readout
+from mpi_train.model.backends.network import (
+    EdgeStages,
+    MlpInputs,
+    MlpWeights,
+    Projections,
+    Weights,
+    record_gate,
+    record_readout,
+)
 from mpi_train.model.backends.predictor import FusedPredictor
 from mpi_train.model.basis import Basis
 from mpi_train.tensors import Graphs
 
 
 class PortablePredictor(FusedPredictor):
+    backend = "portable"
+
     def stages(self, tape: Tape, graphs: Graphs) -> EdgeStages:
         return PortableStages(tape, graphs, self.model.basis, self.precision)
 

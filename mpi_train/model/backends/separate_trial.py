@@ -14,8 +14,8 @@ import tempfile
 from pathlib import Path
 
 import torch
-from loguru import logger
 
+from mpi_train.console import logger
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import AMP_DTYPES, Precision
 from mpi_train.devices.select import open_device

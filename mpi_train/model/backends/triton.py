@@ -12,7 +12,14 @@ from mpi_train.kernels.triton.basis import CHANNELS, RADIAL, BasisTables, Triton
 from mpi_train.kernels.triton.readout import Activation
 from mpi_train.kernels.triton.steps import ChannelGate, Hidden, JointLinear, Pass
 from mpi_train.kernels.triton.updates import AtomUpdate, EdgeUpdate, Encoder, ThreeBodyUpdate
-from mpi_train.model.backends.network import EdgeStages, MlpInputs, MlpWeights, Projections, Weights, record_readout_layers
+from mpi_train.model.backends.network import (
+    EdgeStages,
+    MlpInputs,
+    MlpWeights,
+    Projections,
+    Weights,
+    record_readout_layers,
+)
 from mpi_train.model.backends.padding import padded, padded_parameters
 from mpi_train.model.backends.predictor import FusedPredictor
 from mpi_train.model.basis import Basis, bessel_series
@@ -28,6 +35,8 @@ def padded_units(units: int) -> int:
 
 class TritonPredictor(FusedPredictor):
     """For a float32 model that is on its device already."""
+
+    backend = "triton"
 
     def __init__(self, model: M3GNet, precision: Precision = FULL_PRECISION) -> None:
         super().__init__(model, precision)
@@ -69,7 +78,7 @@ class TritonStages:
             (block["neighbour_weight"], None),
             (block["channel_gate_weight"], block["channel_gate_bias"]),
         ]
-        step = JointLinear(layers, widths=[2 * self.pass_.units] * 4 + [CHANNELS])
+        step = JointLinear(self.pass_, layers, widths=[2 * self.pass_.units] * 4 + [CHANNELS])
         *ends, gate = self.tape.record(step, atoms)
         return Projections(gate, (ends[0], ends[2]), (ends[1], ends[3]))
 

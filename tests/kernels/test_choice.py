@@ -1,0 +1,164 @@
+"""`--kernels`: what `auto` takes, how it steps down, and how a named backend is refused."""
+
+import logging
+import sys
+
+import pytest
+import torch
+from ase.build import bulk
+from numpy.testing import assert_allclose
+
+from mpi_train import Calculator, InputError
+from mpi_train.console import listening
+from mpi_train.devices.device import Device
+from mpi_train.devices.precision import FULL_PRECISION, Precision
+from mpi_train.kernels.pointwise import Silu
+from mpi_train.kernels.triton.steps import Hidden
+from mpi_train.model.backends import choice, separate_trial
+from mpi_train.model.backends.check import first_line_of
+from mpi_train.model.backends.choice import make_predictor
+from mpi_train.model.shape import ModelShape
+from mpi_train.model.stock_files import checkpoint_from_model
+from tests import jobs
+from tests.kernels.comparing import forget_checks, library_or_skip, require_triton
+from tests.structures import amplified_model, rattled
+
+SHAPE = ModelShape(units=8, num_blocks=1)
+
+
+class CardInName(Device):
+    kind = "cuda"
+
+
+@pytest.fixture
+def warnings():
+    said = []
+    forget_checks()
+    with listening(lambda record: said.append(record.getMessage()), logging.WARNING):
+        yield said
+    forget_checks()
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """The interpreter does the work of its Triton, and no second process can open it."""
+    require_triton()
+    monkeypatch.setattr(choice, "is_interpreted", lambda: False)
+    in_separate_trial(monkeypatch, "raise SystemExit(1)")
+    return CardInName()
+
+
+def in_separate_trial(monkeypatch, program):
+    monkeypatch.setattr(separate_trial, "COMMAND", (sys.executable, "-c", program))
+
+
+def chosen(device, *arguments, dtype=torch.float32, **keywords):
+    return make_predictor(amplified_model(SHAPE, dtype), device, *arguments, **keywords).backend
+
+
+def test_a_card_gets_triton_in_float32_only(card, warnings):
+    assert chosen(card) == "triton"
+    assert chosen(card, dtype=torch.float64) == chosen(card, kernels="portable") == "portable"
+    assert not warnings
+
+
+def test_without_triton_a_card_steps_down_with_one_line(warnings, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    card, mixed = CardInName(), Precision(torch.float16, emulated=True)
+    assert chosen(card) == chosen(card) == chosen(card, mixed) == "portable"
+    (warning,) = warnings
+    assert "need the package triton" in warning and "portable" in warning
+    with pytest.raises(InputError, match="triton kernels cannot run on the cuda: they need"):
+        chosen(card, kernels="triton")
+
+
+def test_wrong_gradients_are_found_in_each_backend_in_turn(card, warnings, monkeypatch):
+    monkeypatch.setattr(Hidden, "reverse", lambda step, output: step._backward(output=output))
+    assert chosen(card) == "portable"
+    monkeypatch.setattr(Silu, "_curvature", lambda step, given, found: torch.zeros_like(given))
+    monkeypatch.setattr(choice, "is_interpreted", lambda: True)
+    assert chosen(CardInName()) == "plain"
+    assert "triton kernels are off: results differ" in warnings[0]
+    assert "portable kernels are off: results differ" in warnings[-1]
+    with pytest.raises(InputError, match="results differ"):
+        chosen(card, kernels="triton")
+
+
+@pytest.mark.parametrize(
+    ("ending", "reason"),
+    [
+        ("os.kill(os.getpid(), 9)", "crashed with status -9"),
+        ("time.sleep(60)", "did not end"),
+        ("print('Verdict: RuntimeError: an illegal memory access')", "illegal memory access"),
+    ],
+)
+def test_kernels_that_ruin_their_trial_never_run_in_this_process(
+    card, warnings, monkeypatch, ending, reason
+):
+    opening = f"import os, time; print({separate_trial.OPENED!r}, flush=True); "
+    in_separate_trial(monkeypatch, opening + ending)
+    if "sleep" in ending:
+        monkeypatch.setattr(separate_trial, "TIME_LIMIT", 3)
+    monkeypatch.setattr(Hidden, "forward", lambda *_: pytest.fail("a kernel ran"))
+    assert chosen(card) == "portable"
+    (warning,) = warnings
+    assert reason in warning
+
+
+def test_a_separate_trial_that_passes_is_remembered(monkeypatch, tmp_path):
+    require_triton()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert separate_trial.fault_in_separate_trial(Device(), FULL_PRECISION, 32) is None
+    in_separate_trial(monkeypatch, f"print({separate_trial.OPENED!r})")
+    assert separate_trial.fault_in_separate_trial(Device(), FULL_PRECISION, 32) is None
+    assert "crashed" in separate_trial.fault_in_separate_trial(Device(), FULL_PRECISION, 64)
+
+
+def test_a_compilers_reason_is_found_in_its_report():
+    report = "///---[ERROR][Triton][BEG]---\nloc(1): error: ub overflow.\nnote: see here"
+    assert first_line_of(RuntimeError(report)) == "RuntimeError: loc(1): error: ub overflow"
+    assert first_line_of(MemoryError()) == "MemoryError"
+
+
+def test_the_calculator_takes_and_names_each_backend(tmp_path, warnings, monkeypatch):
+    require_triton()
+    library_or_skip()
+    path, copper = tmp_path / "model.pth", rattled(bulk("Cu", cubic=True))
+    torch.save(checkpoint_from_model(amplified_model(SHAPE)), path)
+    plain = Calculator(path, "cpu", enable_op_fusion=False)
+    assert (plain.kernels, Calculator(path, "cpu").kernels) == ("plain", "native")
+    for name in ("portable", "native", "triton"):
+        calculator = Calculator(path, "cpu", kernels=name)
+        assert calculator.kernels == name
+        assert_allclose(calculator.get_forces(copper), plain.get_forces(copper), atol=1e-4)
+    with pytest.raises(InputError, match=r'for float32 on a CPU\. Use kernels="auto"'):
+        Calculator(path, "cpu", kernels="native", dtype="float64")
+    with pytest.raises(InputError, match='kernels="native" contradicts enable_op_fusion=False'):
+        Calculator(path, "cpu", kernels="native", enable_op_fusion=False)
+
+
+def test_a_run_may_change_its_kernels(cli, workspace, warnings, monkeypatch):
+    library_or_skip()
+    flags = [*jobs.TINY, "--no-use_amp"]
+    assert "Kernels: portable" in cli(*flags, "--epochs", 1, "--kernels", "portable")
+    assert "Kernels: native" in cli(*flags, "--epochs", 2, "--kernels", "native")
+    files = ["--load_model_path", "results", "--data_path", "test.xyz", "--output", "out.xyz"]
+    assert "Kernels: plain" in cli("predict", *files, "--no-enable_op_fusion")
+    monkeypatch.setattr(choice, "is_interpreted", lambda: False)
+    for command in (flags, ["predict", *files], ["check", *flags], ["bench"]):
+        assert "need TRITON_INTERPRET=1" in cli(*command, "--kernels", "triton", status=2)
+
+
+def test_ranks_go_on_together_when_one_steps_down(workspace):
+    library_or_skip()
+    arguments = [*jobs.TINY, "--no-use_amp", "--epochs", 1]
+    (workspace / "without_compiler.py").write_text(
+        "import os, runpy\n"
+        "if os.environ['OMPI_COMM_WORLD_RANK'] == '1':\n"
+        "    os.environ['CXX'] = 'false'\n"
+        "runpy.run_module('mpi_train', run_name='__main__')\n"
+    )
+    output = jobs.run(workspace, arguments, ranks=2, module="without_compiler")
+    assert "Kernels, by rank: native, plain" in output
+    assert output.count("The native kernels are off") == 1
+    assert jobs.summary(workspace / "results")["status"] == "finished"
