@@ -1,6 +1,5 @@
 """`--kernels`: what `auto` takes, how it steps down, and how a named backend is refused."""
 
-import logging
 import sys
 
 import pytest
@@ -9,7 +8,6 @@ from ase.build import bulk
 from numpy.testing import assert_allclose
 
 from mpi_train import Calculator, InputError
-from mpi_train.console import listening
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.kernels.pointwise import Silu
@@ -31,11 +29,9 @@ class CardInName(Device):
 
 
 @pytest.fixture
-def warnings():
-    said = []
+def warnings(logged_warnings):
     forget_checks()
-    with listening(lambda record: said.append(record.getMessage()), logging.WARNING):
-        yield said
+    yield logged_warnings
     forget_checks()
 
 

@@ -11,6 +11,7 @@ import triton.language as tl
 from mpi_train.kernels.triton.source.tiles import (
     RADIAL,
     add,
+    inline,
     load,
     load_component,
     load_index,
@@ -24,12 +25,12 @@ INVERSE_CUTOFF, FREQUENCY = tl.constexpr(0), tl.constexpr(1)
 OF_SINE, OF_COSINE, FACTORS = tl.constexpr(2), tl.constexpr(6), tl.constexpr(10)
 
 
-@triton.jit
+@inline
 def _entry(table, number, WIDTH: tl.constexpr):
     return tl.load(table + number * WIDTH + tl.arange(0, WIDTH))[None, :]
 
 
-@triton.jit
+@inline
 def _series(table, first, p, WIDTH: tl.constexpr):
     """The sum of coefficient x p^k for k from 1 to 4, and its derivative by r = 1 / p."""
     c1, c2 = _entry(table, first, WIDTH), _entry(table, first + 1, WIDTH)
@@ -38,7 +39,7 @@ def _series(table, first, p, WIDTH: tl.constexpr):
     return p * (c1 + p * (c2 + p * (c3 + p * c4))), slope
 
 
-@triton.jit
+@inline
 def _factor(table, first, x, y, z, WIDTH: tl.constexpr):
     """A linear factor of the harmonics, and its part that depends on the direction."""
     varying = _entry(table, first + 1, WIDTH) * x + _entry(table, first + 2, WIDTH) * y
@@ -46,7 +47,7 @@ def _factor(table, first, x, y, z, WIDTH: tl.constexpr):
     return _entry(table, first, WIDTH) + varying, varying
 
 
-@triton.jit
+@inline
 def _length(vector, row, rows):
     """[ROWS, 1]. Beyond the last edge, it is beyond any cutoff."""
     x = tl.load(vector + row, mask=row < rows, other=1000.0)[:, None]
@@ -54,7 +55,7 @@ def _length(vector, row, rows):
     return tl.sqrt(x * x + y * y + z * z)
 
 
-@triton.jit
+@inline
 def _dot(first, second, COMPONENTS: tl.constexpr, row, rows):
     """[ROWS], from two arrays [COMPONENTS, rows]."""
     total = tl.load(first + row, row < rows, 0.0) * tl.load(second + row, row < rows, 0.0)
@@ -64,7 +65,7 @@ def _dot(first, second, COMPONENTS: tl.constexpr, row, rows):
     return total
 
 
-@triton.jit
+@inline
 def _along(terms, direction, here, row, rows, WIDTH: tl.constexpr):
     """The tangent of P or Q."""
     total = load(terms + rows * WIDTH + here, row, rows) * load_component(direction, 0, row, rows)

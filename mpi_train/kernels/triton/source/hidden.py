@@ -7,10 +7,18 @@ batched product of the second layer takes it.
 import triton
 import triton.language as tl
 
-from mpi_train.kernels.triton.source.tiles import add, load, load_index, offsets, silu, store
+from mpi_train.kernels.triton.source.tiles import (
+    add,
+    inline,
+    load,
+    load_index,
+    offsets,
+    silu,
+    store,
+)
 
 
-@triton.jit
+@inline
 def _columns(rows, UNITS: tl.constexpr, WIDTH: tl.constexpr):
     """This program's, in the joined and in the stacked layout."""
     first = tl.program_id(1) * WIDTH

@@ -11,6 +11,7 @@ import triton.language as tl
 from mpi_train.kernels.triton.source.tiles import (
     RADIAL,
     add,
+    inline,
     load,
     load_component,
     load_index,
@@ -22,7 +23,7 @@ from mpi_train.kernels.triton.source.tiles import (
 )
 
 
-@triton.jit
+@inline
 def _branch_offsets(branch, row, column, rows, UNITS: tl.constexpr, STACKED: tl.constexpr):
     if STACKED:
         where = offsets(row, branch * rows * UNITS + column, UNITS)
@@ -31,7 +32,7 @@ def _branch_offsets(branch, row, column, rows, UNITS: tl.constexpr, STACKED: tl.
     return where
 
 
-@triton.jit
+@inline
 def _load_branches(branches, bias, row, column, rows, UNITS: tl.constexpr, STACKED: tl.constexpr):
     a = load(branches + _branch_offsets(0, row, column, rows, UNITS, STACKED), row, rows)
     b = load(branches + _branch_offsets(1, row, column, rows, UNITS, STACKED), row, rows)
@@ -41,7 +42,7 @@ def _load_branches(branches, bias, row, column, rows, UNITS: tl.constexpr, STACK
     return a, b
 
 
-@triton.jit
+@inline
 def _expand(radial, weight, row, column, rows, UNITS: tl.constexpr):
     d = load_component(radial, 0, row, rows) * tl.load(weight + column)[None, :]
     for n in tl.static_range(1, RADIAL):
@@ -49,7 +50,7 @@ def _expand(radial, weight, row, column, rows, UNITS: tl.constexpr):
     return d
 
 
-@triton.jit
+@inline
 def _weight_term(n, radial, to_d, d_radial, d_adjoint, row, rows):
     term = load_component(radial, n, row, rows) * to_d
     return term + load_component(d_radial, n, row, rows) * d_adjoint
