@@ -59,14 +59,14 @@ class SelfTest:
         self.device = device
         self._data = Subset.whole(dataset_from_frames(_frames(), shape.cutoff))
         self._model = new_model(shape, self._data, seed=0)
-        self._expected = self._step(cpu := Device(), torch.float64, FULL_PRECISION, fusion=False)
+        self._expected = self._step(cpu := Device(), torch.float64, FULL_PRECISION, "plain")
         cpu.stop_workers()
 
-    def judge(self, precision: Precision, fusion: bool | None) -> Verdict:
+    def judge(self, precision: Precision, kernels: str) -> Verdict:
         tolerance = TOLERANCES[precision.operand_dtype]
         try:
             with using(self.device):
-                found = self._step(self.device, torch.float32, precision, fusion)
+                found = self._step(self.device, torch.float32, precision, kernels)
         except DeviceLost:
             raise
         except Exception as error:  # such as an operator that the device lacks
@@ -77,15 +77,21 @@ class SelfTest:
         ]
         return Verdict(float(np.max(errors)), tolerance)
 
-    def require(self, precision: Precision, fusion: bool | None) -> None:
+    def backend(self, precision: Precision, kernels: str) -> str:
+        """The one that `kernels` leads to. A named one that cannot run is refused."""
+        model = copy.deepcopy(self._model).float().to(self.device.torch_device)
+        return make_predictor(model, self.device, precision, kernels).backend
+
+    def require(self, precision: Precision, kernels: str) -> None:
         """Raises an error that names the flags which avoid the path that fails."""
-        verdict = self._judge_run(precision, fusion)
+        verdict = self._judge_run(precision, kernels)
         if verdict.passed:
             return
         ways = {
-            "--no-enable_op_fusion": (precision, False),
-            "--no-use_amp": (FULL_PRECISION, fusion),
-            "--no-use_amp --no-enable_op_fusion": (FULL_PRECISION, False),
+            "--kernels portable": (precision, "portable"),
+            "--no-enable_op_fusion": (precision, "plain"),
+            "--no-use_amp": (FULL_PRECISION, kernels),
+            "--no-use_amp --no-enable_op_fusion": (FULL_PRECISION, "plain"),
         }
         passing = (flags for flags, path in ways.items() if self._judge_run(*path).passed)
         raise RunError(
@@ -94,21 +100,21 @@ class SelfTest:
             "`python -m mpi_train check`."
         )
 
-    def _judge_run(self, precision: Precision, fusion: bool | None) -> Verdict:
+    def _judge_run(self, precision: Precision, kernels: str) -> Verdict:
         """A run in mixed precision uses fp32 too, whose faults the wider tolerance would hide."""
-        verdict = self.judge(FULL_PRECISION, fusion)
+        verdict = self.judge(FULL_PRECISION, kernels)
         if verdict.passed and precision != FULL_PRECISION:
-            return self.judge(precision, fusion)
+            return self.judge(precision, kernels)
         return verdict
 
     def _step(
-        self, device: Device, dtype: torch.dtype, precision: Precision, fusion: bool | None
+        self, device: Device, dtype: torch.dtype, precision: Precision, kernels: str
     ) -> list[Floats]:
         model = copy.deepcopy(self._model).to(dtype).to(device.torch_device)
-        data, options = self._data, StepOptions(precision, fusion)
+        data, options = self._data, StepOptions(precision, kernels)
         settings = resolve(with_recipe(SMOOTH_STEP, data), len(data.rows))
         state = TrainingState(model, settings, data, whitening={})
-        predictor = make_predictor(model, device, fusion=fusion)
+        predictor = make_predictor(model, device, kernels=kernels)
         evaluator, flat = Evaluator(model, predictor, MicroBatches(device, 10**6)), state.flat
         scale = FP16_LOSS_SCALE if precision.operand_dtype == torch.float16 else 1.0
         with own_world() as alone:

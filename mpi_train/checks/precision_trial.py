@@ -49,7 +49,7 @@ def precision_after_trial(
     if offered == FULL_PRECISION:
         return offered
     try:
-        found = deviation_of(offered, evaluator, trial_frames(train), config.enable_op_fusion)
+        found = deviation_of(offered, evaluator, trial_frames(train), config.backend)
         is_close = found.is_within(TOLERANCE)
         finding = f"differs from fp32 by {found}" + f" (allowed: {TOLERANCE})" * (not is_close)
     except DeviceLost:
@@ -74,9 +74,9 @@ def trial_frames(train: Subset, most_edges: int = MOST_EDGES) -> Subset:
 
 
 def deviation_of(
-    precision: Precision, evaluator: Evaluator, frames: Subset, fusion: bool | None
+    precision: Precision, evaluator: Evaluator, frames: Subset, kernels: str
 ) -> Deviation:
-    predictor = make_predictor(evaluator.model, evaluator.passes.device, precision, fusion)
+    predictor = make_predictor(evaluator.model, evaluator.passes.device, precision, kernels)
     exact = evaluator.predict(frames)
     found = replace(evaluator, predictor=predictor).predict(frames)
     per_atom = (found.energy - exact.energy) / frames.dataset.atom_count[frames.rows]

@@ -24,7 +24,7 @@ from mpi_train.devices.select import choose_precision
 from mpi_train.errors import InputError
 from mpi_train.evaluation.distributed import broadcast_model
 from mpi_train.evaluation.evaluator import Evaluator
-from mpi_train.evaluation.placement import evaluator_on
+from mpi_train.evaluation.placement import evaluator_on, log_kernels
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.model.pretrained import find_model
 from mpi_train.model.shape import ModelShape
@@ -66,7 +66,8 @@ def run(session: Session, config: TrainConfig) -> None:
         if link
         else "All ranks are on one host, so no link is in use"
     )
-    world.each(lambda: test.require(options.precision, config.enable_op_fusion))
+    log_kernels(world, world.each(lambda: test.backend(options.precision, config.backend)))
+    world.each(lambda: test.require(options.precision, config.backend))
     if (rule := config.optimizer or DEFAULT_OPTIMIZER) in RULES:
         error = max(world.all_gather(world.each(lambda: require_working_rule(rule, device))))
         logger.info(f"Updates with {rule} against the CPU's in float64: relative error {error:.0e}")
@@ -100,9 +101,9 @@ def _report_self_tests(world: World, test: SelfTest, config: TrainConfig) -> Non
         except InputError:
             mixed = None
         return [
-            str(test.judge(precision, fusion)) if precision else "none"
+            str(test.judge(precision, kernels)) if precision else "none"
             for precision in (FULL_PRECISION, mixed)
-            for fusion in (False, True)
+            for kernels in ("plain", config.kernels)
         ]
 
     rows = world.gather([str(world.rank), *world.each(judge_all)])

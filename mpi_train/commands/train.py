@@ -57,7 +57,7 @@ def step_options(session: Session, config: TrainConfig) -> StepOptions:
     world, device = session.world, session.device_for(config)
     return StepOptions(
         world.each(lambda: choose_precision(device, config.wants_amp, config.amp_dtype)),
-        config.enable_op_fusion,
+        config.backend,
         uses_device_buffers(world, device, config.mpi_buffers, config.exchange_dtype),
         session.stop.raise_if_signalled,
     )

@@ -16,7 +16,6 @@ from mpi_train.model.m3gnet import M3GNet
 from mpi_train.parallel.group import Group
 from mpi_train.parallel.world import World, library_name
 from mpi_train.tables import format_table
-from mpi_train.tensors import Predictor
 
 
 def place_ranks(world: World, options: HardwareOptions) -> Device:
@@ -49,9 +48,9 @@ def evaluator_on(device: Device, model: M3GNet, options: HardwareOptions) -> Eva
     return Evaluator(model, predictor, MicroBatches(device, limit))
 
 
-def log_kernels(group: Group, predictor: Predictor) -> None:
+def log_kernels(group: Group, backend: str) -> None:
     """Collective. Ranks may differ, since all backends give the same results and exchanges."""
-    names = group.gather(predictor.backend)
+    names = group.gather(backend)
     if len(set(names)) == 1:
         logger.info(f"Kernels: {names[0]}")
     elif names:

@@ -88,7 +88,7 @@ def predict(
     evaluators = group.each(
         lambda: [evaluator_on(device, copy.deepcopy(model), options) for _, model in models]
     )
-    log_kernels(group, evaluators[0].predictor)
+    log_kernels(group, evaluators[0].predictor.backend)
     names, totals = "; ".join(name for name, _ in models), Totals()
 
     def work(own: Sequence[Frame]) -> tuple[Any, Totals]:

@@ -39,7 +39,7 @@ class StepOptions(NamedTuple):
     """How this rank computes. Unlike the settings, these may change when a run is continued."""
 
     precision: Precision = FULL_PRECISION
-    fusion: bool | None = None
+    kernels: str = "auto"
     has_device_buffers: bool = False
     between_passes: Callable[[], None] = lambda: None  # of a step that may take minutes
 
@@ -59,7 +59,7 @@ def build_step(
     predictor = evaluator.predictor
     if options.precision != FULL_PRECISION:
         predictor = world.each(
-            lambda: make_predictor(state.model, device, options.precision, options.fusion)
+            lambda: make_predictor(state.model, device, options.precision, options.kernels)
         )
     is_local = settings.sync_every > 1 and world.host_count > 1
     residual = state.wire_residual.numpy() if settings.exchange_dtype == "bf16" else None

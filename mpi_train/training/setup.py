@@ -9,7 +9,8 @@ from mpi_train.checks.precision_trial import precision_after_trial
 from mpi_train.config.resolved import resolve
 from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
-from mpi_train.evaluation.placement import evaluator_on
+from mpi_train.evaluation.placement import evaluator_on, log_kernels
+from mpi_train.model.backends.choice import make_predictor
 from mpi_train.model.stock_files import model_from_checkpoint
 from mpi_train.optim.optimizer import RULES
 from mpi_train.parallel.world import World
@@ -41,20 +42,22 @@ class Setup:
         self.device = session.device_for(config)
         traces = Path(config.profiler_output_dir).expanduser() if config.enable_profiling else None
         self.timer = StepTimer(self.device, traces)
-        session.world.each(self._put_on_device)
+        log_kernels(session.world, session.world.each(self._put_on_device))
         self.baseline = Baseline(session.world, self.state, self.evaluator, splits, session.stop)
 
-    def _put_on_device(self) -> None:
+    def _put_on_device(self) -> str:
+        """Returns the name of the training steps' backend."""
         config, device, train = self.config, self.device, self.splits.train
         model = model_from_checkpoint(self.origin.start, "the checkpoint")
         self.evaluator = evaluator_on(device, model, config)
         precision = precision_after_trial(self.options.precision, self.evaluator, train, config)
         self.options = self.options._replace(precision=precision)
         if device.is_accelerator:
-            SelfTest(model.shape, device).require(precision, config.enable_op_fusion)
+            SelfTest(model.shape, device).require(precision, config.backend)
             if self.settings.optimizer in RULES:
                 require_working_rule(self.settings.optimizer, device)
         self.state = TrainingState(model, self.settings, train, self.origin.whitening)
+        return make_predictor(model, device, precision, config.backend).backend
 
     def epochs_on(self, ranks: World) -> Epochs:
         settings, train = self.settings, self.splits.train

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mpi_train.devices.precision import Precision
-from mpi_train.model.backends import predictor
+from mpi_train.model.backends import choice, predictor
 from mpi_train.optim import soap
 from tests import jobs, sabotage
 from tests.devices.stand_in import stand_in_device
@@ -52,7 +52,8 @@ def test_a_path_that_fails_on_the_device_is_named(cli, workspace, monkeypatch, c
             "operand",
             lambda self, x: operand(self, x * (2 if self.operand_dtype else 1)),
         )
-    else:  # as where an operator lacks a second derivative
+    else:  # as where an operator lacks a second derivative, at sizes that the first check has not
+        monkeypatch.setattr(choice, "fault_of", lambda *_, **__: None)
         derive = predictor.prediction_from
         monkeypatch.setattr(
             predictor, "prediction_from", lambda e, g, at: derive(e, g.detach(), at)

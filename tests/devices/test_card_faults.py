@@ -14,6 +14,7 @@ from mpi_train.checks.device_step import SelfTest
 from mpi_train.devices import failures
 from mpi_train.devices.precision import Precision
 from mpi_train.kernels.pointwise import Silu
+from mpi_train.model.backends import choice
 from mpi_train.model.shape import ModelShape
 from mpi_train.model.stock_files import checkpoint_from_model
 from mpi_train.step.gradient import LocalGradient
@@ -66,22 +67,23 @@ def test_a_card_that_rounds_fp32_products_gives_no_prediction(cli, workspace, mo
     assert not Path("out.xyz").exists()
 
 
-def test_a_wrong_fused_prediction_names_the_way_out(model, monkeypatch):
+def test_a_wrong_fused_prediction_is_passed_over(model, monkeypatch):
     monkeypatch.setattr(Silu, "_times_slope", lambda self, factor: factor * 0.5)
     with stand_in_device():
-        with pytest.raises(RunError, match="Pass enable_op_fusion=False"):
-            Calculator(model)
-        Calculator(model, enable_op_fusion=False)
+        assert Calculator(model).kernels == "plain"
+        with pytest.raises(RunError, match=r'results differ.*Use kernels="auto"'):
+            Calculator(model, kernels="portable")
 
 
 def test_a_run_in_mixed_precision_tests_the_gradient_in_fp32_too(monkeypatch):
     curvature = Silu._curvature
     monkeypatch.setattr(Silu, "_curvature", lambda *given: 1.05 * curvature(*given))
+    monkeypatch.setattr(choice, "fault_of", lambda *_, **__: None)  # which would find it first
     with stand_in_device():
         test, mixed = SelfTest(SHAPE, StandIn()), Precision(torch.bfloat16, emulated=True)
-        assert test.judge(mixed, fusion=None).passed
+        assert test.judge(mixed, kernels="auto").passed
         with pytest.raises(RunError, match="Pass --no-enable_op_fusion"):
-            test.require(mixed, fusion=None)
+            test.require(mixed, kernels="auto")
 
 
 def test_training_does_not_go_on_after_the_queue_ran_out_of_memory(cli, workspace, monkeypatch):
@@ -112,6 +114,6 @@ def test_a_failed_queue_is_not_blamed_on_the_path_under_test(subject):
     with stand_in_device() as card, pytest.raises(failures.DeviceLost):
         card.queue_fails = True
         if subject == "step":
-            SelfTest(SHAPE, StandIn()).judge(Precision(), fusion=None)
+            SelfTest(SHAPE, StandIn()).judge(Precision(), kernels="auto")
         else:
             require_working_rule("soap", StandIn())

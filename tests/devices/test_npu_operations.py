@@ -7,14 +7,13 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mpi_train.benchmark.counting import OperationCounter
+from mpi_train.benchmark.counting import OperationCounter, unit_whitening
 from mpi_train.data.batching import Batcher
 from mpi_train.data.dataset import dataset_from_frames
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import AMP_DTYPES, Precision
 from mpi_train.loss import Loss
 from mpi_train.model.backends.choice import make_predictor
-from mpi_train.model.m3gnet import is_matrix
 from mpi_train.model.shape import ModelShape
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.optim.optimizer import Optimizer
@@ -23,7 +22,7 @@ from tests.structures import amplified_model, assorted, batch_of, labelled_frame
 
 STOCK_OPERATIONS = 6100  # in a step of the 1M shape
 each_precision = pytest.mark.parametrize("precision", ["fp32", *AMP_DTYPES])
-each_path = pytest.mark.parametrize("fusion", [False, None], ids=["plain", "fused"])
+each_path = pytest.mark.parametrize("kernels", ["plain", "portable"])
 
 
 class NpuInName(Device):
@@ -32,26 +31,14 @@ class NpuInName(Device):
     kind = "npu"
 
 
-def unit_whitening(flat):
-    whitening = {"left": {}, "right": {}, "scale": {}}
-    for name, part in flat.by_name(flat.weights).items():
-        if is_matrix(name):
-            count = part.numel() // part.shape[-2:].numel()
-            for side, size in zip(("left", "right"), part.shape[-2:], strict=True):
-                whitening[side][name] = torch.eye(size).repeat(count, 1, 1)
-        else:
-            whitening["scale"][name] = torch.ones(1)
-    return whitening
-
-
-def whole_step(fusion, precision, rule="adam", is_whitened=False):
+def whole_step(kernels, precision, rule="adam", is_whitened=False):
     # The 1M shape's operations, on narrower tensors.
     model = amplified_model(ModelShape(units=8), torch.float32).requires_grad_()
     device, frames = NpuInName(), labelled_frames(assorted())
     dataset = dataset_from_frames(frames, model.shape.cutoff)
     batcher = Batcher(dataset, 4.0, model.reference_energies, device, torch.float32)
     host_batch = batcher(np.arange(len(frames)), np.ones(3))
-    predictor = make_predictor(model, device, Precision(AMP_DTYPES.get(precision)), fusion)
+    predictor = make_predictor(model, device, Precision(AMP_DTYPES.get(precision)), kernels)
     flat = FlatParameters(model)
     whitening = unit_whitening(flat) if is_whitened else None
     optimizer = Optimizer(flat, 1.0, ema_decay=0.99, rule=rule, whitening=whitening)
@@ -68,8 +55,8 @@ def whole_step(fusion, precision, rule="adam", is_whitened=False):
 
 @each_path
 @each_precision
-def test_every_operation_has_an_npu_kernel(fusion, precision):
-    step = whole_step(fusion, precision)
+def test_every_operation_has_an_npu_kernel(kernels, precision):
+    step = whole_step(kernels, precision)
     with Trace() as trace:
         step()
     assert {"mm", "smooth_l1_loss_backward", "lerp_.Scalar"} <= trace.names
@@ -78,20 +65,20 @@ def test_every_operation_has_an_npu_kernel(fusion, precision):
 
 @each_path
 @each_precision
-def test_no_float64_no_waiting_and_few_operations(fusion, precision):
-    step = whole_step(fusion, precision)
+def test_no_float64_no_waiting_and_few_operations(kernels, precision):
+    step = whole_step(kernels, precision)
     with RefusingLostDerivatives(), Trace() as trace, OperationCounter() as counter:
         step()
     assert trace.dtypes == {torch.int64, torch.float32, AMP_DTYPES.get(precision, torch.float32)}
     assert counter.synchronisations == 0
-    assert counter.operations <= STOCK_OPERATIONS / (2 if fusion is False else 3.8)
+    assert counter.operations <= STOCK_OPERATIONS / (2 if kernels == "plain" else 3.8)
 
 
 @pytest.mark.parametrize(
     ("rule", "is_whitened"), [("muon", False), ("soap", False), ("soap", True)]
 )
 def test_between_searches_for_axes_the_matrix_rules_stay_on_the_npu(rule, is_whitened):
-    step = whole_step(None, "fp32", rule, is_whitened)
+    step = whole_step("portable", "fp32", rule, is_whitened)
     for _ in range(4):
         step()
     with Trace() as trace, OperationCounter() as counter:

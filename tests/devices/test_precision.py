@@ -55,14 +55,14 @@ def test_emulation_rounds_as_real_16_bit_products_do(make, dtype):
 def test_bf16_on_the_cpu_shifts_no_energy(released_model, silicon):
     library_or_skip()
     evaluator = released_on(Device(), released_model)
-    found = deviation_of(BF16, evaluator, silicon, fusion=None)
+    found = deviation_of(BF16, evaluator, silicon, kernels="auto")
     assert found.energy == 0 and found.forces > 0
     assert precision_after_trial(BF16, evaluator, silicon, TrainConfig()) == BF16
 
 
 def test_bf16_on_a_card_is_too_coarse_and_used_only_on_request(released_model, silicon):
     evaluator = released_on(EmulatedCard(), released_model)
-    coarse, fine = (deviation_of(kind, evaluator, silicon, fusion=None) for kind in (BF16, FP16))
+    coarse, fine = (deviation_of(kind, evaluator, silicon, kernels="auto") for kind in (BF16, FP16))
     assert np.all(np.array(fine) < np.array(coarse) / 3)
     assert precision_after_trial(BF16, evaluator, silicon, TrainConfig()) == FULL_PRECISION
     for asked in (TrainConfig(use_amp=True), TrainConfig(amp_dtype="bf16")):
@@ -100,5 +100,5 @@ def test_a_card_that_fails_in_16_bits_trains_in_fp32(cli, workspace, monkeypatch
 def test_the_self_test_leaves_a_margin_for_the_released_shapes(shape):
     test = SelfTest(shape, EmulatedCard())
     for precision in (FULL_PRECISION, FP16, BF16):
-        verdict = test.judge(precision, fusion=None)
+        verdict = test.judge(precision, kernels="auto")
         assert verdict.error < verdict.tolerance / 10

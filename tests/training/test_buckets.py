@@ -10,12 +10,13 @@ from tests.structures import amplified_model, assorted, batch_of, labelled_frame
 
 
 @pytest.mark.parametrize(
-    ("dtype", "fusion"), [(torch.float32, False), (torch.float32, True), (torch.float64, True)]
+    ("dtype", "kernels"),
+    [(torch.float32, "plain"), (torch.float32, "auto"), (torch.float64, "auto")],
 )
-def test_a_bucket_is_announced_when_it_is_final_and_before_the_next_is_computed(dtype, fusion):
+def test_a_bucket_is_announced_when_it_is_final_and_before_the_next_is_computed(dtype, kernels):
     model = amplified_model(ModelShape(units=64, num_blocks=3), dtype)
     flat, batch = FlatParameters(model), batch_of(model, labelled_frames(assorted()))
-    prediction = make_predictor(model, Device(), fusion=fusion)(batch.graphs, train=True)
+    prediction = make_predictor(model, Device(), kernels=kernels)(batch.graphs, train=True)
     seen = {}
     with flat.announcing_buckets(lambda count: seen.setdefault(count, flat.gradient.clone())):
         Loss()(prediction, batch.targets)[0].backward()
