@@ -89,7 +89,7 @@ def _in_bf16_where_quicker(probe: GradientProbe, config: TrainConfig) -> Gradien
     precision = choose_precision(device, config.wants_amp, "bf16", warns=False)
     if precision == FULL_PRECISION or precision.emulated:
         return probe
-    return probe.predicting_with(make_predictor(model, device, precision, config.enable_op_fusion))
+    return probe.predicting_with(make_predictor(model, device, precision, config.backend))
 
 
 def _held_structures(

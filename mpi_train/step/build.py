@@ -44,7 +44,7 @@ class StepOptions(NamedTuple):
     """How this rank computes. Unlike the settings, these may change when a run is continued."""
 
     precision: Precision = FULL_PRECISION
-    fusion: bool | None = None
+    kernels: str = "auto"
     has_device_buffers: bool = False
     between_passes: Callable[[], None] = lambda: None  # of a step that may take minutes
 
@@ -64,7 +64,7 @@ def build_step(
     is_mixed = options.precision != FULL_PRECISION
     predictor = world.each(  # on every rank, since hosts may differ in their precision
         lambda: (
-            make_predictor(state.model, device, options.precision, options.fusion)
+            make_predictor(state.model, device, options.precision, options.kernels)
             if is_mixed
             else evaluator.predictor
         )

@@ -32,7 +32,7 @@ def real_step(world, device, shape, frames, precision=FULL_PRECISION, **flags):
     evaluator = evaluator_on(device, model, config)
     whitening = _whitening(TrainingState(model, settings, train, {}).flat)
     state = TrainingState(model, settings, train, whitening if config.keep_general else {})
-    options = StepOptions(precision, config.enable_op_fusion)
+    options = StepOptions(precision, config.backend)
     return build_step(world, state, train, evaluator, StepTimer(device), options), evaluator
 
 
