@@ -12,10 +12,11 @@ from mpi_train.devices.device import Device
 from mpi_train.devices.precision import Precision
 from mpi_train.loss import Loss, label_counts
 from mpi_train.model.backends.choice import BACKENDS
-from mpi_train.model.m3gnet import M3GNet, is_matrix
+from mpi_train.model.m3gnet import M3GNet
 from mpi_train.model.shape import ModelShape
-from mpi_train.optim.flat import FlatParameters, StateTensors
+from mpi_train.optim.flat import FlatParameters
 from mpi_train.optim.optimizer import Optimizer
+from mpi_train.optim.whitening import unit_whitening
 
 # The costliest kind of update that a card does alone: it adds to SOAP's covariances, but does not
 # search for new axes.
@@ -121,16 +122,3 @@ def count_card_step(scenario: Scenario, shape: ModelShape, backend: str = "trito
         optimizer.update(1e-3, loss_scale=2.0)
     edges = int(dataset.edge_count[structures].sum())
     return CardStep(counter.kernels, counter.bytes / edges if edges else None)
-
-
-def unit_whitening(flat: FlatParameters) -> StateTensors:
-    """It costs what any other does."""
-    whitening: StateTensors = {"left": {}, "right": {}, "scale": {}}
-    for name, part in flat.by_name(flat.weights).items():
-        if is_matrix(name):
-            count = part.shape[:-2].numel()
-            for side, size in zip(("left", "right"), part.shape[-2:], strict=True):
-                whitening[side][name] = torch.eye(size).expand(count, -1, -1)
-        else:
-            whitening["scale"][name] = torch.ones(1)
-    return whitening

@@ -11,17 +11,16 @@ from mpi_train.benchmark.counting import OperationCounter
 from mpi_train.benchmark.dynamics import dynamics
 from mpi_train.benchmark.floor import matrix_rate, operations_per_edge
 from mpi_train.benchmark.memory import peak_since_restart, restart_peak
-from mpi_train.benchmark.runners import OwnRunner, Runner
+from mpi_train.benchmark.runners import OwnPredictions, OwnSteps, flags_of, scenario_of
 from mpi_train.benchmark.scenarios import SHAPES, Scenario, random_model
 from mpi_train.benchmark.stock import StockRunner
 from mpi_train.config.bench import BenchConfig
 from mpi_train.console import logger
 from mpi_train.devices.device import Device, is_out_of_memory
 from mpi_train.devices.precision import Precision
-from mpi_train.evaluation.micro_batches import default_pass_size
-from mpi_train.model.backends.autograd import PlainPredictor
-from mpi_train.model.backends.choice import make_predictor
-from mpi_train.model.backends.portable import PortablePredictor
+from mpi_train.evaluation.placement import evaluator_on
+
+WARM_UP_EPOCHS = 2  # in which a card prepares kernels and graphs for each shape
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,7 @@ class Result:
     shape: str
     path: str
     precision: str
+    batch_size: int
     step_seconds: float
     structures_per_second: float
     edges_per_second: float
@@ -48,10 +48,14 @@ class Result:
 class Trial:
     path: str
     precision: Precision
+    scenario: Scenario  # in this path's batches
     run: Callable[[Sequence[int]], None]
     peak_bytes: int | None
     counter: OperationCounter = field(default_factory=OperationCounter)
     epoch_seconds: list[float] = field(default_factory=list)
+
+    def run_epoch(self) -> None:
+        self.run(range(len(self.scenario.batches)))
 
 
 @dataclass(frozen=True)
@@ -63,28 +67,31 @@ class Comparison:
 
     def measure(self, variants: list[tuple[str, Precision]]) -> list[Result]:
         trials = [trial for variant in variants if (trial := self._start(*variant))]
-        epoch = range(len(self.scenario.batches))
         for trial in trials:
+            for _ in range(WARM_UP_EPOCHS if self.device.is_accelerator else 0):
+                trial.run_epoch()
             # This also faults in the pages that were given back to measure the next path's memory.
             with trial.counter:
-                trial.run([self.scenario.largest_batch])
-            if self.device.is_accelerator:
-                trial.run(epoch)  # a card may prepare kernels for each shape
+                trial.run([trial.scenario.largest_batch])
         # The paths take turns, so that a change in the machine's load falls on all of them.
         for _ in range(self.config.repeats):
             for trial in trials:
                 self.device.synchronize()
                 start = time.perf_counter()
-                trial.run(epoch)
+                trial.run_epoch()
                 self.device.synchronize()
                 trial.epoch_seconds.append(time.perf_counter() - start)
+        for trial in trials:
+            if isinstance(trial.run, OwnSteps):
+                trial.epoch_seconds = trial.run.with_even_searches(trial.epoch_seconds).tolist()
         return self._results(trials)
 
     def _start(self, path: str, precision: Precision) -> Trial | None:
+        scenario = scenario_of(path, self.scenario, self.config)
         before = restart_peak(self.device)
         try:
-            run = self._task(path, precision)
-            run([self.scenario.largest_batch])
+            run = self._task(path, precision, scenario)
+            run([scenario.largest_batch])
             self.device.synchronize()
         except Exception as error:
             if is_out_of_memory(error):
@@ -97,25 +104,20 @@ class Comparison:
                 raise
             return None
         peak = None if before is None else peak_since_restart(self.device) - before
-        return Trial(path, precision, run, peak)
+        return Trial(path, precision, scenario, run, peak)
 
-    def _task(self, path: str, precision: Precision) -> Callable[[Sequence[int]], None]:
-        if self.config.task == "dynamics":
-            model = random_model(SHAPES[self.shape])
-            return dynamics(self.scenario.frames[0], model, path, self.device, self.config.kernels)
-        return getattr(self._runner(path, precision), self.config.task)
-
-    def _runner(self, path: str, precision: Precision) -> Runner:
-        device, model = self.device, random_model(SHAPES[self.shape])
+    def _task(
+        self, path: str, precision: Precision, scenario: Scenario
+    ) -> Callable[[Sequence[int]], None]:
+        config, device, model = self.config, self.device, random_model(SHAPES[self.shape])
+        if config.task == "dynamics":
+            return dynamics(scenario.frames[0], model, path, device, config.kernels)
         if path == "stock":
-            return StockRunner(self.scenario, model, device)
-        model.to(device.torch_device)
-        if path == "fused":
-            predictor = make_predictor(model, device, precision, self.config.kernels)
-        else:
-            predictor = (PlainPredictor if path == "plain" else PortablePredictor)(model, precision)
-        limit = self.config.micro_batch_edges or default_pass_size(device, model.shape, 4)
-        return OwnRunner(self.scenario, model, predictor, device, limit)
+            return getattr(StockRunner(scenario, model, device), config.task)
+        flags = flags_of(path, scenario, config)
+        if config.task == "predict":
+            return OwnPredictions(scenario, evaluator_on(device, model, flags))
+        return OwnSteps(scenario, model, device, flags, precision)
 
     def _results(self, trials: list[Trial]) -> list[Result]:
         shape, dataset = SHAPES[self.shape], self.scenario.dataset
@@ -133,7 +135,8 @@ class Comparison:
                 shape=self.shape,
                 path=trial.path,
                 precision=_name_of(trial.precision),
-                step_seconds=seconds / len(self.scenario.batches),
+                batch_size=len(trial.scenario.batches[0]),
+                step_seconds=seconds / len(trial.scenario.batches),
                 structures_per_second=len(dataset) / seconds,
                 edges_per_second=edges / seconds,
                 speedup_over_stock=None if stock is None else stock / seconds,

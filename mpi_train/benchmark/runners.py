@@ -1,72 +1,97 @@
-"""mpi_train's training step and prediction on one rank, as things to time."""
+"""The trainer's own step and prediction, as things to time."""
 
-from collections.abc import Iterator, Sequence
-from typing import Protocol
+import dataclasses
+from collections.abc import Sequence
 
-import torch
+import numpy as np
 
-from mpi_train.benchmark.scenarios import Scenario
-from mpi_train.data.batching import Batcher
-from mpi_train.data.shards import cost_of, split_into_passes
+from mpi_train.benchmark.scenarios import Scenario, batches_of
+from mpi_train.checks.forecast import SETTLED_UPDATES, search_seconds, settled_state
+from mpi_train.config.bench import BenchConfig
+from mpi_train.config.train import TrainConfig
+from mpi_train.data.dataset import Subset
 from mpi_train.devices.device import Device
-from mpi_train.loss import Loss, label_counts
+from mpi_train.devices.precision import Precision
+from mpi_train.evaluation.evaluator import Evaluator
+from mpi_train.evaluation.placement import evaluator_on
 from mpi_train.model.m3gnet import M3GNet
-from mpi_train.optim.flat import FlatParameters
-from mpi_train.optim.optimizer import Optimizer
-from mpi_train.records import Integers
-from mpi_train.tensors import Batch, Predictor
+from mpi_train.optim.soap import LONGEST_INTERVAL
+from mpi_train.parallel.buffers import uses_device_buffers
+from mpi_train.parallel.world import LoneWorld, World
+from mpi_train.records import Floats
+from mpi_train.startup.recipe import default_batch_size
+from mpi_train.step.build import StepOptions, build_step
+from mpi_train.step.status import Requests
+from mpi_train.step.timer import StepTimer
 
 LEARNING_RATE = 2e-4
 
 
-class Runner(Protocol):
-    def train(self, batch_numbers: Sequence[int]) -> None: ...
+def scenario_of(path: str, scenario: Scenario, config: BenchConfig) -> Scenario:
+    """The path `default` takes the batch size that `train` would."""
+    if path != "default" or config.batch_size:
+        return scenario
+    size = default_batch_size(Subset.whole(scenario.dataset), from_scratch=False)
+    return dataclasses.replace(scenario, batches=batches_of(len(scenario.frames), size))
 
-    def predict(self, batch_numbers: Sequence[int]) -> None: ...
+
+def flags_of(path: str, scenario: Scenario, config: BenchConfig) -> TrainConfig:
+    """Those that make `train` take this path. All but `default` follow MatterSim's recipe."""
+    return TrainConfig(
+        optimizer=None if path == "default" else "adam",
+        batch_size=len(scenario.batches[0]),
+        lr=LEARNING_RATE,
+        micro_batch_edges=config.micro_batch_edges,
+        enable_op_fusion=path != "plain",
+        kernels={"plain": "auto", "portable": "portable"}.get(path, config.kernels),
+    )
 
 
-class OwnRunner:
+class OwnPredictions:
     """Starts from neighbour lists, so joining them into batches is part of what is timed."""
+
+    def __init__(self, scenario: Scenario, evaluator: Evaluator) -> None:
+        self.scenario, self.evaluator = scenario, evaluator
+
+    def __call__(self, batch_numbers: Sequence[int]) -> None:
+        for number in batch_numbers:
+            self.evaluator.predict(Subset(self.scenario.dataset, self.scenario.batches[number]))
+
+
+class OwnSteps:
+    """With the preparation of the batches, and on several ranks the exchange. Collective."""
 
     def __init__(
         self,
         scenario: Scenario,
         model: M3GNet,
-        predictor: Predictor,
         device: Device,
-        micro_batch_edges: int,
+        flags: TrainConfig,
+        precision: Precision,
+        world: World | None = None,
     ) -> None:
-        self.scenario, self.predictor, self.device = scenario, predictor, device
-        self.micro_batch_edges = micro_batch_edges
-        self.loss = Loss()
-        self.flat = FlatParameters(model)
-        self.optimizer = Optimizer(self.flat, max_gradient_norm=1.0, ema_decay=0.99)
-        self.batcher = Batcher(
-            scenario.dataset,
-            model.shape.threebody_cutoff,
-            model.reference_energies,
-            device,
-            torch.float32,
+        self.scenario, self.timer = scenario, StepTimer(device)
+        data = Subset.whole(scenario.dataset)
+        evaluator = evaluator_on(device, model, flags)
+        self.state = settled_state(model, flags, data)
+        if self.state.settings.optimizer == "soap":
+            self.state.optimizer.updates = SETTLED_UPDATES
+        on_device = world is not None and uses_device_buffers(world, device, "auto", None)
+        options = StepOptions(precision, flags.backend, on_device)
+        ranks = world or LoneWorld()
+        self._steps = build_step(ranks, self.state, data, evaluator, self.timer, options)
+        self._missed_searches: list[float] = []  # by call
+
+    def __call__(self, batch_numbers: Sequence[int]) -> None:
+        optimizer, batches = self.state.optimizer, self.scenario.batches
+        phase = optimizer.updates % LONGEST_INTERVAL
+        for _ in self._steps.take([batches[number] for number in batch_numbers], Requests):
+            pass
+        self._missed_searches.append(
+            (optimizer.updates % LONGEST_INTERVAL - phase) / LONGEST_INTERVAL
         )
 
-    def train(self, batch_numbers: Sequence[int]) -> None:
-        for number in batch_numbers:
-            self.flat.gradient.zero_()
-            for graphs, targets in self._passes(self.scenario.batches[number]):
-                self.loss(self.predictor(graphs, train=True), targets)[0].backward()
-                self.device.mark_step()
-            self.optimizer.update(LEARNING_RATE)
-            self.device.mark_step()
-
-    def predict(self, batch_numbers: Sequence[int]) -> None:
-        for number in batch_numbers:
-            for graphs, _ in self._passes(self.scenario.batches[number]):
-                prediction = self.predictor(graphs, train=False)
-                torch.cat([values.flatten() for values in prediction]).cpu()
-
-    def _passes(self, structures: Integers) -> Iterator[Batch]:
-        dataset = self.scenario.dataset
-        coefficient = self.loss.coefficient(label_counts(dataset, structures))
-        costs = cost_of(dataset, structures)
-        for part in split_into_passes(structures, costs, self.micro_batch_edges):
-            yield self.batcher(part, coefficient).to(self.device)
+    def with_even_searches(self, seconds: Sequence[float]) -> Floats:
+        """The last calls' times, had each step its part of SOAP's rare search for axes."""
+        search = search_seconds(self.state.optimizer, self.timer.device)
+        return np.array(seconds) + search * np.array(self._missed_searches[-len(seconds) :])

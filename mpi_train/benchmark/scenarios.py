@@ -108,9 +108,13 @@ def _from_files(config: BenchConfig) -> Scenario:
     return _scenario(Path(sources[0]).name, frames, batch_size)
 
 
+def batches_of(frames: int, batch_size: int) -> list[Integers]:
+    return np.split(np.arange(frames), range(batch_size, frames, batch_size))
+
+
 def _scenario(name: str, frames: list[Frame], batch_size: int) -> Scenario:
-    batches = np.split(np.arange(len(frames)), range(batch_size, len(frames), batch_size))
-    return Scenario(name, frames, dataset_from_frames(frames, ModelShape().cutoff), list(batches))
+    batches = batches_of(len(frames), batch_size)
+    return Scenario(name, frames, dataset_from_frames(frames, ModelShape().cutoff), batches)
 
 
 def _structure(name: str, index: int, water_atoms: int, random: np.random.Generator) -> Atoms:

@@ -2,12 +2,14 @@
 
 from mpi_train.benchmark.counting import CardStep
 from mpi_train.benchmark.measuring import Result
+from mpi_train.benchmark.scaling import Scaling
 from mpi_train.benchmark.scenarios import Scenario
 
 # Heading and width.
 COLUMNS = {
     "path": 9,
     "precision": 13,
+    "batch": 5,
     "ms/step": 9,
     "struct/s": 9,
     "edges/s": 10,
@@ -20,6 +22,7 @@ COLUMNS = {
 }
 TEXT_COLUMNS = 2
 LEGEND = """\
+default: a step of fine-tuning with no flags, so with whitened SOAP. Other paths train with Adam.
 × stock: how many times as fast as stock MatterSim. × floor: time over that of the edges' matrix
 products alone. peak MB: what a path adds to the memory in use. ops, syncs: torch operations (views
 aside) and waits of the host for the device, in the largest step."""
@@ -44,8 +47,23 @@ def card_step_line(step: CardStep) -> str:
     return f"A card's step with Triton and fp16, counted: {step.kernels:,} kernels{traffic}\n"
 
 
+def scaling_lines(found: Scaling) -> str:
+    rates = {"1 rank": found.one_rank, "unconnected": found.unconnected, "together": found.together}
+    phases = ", ".join(f"{name} {1e3 * time:,.1f}" for name, time in found.phase_seconds.items())
+    gains = ""
+    if found.together:
+        gains = f": {found.together / found.one_rank:.2f} times one rank, "
+        gains += f"{found.together / found.unconnected:.0%} of unconnected jobs"
+    return (
+        f"default on {found.ranks} ranks, at batch {found.batch_size} in {found.precision}{gains}\n"
+        f"  edges/s: {', '.join(f'{name} {rate:,.0f}' for name, rate in rates.items())}\n"
+        f"  ms/step: {1e3 * found.step_seconds:,.1f} ({phases})\n"
+    )
+
+
 def _cells(result: Result) -> list[str]:
     numbers = (
+        (result.batch_size, 0),
         (1e3 * result.step_seconds, 1),
         (result.structures_per_second, 2),
         (result.edges_per_second, 0),

@@ -107,7 +107,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return EXIT_FINISHED
         prepare_environment()
         with keeping_freed_memory():
-            if COMMANDS[name].uses_mpi:
+            if COMMANDS[name].uses_mpi or (name == "bench" and _is_one_of_several_mpi_ranks()):
                 return _run_on_all_ranks(name, words)
             if is_first_rank:
                 _run_alone(name, words)
@@ -119,6 +119,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         else:
             time.sleep(2)  # a launcher ends all ranks once one fails, perhaps before rank 0 spoke
         return error.exit_status
+
+
+def _is_one_of_several_mpi_ranks() -> bool:
+    """`bench` needs MPI only to show scaling. torchrun's processes have none to join them."""
+    _, ranks, variable = launched_as()
+    return ranks > 1 and variable not in ("WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
 def _run_on_all_ranks(name: str, words: list[str]) -> int:
@@ -139,7 +145,8 @@ def _run_alone(name: str, words: list[str]) -> None:
     config = command.config_class(**values_from_flags(command.config_class, flags))
     check_paths(config)
     with printing_the_log():
-        importlib.import_module(f"mpi_train.commands.{name}").run(config)
+        module = importlib.import_module(f"mpi_train.commands.{name}")
+        (module.run_alone if name == "bench" else module.run)(config)
 
 
 def _help(name: str) -> str:

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from mpi_train.config.bench import BenchConfig
 from mpi_train.config.default_data import with_default_data
 from mpi_train.config.flags import Flag, split_flags, values_from_flags
 from mpi_train.config.given import ruled_out_by, with_fallbacks
@@ -20,8 +21,12 @@ from mpi_train.paths import readable_path, require_working_directory
 NEARBY_MODELS = (BEST_MODEL, f"*/{BEST_MODEL}", f"*/*/{BEST_MODEL}", "*.pth")
 
 
-def read_settings(command: str, words: list[str]) -> TrainConfig | PredictConfig | PropertiesConfig:
+def read_settings(
+    command: str, words: list[str]
+) -> TrainConfig | PredictConfig | PropertiesConfig | BenchConfig:
     require_working_directory()
+    if command == "bench":
+        return BenchConfig(**values_from_flags(BenchConfig, split_flags(words)))
     file, flags = settings_file(split_flags(words))
     if command == "predict":
         return _predict_settings(file, values_from_flags(PredictConfig, flags))

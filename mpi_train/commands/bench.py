@@ -1,20 +1,24 @@
-"""`bench`: how fast a step is on this device. It needs no MPI."""
+"""`bench`: how fast a step is on this device. On one rank it needs no MPI."""
 
 import contextlib
 import dataclasses
 import json
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from mpi_train import __version__
 from mpi_train.benchmark.counting import count_card_step
 from mpi_train.benchmark.measuring import Comparison
-from mpi_train.benchmark.scenarios import SHAPES, random_model, scenarios_for
+from mpi_train.benchmark.scaling import measure_scaling
+from mpi_train.benchmark.scenarios import SHAPES, Scenario, random_model, scenarios_for
 from mpi_train.benchmark.stock import stock_version
-from mpi_train.benchmark.table import LEGEND, card_step_line, table_for
+from mpi_train.benchmark.table import LEGEND, card_step_line, scaling_lines, table_for
 from mpi_train.config.bench import BenchConfig
+from mpi_train.config.hardware import HardwareOptions
+from mpi_train.config.path_options import check_paths
 from mpi_train.data.readers import files_of, find_sources
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import FULL_PRECISION, Precision
@@ -28,16 +32,44 @@ from mpi_train.files import (
 )
 from mpi_train.model.backends.choice import make_predictor
 
+if TYPE_CHECKING:  # the import would load MPI
+    from mpi_train.session import Session
 
-def run(config: BenchConfig) -> None:
-    output = Path(config.output).expanduser() if config.output else None
-    if output:
-        sources = find_sources(config.data_path)
-        refuse_to_replace_inputs(output, (file for source in sources for file in files_of(source)))
+Report = dict[str, Any]
+
+
+def run(session: "Session", config: BenchConfig) -> None:
+    """Collective. Rank 0 compares the paths, and then all ranks take the default step together."""
+    world = session.world
+    world.on_root(lambda: check_paths(config))
+    device = session.device_for(HardwareOptions(device=config.device))
     if config.threads:
         torch.set_num_threads(config.threads)
-    device = open_device(config.device)
-    scenarios = list(scenarios_for(config))
+    scenarios = world.from_root(lambda: _checked_scenarios(config))
+    report = world.on_root(lambda: _compare_paths(config, device, scenarios)) or {}
+    for shape in config.shapes if config.task == "train" else ():
+        for scenario in scenarios:
+            with world.freeing_groups():
+                found = measure_scaling(world, device, config, scenario, shape)
+            report.setdefault("scaling", []).append(dataclasses.asdict(found))
+            text = f"{scenario.name}, {shape} shape, {scaling_lines(found)}"
+            world.on_root(partial(_publish, config, report, text))
+
+
+def run_alone(config: BenchConfig) -> None:
+    if config.threads:
+        torch.set_num_threads(config.threads)
+    _compare_paths(config, open_device(config.device), _checked_scenarios(config))
+
+
+def _checked_scenarios(config: BenchConfig) -> list[Scenario]:
+    if config.output:
+        files = (file for source in find_sources(config.data_path) for file in files_of(source))
+        refuse_to_replace_inputs(Path(config.output).expanduser(), files)
+    return list(scenarios_for(config))
+
+
+def _compare_paths(config: BenchConfig, device: Device, scenarios: list[Scenario]) -> Report:
     stock = stock_version() if "stock" in config.paths else None
     variants = _variants(config, device, has_stock=stock is not None)
     kernels = _kernels_of_fused(config, device)
@@ -66,14 +98,19 @@ def run(config: BenchConfig) -> None:
                 counted = count_card_step(scenario, SHAPES[shape])
                 card_steps.append({"scenario": scenario.name, "shape": shape, **counted._asdict()})
                 table += card_step_line(counted)
-            if output:
-                _write_report(output, report)
-            _show(table)
-    _show(LEGEND)
+            _publish(config, report, table)
+    _show(LEGEND + "\n")
+    return report
+
+
+def _publish(config: BenchConfig, report: Report, text: str) -> None:
+    if config.output:
+        _write_report(Path(config.output).expanduser(), report)
+    _show(text)
 
 
 def _kernels_of_fused(config: BenchConfig, device: Device) -> str | None:
-    if "fused" not in config.paths:
+    if not {"fused", "default"} & set(config.paths):
         return None
     model = random_model(SHAPES[config.shapes[0]]).to(device.torch_device)
     return make_predictor(model, device, kernels=config.kernels).backend
@@ -102,10 +139,15 @@ def _is_replaceable(path: Path) -> bool:
 
 def _variants(config: BenchConfig, device: Device, has_stock: bool) -> list[tuple[str, Precision]]:
     variants = [("stock", FULL_PRECISION)] if has_stock else []
-    own_paths = [path for path in config.paths if path != "stock"]
+    own_paths = [path for path in config.paths if path not in ("stock", "default")]
     for name in config.precisions if config.task == "train" else ["fp32"]:
         precision = choose_precision(device, name == "amp", config.amp_dtype)
         variants += [(path, precision) for path in own_paths]
+    if "default" in config.paths and config.task == "train":
+        # `train` takes what the device offers, or fp32 if a trial on its model and data says so.
+        offered = {"fp32": FULL_PRECISION, "amp": choose_precision(device, None, config.amp_dtype)}
+        precisions = dict.fromkeys(offered[name] for name in config.precisions)
+        variants += [("default", precision) for precision in precisions]
     if not variants:
         raise InputError("Without MatterSim there is nothing to measure. Add to --paths.")
     return variants

@@ -9,7 +9,7 @@ from mpi_train.errors import InputError
 LISTED_CHOICES = {
     "scenarios": ("molecules", "cells", "water"),
     "shapes": ("1M", "5M"),
-    "paths": ("stock", "plain", "fused", "portable"),
+    "paths": ("stock", "plain", "fused", "portable", "default"),
     "precisions": ("fp32", "amp"),
 }
 
@@ -34,7 +34,10 @@ class BenchConfig:
         (), "Files, folders or globs to use instead of scenarios.", path="input"
     )
     batch_size: int | None = option(
-        None, "Structures per step. Default: 1 for the water scenario, otherwise 16.", at_least=1
+        None,
+        "Structures per step. Default: 1 for the water scenario, otherwise 16; for the path "
+        "default, that of `train`.",
+        at_least=1,
     )
     steps: int | None = option(
         None,
@@ -47,8 +50,9 @@ class BenchConfig:
     )
     shapes: tuple[str, ...] = option(LISTED_CHOICES["shapes"], "Model sizes: 1M, 5M or both.")
     paths: tuple[str, ...] = option(
-        ("stock", "plain", "fused"),
-        "Any of stock, plain, fused, and portable: the fused path of accelerators, on any device.",
+        ("stock", "plain", "fused", "default"),
+        "Any of stock, plain, fused, portable (the fused path of accelerators, on any device), and "
+        "default: fused, with the optimizer, batch size and loss of `train` in place of Adam's.",
     )
     kernels: str = option(
         "auto", "Those of the path fused.", choices=("auto", "portable", "native", "triton")

@@ -8,18 +8,19 @@ import pytest
 import torch
 from ase.calculators.singlepoint import SinglePointCalculator
 
-from mpi_train.benchmark import measuring, scenarios
+from mpi_train.benchmark import measuring, runners, scenarios
 from mpi_train.benchmark.counting import OperationCounter
 from mpi_train.benchmark.floor import operations_per_edge
 from mpi_train.benchmark.memory import peak_since_restart, restart_peak
-from mpi_train.benchmark.runners import OwnRunner
+from mpi_train.benchmark.runners import OwnSteps, flags_of
 from mpi_train.benchmark.stock import StockRunner
 from mpi_train.commands import bench
 from mpi_train.config.bench import BenchConfig
 from mpi_train.devices.device import Device
+from mpi_train.devices.precision import FULL_PRECISION
 from mpi_train.errors import InputError
-from mpi_train.model.backends.choice import make_predictor
 from mpi_train.model.shape import ModelShape
+from tests import jobs
 from tests.structures import SMALL, relative_error, skewed_crystal
 
 QUICK = {"device": "cpu", "shapes": ("1M",), "batch_size": 2, "repeats": 1, "water_atoms": 24}
@@ -30,7 +31,7 @@ def report_of(tmp_path, monkeypatch):
     monkeypatch.setitem(scenarios.SHAPES, "1M", SMALL)
 
     def run(**settings):
-        bench.run(BenchConfig(**QUICK | settings, output=str(tmp_path / "bench.json")))
+        bench.run_alone(BenchConfig(**QUICK | settings, output=str(tmp_path / "bench.json")))
         return json.loads((tmp_path / "bench.json").read_text())
 
     return run
@@ -38,7 +39,7 @@ def report_of(tmp_path, monkeypatch):
 
 def test_every_scenario_without_stock(report_of, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "mattersim.forcefield.potential", None)
-    report = report_of()
+    report = report_of(paths=("stock", "plain", "fused"))
     rows = {(row["scenario"], row["path"], row["precision"][:4]): row for row in report["results"]}
     assert set(rows) == {
         (scenario, path, precision)
@@ -73,15 +74,52 @@ def test_beside_stock(stock, report_of, monkeypatch, task):
 
 
 def test_both_sides_do_the_same_training(stock):
-    (scenario,) = scenarios.scenarios_for(BenchConfig(scenarios=("cells",), batch_size=2))
+    config = BenchConfig(scenarios=("cells",), batch_size=2, micro_batch_edges=100)
+    (scenario,) = scenarios.scenarios_for(config)
     model, device = scenarios.random_model(SMALL), Device()
     before = model.edge_encoder.detach().clone()
     theirs = StockRunner(scenario, model, device)
-    ours = OwnRunner(scenario, model, make_predictor(model, device), device, micro_batch_edges=100)
-    for runner in (theirs, ours):
-        runner.train([0, 1])
+    ours = OwnSteps(scenario, model, device, flags_of("fused", scenario, config), FULL_PRECISION)
+    theirs.train([0, 1])
+    ours([0, 1])
     expected = theirs.potential.model.state_dict()["edge_encoder.mlp.0.linear.weight"]
     assert relative_error(model.edge_encoder.detach() - before, expected - before) < 1e-2
+
+
+def test_the_default_path_takes_trains_batch_and_its_part_of_the_search(report_of, monkeypatch):
+    clock = iter([0, 1, 10, 11])  # each path's epoch takes 1 s
+    monkeypatch.setattr(measuring, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    search, whitened = runners.search_seconds, []
+
+    def slow_search(optimizer, device):
+        whitened.append(getattr(optimizer.rule, "whitening", None) is not None)
+        return 64.0 * bool(search(optimizer, device))
+
+    monkeypatch.setattr(runners, "search_seconds", slow_search)
+    settings = {"precisions": ("fp32",), "scenarios": ("molecules",), "batch_size": None}
+    adam, default = report_of(paths=("fused", "default"), **settings)["results"]
+    assert (adam["batch_size"], adam["epoch_seconds"]) == (16, [1])
+    assert (default["batch_size"], default["epoch_seconds"]) == (4, [1 + 8 * 64 / 32])
+    assert whitened == [False, True]
+
+
+BRIEF = ["bench", "--shapes", "1M", "--scenarios", "molecules", "--paths", "default"]
+BRIEF += ["--batch_size", 2, "--steps", 1, "--repeats", 1, "--precisions", "fp32"]
+
+
+def test_on_one_rank_it_needs_no_mpi_library(tmp_path):
+    (tmp_path / "mpi4py").mkdir()
+    (tmp_path / "mpi4py" / "__init__.py").write_text("")  # which hides the real one
+    assert "\ndefault " in jobs.run(tmp_path, BRIEF)
+
+
+def test_under_a_launcher_it_shows_scaling_beside_a_control(tmp_path):
+    output = jobs.run(tmp_path, [*BRIEF, "--output", "bench.json"], ranks=2)
+    report = json.loads((tmp_path / "bench.json").read_text())
+    (found,) = report["scaling"]
+    assert len(report["results"]) == 1 and (found["ranks"], found["batch_size"]) == (2, 2)
+    assert found["phase_seconds"]["exchange"] > 0
+    assert output.count(f"{found['together'] / found['unconnected']:.0%} of unconnected jobs") == 1
 
 
 def test_a_file_is_repeated_to_fill_the_steps(report_of, tmp_path, capsys):
@@ -93,12 +131,16 @@ def test_a_file_is_repeated_to_fill_the_steps(report_of, tmp_path, capsys):
 
 
 def test_a_path_that_runs_out_of_memory_is_left_out(report_of, monkeypatch):
-    def too_large(*arguments):
-        raise torch.OutOfMemoryError
+    take = OwnSteps.__call__
 
-    monkeypatch.setattr(measuring, "PlainPredictor", too_large)
-    report = report_of(paths=("plain", "fused"), scenarios=("water",))
-    assert {row["path"] for row in report["results"]} == {"fused"}
+    def fail_with_adam(steps, numbers):
+        if steps.state.settings.optimizer == "adam":
+            raise torch.OutOfMemoryError
+        take(steps, numbers)
+
+    monkeypatch.setattr(OwnSteps, "__call__", fail_with_adam)
+    report = report_of(paths=("fused", "default"), scenarios=("water",))
+    assert {row["path"] for row in report["results"]} == {"default"}
 
 
 def test_bad_settings_are_named(cli):
