@@ -18,6 +18,10 @@ class InputError(RunError):
     exit_status = EXIT_BAD_INPUT
 
 
+class TooLarge(RunError):
+    """One structure alone does not fit a device's memory."""
+
+
 class Diverged(RunError):
     """The weights no longer give finite numbers."""
 

@@ -18,6 +18,7 @@ from mpi_train.config.bench import BenchConfig
 from mpi_train.console import logger
 from mpi_train.devices.device import Device, is_out_of_memory
 from mpi_train.devices.precision import Precision
+from mpi_train.errors import TooLarge
 from mpi_train.evaluation.placement import evaluator_on
 
 WARM_UP_EPOCHS = 2  # in which a card prepares kernels and graphs for each shape
@@ -94,10 +95,9 @@ class Comparison:
             run([scenario.largest_batch])
             self.device.synchronize()
         except Exception as error:
-            if is_out_of_memory(error):
-                logger.warning(
-                    f"{path} is out of memory on {self.scenario.name}; lower --batch_size."
-                )
+            if is_out_of_memory(error) or isinstance(error, TooLarge):
+                advice = "; lower --batch_size" if path == "stock" else ""  # ours splits a batch
+                logger.warning(f"{path} is out of memory on {self.scenario.name}{advice}.")
             elif path == "stock":  # it fails on lone atoms, for one
                 logger.warning(f"Stock MatterSim fails on {self.scenario.name}: {error!r}.")
             else:

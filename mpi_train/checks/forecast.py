@@ -32,6 +32,7 @@ from mpi_train.step.timer import StepTimer
 
 TIMED_SECONDS = 5.0
 MOST_TIMED_STEPS = 20
+UNTIMED_ROUNDS = 2  # of those steps, in which a card captures their graphs
 PLANNED_BATCHES = 200
 SETTLED_UPDATES = 1024  # by when SOAP seldom searches for its axes
 
@@ -134,11 +135,18 @@ class Forecaster:
             gradient = timer.seconds["data"] + timer.seconds["compute"] - before
             return np.array([gradient, time.perf_counter() - start - gradient])
 
-        state.optimizer.updates = SETTLED_UPDATES
-        steps = world.each(
+        def warm_up() -> None:
+            state.optimizer.updates = SETTLED_UPDATES
+            for _ in range(UNTIMED_ROUNDS if self.evaluator.passes.replayer.is_on else 0):
+                list(step.take(shares, Requests))
+                state.optimizer.updates = SETTLED_UPDATES
+            time_one()  # it loads and compiles
+
+        step = world.each(
             lambda: build_step(LoneWorld(), state, self.train, self.evaluator, timer, self.options)
-        ).take(shares, Requests)
-        world.each(time_one)  # it loads and compiles
+        )
+        steps = step.take(shares, Requests)
+        world.each(warm_up)
         while len(timings) + 1 < len(shares) and sum(map(np.max, timings)) <= TIMED_SECONDS:
             timings.append(world.stack(world.each(time_one)))
         search = world.stack(np.array(world.each(lambda: search_seconds(state.optimizer, device))))

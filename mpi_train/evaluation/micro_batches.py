@@ -14,7 +14,7 @@ from mpi_train.data.shards import CPU_MICRO_BATCH_EDGES, cost_of, split_into_pas
 from mpi_train.devices.device import Device, is_out_of_memory
 from mpi_train.devices.failures import using
 from mpi_train.devices.replay import Replayer, Work
-from mpi_train.errors import RunError
+from mpi_train.errors import TooLarge
 from mpi_train.liveness import note_advance
 from mpi_train.model.shape import ModelShape
 from mpi_train.records import Floats, Integers
@@ -137,7 +137,7 @@ class MicroBatches:
         dataset = share.batcher.dataset
         if len(failed.structures) == 1:
             row = int(failed.structures[0])
-            raise RunError(
+            raise TooLarge(
                 f"{dataset.origin(row)}: with {dataset.atom_count[row]:,} atoms and "
                 f"{dataset.edge_count[row]:,} edges, this structure alone does not fit the memory "
                 f"of the {self.device.kind}. Remove it, or use a smaller model or a larger device."

@@ -19,6 +19,7 @@ from mpi_train.config.bench import BenchConfig
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import FULL_PRECISION
 from mpi_train.errors import InputError
+from mpi_train.loss import Loss
 from mpi_train.model.shape import ModelShape
 from tests import jobs
 from tests.structures import SMALL, relative_error, skewed_crystal
@@ -131,14 +132,14 @@ def test_a_file_is_repeated_to_fill_the_steps(report_of, tmp_path, capsys):
 
 
 def test_a_path_that_runs_out_of_memory_is_left_out(report_of, monkeypatch):
-    take = OwnSteps.__call__
+    compute = Loss.__call__
 
-    def fail_with_adam(steps, numbers):
-        if steps.state.settings.optimizer == "adam":
+    def too_large_with_adam(loss, *arguments):
+        if not loss.has_force_vectors:
             raise torch.OutOfMemoryError
-        take(steps, numbers)
+        return compute(loss, *arguments)
 
-    monkeypatch.setattr(OwnSteps, "__call__", fail_with_adam)
+    monkeypatch.setattr(Loss, "__call__", too_large_with_adam)
     report = report_of(paths=("fused", "default"), scenarios=("water",))
     assert {row["path"] for row in report["results"]} == {"default"}
 
