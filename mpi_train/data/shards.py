@@ -10,7 +10,7 @@ from mpi_train.records import Floats, Integers
 CPU_MICRO_BATCH_EDGES = 8192
 # What a pass costs whatever its size, in edges. A card's is an estimate: it takes some 20 ms to
 # launch a step's operations, and 1 µs for an edge.
-CPU_PASS_EDGES, CARD_PASS_EDGES = 300, 20_000
+CPU_PASS_EDGES, CARD_PASS_EDGES = 400, 20_000
 MOST_SWAPS = 8
 FEW_PER_RANK = 16  # structures; with more, the shares are even without swaps
 

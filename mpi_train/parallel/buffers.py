@@ -3,11 +3,10 @@
 import ctypes
 import os
 
-from mpi4py import MPI
-
 from mpi_train.console import logger
 from mpi_train.devices.device import Device
 from mpi_train.errors import InputError
+from mpi_train.parallel.library import MPI
 from mpi_train.parallel.world import World, library_name
 
 DEVICE_BUFFERS_VARIABLE = "MPI_TRAIN_DEVICE_BUFFERS"  # by which launch/ucx_cuda.sh asks for them

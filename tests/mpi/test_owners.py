@@ -36,6 +36,17 @@ def test_owners_within_hosts_that_take_local_steps_resume_bit_for_bit(workspace)
     jobs.assert_same_run("results", "whole", tolerance=0)
 
 
+def test_members_with_owners_are_replaced_and_saved_whole(cli, workspace):
+    """Of three ranks, one member has two."""
+    arguments = [*SOAP, "--population", 2, "--population_mode", "pbt", "--pbt_interval", 1]
+    cli(*arguments, "--save_path", "one")
+    jobs.run(workspace, arguments, ranks=3)
+    for run in ("one", "results"):
+        cli(*arguments, "--save_path", run, "--epochs", 3)
+    for member in "01":
+        jobs.assert_same_run(f"results/members/{member}", f"one/members/{member}", tolerance=1e-6)
+
+
 def test_devices_that_round_differently_keep_the_same_weights_unaided(workspace):
     plan = {"rank": 1, "round_steps_differently": True, "record_weights": True}
     output = jobs.run(workspace, SOAP, ranks=2, **sabotage.options(**plan, ranks_per_host=1))
