@@ -48,11 +48,12 @@ class LinkSettings(NamedTuple):
         return [f"--{name} {value}" for name, value, before in pairs if value != before]
 
 
-# From the most traffic to the least. Synchronizing more often than every 4 steps gains no accuracy.
+# From the most traffic to the least. Synchronizing more often than every 4 steps gains no accuracy,
+# and the hosts' changes lose less by rounding than by longer intervals.
 CANDIDATES = (
     LinkSettings("bf16", 1),
-    *(LinkSettings("int8", steps) for steps in (1, 4, 8, 16)),
-    *(LinkSettings("int4", steps) for steps in (16, 32)),
+    *(LinkSettings("int8", steps) for steps in (1, 4)),
+    *(LinkSettings("int4", steps) for steps in (4, 8, 16, 32)),
 )
 
 

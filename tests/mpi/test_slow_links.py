@@ -54,10 +54,10 @@ def test_one_flag_chooses_for_the_measured_link_and_a_continued_run_keeps_that(w
     arguments = [*SLOW_LINK, "--slow_link"]
     slow = sabotage.options(ranks_per_host=1, bytes_per_second=1, rank=1, step=5, action="SIGUSR1")
     output = jobs.run(workspace, arguments, ranks=2, status=75, **slow)
-    assert "keeps --exchange_dtype int4 --sync_every 16" in output
+    assert "keeps --exchange_dtype int4 --sync_every 4" in output
     fast = sabotage.options(ranks_per_host=1, bytes_per_second=1e15)
     assert "plain exchange takes" not in jobs.run(workspace, arguments, ranks=2, **fast)
-    by_hand = [*SLOW_LINK, "--exchange_dtype", "int4", "--sync_every", 16, "--save_path", "by_hand"]
+    by_hand = [*SLOW_LINK, "--exchange_dtype", "int4", "--sync_every", 4, "--save_path", "by_hand"]
     jobs.run(workspace, by_hand, ranks=2, **fast)
     jobs.assert_same_run("results", "by_hand", tolerance=0)
 
