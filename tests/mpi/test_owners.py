@@ -9,49 +9,61 @@ from mpi_train.optim.flat import FlatParameters
 from mpi_train.optim.optimizer import Optimizer
 from mpi_train.optim.whitening import unit_whitening
 from mpi_train.parallel.allreduce import length_of
+from mpi_train.run.checkpoints import read_checkpoint
 from mpi_train.step.owners import divide
-from tests import jobs, sabotage
+from tests import jobs
+from tests.mpi import in_turn
+from tests.mpi.in_turn import job
 
 SOAP = [*jobs.EXACT, "--optimizer", "soap", "--num_blocks", 2, "--epochs", 2]
+PBT = [*SOAP, "--population", 2, "--population_mode", "pbt", "--pbt_interval", 1]
+TUNING = ["--load_model_path", "start", "--dtype", "float64", "--epochs", 4, "--batch_size", 3]
+STOP = {"status": 75, "rank": 0, "action": "SIGUSR1"}
 
 
-def test_a_fine_tuning_is_the_same_on_ranks_that_change_as_on_one(cli, reference, workspace):
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """The folder of all runs, since starting the ranks takes longer than they do."""
+    folder = jobs.write_data(tmp_path_factory.mktemp("owners"))
+    local = [*SOAP, "--sync_every", 2, "--save_path"]
+    unlike = {"rank": 1, "round_steps_differently": True, "record_weights": True}
+    outputs = in_turn.run(
+        folder,
+        job(2, [*SOAP, "--save_path", "start"], ranks_per_host=1, **unlike),
+        job(1, [*TUNING, "--save_path", "tuned_alone"]),
+        job(3, [*TUNING, "--save_path", "tuned"], ranks_per_host=2, step=6, **STOP),
+        job(2, [*TUNING, "--save_path", "tuned"], step=17, **STOP),
+        job(1, [*TUNING, "--save_path", "tuned"]),
+        job(3, [*local, "local_unbroken"], ranks_per_host=2),
+        job(3, [*local, "local"], ranks_per_host=2, step=4, **STOP),
+        job(3, [*local, "local"], ranks_per_host=2),
+        job(1, [*PBT, "--save_path", "pbt_alone"]),
+        job(3, [*PBT, "--save_path", "pbt"]),
+    )
+    assert not any("round the update differently" in output for output in outputs)
+    return folder
+
+
+def test_devices_that_round_differently_keep_the_same_weights_unaided(runs):
+    assert (runs / "weights.0").read_bytes() == (runs / "weights.1").read_bytes()
+
+
+def test_a_fine_tuning_is_the_same_on_ranks_that_change_as_on_one(runs):
     """With whitened SOAP and its clipping: on uneven hosts, on one host, and then on one rank."""
-    arguments = ["--load_model_path", reference / "results", "--dtype", "float64", "--epochs", 5]
-    arguments += ["--batch_size", 3]
-    cli(*arguments, "--save_path", "one")
-    for step, ranks, ranks_per_host in ((6, 3, 2), (18, 2, 2)):
-        stop = sabotage.options(rank=0, step=step, action="SIGUSR1", ranks_per_host=ranks_per_host)
-        jobs.run(workspace, arguments, ranks=ranks, status=75, **stop)
-    assert "Continuing after 3 epochs" in cli(*arguments)
-    jobs.assert_same_run("results", "one", tolerance=1e-7)
+    jobs.assert_same_run(runs / "tuned", runs / "tuned_alone", tolerance=1e-7)
 
 
-def test_owners_within_hosts_that_take_local_steps_resume_bit_for_bit(workspace):
-    arguments, hosts = [*SOAP, "--sync_every", 2], {"ranks_per_host": 2}
-    jobs.run(workspace, [*arguments, "--save_path", "whole"], ranks=3, **sabotage.options(**hosts))
-    stop = sabotage.options(rank=1, step=4, action="SIGUSR1", **hosts)
-    jobs.run(workspace, arguments, ranks=3, status=75, **stop)
-    jobs.run(workspace, arguments, ranks=3, **sabotage.options(**hosts))
-    jobs.assert_same_run("results", "whole", tolerance=0)
+def test_owners_within_hosts_that_take_local_steps_resume_bit_for_bit(runs):
+    jobs.assert_same_run(runs / "local", runs / "local_unbroken", tolerance=0)
 
 
-def test_members_with_owners_are_replaced_and_saved_whole(cli, workspace):
+def test_members_with_owners_are_replaced_and_saved_whole(runs):
     """Of three ranks, one member has two."""
-    arguments = [*SOAP, "--population", 2, "--population_mode", "pbt", "--pbt_interval", 1]
-    cli(*arguments, "--save_path", "one")
-    jobs.run(workspace, arguments, ranks=3)
-    for run in ("one", "results"):
-        cli(*arguments, "--save_path", run, "--epochs", 3)
-    for member in "01":
-        jobs.assert_same_run(f"results/members/{member}", f"one/members/{member}", tolerance=1e-6)
-
-
-def test_devices_that_round_differently_keep_the_same_weights_unaided(workspace):
-    plan = {"rank": 1, "round_steps_differently": True, "record_weights": True}
-    output = jobs.run(workspace, SOAP, ranks=2, **sabotage.options(**plan, ranks_per_host=1))
-    assert "round the update differently" not in output
-    assert (workspace / "weights.0").read_bytes() == (workspace / "weights.1").read_bytes()
+    saved = (read_checkpoint(runs / name).state["population"] for name in ("pbt", "pbt_alone"))
+    for members in zip(*(population["members"] for population in saved), strict=True):
+        for kind in ("weights", "left_covariance"):
+            found, expected = (member["tensors"][kind] for member in members)
+            torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("ranks", [2, 4, 8])

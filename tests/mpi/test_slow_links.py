@@ -6,6 +6,7 @@ import pytest
 from mpi_train.parallel.codecs import BLOCK, codec_for
 from mpi_train.parallel.link_model import LinkSettings, settings_for_link, slow_link_advice
 from tests import jobs, sabotage
+from tests.mpi import in_turn
 
 SLOW_LINK = [*jobs.EXACT, "--epochs", 3, "--num_blocks", 2]
 
@@ -52,13 +53,16 @@ def test_hosts_stay_identical_learn_and_resume_bit_for_bit(cli, workspace, dtype
 
 def test_one_flag_chooses_for_the_measured_link_and_a_continued_run_keeps_that(workspace):
     arguments = [*SLOW_LINK, "--slow_link"]
-    slow = sabotage.options(ranks_per_host=1, bytes_per_second=1, rank=1, step=5, action="SIGUSR1")
-    output = jobs.run(workspace, arguments, ranks=2, status=75, **slow)
-    assert "keeps --exchange_dtype int4 --sync_every 4" in output
-    fast = sabotage.options(ranks_per_host=1, bytes_per_second=1e15)
-    assert "plain exchange takes" not in jobs.run(workspace, arguments, ranks=2, **fast)
     by_hand = [*SLOW_LINK, "--exchange_dtype", "int4", "--sync_every", 4, "--save_path", "by_hand"]
-    jobs.run(workspace, by_hand, ranks=2, **fast)
+    stop = {"status": 75, "rank": 1, "step": 5, "action": "SIGUSR1"}
+    slow, fast, _ = in_turn.run(
+        workspace,
+        in_turn.job(2, arguments, ranks_per_host=1, bytes_per_second=1, **stop),
+        in_turn.job(2, arguments, ranks_per_host=1, bytes_per_second=1e15),
+        in_turn.job(2, by_hand, ranks_per_host=1),
+    )
+    assert "keeps --exchange_dtype int4 --sync_every 4" in slow
+    assert "plain exchange takes" not in fast
     jobs.assert_same_run("results", "by_hand", tolerance=0)
 
 
