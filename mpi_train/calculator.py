@@ -23,10 +23,12 @@ from mpi_train.data.dataset import Dataset, columns_from
 from mpi_train.data.moving_neighbours import MovingNeighbours
 from mpi_train.devices.device import Device
 from mpi_train.devices.failures import using
+from mpi_train.devices.replay import Work
 from mpi_train.devices.select import open_device
 from mpi_train.devices.torch_settings import standard_torch_settings
 from mpi_train.errors import InputError, RunError
 from mpi_train.evaluation.committee import find_models, force_spreads, frame_spreads
+from mpi_train.evaluation.micro_batches import MicroBatches, ladder_for
 from mpi_train.model.backends.choice import make_predictor
 from mpi_train.model.device_check import require_right_predictions
 from mpi_train.model.m3gnet import M3GNet
@@ -69,13 +71,16 @@ class Calculator(ase_calculator.Calculator):
         *,
         dtype: str = "float32",
         enable_op_fusion: bool | None = None,
+        graph_capture: bool = True,
         accept: str | Sequence[str] = (),
     ) -> None:
         super().__init__()
         kind, _, card = str(device).partition(":")
         if card and not card.isdecimal():
             raise InputError(f"device needs a name such as npu or npu:1, but got {device!r}.")
-        self._options = HardwareOptions(device=kind, dtype=dtype, enable_op_fusion=enable_op_fusion)
+        self._options = HardwareOptions(
+            device=kind, dtype=dtype, enable_op_fusion=enable_op_fusion, graph_capture=graph_capture
+        )
         check_values(self._options)
         self._card = int(card) if card else None
         names = [path_or_paths] if isinstance(path_or_paths, str | os.PathLike) else path_or_paths
@@ -124,7 +129,9 @@ class Calculator(ase_calculator.Calculator):
     def __getstate__(self) -> dict[str, Any]:
         """For copies and other processes, which load the device and the kernels again."""
         return {
-            key: own for key, own in vars(self).items() if key not in ("_device", "_predictors")
+            key: own
+            for key, own in vars(self).items()
+            if key not in ("_device", "_predictors", "_passes")
         }
 
     def _get_name(self) -> str:
@@ -141,6 +148,13 @@ class Calculator(ase_calculator.Calculator):
         for model in self._models:
             model.to(getattr(torch, options.dtype)).to(device.torch_device)
         return [make_predictor(m, device, fusion=options.enable_op_fusion) for m in self._models]
+
+    @cached_property
+    def _passes(self) -> dict[M3GNet, MicroBatches]:
+        return {
+            model: MicroBatches(self._device, 1, ladder_for(self._device, model, self._options))
+            for model in self._models
+        }
 
     def _frame_of(self, atoms: Atoms | None) -> Frame:
         if not atoms:
@@ -164,8 +178,10 @@ class Calculator(ase_calculator.Calculator):
     def _predict(self, model: M3GNet, predictor: Predictor, data: Dataset) -> list[Floats]:
         """Energy [], forces [atoms, 3] and stress [3, 3]."""
         device, references = self._device, model.reference_energies
-        batcher = Batcher(data, model.shape.threebody_cutoff, references, device, model.scale.dtype)
-        found = predictor(batcher(ONLY_STRUCTURE).to(device).graphs, train=False)
+        cutoff, passes = model.shape.threebody_cutoff, self._passes[model]
+        batcher = Batcher(data, cutoff, references, device, model.scale.dtype, passes.ladder)
+        one_pass = Work(None, lambda batch: predictor(batch.graphs, train=False))
+        found = passes.compute(one_pass, batcher(ONLY_STRUCTURE))
         device.mark_step()
         # These are longer where the device pads its batches.
         energy, forces, stress = (part.cpu().numpy().astype(np.float64) for part in found)

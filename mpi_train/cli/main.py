@@ -17,6 +17,7 @@ from mpi_train.config.flags import describe_flags, split_flags, values_from_flag
 from mpi_train.config.path_options import check_paths
 from mpi_train.config.predict import PredictConfig
 from mpi_train.config.properties import PropertiesConfig
+from mpi_train.config.selftest import SelftestConfig
 from mpi_train.config.train import TrainConfig
 from mpi_train.config.values import nearest
 from mpi_train.devices.allocator import keeping_freed_memory
@@ -48,6 +49,7 @@ COMMANDS = {
     ),
     "bench": Command(BenchConfig, "Time a training step, beside stock MatterSim.", False),
     "check": Command(TrainConfig, "Test devices, link and data before a long job.", True),
+    "selftest": Command(SelftestConfig, "Check and time every path on a device.", False),
     "download": Command(DownloadConfig, "Fetch released models for later use.", False, "--names"),
     "example": Command(
         ExampleConfig, "Write a small data set with its settings.", False, "--folder"

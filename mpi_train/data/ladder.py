@@ -13,7 +13,8 @@ Arrays = dict[str, NDArray[Any]]
 EDGE_STEP, ATOM_STEP, STRUCTURE_STEP = 2 ** (1 / 5), 1.5, 4
 FEWEST_EDGES, FEWEST_STRUCTURES, ALIGNMENT = 256, 64, 16
 MOST_EDGES = 2**16  # beyond this the launches hide behind the work, and padding only adds to it
-USUAL_PART = 0.9  # of the passes, whose atoms and near edges fit the size that their edges choose
+# Of the passes, those whose near edges and whose atoms fit the size that their edges choose.
+USUAL_PARTS = (0.75, 0.9)
 SIZES_TRIED = 3  # for one of the others, before it gets a size with proportions of its own
 
 
@@ -42,7 +43,7 @@ class Ladder(NamedTuple):
         parts = [(own.near / own.edges, own.atoms / own.edges) for own in passes if own.edges]
         if not parts:
             return self
-        near, atoms = np.quantile(parts, USUAL_PART, axis=0).tolist()
+        near, atoms = map(float, map(np.quantile, np.transpose(parts), USUAL_PARTS))
         return self._replace(near_per_edge=near, atoms_per_edge=atoms)
 
     def slots_for(self, sizes: Sizes) -> Sizes | None:

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
+from mpi_train.config.hardware import HardwareOptions
 from mpi_train.console import logger
 from mpi_train.data.batching import NO_LOSS, Batcher, HostBatch
 from mpi_train.data.ladder import MOST_EDGES, Ladder
@@ -16,6 +17,7 @@ from mpi_train.devices.failures import using
 from mpi_train.devices.replay import Replayer, Work
 from mpi_train.errors import RunError
 from mpi_train.liveness import note_advance
+from mpi_train.model.m3gnet import M3GNet
 from mpi_train.model.shape import ModelShape
 from mpi_train.records import Floats, Integers
 
@@ -43,10 +45,11 @@ def default_pass_size(device: Device, shape: ModelShape, bytes_per_value: int) -
     return max(1, int(USABLE_MEMORY * free / (per_edge * padding)))
 
 
-def ladder_for(device: Device, shape: ModelShape, bytes_per_value: int) -> Ladder | None:
+def ladder_for(device: Device, model: M3GNet, options: HardwareOptions) -> Ladder | None:
     """For passes that are to be replayed, if the device can."""
-    if not device.can_capture:
+    if not (device.can_capture and options.graph_capture):
         return None
+    shape, bytes_per_value = model.shape, model.scale.itemsize
     fitting = int(REPLAYED_PART * default_pass_size(device, shape, bytes_per_value))
     return Ladder(shape.cutoff, shape.threebody_cutoff, min(fitting, MOST_EDGES))
 

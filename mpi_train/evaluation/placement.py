@@ -46,10 +46,9 @@ def evaluator_on(device: Device, model: M3GNet, options: HardwareOptions) -> Eva
     model.to(dtype).to(device.torch_device)  # in this order: float64 must not reach an NPU
     limit = options.micro_batch_edges or default_pass_size(device, model.shape, dtype.itemsize)
     predictor = make_predictor(model, device, fusion=options.enable_op_fusion)
-    ladder = (
-        ladder_for(device, model.shape, model.scale.itemsize) if options.graph_capture else None
+    return Evaluator(
+        model, predictor, MicroBatches(device, limit, ladder_for(device, model, options))
     )
-    return Evaluator(model, predictor, MicroBatches(device, limit, ladder))
 
 
 def _warn_if_pinned(used: frozenset[int], host: str) -> None:

@@ -55,7 +55,7 @@ class LocalGradient(NamedTuple):
                 remaining -= len(host_batch.structures)
                 # A replay runs no Python, so it could not tell of final buckets.
                 is_silent = remaining or host_batch.is_on_ladder
-                one_pass = self._pass(None if is_silent else on_final_buckets)
+                one_pass = self.one_pass(None if is_silent else on_final_buckets)
                 (sums,) = self.passes.compute(one_pass, host_batch, *scales)
                 total = sums if total is None else total + sums
             if total is None:
@@ -67,7 +67,7 @@ class LocalGradient(NamedTuple):
 
         return self.passes.run(share, work, prepared)
 
-    def _pass(self, on_final_buckets: Callable[[int], None] | None) -> Work:
+    def one_pass(self, on_final_buckets: Callable[[int], None] | None) -> Work:
         def add_gradient(batch: Batch, scale: Tensor | None = None) -> Sequence[Tensor]:
             loss, sums = self.loss(self.predictor(batch.graphs, train=True), batch.targets)
             with self.flat.announcing_buckets(on_final_buckets):

@@ -23,7 +23,7 @@ from tests.devices.npu_registry import (
     Trace,
     without_aclnn_kernel,
 )
-from tests.devices.real_step import real_step
+from tests.devices.real_step import step_on
 from tests.devices.recording import recording_card
 from tests.structures import amplified_model, assorted, batch_of, labelled_frames
 
@@ -61,12 +61,12 @@ def test_every_path_has_only_capturable_operators_and_few(fusion, precision, rul
     flags = {"enable_op_fusion": fusion, "optimizer": rule, "force_error": "vector"}
     mixed = Precision(AMP_DTYPES.get(precision))
     with own_world() as alone, recording_card():
-        stepper, _ = real_step(alone, NpuInName(), shape, frames, mixed, **flags)
+        stepper, _ = step_on(alone, NpuInName(), shape, frames, mixed, **flags)
         stepper.state.optimizer.updates, stepper.state.loss_scale.value = 1027, 2.0**-10
         with RefusingLostDerivatives(), Trace() as trace, OperationCounter() as counter:
             list(stepper.take([np.arange(len(frames))], Requests))
     assert {"mm", "smooth_l1_loss_backward", "lerp_.Tensor"} <= trace.names
-    assert not trace.names - CAPTURABLE
+    assert trace.names - CAPTURABLE == set()
     assert trace.dtypes == {torch.int64, torch.float32, AMP_DTYPES.get(precision, torch.float32)}
     assert counter.synchronisations == 0
     assert counter.operations <= STOCK_OPERATIONS / (2 if fusion is False else 3.5)

@@ -16,7 +16,7 @@ from mpi_train.optim.flat import FlatParameters
 from mpi_train.parallel.world import own_world
 from mpi_train.step.status import Requests
 from tests import jobs, sabotage
-from tests.devices.real_step import FRAMES, TINY, real_step
+from tests.devices.real_step import FRAMES, TINY, step_on
 from tests.devices.recording import CapturingStandIn, HostCounter, RecordingCard, recording_card
 from tests.devices.stand_in import stand_in_device
 
@@ -36,7 +36,7 @@ def batches(count):
 
 def trained(world, steps, replays, precision=FULL_PRECISION, frames=FRAMES, **flags):
     """Without `replays`, the same padded passes run eagerly."""
-    stepper, evaluator = real_step(world, RecordingCard(), TINY, frames, precision, **flags)
+    stepper, evaluator = step_on(world, RecordingCard(), TINY, frames, precision, **flags)
     if not replays:
         evaluator.passes.replayer._is_full = True
     stepper.state.loss_scale.value = 2.0**10
@@ -84,7 +84,7 @@ def test_replay_gives_the_eager_bits_across_overflows_and_a_skipped_fp16_step(wo
 def test_a_replayed_step_of_the_1m_shape_takes_few_operations_and_one_wait(world):
     device = CapturingStandIn()
     with stand_in_device() as memory:
-        stepper, _ = real_step(world, device, ModelShape(), FRAMES, FP16)
+        stepper, _ = step_on(world, device, ModelShape(), FRAMES, FP16)
         stepper.state.optimizer.updates, stepper.state.loss_scale.value = 1024, 1.0
         steps = stepper.take([np.array([0])] * 3, Requests)
         next(steps), next(steps)
@@ -137,7 +137,7 @@ def test_graphs_are_bounded_in_number_and_in_memory(monkeypatch):
 
 def test_graphs_give_up_their_memory_before_passes_are_halved(world, logged_warnings):
     with recording_card() as runtime:
-        stepper, evaluator = real_step(world, RecordingCard(), TINY, FRAMES)
+        stepper, evaluator = step_on(world, RecordingCard(), TINY, FRAMES)
         steps, limit = stepper.take([np.array([0, 1])] * 4, Requests), evaluator.passes.limit
         next(steps), next(steps)
 
@@ -154,7 +154,7 @@ def test_graphs_give_up_their_memory_before_passes_are_halved(world, logged_warn
 
 def test_validation_follows_weights_that_change_or_move(world):
     with recording_card():
-        stepper, evaluator = real_step(world, RecordingCard(), TINY, FRAMES)
+        stepper, evaluator = step_on(world, RecordingCard(), TINY, FRAMES)
         data, flat = Subset.whole(stepper.batcher.dataset), stepper.state.flat
         passes = type(evaluator.passes)(evaluator.passes.device, 10**6)
         eager = dataclasses.replace(evaluator, passes=passes)

@@ -16,14 +16,14 @@ def main():
     from mpi_train.parallel.world import join_world
     from mpi_train.step.status import Requests
     from tests.devices.npu_registry import Trace
-    from tests.devices.real_step import FRAMES, TINY, real_step
+    from tests.devices.real_step import FRAMES, TINY, step_on
     from tests.devices.recording import CapturingStandIn, HostCounter
     from tests.devices.stand_in import stand_in_device
 
     world, device, rows = join_world(), CapturingStandIn(), []
     with stand_in_device():
         mixed = Precision(torch.float16, emulated=True)
-        stepper, _ = real_step(world, device, TINY, FRAMES, mixed, outer_steps=True)
+        stepper, _ = step_on(world, device, TINY, FRAMES, mixed, outer_steps=True)
         stepper.state.optimizer.updates, stepper.state.loss_scale.value = FIRST_UPDATE, 2.0
         steps = stepper.take([np.array([0, 2])] * STEPS, Requests)
         with Trace(only_on="meta") as trace:
