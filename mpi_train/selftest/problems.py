@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
-from mpi_train.benchmark.scenarios import Scenario, random_model, scenarios_for
+from mpi_train.benchmark.scenarios import Scenario, scenarios_for
+from mpi_train.calibration.initial_weights import new_model
 from mpi_train.config.bench import BenchConfig
 from mpi_train.config.selftest import SelftestConfig
-from mpi_train.data.dataset import dataset_from_frames
+from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.files import torch_bytes
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.model.shape import ModelShape
@@ -21,7 +22,10 @@ BATCH_SIZES = {"cells": 8, "water": 4}
 
 
 def model_for(config: SelftestConfig) -> M3GNet:
-    return random_model(ModelShape(units=config.units, num_blocks=config.num_blocks))
+    """Its messages are of order 1, so that a fault in any layer shows."""
+    shape = ModelShape(units=config.units, num_blocks=config.num_blocks)
+    frames = [frame for name in BATCH_SIZES for frame in two_batches(name).frames[:2]]
+    return new_model(shape, Subset.whole(dataset_from_frames(frames, shape.cutoff)), seed=0).float()
 
 
 def two_batches(name: str, water_atoms: int = 24) -> Scenario:
