@@ -1,24 +1,40 @@
 """Captured graphs, recorded and replayed on the CPU."""
 
+import copy
 import dataclasses
+import os
 
 import numpy as np
 import pytest
 import torch
+from ase.build import bulk
 
+from mpi_train.calculator import Calculator
 from mpi_train.data.dataset import Subset
 from mpi_train.devices import graphs, replay
+from mpi_train.devices.accelerators import Ascend
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.devices.replay import Replayer, Work
+from mpi_train.files import torch_bytes
 from mpi_train.loss import Loss
 from mpi_train.model.shape import ModelShape
+from mpi_train.model.stock_files import checkpoint_from_model
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.parallel.world import LoneWorld
 from mpi_train.step.status import Requests
 from tests import jobs, sabotage
-from tests.devices.real_step import FRAMES, TINY, real_step
-from tests.devices.recording import CapturingStandIn, HostCounter, RecordingCard, recording_card
+from tests.devices.real_step import FRAMES, TINY, step_on
+from tests.devices.recording import (
+    CapturingStandIn,
+    HostCounter,
+    RecordedGraph,
+    RecordingCard,
+    Runtime,
+    recording_card,
+)
+from tests.devices.runtimes import install_npu
 from tests.devices.stand_in import stand_in_device
+from tests.structures import amplified_model, rattled
 
 FP16 = Precision(torch.float16, emulated=True)
 
@@ -35,7 +51,7 @@ def batches(count):
 
 def trained(world, steps, replays, precision=FULL_PRECISION, frames=FRAMES, **flags):
     """Without `replays`, the same padded passes run eagerly."""
-    stepper, evaluator = real_step(world, RecordingCard(), TINY, frames, precision, **flags)
+    stepper, evaluator = step_on(world, RecordingCard(), TINY, frames, precision, **flags)
     if not replays:
         evaluator.passes.replayer._is_full = True
     stepper.state.loss_scale.value = 2.0**10
@@ -83,7 +99,7 @@ def test_replay_gives_the_eager_bits_across_overflows_and_a_skipped_fp16_step(wo
 def test_a_replayed_step_of_the_1m_shape_takes_few_operations_and_one_wait(world):
     device = CapturingStandIn()
     with stand_in_device() as memory:
-        stepper, _ = real_step(world, device, ModelShape(), FRAMES, FP16)
+        stepper, _ = step_on(world, device, ModelShape(), FRAMES, FP16)
         stepper.state.optimizer.updates, stepper.state.loss_scale.value = 1024, 1.0
         steps = stepper.take([np.array([0])] * 3, Requests)
         next(steps), next(steps)
@@ -136,7 +152,7 @@ def test_graphs_are_bounded_in_number_and_in_memory(monkeypatch):
 
 def test_graphs_give_up_their_memory_before_passes_are_halved(world, logged_warnings):
     with recording_card() as runtime:
-        stepper, evaluator = real_step(world, RecordingCard(), TINY, FRAMES)
+        stepper, evaluator = step_on(world, RecordingCard(), TINY, FRAMES)
         steps, limit = stepper.take([np.array([0, 1])] * 4, Requests), evaluator.passes.limit
         next(steps), next(steps)
 
@@ -153,7 +169,7 @@ def test_graphs_give_up_their_memory_before_passes_are_halved(world, logged_warn
 
 def test_validation_follows_weights_that_change_or_move(world):
     with recording_card():
-        stepper, evaluator = real_step(world, RecordingCard(), TINY, FRAMES)
+        stepper, evaluator = step_on(world, RecordingCard(), TINY, FRAMES)
         data, flat = Subset.whole(stepper.batcher.dataset), stepper.state.flat
         passes = type(evaluator.passes)(evaluator.passes.device, 10**6)
         eager = dataclasses.replace(evaluator, passes=passes)
@@ -165,6 +181,43 @@ def test_validation_follows_weights_that_change_or_move(world):
             )
             assert found == pytest.approx(expected, rel=1e-5)
     assert evaluator.passes.replayer.replays == 2 + 1
+
+
+def test_dynamics_is_replayed_and_follows_the_cpus(tmp_path):
+    file = tmp_path / "model.pth"
+    file.write_bytes(torch_bytes(checkpoint_from_model(amplified_model(TINY, torch.float32))))
+    atoms, cpu = bulk("Cu", cubic=True), Calculator(file, enable_op_fusion=False)
+    with recording_card() as runtime:
+        card, eager = Calculator(file), Calculator(file, graph_capture=False)
+        eager.get_forces(atoms), eager.get_forces(rattled(atoms))
+        assert not runtime.graphs
+        for number in range(10):
+            atoms.rattle(0.02, seed=number)
+            atoms.set_cell(atoms.cell * (0.9 if number == 5 else 1.001), scale_atoms=True)
+            for name in ("energy", "forces", "stress"):
+                found, expected = (own.get_property(name, atoms) for own in (card, cpu))
+                np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
+        assert len(runtime.graphs) >= 2 and runtime.replays >= 6
+        np.testing.assert_allclose(
+            copy.deepcopy(card).get_forces(atoms), cpu.get_forces(atoms), atol=1e-4
+        )
+
+
+def test_ascend_captures_under_its_own_names_but_not_with_task_queue_2(
+    monkeypatch, logged_warnings
+):
+    npu, runtime = install_npu(monkeypatch), Runtime()
+    for name in ("Stream", "stream", "current_stream", "synchronize", "graph_pool_handle"):
+        setattr(npu, name, getattr(runtime, name))
+    npu.NPUGraph, npu.empty_cache = lambda: RecordedGraph(runtime), lambda: None
+    for queue, replays in (("1", 1), ("2", 0)):
+        os.environ["TASK_QUEUE_ENABLE"] = queue
+        replayer = Replayer(Ascend(0))
+        replayer.device.torch_device = torch.device("cpu")
+        for value in (1.0, 2.0, 3.0):
+            assert replayer.run(Work(0, lambda x: [x * x]), [torch.tensor(value)])[0] == value**2
+        assert replayer.replays == replays
+    assert len(logged_warnings) == 1 and "TASK_QUEUE_ENABLE=2" in logged_warnings[0]
 
 
 RUN = [*jobs.TINY, "--no-use_amp", "--balance", "edges"]
