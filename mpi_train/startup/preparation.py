@@ -69,7 +69,9 @@ def prepare_fine_tuning(
         )
     held = _held_structures(probe, config, splits, keeps_general)
     terms = [(weight, measure_fisher(probe, frames)) for weight, frames in held]
-    fisher = weighted_sum([(TRAINING_DATA_WEIGHT if held else 1.0, own), *terms])
+    # A small --replay_loss_ratio must not make the model look insensitive, and so raise the rate.
+    own_weight = max(TRAINING_DATA_WEIGHT, 1.0 - sum(weight for weight, _ in held))
+    fisher = weighted_sum([(own_weight, own), *terms])
     whitening = group.broadcast_tensors(group.on_root(lambda: whitening_for(fisher)))
     if not is_measured or config.lr is not None:
         return Prepared(whitening, None)

@@ -36,17 +36,28 @@ def test_by_default_the_release_learns_copper_and_keeps_other_crystals(
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "soap"])
-def test_replay_holds_the_model_to_what_it_knew(cli, workspace, pretrained, optimizer):
-    flags, general = pretrained
-    drifts = []
+def test_replay_holds_the_model_to_what_it_knew(
+    cli, workspace, pretrained, released_model, optimizer
+):
+    """With the release, since a tiny model has no weights to spare for the new data."""
+    general, drifts = pretrained[1], []
     for weight in (0, 10):
         replay = ["--replay_data_path", general / "bare.xyz", "--replay_loss_ratio", weight]
         replay += ["--optimizer", optimizer, "--no-keep_general"]
-        output = cli(*flags, *replay, "--epochs", 6, "--save_path", weight)
+        output = cli(*replay, "--batch_size", 4, "--epochs", 2, "--save_path", weight)
         drifts.append(jobs.history(str(weight))[-1]["replay_mae_f"])
     assert drifts[1] < drifts[0] / 2
     assert re.search(r"starting model's errors:.*replay +forces, meV/Å +0\.000", output, re.DOTALL)
-    assert output.count("replay: Loss") == 6
+    assert output.count("replay: Loss") == 2
+
+
+def test_replay_without_weight_leaves_the_learning_rate_as_it_is(cli, workspace, pretrained):
+    general = pretrained[1]
+    flags = ["--load_model_path", general / "results", "--no-keep_general", "--epochs", 1]
+    replay = ["--replay_data_path", general / "bare.xyz", "--replay_loss_ratio", 0]
+    outputs = cli(*flags, "--save_path", "none"), cli(*flags, *replay)
+    rates = [float(re.search(r"soap at lr (\S+)", output)[1]) for output in outputs]
+    assert rates[0] == rates[1] < 8e-3  # which is the upper limit
 
 
 def test_the_replay_datas_energies_may_be_another_codes(cli, workspace, pretrained):

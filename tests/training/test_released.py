@@ -49,7 +49,8 @@ def test_an_equation_of_state_is_learnt_though_its_forces_are_zero(cli):
 
 def test_the_drift_is_that_of_the_saved_model_with_its_isolated_atoms(cli, released_model):
     atom = Atoms("Cu", info={"config_type": "IsolatedAtom"})
-    cli(*write("atom.xyz", [*copper(), atom]), "--epochs", 1, "--no-keep_general")
+    # At this learning rate, the drift comes from the atom alone.
+    cli(*write("atom.xyz", [*copper(), atom]), "--epochs", 1, "--no-keep_general", "--lr", 1e-7)
     before, after, changes = Calculator(released_model), Calculator("results"), []
     for frame in general_structures(TABLE, np.array([29]), np.arange(32), CHECKED):
         atoms = Atoms(frame.numbers, frame.positions, cell=frame.cell, pbc=True)
