@@ -1,5 +1,6 @@
 """Compiling once, sharing the cache, and falling back. A stand-in compiler saves the time."""
 
+import functools
 import shutil
 import subprocess
 import sys
@@ -34,7 +35,7 @@ class Host:
         self.script(self.copy)
         monkeypatch.setenv("CXX", str(self.compiler))
         monkeypatch.setenv("XDG_CACHE_HOME", str(self.cache.parent))
-        monkeypatch.setattr(predictors, "load_library", load_afresh)
+        monkeypatch.setattr(predictors, "load_library", functools.cache(load_afresh))
 
     def script(self, body):
         self.compiler.write_text(f'#!/bin/sh\necho >> "{self.calls}"\n{body}\n')

@@ -57,7 +57,7 @@ def launch(
     if max(tensor.numel() for group in groups for tensor in group.values()) > LARGEST_OFFSET:
         raise MemoryError(f"{rows} edges are too many for one pass of the Triton kernels")
     numbers |= {"rows": rows, "WIDTH": width}
-    names = " ".join(name for group in (*groups, numbers) for name in group)
+    names = " ".join([*groups[0], *groups[1], *groups[2], *numbers])
     read, changed, written = (list(group.values()) for group in groups)
     values = [int(number) for number in numbers.values()]
     torch.ops.mpi_train.launch(kernel, parts, names, read, changed, values, out=written)

@@ -92,7 +92,8 @@ class PortableStages:
         tape, precision, edges = self.tape, self.precision, inputs.edges
         full = edges.tensor.dtype
         inner = precision.operand_dtype or full
-        ends = GatherEnds(*self._stacked_ends[:, number], edges.tensor.shape[1], inner)
+        centre, neighbour = self._stacked_ends[:, number]
+        ends = GatherEnds(centre, neighbour, edges.tensor.shape[1], inner)
         from_atoms = tape(ends, inputs.from_centre, inputs.from_neighbour)
         edges = tape(Cast(inner), edges)
         hidden = tape(ForkLinear(weights.first_weight, None, precision), edges, from_atoms)
