@@ -67,8 +67,8 @@ class Measurement:
             yield "dynamics", self._time(lambda: self._move(atoms, next(numbers)), WARM_UP)
 
     def _stepper(self, scenario: Scenario, lr: float) -> Stepper:
-        flags = PATHS[self.path].flags | {"batch_size": len(scenario.batches[0]), "lr": lr}
-        config = dataclasses.replace(TRAINING, **flags)
+        size, flags = len(scenario.batches[0]), PATHS[self.path].flags
+        config = dataclasses.replace(TRAINING, batch_size=size, lr=lr, **flags)
         evaluator = evaluator_on(self.device, model_for(self.config), config)
         precision = choose_precision(self.device, config.wants_amp, None)
         stepper = real_step(
