@@ -10,7 +10,7 @@ torch.set_num_threads(1)
 
 # These set short time-outs or start many processes, so one worker runs them one after another.
 ONE_AT_A_TIME = ("tests/cluster/", "test_processes.py", "test_disk.py", "test_sixteen_ranks")
-ONE_AT_A_TIME += ("tests/population/", "test_a_slow_download")
+ONE_AT_A_TIME += ("tests/population/", "test_a_slow_download", "test_a_crash_or_a_hang")
 
 
 @pytest.hookimpl(tryfirst=True)
