@@ -29,7 +29,7 @@ def real_step(
     state = TrainingState(model, resolve(config, len(train.rows)), train, whitening)
     timer, options = (
         StepTimer(evaluator.passes.device),
-        StepOptions(precision, config.enable_op_fusion),
+        StepOptions(precision, config.backend),
     )
     return cast(Stepper, build_step(world, state, train, evaluator, timer, options))
 

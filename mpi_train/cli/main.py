@@ -75,7 +75,8 @@ def run_program() -> int:
         return EXIT_FAILED
     finally:
         _drop_unwritable_output()
-        gc.freeze()  # which spares the searches at the exit
+        if "triton" not in sys.modules:  # it would list its frozen objects as leaks
+            gc.freeze()  # which spares the searches at the exit
 
 
 def _prepare_streams() -> None:

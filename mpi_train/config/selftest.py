@@ -22,9 +22,12 @@ PLAIN = {"enable_op_fusion": False, "graph_capture": False, "use_amp": False}
 # In the order in which they run, since the last ones may find the time used up.
 PATHS = {
     "plain": TriedPath(PLAIN),
-    "fused": TriedPath({"graph_capture": False}),
-    "fused+graphs": TriedPath({"graph_capture": True}, CARDS),
+    "portable+graphs": TriedPath({"kernels": "portable", "graph_capture": True}, CARDS),
     "stock": TriedPath(PLAIN, is_ours=False),
+    # With the kernels that `auto` takes: on a card, Triton's.
+    "fused+graphs": TriedPath({"graph_capture": True}, CARDS, time_weight=3),
+    "fused": TriedPath({"graph_capture": False}),
+    "portable": TriedPath({"kernels": "portable", "graph_capture": False}),
     "torch.compile": TriedPath(PLAIN, time_weight=4, is_ours=False),
 }
 

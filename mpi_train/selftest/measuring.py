@@ -93,6 +93,7 @@ class Measurement:
         def scale() -> float:
             return state.loss_scale.value if stepper.scales_loss else 1.0
 
+        yield "kernels", stepper.local.predictor.backend
         yield "precision", stepper.local.predictor.precision.name  # type: ignore[attr-defined]
         loss_now()  # finds the loss scale
         for _ in range(WARM_UP - 1):

@@ -59,6 +59,7 @@ def test_every_path_has_only_capturable_operators_and_few(fusion, precision, rul
     # The 1M shape's operations, on narrower tensors.
     shape, frames = ModelShape(units=8), labelled_frames(assorted())
     flags = {"enable_op_fusion": fusion, "optimizer": rule, "force_error": "vector"}
+    flags["kernels"] = "auto" if fusion is False else "portable"
     mixed = Precision(AMP_DTYPES.get(precision))
     with own_world() as alone, recording_card():
         stepper, _ = step_on(alone, NpuInName(), shape, frames, mixed, **flags)

@@ -1,10 +1,11 @@
 """The forward sweep of `m3gnet.py`, step by step. The tape derives the other three from it."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from mpi_train.kernels.linear import BranchLinear, ForkLinear, Halves, Linear, Lookup
 from mpi_train.kernels.pointwise import Product, Sigmoid, Silu
-from mpi_train.kernels.tape import Tape, Value, Weight
+from mpi_train.kernels.tape import Step, Tape, Value, Weight
 from mpi_train.tensors import Graphs
 
 Weights = dict[str, Weight]  # by the names of M3GNet's parameters
@@ -20,8 +21,16 @@ class MlpWeights(NamedTuple):
 class MlpInputs(NamedTuple):
     edges: Value  # [edges, units]
     radial: Value  # [edges, max_n]
-    from_centre: Value  # [atoms, 2 units], the first layer's part that acts on h_i
-    from_neighbour: Value  # [atoms, 2 units]
+    from_centre: Value  # the first layer's part that acts on h_i
+    from_neighbour: Value
+
+
+class Projections(NamedTuple):
+    """What a block's layers make of each atom, in the form that the same stages take it."""
+
+    gate: Value  # [atoms, channels]
+    for_edges: tuple[Value, Value]  # from_centre and from_neighbour of the MLP that updates edges
+    for_atoms: tuple[Value, Value]
 
 
 class EdgeStages(Protocol):
@@ -33,17 +42,20 @@ class EdgeStages(Protocol):
     def encode(self, radial: Value, weight: Weight) -> Value:
         """The first edges."""
 
-    def project(self, atoms: Value, weight: Weight, bias: Weight | None = None) -> Value:
-        """[atoms, 4 units]: what both MLPs' first layers make of an atom."""
+    def project(self, atoms: Value, block: Weights) -> Projections:
+        """All of a block's layers that read the atoms."""
 
     def add_three_body(self, edges: Value, tensor: Value, gate: Value, weight: Weight) -> Value:
-        """The new edges. `gate` is [atoms, channels]."""
+        """The new edges."""
 
     def update_edges(self, inputs: MlpInputs, weights: MlpWeights) -> Value:
         """The new edges."""
 
     def update_atoms(self, atoms: Value, inputs: MlpInputs, weights: MlpWeights) -> list[Value]:
         """The new atoms, and the edges for the next block."""
+
+    def readout(self, atoms: Value, weights: Weights) -> Value:
+        """[atoms, 1], before the elements' scales."""
 
 
 def record_network(
@@ -55,30 +67,36 @@ def record_network(
     edges = stages.encode(radial, weights["edge_encoder"])
     for number in range(num_blocks):
         block = _within(weights, f"blocks.{number}.")
-        gate = tape(Linear(block["channel_gate_weight"], block["channel_gate_bias"]), atoms)
-        gate = tape(Sigmoid(), gate)
+        gate, for_edges, for_atoms = stages.project(atoms, block)
         edges = stages.add_three_body(edges, three_body, gate, block["three_body_weight"])
-
-        centre = stages.project(atoms, block["centre_weight"], block["centre_bias"])
-        neighbour = stages.project(atoms, block["neighbour_weight"])
-        halves = (tape.record(Halves(dim=1), projected) for projected in (centre, neighbour))
-        for_edges, for_atoms = zip(*halves, strict=True)
         mlp = MlpWeights(**_within(block, "edge_update."))
         edges = stages.update_edges(MlpInputs(edges, radial, *for_edges), mlp)
         mlp = MlpWeights(**_within(block, "atom_update."))
         atoms, edges = stages.update_atoms(atoms, MlpInputs(edges, radial, *for_atoms), mlp)
 
     scale = tape(Lookup(weights["scale"], graphs.numbers))
-    return tape(Product(), scale, _record_readout(tape, atoms, _within(weights, "readout.")))
+    return tape(Product(), scale, stages.readout(atoms, _within(weights, "readout.")))
 
 
-def _record_readout(tape: Tape, atoms: Value, weights: Weights) -> Value:
+def record_gate(tape: Tape, atoms: Value, block: Weights) -> Value:
+    gate = tape(Linear(block["channel_gate_weight"], block["channel_gate_bias"]), atoms)
+    return tape(Sigmoid(), gate)
+
+
+def record_readout(tape: Tape, atoms: Value, weights: Weights) -> Value:
+    value, gate = tape.record(Halves(dim=0), record_readout_layers(tape, atoms, weights, Silu))
+    return tape(Product(), value, tape(Sigmoid(), gate))
+
+
+def record_readout_layers(
+    tape: Tape, atoms: Value, weights: Weights, silu: Callable[[], Step]
+) -> Value:
+    """Both branches, [2 atoms, 1]."""
     hidden = tape(ForkLinear(weights["first_weight"], weights["first_bias"]), atoms)
     for layer in ("second", "last"):
         step = BranchLinear(weights[f"{layer}_weight"], weights[f"{layer}_bias"])
-        hidden = tape(step, tape(Silu(), hidden))
-    value, gate = tape.record(Halves(dim=0), hidden)
-    return tape(Product(), value, tape(Sigmoid(), gate))
+        hidden = tape(step, tape(silu(), hidden))
+    return hidden
 
 
 def _within(weights: Weights, prefix: str) -> Weights:
