@@ -44,9 +44,10 @@ def summary(outcomes: dict[str, Outcome]) -> str:
         found = outcome.findings
         errors = [f"{found[key]:.0e}" if key in found else "-" for key in CHECKS]
         times = [_time(found.get(key), stock.get(key)) for key in TIMES]
+        how = "/".join(found[key] for key in ("kernels", "precision") if key in found) or "fp32"
         verdict = fault_of(name, outcome) or "ok"
-        rows.append([name, found.get("precision", "fp32"), *errors, *times, verdict])
-    return f"{format_table(['path', 'precision', *CHECKS, *TIMES, 'verdict'], rows)}\n\n{LEGEND}"
+        rows.append([name, how, *errors, *times, verdict])
+    return f"{format_table(['path', 'with', *CHECKS, *TIMES, 'verdict'], rows)}\n\n{LEGEND}"
 
 
 def report(outcomes: dict[str, Outcome], settings: dict[str, object]) -> str:

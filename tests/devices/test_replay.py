@@ -15,14 +15,17 @@ from mpi_train.devices import graphs, replay
 from mpi_train.devices.accelerators import Ascend
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.devices.replay import Replayer, Work
+from mpi_train.evaluation import placement
 from mpi_train.files import torch_bytes
 from mpi_train.loss import Loss
+from mpi_train.model.backends.triton import TritonPredictor
 from mpi_train.model.shape import ModelShape
 from mpi_train.model.stock_files import checkpoint_from_model
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.parallel.world import own_world
 from mpi_train.step.status import Requests
 from tests import jobs, sabotage
+from tests.devices.npu_registry import CAPTURABLE
 from tests.devices.real_step import FRAMES, TINY, step_on
 from tests.devices.recording import (
     CapturingStandIn,
@@ -34,6 +37,7 @@ from tests.devices.recording import (
 )
 from tests.devices.runtimes import install_npu
 from tests.devices.stand_in import stand_in_device
+from tests.kernels.comparing import require_triton
 from tests.structures import amplified_model, rattled
 
 FP16 = Precision(torch.float16, emulated=True)
@@ -95,6 +99,23 @@ def test_replay_gives_the_eager_bits_across_overflows_and_a_skipped_fp16_step(wo
     assert replays >= 25 and state.progress.skipped_steps >= 2
     assert 1 < state.loss_scale.value < 2.0**26
     assert_same_bits(state, expected)
+
+
+def test_tritons_step_has_only_capturable_operators_and_replays_to_the_same_bits(
+    world, monkeypatch
+):
+    require_triton()
+    monkeypatch.setattr(placement, "make_predictor", lambda model, *_, **__: TritonPredictor(model))
+    found = []
+    for is_replayed in (False, True):
+        with recording_card() as runtime:
+            stepper, evaluator = step_on(world, RecordingCard(), TINY, FRAMES)
+            evaluator.passes.replayer._is_full = not is_replayed
+            list(stepper.take([np.array([first]) for first in (0, 2, 4)], Requests))
+        found.append(stepper.state)
+    assert runtime.graphs[0].names - CAPTURABLE == {"mpi_train::launch"}
+    assert evaluator.passes.replayer.replays == 2
+    assert_same_bits(*found)
 
 
 def test_a_replayed_step_of_the_1m_shape_takes_few_operations_and_one_wait(world):
