@@ -21,11 +21,12 @@ from torch.utils._pytree import tree_leaves
 TABLE = "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"
 ACLNN = """
     abs add.Scalar add.Tensor add_.Tensor addcmul_ addmm addmm.out addmm_ arange baddbmm baddbmm_
-    bmm bmm.out cat cat.out clamp clone copy_ cos div.Scalar div.Tensor div.out div_.Tensor
-    fill_.Scalar index_add index_add_ index_select lerp_.Tensor linalg_vector_norm mean.dim mm
-    mm.out mul.Scalar mul.Tensor mul.out mul_.Tensor neg ones_like reciprocal relu rsub.Scalar
-    sigmoid sigmoid_backward silu silu_backward sin smooth_l1_loss smooth_l1_loss_backward sqrt
-    sqrt.out stack sub.Tensor sub_.Tensor sum sum.dim_IntList threshold_backward zero_ zeros_like
+    bmm bmm.out cat cat.out clamp clone constant_pad_nd copy_ cos div.Scalar div.Tensor div.out
+    div_.Tensor fill_.Scalar index_add index_add_ index_select lerp_.Tensor linalg_vector_norm
+    mean.dim mm mm.out mul.Scalar mul.Tensor mul.out mul_.Tensor neg ones_like reciprocal relu
+    rsub.Scalar sigmoid sigmoid_backward silu silu_backward sin smooth_l1_loss
+    smooth_l1_loss_backward sqrt sqrt.out stack sub.Tensor sub_.Tensor sum sum.dim_IntList
+    threshold_backward zero_ zeros_like
 """
 # These only allocate, or PyTorch builds them from the others. Views need no kernel at all.
 COMPOSITES = {
