@@ -122,7 +122,7 @@ def test_a_replayed_step_of_the_1m_shape_takes_few_operations_and_one_wait(world
     device = CapturingStandIn()
     with stand_in_device() as memory:
         stepper, _ = step_on(world, device, ModelShape(), FRAMES, FP16)
-        stepper.state.optimizer.updates, stepper.state.loss_scale.value = 1024, 1.0
+        stepper.state.optimizer.updates, stepper.state.loss_scale.value = 1024, 2.0
         steps = stepper.take([np.array([0])] * 3, Requests)
         next(steps), next(steps)
         reads, replays = memory.reads_by_host, device.runtime.replays
