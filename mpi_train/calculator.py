@@ -1,14 +1,11 @@
 """The ASE calculator. Nothing that it imports needs MPI."""
 
-import contextlib
 import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from ase import Atoms
 from ase.calculators import calculator as ase_calculator
 from ase.data import chemical_symbols
@@ -17,39 +14,23 @@ from ase.stress import full_3x3_to_voigt_6_stress
 
 from mpi_train.config.accept import Doubts, checked_names
 from mpi_train.config.hardware import HardwareOptions
+from mpi_train.config.spelling import options_as_keywords
 from mpi_train.config.values import check_values
-from mpi_train.data.batching import Batcher
-from mpi_train.data.dataset import Dataset, columns_from
-from mpi_train.data.moving_neighbours import MovingNeighbours
+from mpi_train.data.moving_neighbours import SKIN, MovingNeighbours
 from mpi_train.devices.device import Device
-from mpi_train.devices.failures import using
 from mpi_train.devices.select import open_device
 from mpi_train.devices.torch_settings import standard_torch_settings
-from mpi_train.errors import InputError, RunError
+from mpi_train.errors import InputError
 from mpi_train.evaluation.committee import find_models, force_spreads, frame_spreads
-from mpi_train.model.backends.choice import make_predictor
-from mpi_train.model.device_check import require_right_predictions
-from mpi_train.model.m3gnet import M3GNet
+from mpi_train.evaluation.domain_results import AtomResults, per_volume
+from mpi_train.evaluation.pieces import DomainPredictor, domain_predictor_on
 from mpi_train.model.record import require_seen_elements
 from mpi_train.model.stock_files import read_model
-from mpi_train.records import Floats, Frame, Origin
-from mpi_train.tensors import Predictor
+from mpi_train.records import Frame, Origin
 
 ModelPath = str | os.PathLike[str]
-SKIN = 1.0  # Å
-ONLY_STRUCTURE = np.zeros(1, np.int64)
+PER_ATOM = ("energies", "stresses")
 SPREADS = ("energy_spread", "force_spread", "max_force_spread", "atom_force_spread")
-# Messages are written for the command line, whose flags and ranks mean nothing here.
-REWORDINGS = {
-    r", or pass --.*": ".",
-    r"--load_model_path: t": "T",
-    r"--load_model_path | on rank 0's host": "",
-    r"--device cpu": 'device="cpu"',
-    r"--no-enable_op_fusion": "enable_op_fusion=False",
-    r"--dtype float32": 'dtype="float32"',
-    r"--accept has": "accept has",
-    r"--accept (\w+)": r'accept="\1"',
-}
 
 
 class Calculator(ase_calculator.Calculator):
@@ -60,7 +41,7 @@ class Calculator(ase_calculator.Calculator):
     mean what the flags of the same names do.
     """
 
-    implemented_properties = ["energy", "free_energy", "forces", "stress"]  # noqa: RUF012
+    implemented_properties = ["energy", "free_energy", "forces", "stress", *PER_ATOM]  # noqa: RUF012
 
     def __init__(
         self,
@@ -69,17 +50,24 @@ class Calculator(ase_calculator.Calculator):
         *,
         dtype: str = "float32",
         enable_op_fusion: bool | None = None,
+        micro_batch_edges: int | None = None,
         accept: str | Sequence[str] = (),
     ) -> None:
         super().__init__()
         kind, _, card = str(device).partition(":")
         if card and not card.isdecimal():
             raise InputError(f"device needs a name such as npu or npu:1, but got {device!r}.")
-        self._options = HardwareOptions(device=kind, dtype=dtype, enable_op_fusion=enable_op_fusion)
+        self._options = HardwareOptions(
+            device=kind,
+            dtype=dtype,
+            enable_op_fusion=enable_op_fusion,
+            micro_batch_edges=micro_batch_edges,
+        )
         check_values(self._options)
+        self._is_per_atom = False
         self._card = int(card) if card else None
         names = [path_or_paths] if isinstance(path_or_paths, str | os.PathLike) else path_or_paths
-        with _without_flags(), standard_torch_settings():
+        with options_as_keywords(), standard_torch_settings():
             self._doubts = Doubts(checked_names(accept))
             self._models = [read_model(path) for path in find_models(map(str, names))]
         if not self._models:
@@ -88,7 +76,7 @@ class Calculator(ase_calculator.Calculator):
             self.implemented_properties = [*self.implemented_properties, *SPREADS]
         cutoffs = {model.shape.cutoff for model in self._models}
         self._neighbours = {cutoff: MovingNeighbours(cutoff, SKIN) for cutoff in cutoffs}
-        with _without_flags(), standard_torch_settings():
+        with options_as_keywords(), standard_torch_settings():
             _ = self._predictors  # a device that cannot be used is refused now
 
     def calculate(
@@ -99,22 +87,25 @@ class Calculator(ase_calculator.Calculator):
     ) -> None:
         super().calculate(atoms, properties, system_changes)
         self.results = {}  # or an error would leave the last structure's, to be taken for these
-        with _without_flags(), standard_torch_settings():
+        # Once they were asked for, they come with every step, which spares a second calculation.
+        self._is_per_atom |= not set(PER_ATOM).isdisjoint(properties)
+        with options_as_keywords(), standard_torch_settings():
             frame = self._frame_of(self.atoms)
-            datasets = {cutoff: self._graph_of(frame, cutoff) for cutoff in self._neighbours}
-            self._device.prepare_thread()  # another calculator may have chosen another card
-            with using(self._device):
-                by_model = [
-                    self._predict(model, predictor, datasets[model.shape.cutoff])
-                    for model, predictor in zip(self._models, self._predictors, strict=True)
-                ]
-        energies, forces, stresses = map(np.stack, zip(*by_model, strict=True))
-        energy = float(energies.mean())
+            by_model = self._predict(frame)
+        energies = np.stack([found.energies for found in by_model])
+        forces = np.stack([found.forces for found in by_model])
+        energy = float(energies.sum(axis=1).mean())
         self.results = {"energy": energy, "free_energy": energy, "forces": forces.mean(axis=0)}
+        if self._is_per_atom:
+            self.results["energies"] = energies.mean(axis=0)
         if np.linalg.matrix_rank(frame.cell) == 3:
-            self.results["stress"] = full_3x3_to_voigt_6_stress(stresses.mean(axis=0))
+            virial = np.mean([found.virial for found in by_model], axis=0)
+            self.results["stress"] = full_3x3_to_voigt_6_stress(per_volume(virial, frame.cell))
+            if self._is_per_atom:
+                virials = np.array([found.atom_virials for found in by_model]).mean(axis=0)
+                self.results["stresses"] = per_volume(virials, frame.cell)
         if len(by_model) > 1:
-            self.results |= frame_spreads(energies, forces)
+            self.results |= frame_spreads(energies.sum(axis=1), forces)
             self.results["atom_force_spread"] = force_spreads(forces)
 
     def export_properties(self) -> Properties:
@@ -135,12 +126,8 @@ class Calculator(ase_calculator.Calculator):
         return open_device(self._options.device, dtype=self._options.dtype, card=self._card)
 
     @cached_property
-    def _predictors(self) -> list[Predictor]:
-        options, device = self._options, self._device
-        require_right_predictions(device, options.enable_op_fusion)
-        for model in self._models:
-            model.to(getattr(torch, options.dtype)).to(device.torch_device)
-        return [make_predictor(m, device, fusion=options.enable_op_fusion) for m in self._models]
+    def _predictors(self) -> list[DomainPredictor]:
+        return [domain_predictor_on(self._device, model, self._options) for model in self._models]
 
     def _frame_of(self, atoms: Atoms | None) -> Frame:
         if not atoms:
@@ -157,27 +144,11 @@ class Calculator(ase_calculator.Calculator):
         origin = Origin("The calculator's structure", 0)
         return Frame(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, origin)
 
-    def _graph_of(self, frame: Frame, cutoff: float) -> Dataset:
-        edges = self._neighbours[cutoff].edges(frame)
-        return Dataset(**columns_from([frame], [edges], texts={}), texts=())
-
-    def _predict(self, model: M3GNet, predictor: Predictor, data: Dataset) -> list[Floats]:
-        """Energy [], forces [atoms, 3] and stress [3, 3]."""
-        device, references = self._device, model.reference_energies
-        batcher = Batcher(data, model.shape.threebody_cutoff, references, device, model.scale.dtype)
-        found = predictor(batcher(ONLY_STRUCTURE).to(device).graphs, train=False)
-        device.mark_step()
-        # These are longer where the device pads its batches.
-        energy, forces, stress = (part.cpu().numpy().astype(np.float64) for part in found)
-        return [energy[0] + references[data.numbers].sum(), forces[: len(data.numbers)], stress[0]]
-
-
-@contextlib.contextmanager
-def _without_flags() -> Iterator[None]:
-    try:
-        yield
-    except RunError as error:
-        message = str(error)
-        for pattern, replacement in REWORDINGS.items():
-            message = re.sub(pattern, replacement, message)
-        raise type(error)(message) from None
+    def _predict(self, frame: Frame) -> list[AtomResults]:
+        """By model."""
+        domains = {cutoff: search.domain(frame) for cutoff, search in self._neighbours.items()}
+        self._device.prepare_thread()  # another calculator may have chosen another card
+        return [
+            predictor(domains[predictor.cutoff]).by_atom(self._is_per_atom)
+            for predictor in self._predictors
+        ]

@@ -18,6 +18,8 @@ from numpy.testing import assert_allclose
 
 from mpi_train import Calculator, InputError
 from mpi_train.data import moving_neighbours
+from mpi_train.data.dataset import dataset_from_frames
+from mpi_train.data.domains import Domain
 from mpi_train.data.moving_neighbours import MovingNeighbours
 from mpi_train.data.neighbours import find_edges
 from mpi_train.model.shape import ModelShape
@@ -50,10 +52,9 @@ def test_it_matches_stock(stock, tmp_path):
             assert_allclose(ours.get_stress(atoms), theirs.get_stress(), rtol=1e-4, atol=1e-6)
 
 
-def pairs_of(edges, cell):
-    centre = np.repeat(np.arange(len(edges.degree)), edges.degree)
-    vector = edges.positions[edges.neighbour] - edges.positions[centre] + edges.shift @ cell
-    return sorted(np.column_stack([centre, edges.neighbour, vector.round(6)]).tolist())
+def pairs_of(domain):
+    ends = domain.ids[domain.centre], domain.ids[domain.neighbour]
+    return sorted(np.column_stack([*ends, domain.vector.round(6)]).tolist())
 
 
 @pytest.mark.parametrize("index", [1, 2, 3], ids=["crystal", "molecule", "slab"])
@@ -71,8 +72,8 @@ def test_a_reused_list_equals_a_fresh_one_as_atoms_and_cell_drift(index, monkeyp
             strain = np.eye(3) * 0.995 + 0.002 * random.normal(size=(3, 3))
             atoms.set_cell(atoms.cell @ strain, scale_atoms=True)
         frame = frame_of(atoms)
-        found, expected = neighbours.edges(frame), find_edges(frame, 5.0)
-        assert_allclose(pairs_of(found, frame.cell), pairs_of(expected, frame.cell), atol=2e-6)
+        expected = Domain.whole(dataset_from_frames([frame], 5.0), 0)
+        assert_allclose(pairs_of(neighbours.domain(frame)), pairs_of(expected), atol=2e-6)
     assert 1 < len(searches) < 10
 
 

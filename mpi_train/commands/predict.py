@@ -87,7 +87,14 @@ def _write(
         world.on_root(lambda: output.write(as_extended_xyz(chosen)))
         return len(chosen), totals
     totals = predict(
-        world, device, models, frames, config, output.write, lambda own: as_extended_xyz(own.atoms)
+        world,
+        device,
+        models,
+        frames,
+        config,
+        output.write,
+        lambda own: as_extended_xyz(own.atoms),
+        config.per_atom,
     )
     return totals.frames, totals
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from loguru import logger
 
 from mpi_train.config.option import free_option
+from mpi_train.config.spelling import setting
 from mpi_train.config.values import nearest
 from mpi_train.errors import InputError
 
@@ -52,7 +53,7 @@ def checked_names(names: str | Iterable[str]) -> tuple[str, ...]:
     for name in spelled:
         if name not in DOUBTS:
             raise InputError(
-                f"--accept has the unknown name {name!r}. The nearest known one is "
+                f"{setting('accept')} has the unknown name {name!r}. The nearest known one is "
                 f"{nearest(name, DOUBTS)}."
             )
     return spelled
@@ -69,7 +70,7 @@ class Doubts:
     def refuse(self, name: str, cause: str, mend: str) -> None:
         """Returns only if the doubt is accepted. `cause` and `mend` are whole sentences."""
         if not self._accepts(name, cause):
-            raise InputError(f"{cause} {mend} Otherwise, --accept {name} {DOUBTS[name]}.")
+            raise InputError(f"{cause} {mend} Otherwise, {setting('accept', name)} {DOUBTS[name]}.")
 
     def should_mend(self, name: str, cause: str, mend: str) -> bool:
         """For a doubt that the program mends by itself, as `mend` says, unless it is accepted."""

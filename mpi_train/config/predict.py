@@ -26,6 +26,7 @@ class PredictFiles:
         (), "Files, folders or globs with the structures.", path="input"
     )
     output: str = option("predictions.xyz", "The extended XYZ file to write.", path="output_file")
+    per_atom: bool = option(False, "Also write each atom's `energies` and `stresses`.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,5 +60,7 @@ class PredictConfig(PredictFiles, SelectOptions, PredictOptions, RemembersGiven)
         object.__setattr__(self, "accept", checked_names(self.accept))
         if not self.data_path:
             raise InputError("predict needs --data_path, the structures to predict.")
+        if self.select and self.per_atom:
+            raise InputError("--per_atom has no effect with --select, which writes no results.")
         if not self.select and self.select_distance != SelectOptions.select_distance:
             raise InputError("--select_distance has no effect without --select.")

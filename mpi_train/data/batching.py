@@ -51,7 +51,7 @@ class Batcher:
         """`coefficient` is [LABELS]."""
         graphs = self._graphs(structures)
         if self.device.wants_fixed_shapes:
-            graphs = _padded(graphs, self.threebody_cutoff)
+            graphs = padded(graphs, self.threebody_cutoff)
         arrays = graphs | self._targets(structures, graphs, coefficient)
         indices = {name: array for name, array in arrays.items() if array.dtype.kind in "iu"}
         reals = {name: array for name, array in arrays.items() if name not in indices}
@@ -127,7 +127,7 @@ class Batcher:
         return dict(zip(Targets._fields, columns, strict=True))
 
 
-def _padded(graphs: Arrays, threebody_cutoff: float) -> Arrays:
+def padded(graphs: Arrays, threebody_cutoff: float) -> Arrays:
     """Grown to one of a few sizes by atoms and edges of a spare structure, which has no labels."""
     atoms, edges, structures = (
         len(graphs[name]) for name in ("numbers", "centre", "inverse_volume")
@@ -147,12 +147,12 @@ def _padded(graphs: Arrays, threebody_cutoff: float) -> Arrays:
         "vector": (edge_slots, (threebody_cutoff, 0, 0)),
         "inverse_volume": (_next_power(structures + 1, 4, smallest=64), 0),
     }
-    padded = {}
+    grown = {}
     for name, (size, filler) in fillers.items():
         array = graphs[name]
-        padded[name] = np.full((size, *array.shape[1:]), filler, dtype=array.dtype)
-        padded[name][: len(array)] = array
-    return padded
+        grown[name] = np.full((size, *array.shape[1:]), filler, dtype=array.dtype)
+        grown[name][: len(array)] = array
+    return grown
 
 
 def _next_power(count: int, base: int, smallest: int) -> int:

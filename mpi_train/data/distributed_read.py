@@ -9,7 +9,7 @@ import numpy as np
 from ase.data import chemical_symbols
 
 from mpi_train.data.dataset import Dataset, columns_from
-from mpi_train.data.neighbours import find_edges
+from mpi_train.data.neighbours import OverlapError, find_edges
 from mpi_train.data.shards import share_in_order
 from mpi_train.errors import InputError
 from mpi_train.parallel.group import Group
@@ -66,6 +66,9 @@ class GraphBuilder:
                 self._check(frame)
                 edges.append(find_edges(frame, self.cutoff))
             except InputError as error:
+                if not self.skip_bad_frames and isinstance(error, OverlapError):
+                    advice = "To leave such frames out, pass --skip_bad_frames."
+                    raise InputError(f"{error} {advice}") from None
                 if not self.skip_bad_frames:
                     raise
                 refusals.append(str(error))

@@ -16,19 +16,19 @@ _CHECK_CELL = "Check that the lattice is in Å, a vector a row, and that pbc is 
 _CHECK_DENSITY = "Check that positions and lattice are in Å, and that the cutoff is as intended."
 
 
-def find_edges(frame: Frame, cutoff: float) -> Edges:
+class OverlapError(InputError):
+    """Two atoms are at nearly the same place."""
+
+
+def find_edges(frame: Frame, cutoff: float, min_distance: float = limits.MIN_DISTANCE) -> Edges:
     """Every pair of atoms, periodic images included, closer than `cutoff` (Å)."""
     pbc = np.asarray(frame.pbc, dtype=bool)
-    positions = np.asarray(frame.positions, dtype=np.float64)
-    if not (np.abs(positions).max(initial=0) <= limits.MAX_MAGNITUDE):
-        raise InputError(f"{frame.origin}: a position is not a finite number. Correct it.")
-    box, inverse, to_lattice = _search_box(frame, pbc)
-    positions = positions - (np.floor(positions @ inverse) * pbc) @ box
+    positions, box, inverse, to_lattice = _wrapped(frame, pbc)
     heights = _heights(inverse)
     _check_elongation(frame, heights if pbc.all() else _extents(positions, inverse, pbc), cutoff)
     reach = cutoff / heights * pbc  # [3], in lattice vectors
     images = math.prod(2 * math.ceil(cells) + 1 for cells in reach.tolist())
-    if len(positions) ** 2 * images > _FEW_EDGES:
+    if len(positions) ** 2 * images > _FEW_EDGES and not _is_sparse(positions @ inverse, reach):
         _check_crowding(frame, positions, box, reach, cutoff)
 
     search = NeighborList(cutoff=cutoff, full_list=True, sorted=True, n_threads=1)
@@ -37,7 +37,7 @@ def find_edges(frame: Frame, cutoff: float) -> Edges:
     degree = np.bincount(pairs[:, 0].astype(np.intp), minlength=len(positions))
     if len(pairs):
         closest = int(distance.argmin())
-        if distance[closest] < limits.MIN_DISTANCE:
+        if distance[closest] < min_distance:
             raise _overlap(frame, sorted(pairs[closest].tolist()), float(distance[closest]))
         _check_degree(frame, degree, 0, cutoff)
     if to_lattice is not None:
@@ -47,6 +47,27 @@ def find_edges(frame: Frame, cutoff: float) -> Edges:
     return Edges(
         positions, degree.astype(np.int32), pairs[:, 1].astype(np.int32), shift.astype(np.int16)
     )
+
+
+def face_distances(frame: Frame) -> tuple[Floats, Floats]:
+    """In Å: each wrapped atom's distances [atoms, 3] from three faces, and the periods [3].
+
+    Two atoms are at least as far apart as any of these three differ. The period of an axis that
+    has none is infinite.
+    """
+    pbc = np.asarray(frame.pbc, dtype=bool)
+    positions, _, inverse, _ = _wrapped(frame, pbc)
+    heights = _heights(inverse)
+    return positions @ inverse * heights, np.where(pbc, heights, np.inf)
+
+
+def _wrapped(frame: Frame, pbc: Flags) -> tuple[Floats, Floats, Floats, Integers | None]:
+    """The positions inside the cell of `_search_box`, followed by that function's results."""
+    positions = np.asarray(frame.positions, dtype=np.float64)
+    if not (np.abs(positions).max(initial=0) <= limits.MAX_MAGNITUDE):
+        raise InputError(f"{frame.origin}: a position is not a finite number. Correct it.")
+    box, inverse, to_lattice = _search_box(frame, pbc)
+    return positions - (np.floor(positions @ inverse) * pbc) @ box, box, inverse, to_lattice
 
 
 def _search_box(frame: Frame, pbc: Flags) -> tuple[Floats, Floats, Integers | None]:
@@ -113,6 +134,17 @@ def _check_elongation(frame: Frame, extents: Floats, cutoff: float) -> None:
         )
 
 
+def _is_sparse(fractional: Floats, reach: Floats) -> bool:
+    """Whether a quick bound shows that `_check_crowding`, which is slow, would find nothing."""
+    if not (reach.all() and reach.max() <= 1 and 27 * len(fractional) <= limits.MAX_IMAGES):
+        return False
+    # An atom's neighbours all lie in the 27 bins around it.
+    bins = np.minimum(1 / reach, 2**20).astype(np.int64)
+    places = np.ravel_multi_index(tuple((fractional * bins).astype(np.int64).T), bins, mode="clip")
+    most = 27 * int(np.unique(places, return_counts=True)[1].max())
+    return most <= limits.MAX_NEIGHBOURS and most * len(fractional) <= limits.MAX_EDGES
+
+
 def _check_crowding(
     frame: Frame, positions: Floats, box: Floats, reach: Floats, cutoff: float
 ) -> None:
@@ -162,10 +194,10 @@ def _check_degree(frame: Frame, degree: Integers, first_atom: int, cutoff: float
 def _overlap(frame: Frame, pair: list[int], distance: float) -> InputError:
     direct = np.linalg.norm(frame.positions[pair[0]] - frame.positions[pair[1]])
     how = " through a periodic image" if direct > distance + 1e-6 else ""
-    return InputError(
+    return OverlapError(
         f"{frame.origin}: atoms {pair[0]} and {pair[1]} (counted from 0) overlap{how}. They are"
         f" {distance:.3g} Å apart, and the limit is {limits.MIN_DISTANCE} Å. Remove the repeated"
-        " atom, or pass --skip_bad_frames to leave such frames out."
+        " atom."
     )
 
 

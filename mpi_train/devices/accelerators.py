@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from mpi_train.config.spelling import setting
 from mpi_train.devices.device import Device
 from mpi_train.errors import InputError
 
@@ -120,7 +121,7 @@ class Cuda(Accelerator):
         if 10 * major + minor < min(map(int, built_for), default=0):
             raise InputError(
                 f"Cannot use {self.describe()}: torch {torch.__version__} has no kernels for a "
-                f"card this old. {self.advice} Or use --device cpu."
+                f"card this old. {self.advice} Or use {setting('device', 'cpu')}."
             )
 
     def multiplies_natively(self, dtype: torch.dtype) -> bool:
@@ -146,7 +147,7 @@ class Ascend(Accelerator):
                 f"Cannot use {self.describe()}. mpi_train needs matrix products in true fp32, "
                 "which the 910B1 to 910B4 (Atlas A2), the 910_93xx (A3) and the 950 have, and the "
                 "first 910 series, the 310P and the 310B lack. Use one of those that have them, "
-                "or --device cpu."
+                f"or {setting('device', 'cpu')}."
             )
         # Prebuilt operators: otherwise each new batch shape compiles its own.
         self.runtime.set_compile_mode(jit_compile=False)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from loguru import logger
 
+from mpi_train.config.spelling import setting
 from mpi_train.devices.accelerators import ACCELERATORS, Accelerator
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import AMP_DTYPES, FULL_PRECISION, Precision
@@ -22,7 +23,8 @@ def open_device(
     if card and not device.is_accelerator:
         raise InputError(f"There is no {kind}:{card}: only a card has a number.")
     if dtype == "float64" and not device.has_float64:
-        raise InputError(f"The {device.kind} has no float64. Use --dtype float32 or --device cpu.")
+        choices = f"{setting('dtype', 'float32')} or {setting('device', 'cpu')}"
+        raise InputError(f"The {device.kind} has no float64. Use {choices}.")
     use_ieee_products()
     return device
 
@@ -39,7 +41,8 @@ def _open(kind: str, local_rank: int, card: int | None) -> Device:
             problem = f"{str(error).rstrip('.')}. {candidate.advice}"
         is_wanted = kind != "auto" or candidate.is_in_host()
         if kind != "auto" or (is_wanted and candidate.is_installed() and candidate.kind != "cuda"):
-            raise InputError(f"Cannot use the {candidate.kind}: {problem} Or use --device cpu.")
+            on_cpu = setting("device", "cpu")
+            raise InputError(f"Cannot use the {candidate.kind}: {problem} Or use {on_cpu}.")
         if is_wanted:
             logger.warning(f"This host's {candidate.kind} card is left unused: {problem}")
     return Device()

@@ -10,9 +10,12 @@ from torch import Tensor
 
 from mpi_train.data.batching import Batcher, HostBatch
 from mpi_train.data.dataset import Dataset, Subset
+from mpi_train.data.domains import Domain
 from mpi_train.data.shards import cost_of, share_in_order
 from mpi_train.devices.device import Device
+from mpi_train.evaluation.domain_results import AtomResults, per_volume
 from mpi_train.evaluation.micro_batches import MicroBatches, Shard
+from mpi_train.evaluation.pieces import DomainPredictor, piece_limit
 from mpi_train.loss import SUMS_SHAPE, Loss, label_counts
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.parallel.group import Group
@@ -26,6 +29,11 @@ class Predicted(NamedTuple):
     energy: Floats  # [structures], eV, with the reference energies
     forces: Floats  # [atoms, 3], eV/Å
     stress: Floats  # [structures, 3, 3], eV/Å³, ASE's sign
+
+    @classmethod
+    def of_one(cls, found: AtomResults, cell: Floats) -> "Predicted":
+        stress = per_volume(found.virial, cell)
+        return cls(found.energies.sum(keepdims=True), found.forces, stress[None])
 
     @classmethod
     def joined(cls, parts: list["Predicted"]) -> "Predicted":
@@ -49,7 +57,28 @@ class Evaluator:
     passes: MicroBatches
 
     def predict(self, subset: Subset) -> Predicted:
-        """On this rank alone."""
+        """On this rank alone. A structure that is too large for the memory goes piece by piece."""
+        limit = piece_limit(self.model, self.predictor, self.passes.device)
+        large = {
+            index: self.by_domain(limit)(Domain.whole(subset.dataset, subset.rows[index])).by_atom()
+            for index in np.flatnonzero(cost_of(*subset) > limit).tolist()
+        }
+        return self.predict_except(subset, large)
+
+    def by_domain(self, limit: int | None = None) -> DomainPredictor:
+        """With the present weights."""
+        return DomainPredictor(self.model, self.predictor, self.passes.device, limit)
+
+    def predict_except(self, subset: Subset, found: dict[int, AtomResults]) -> Predicted:
+        """`found` has the results of some structures already, by their place in `subset`."""
+        (dataset, rows), parts, start = subset, [], 0
+        for index in sorted(found):
+            parts.append(self._predict_in_batches(Subset(dataset, rows[start:index])))
+            parts.append(Predicted.of_one(found[index], dataset.cell[rows[index]]))
+            start = index + 1
+        return Predicted.joined([*parts, self._predict_in_batches(Subset(dataset, rows[start:]))])
+
+    def _predict_in_batches(self, subset: Subset) -> Predicted:
         dataset = subset.dataset
 
         def work(batches: Iterator[HostBatch]) -> Predicted:

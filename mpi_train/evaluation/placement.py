@@ -11,8 +11,7 @@ from mpi_train.devices.device import Device
 from mpi_train.devices.select import allowed_cores, divide_cores, open_device
 from mpi_train.evaluation.evaluator import Evaluator
 from mpi_train.evaluation.micro_batches import MicroBatches, default_pass_size
-from mpi_train.model.backends.choice import make_predictor
-from mpi_train.model.device_check import require_right_predictions
+from mpi_train.model.device_check import predictor_on
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.parallel.watchdog import Watchdog
 from mpi_train.parallel.world import World, library_name
@@ -44,11 +43,9 @@ def evaluator_on(
     device: Device, model: M3GNet, options: HardwareOptions, watchdog: Watchdog | None = None
 ) -> Evaluator:
     """Moves `model` to the device, once that has proved itself."""
-    require_right_predictions(device, options.enable_op_fusion)
-    dtype = getattr(torch, options.dtype)
-    model.to(dtype).to(device.torch_device)  # in this order: float64 must not reach an NPU
-    limit = options.micro_batch_edges or default_pass_size(device, model.shape, dtype.itemsize)
-    predictor = make_predictor(model, device, fusion=options.enable_op_fusion)
+    predictor = predictor_on(device, model, options)
+    bytes_per_value = model.scale.dtype.itemsize
+    limit = options.micro_batch_edges or default_pass_size(device, model.shape, bytes_per_value)
     return Evaluator(model, predictor, MicroBatches(device, limit, watchdog))
 
 

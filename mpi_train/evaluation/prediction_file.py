@@ -12,6 +12,7 @@ from ase.stress import full_3x3_to_voigt_6_stress
 
 from mpi_train import __version__
 from mpi_train.evaluation.committee import frame_spreads
+from mpi_train.evaluation.domain_results import AtomResults, per_volume
 from mpi_train.evaluation.evaluator import Predicted
 from mpi_train.loss import ABSOLUTE, SQUARED, SUMS_SHAPE
 from mpi_train.records import GPA_PER_EV_A3, Floats, Frame
@@ -52,6 +53,17 @@ def annotate(frames: Sequence[Frame], by_model: Sequence[Predicted], models: str
             atoms.info |= frame_spreads(energy[:, index], own_forces)
         annotated.append(atoms)
     return annotated
+
+
+def add_per_atom(annotated: Atoms, by_model: Sequence[AtomResults]) -> None:
+    """The models' mean. The input's columns of the same names are kept under others."""
+    results = annotated.calc.results
+    for key in {"energies", "stresses"} & annotated.arrays.keys():
+        annotated.arrays[f"input_{key}"] = annotated.arrays.pop(key)
+    results["energies"] = np.mean([found.energies for found in by_model], axis=0)
+    if "stress" in results:
+        virials = np.array([found.atom_virials for found in by_model]).mean(axis=0)
+        results["stresses"] = per_volume(virials, annotated.cell.array)
 
 
 def without_results(annotated: Atoms) -> Atoms:

@@ -83,7 +83,12 @@ class Tape:
         self.entries: list[Entry] = []
         self._cotangents: dict[Slot, Tensor] | None = None  # once the reverse sweep has begun
         self.when_done: Callable[[], None] = lambda: None  # called after the last sweep
-        self.vector = Value(vector, Slot(vector.shape, vector.dtype, True, False))
+        self.vector = self.input(vector)
+
+    @staticmethod
+    def input(tensor: Tensor) -> Value:
+        """A value from outside the tape that depends on the edge vectors."""
+        return Value(tensor, Slot(tensor.shape, tensor.dtype, True, False))
 
     def record(self, step: Step, *inputs: Value) -> list[Value]:
         slots = [value.slot for value in inputs]
@@ -104,7 +109,10 @@ class Tape:
 
     def adjoint(self, energies: Value) -> Tensor:
         """g, [edges, 3]. `energies` is the last step's output."""
-        adjoints = {energies.slot: torch.ones_like(energies.tensor)}
+        return self.pull_back({energies.slot: torch.ones_like(energies.tensor)})[self.vector.slot]
+
+    def pull_back(self, adjoints: dict[Slot, Tensor]) -> dict[Slot, Tensor]:
+        """The adjoint sweep. It turns the adjoints of some outputs into those of the inputs."""
         entries = self.entries.copy() if self.train else self.entries
         while entries:
             step, inputs, outputs = entries.pop()
@@ -115,7 +123,7 @@ class Tape:
                         _accumulate(adjoints, slot, result)
         if not self.train:
             self.when_done()
-        return adjoints[self.vector.slot]
+        return adjoints
 
     def _tangent(self, direction: Tensor) -> None:
         """`direction` is v, [edges, 3]."""

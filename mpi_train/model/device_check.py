@@ -4,16 +4,27 @@ import copy
 
 import torch
 
+from mpi_train.config.hardware import HardwareOptions
+from mpi_train.config.spelling import setting
 from mpi_train.devices.device import Device
 from mpi_train.devices.failures import DeviceLost, using
 from mpi_train.errors import RunError
 from mpi_train.model.backends.autograd import PlainPredictor
 from mpi_train.model.backends.check import random_problem
 from mpi_train.model.backends.choice import make_predictor
-from mpi_train.tensors import Graphs
+from mpi_train.model.m3gnet import M3GNet
+from mpi_train.tensors import Graphs, Predictor
 
 # Of the relative error. fp32's rounding stays far below it, and TF32's goes far above.
 TOLERANCE = 1e-4
+
+
+def predictor_on(device: Device, model: M3GNet, options: HardwareOptions) -> Predictor:
+    """Moves `model` to the device, once that has proved itself."""
+    require_right_predictions(device, options.enable_op_fusion)
+    dtype = getattr(torch, options.dtype)
+    model.to(dtype).to(device.torch_device)  # in this order: float64 must not reach an NPU
+    return make_predictor(model, device, fusion=options.enable_op_fusion)
 
 
 def require_right_predictions(device: Device, fusion: bool | None) -> None:
@@ -21,10 +32,10 @@ def require_right_predictions(device: Device, fusion: bool | None) -> None:
     if not device.is_accelerator or not (fault := _fault(device, fusion)):
         return
     is_plain_right = fusion is not False and not _fault(device, fusion=False)
+    advice = setting("enable_op_fusion", False) if is_plain_right else setting("device", "cpu")
     raise RunError(
         f"A test prediction on the {device.kind} does not agree with the CPU's: {fault}. "
-        f"Pass {'--no-enable_op_fusion' if is_plain_right else '--device cpu'}, and please report "
-        "this with the output of `python -m mpi_train check`."
+        f"Pass {advice}, and please report this with the output of `python -m mpi_train check`."
     )
 
 

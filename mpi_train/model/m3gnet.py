@@ -150,13 +150,21 @@ class M3GNet(nn.Module):
         self, vector: Tensor, graphs: Graphs, precision: Precision = FULL_PRECISION
     ) -> Tensor:
         """Energies [structures] in eV, less the reference energies, from edge vectors in Å."""
+        atoms, edges, radial, three_body = self.first_features(vector, graphs)
+        for block in self.blocks:
+            atoms, edges = block(atoms, edges, radial, three_body, graphs, precision)
+        return self.energy_from(self.atom_energies(atoms, graphs), graphs)
+
+    def first_features(self, vector: Tensor, graphs: Graphs) -> tuple[Tensor, ...]:
+        """The four inputs of the first block."""
         radial, three_body = self.basis(vector, graphs)
         atoms = self.embedding.index_select(0, graphs.numbers)
         edges = functional.silu(functional.linear(radial, self.edge_encoder))
-        for block in self.blocks:
-            atoms, edges = block(atoms, edges, radial, three_body, graphs, precision)
-        scale = self.scale.index_select(0, graphs.numbers)
-        return self.energy_from(scale * self.readout(atoms), graphs)
+        return atoms, edges, radial, three_body
+
+    def atom_energies(self, atoms: Tensor, graphs: Graphs) -> Tensor:
+        """[atoms] in eV, without any shift, from the last block's features."""
+        return self.scale.index_select(0, graphs.numbers) * self.readout(atoms)
 
     def freeze(self, blocks: int) -> None:
         """Keeps the first `blocks` blocks, and with them what they read, from being trained."""

@@ -3,11 +3,13 @@
 import contextlib
 import hashlib
 import os
+import socket
 import tempfile
 from pathlib import Path
 
 from loguru import logger
 
+from mpi_train.config.spelling import setting
 from mpi_train.errors import InputError, RunError
 from mpi_train.files import BEST_MODEL, explaining_write_errors, write_whole
 from mpi_train.model import release_sources
@@ -36,8 +38,8 @@ def find_model(name_or_path: str) -> Path:
     if readable_path(str(path / BEST_MODEL), "a model").is_file():
         return path / BEST_MODEL
     raise InputError(
-        f"--load_model_path: there is no file {path} on rank 0's host. Give a checkpoint, "
-        "a run folder, mattersim-v1.0.0-1m or mattersim-v1.0.0-5m."
+        f"The model is missing: there is no file {path} on {socket.gethostname()}. Give a "
+        "checkpoint, a run folder, mattersim-v1.0.0-1m or mattersim-v1.0.0-5m."
     )
 
 
@@ -107,8 +109,8 @@ def _failure_message(release: str, failures: list[str]) -> str:
         lines.append(f"{path} exists, but it cannot be read or its checksum differs.")
     lines.append(
         f"Run `python -m mpi_train download {release.removesuffix('.pth').lower()}` on a connected "
-        f"machine, or get the file from either source by hand, and put it at {path} on rank 0's "
-        "host. --from_scratch trains new weights, and needs no download."
+        f"machine, or get the file from either source by hand, and put it at {path} on "
+        f"{socket.gethostname()}. Training with {setting('from_scratch', True)} needs no download."
     )
     return "\n".join(lines)
 

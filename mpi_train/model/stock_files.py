@@ -25,7 +25,7 @@ STOCK_DEFAULT_SHAPE = ModelShape(num_blocks=4)  # what MatterSim assumes for an 
 LEARNED_MODULES = ("atom_embedding.", "edge_encoder.", "graph_conv.", "final.")
 LIMITS = dict.fromkeys(("max_n", "max_l"), MAX_BASIS_SIZE)
 LIMITS |= dict.fromkeys(("cutoff", "threebody_cutoff"), LONGEST_CUTOFF)
-ADVICE = "Give --load_model_path a .pth file that MatterSim or mpi_train wrote."
+ADVICE = "Give a .pth file that MatterSim or mpi_train wrote."
 
 
 def read_model(path: Path) -> M3GNet:

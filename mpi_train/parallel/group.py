@@ -50,12 +50,12 @@ class Group:
         with self.communicating() as comm:
             return comm.bcast(value, root)
 
-    def gather(self, value: T) -> list[T]:
+    def gather(self, value: T, root: int = 0) -> list[T]:
         """Every rank's value on the root, and nothing elsewhere."""
         if self.size == 1:
             return [value]
         with self.communicating() as comm:
-            return comm.gather(value) or []
+            return comm.gather(value, root) or []
 
     def all_gather(self, value: T) -> list[T]:
         with self.communicating() as comm:

@@ -46,28 +46,52 @@ class EdgeStages(Protocol):
         """The new atoms, and the edges for the next block."""
 
 
+class Features(NamedTuple):
+    """What a block reads and hands on."""
+
+    atoms: Value  # [atoms, units]
+    edges: Value  # [edges, units]
+    radial: Value  # [edges, max_n]
+    three_body: Value  # [near edges, channels]
+
+
 def record_network(
     tape: Tape, stages: EdgeStages, weights: Weights, graphs: Graphs, num_blocks: int
 ) -> Value:
     """The atoms' energies [atoms, 1] in eV, without any shift."""
+    features = record_start(tape, stages, weights, graphs)
+    for number in range(num_blocks):
+        features = record_block(tape, stages, weights, number, features)
+    return record_energies(tape, weights, graphs, features.atoms)
+
+
+def record_start(tape: Tape, stages: EdgeStages, weights: Weights, graphs: Graphs) -> Features:
     radial, three_body = stages.basis()
     atoms = tape(Lookup(weights["embedding"], graphs.numbers))
-    edges = stages.encode(radial, weights["edge_encoder"])
-    for number in range(num_blocks):
-        block = _within(weights, f"blocks.{number}.")
-        gate = tape(Linear(block["channel_gate_weight"], block["channel_gate_bias"]), atoms)
-        gate = tape(Sigmoid(), gate)
-        edges = stages.add_three_body(edges, three_body, gate, block["three_body_weight"])
+    return Features(atoms, stages.encode(radial, weights["edge_encoder"]), radial, three_body)
 
-        centre = stages.project(atoms, block["centre_weight"], block["centre_bias"])
-        neighbour = stages.project(atoms, block["neighbour_weight"])
-        halves = (tape.record(Halves(dim=1), projected) for projected in (centre, neighbour))
-        for_edges, for_atoms = zip(*halves, strict=True)
-        mlp = MlpWeights(**_within(block, "edge_update."))
-        edges = stages.update_edges(MlpInputs(edges, radial, *for_edges), mlp)
-        mlp = MlpWeights(**_within(block, "atom_update."))
-        atoms, edges = stages.update_atoms(atoms, MlpInputs(edges, radial, *for_atoms), mlp)
 
+def record_block(
+    tape: Tape, stages: EdgeStages, weights: Weights, number: int, features: Features
+) -> Features:
+    atoms, edges, radial, three_body = features
+    block = _within(weights, f"blocks.{number}.")
+    gate = tape(Linear(block["channel_gate_weight"], block["channel_gate_bias"]), atoms)
+    gate = tape(Sigmoid(), gate)
+    edges = stages.add_three_body(edges, three_body, gate, block["three_body_weight"])
+
+    centre = stages.project(atoms, block["centre_weight"], block["centre_bias"])
+    neighbour = stages.project(atoms, block["neighbour_weight"])
+    halves = (tape.record(Halves(dim=1), projected) for projected in (centre, neighbour))
+    for_edges, for_atoms = zip(*halves, strict=True)
+    mlp = MlpWeights(**_within(block, "edge_update."))
+    edges = stages.update_edges(MlpInputs(edges, radial, *for_edges), mlp)
+    mlp = MlpWeights(**_within(block, "atom_update."))
+    atoms, edges = stages.update_atoms(atoms, MlpInputs(edges, radial, *for_atoms), mlp)
+    return Features(atoms, edges, radial, three_body)
+
+
+def record_energies(tape: Tape, weights: Weights, graphs: Graphs, atoms: Value) -> Value:
     scale = tape(Lookup(weights["scale"], graphs.numbers))
     return tape(Product(), scale, _record_readout(tape, atoms, _within(weights, "readout.")))
 
