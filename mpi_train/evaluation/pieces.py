@@ -14,13 +14,13 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
-from loguru import logger
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from mpi_train.config.hardware import HardwareOptions
 from mpi_train.config.spelling import setting
+from mpi_train.console import logger
 from mpi_train.data.batching import padded
 from mpi_train.data.domains import Domain, compact_groups
 from mpi_train.devices.device import Device, is_out_of_memory

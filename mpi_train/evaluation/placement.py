@@ -4,16 +4,15 @@ import os
 from collections import Counter
 
 import torch
-from loguru import logger
 
 from mpi_train.config.hardware import HardwareOptions
+from mpi_train.console import logger
 from mpi_train.devices.device import Device
 from mpi_train.devices.select import allowed_cores, divide_cores, open_device
 from mpi_train.evaluation.evaluator import Evaluator
 from mpi_train.evaluation.micro_batches import MicroBatches, default_pass_size
 from mpi_train.model.device_check import predictor_on
 from mpi_train.model.m3gnet import M3GNet
-from mpi_train.parallel.watchdog import Watchdog
 from mpi_train.parallel.world import World, library_name
 from mpi_train.tables import format_table
 
@@ -39,14 +38,12 @@ def place_ranks(world: World, options: HardwareOptions) -> Device:
     return device
 
 
-def evaluator_on(
-    device: Device, model: M3GNet, options: HardwareOptions, watchdog: Watchdog | None = None
-) -> Evaluator:
+def evaluator_on(device: Device, model: M3GNet, options: HardwareOptions) -> Evaluator:
     """Moves `model` to the device, once that has proved itself."""
     predictor = predictor_on(device, model, options)
     bytes_per_value = model.scale.dtype.itemsize
     limit = options.micro_batch_edges or default_pass_size(device, model.shape, bytes_per_value)
-    return Evaluator(model, predictor, MicroBatches(device, limit, watchdog))
+    return Evaluator(model, predictor, MicroBatches(device, limit))
 
 
 def _warn_if_pinned(used: frozenset[int], host: str) -> None:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from ase import Atoms
-from loguru import logger
 
 from mpi_train.config.accept import Doubts
 from mpi_train.config.predict import PredictOptions
+from mpi_train.console import logger
 from mpi_train.data.dataset import Dataset, Subset
 from mpi_train.data.distributed_read import GraphBuilder, work_in_rounds
 from mpi_train.data.domains import Domain
