@@ -14,6 +14,7 @@ from mpi_train.config.bench import BenchConfig
 from mpi_train.config.download import DownloadConfig
 from mpi_train.config.example import ExampleConfig, TemplatesConfig
 from mpi_train.config.flags import describe_flags, split_flags, values_from_flags
+from mpi_train.config.lammps import LammpsConfig, with_lmp_flags_joined
 from mpi_train.config.path_options import check_paths
 from mpi_train.config.predict import PredictConfig
 from mpi_train.config.properties import PropertiesConfig
@@ -35,6 +36,8 @@ class Command(NamedTuple):
     bare_flag: str | None = None  # takes the words that come before any flag
 
     def flags_from(self, words: list[str]) -> list[str]:
+        if self.config_class is LammpsConfig:
+            return with_lmp_flags_joined(words)
         if self.bare_flag and words and not words[0].startswith("--"):
             return [self.bare_flag, *words]
         return words
@@ -46,6 +49,7 @@ COMMANDS = {
     "properties": Command(
         PropertiesConfig, "Compare models by elastic constants, phonons and more.", True
     ),
+    "lammps": Command(LammpsConfig, "Run a LAMMPS input with a model, in place of lmp.", True),
     "bench": Command(BenchConfig, "Time a training step, beside stock MatterSim.", False),
     "check": Command(TrainConfig, "Test devices, link and data before a long job.", True),
     "download": Command(DownloadConfig, "Fetch released models for later use.", False, "--names"),
@@ -126,6 +130,10 @@ def _run_on_all_ranks(name: str, words: list[str]) -> int:
     if name == "train":
         stop.listen()
     start_mpi()
+    if name == "lammps":
+        from mpi_train.lammps.installation import load_for_pair_style
+
+        load_for_pair_style()  # which must come before torch
     from mpi_train.cli.exit_status import run_command
 
     return run_command(name, words, stop)

@@ -7,6 +7,7 @@ from typing import Any
 from mpi_train.config.default_data import with_default_data
 from mpi_train.config.flags import Flag, split_flags, values_from_flags
 from mpi_train.config.given import ruled_out_by, with_fallbacks
+from mpi_train.config.lammps import LammpsConfig, with_lmp_flags_joined
 from mpi_train.config.predict import PredictConfig
 from mpi_train.config.properties import PropertiesConfig
 from mpi_train.config.toml_file import DEFAULT_FILE, values_by_owner, values_from_toml
@@ -20,8 +21,13 @@ from mpi_train.paths import readable_path, require_working_directory
 NEARBY_MODELS = (BEST_MODEL, f"*/{BEST_MODEL}", f"*/*/{BEST_MODEL}", "*.pth")
 
 
-def read_settings(command: str, words: list[str]) -> TrainConfig | PredictConfig | PropertiesConfig:
+def read_settings(
+    command: str, words: list[str]
+) -> TrainConfig | PredictConfig | PropertiesConfig | LammpsConfig:
     require_working_directory()
+    if command == "lammps":
+        flags = split_flags(with_lmp_flags_joined(words))
+        return LammpsConfig(**values_from_flags(LammpsConfig, flags))
     file, flags = settings_file(split_flags(words))
     if command == "predict":
         return _predict_settings(file, values_from_flags(PredictConfig, flags))

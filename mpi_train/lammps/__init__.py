@@ -1,0 +1,1 @@
+"""The model as a pair style of an unmodified LAMMPS."""

@@ -1,0 +1,111 @@
+"""One LAMMPS in a process of its own, which asks its parent for forces through `fix external`.
+
+It shares no library with the parent, so any build serves, whatever its MPI. The parent sends
+(method, arguments), and gets a `Request` for each evaluation and then a `Reply`.
+"""
+
+import ctypes
+import os
+import signal
+import sys
+import tempfile
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpi_train.lammps.installation import find_installation, flush_output, lammps_module
+from mpi_train.lammps.messages import Reply, Request
+from mpi_train.lammps.rules import FIX_ID
+
+PR_SET_PDEATHSIG = 1  # from linux/prctl.h
+
+
+class Child:
+    def __init__(self, connection: Connection, lammps: Any) -> None:
+        self.connection, self.lammps = connection, lammps
+        self.has_model = False
+
+    def serve(self) -> None:
+        while message := self.connection.recv():
+            method, arguments = message
+            try:
+                result = getattr(self if method in vars(Child) else self.lammps, method)(*arguments)
+                reply = Reply(result, None)
+            except Exception as error:
+                reply = Reply(None, getattr(error, "message", str(error)))
+            flush_output()
+            self.connection.send(reply)
+
+    def expand(self, text: str) -> str:
+        """Older releases have no method for this, but `print` does it."""
+        if hasattr(self.lammps, "expand"):
+            return self.lammps.expand(text) or ""
+        with tempfile.TemporaryDirectory() as folder:
+            self.lammps.command(f'print """ {text} """ file "{folder}/text" screen no')
+            return Path(folder, "text").read_text("utf-8", "replace").strip()
+
+    def add_fix(self) -> None:
+        self.lammps.command(f"fix {FIX_ID} all external pf/callback 1 1")
+        self.lammps.command(f"fix_modify {FIX_ID} energy yes virial yes")
+        self.lammps.set_fix_external_callback(FIX_ID, self._call_back, self)
+
+    def use_model(self, has_model: bool) -> None:
+        self.has_model = has_model
+
+    def _call_back(
+        self, _: Any, step: int, atoms: int, ids: Any, positions: Any, forces: Any
+    ) -> None:
+        try:
+            self._set_forces(atoms, ids, positions, forces)
+        except BaseException as error:
+            # ctypes would swallow it, and LAMMPS would go on with the forces of the step before.
+            if not isinstance(error, EOFError | ConnectionError | KeyboardInterrupt):
+                traceback.print_exc()
+            flush_output()
+            os._exit(1)
+
+    def _set_forces(self, atoms: int, ids: Any, positions: Any, forces: Any) -> None:
+        lammps, energy, virial = self.lammps, 0.0, np.zeros(6)
+        if atoms:
+            forces[:] = 0
+        rows = self._present(ids) if atoms and self.has_model else np.zeros(0, np.int64)
+        if len(rows):
+            low, high, xy, yz, xz, pbc, _ = lammps.extract_box()
+            cell = np.diag(np.subtract(high, low)) + np.array([[0, 0, 0], [xy, 0, 0], [xz, yz, 0]])
+            types = lammps.numpy.extract_atom("type", nelem=atoms).ravel()[rows]
+            self.connection.send(Request(types, positions[rows], cell, np.array(pbc, bool)))
+            forces[rows], energies, virial, atom_virials = self.connection.recv()
+            energy = energies.sum()
+            if atom_virials is not None:
+                by_row = np.zeros((atoms, 7))
+                by_row[rows] = np.column_stack([energies, atom_virials])
+                lammps.fix_external_set_energy_peratom(FIX_ID, by_row[:, 0].tolist())
+                lammps.fix_external_set_virial_peratom(FIX_ID, by_row[:, 1:].tolist())
+        lammps.fix_external_set_energy_global(FIX_ID, energy)
+        lammps.fix_external_set_virial_global(FIX_ID, virial.tolist())
+
+    def _present(self, ids: Any) -> Any:
+        """Rows by atom ID, an order that LAMMPS's sorting leaves alone.
+
+        `fix gcmc` hides an atom by taking it out of the group `all`.
+        """
+        rows = np.flatnonzero(self.lammps.numpy.extract_atom("mask", nelem=len(ids)).ravel() & 1)
+        return rows[np.argsort(ids.ravel()[rows], kind="stable")]
+
+
+def main() -> None:
+    if sys.platform == "linux":  # a killed parent must leave no simulation behind
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
+    sys.modules["mpi4py"] = None  # type: ignore[assignment]  # LAMMPS's module would load it
+    connection = Connection(int(sys.argv[1]))
+    with lammps_module(find_installation()) as module:
+        lammps = module.lammps(cmdargs=sys.argv[2:])
+    Child(connection, lammps).serve()
+    lammps.finalize()
+
+
+if __name__ == "__main__":
+    main()

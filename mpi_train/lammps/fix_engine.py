@@ -1,0 +1,176 @@
+"""Any build of LAMMPS, in one process beside rank 0, while all ranks share the model's work."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+
+from mpi_train.data.moving_neighbours import SKIN, MovingNeighbours
+from mpi_train.errors import InputError
+from mpi_train.evaluation.distributed import FramePredictor
+from mpi_train.evaluation.domain_results import AtomResults
+from mpi_train.evaluation.pieces import DomainPredictor
+from mpi_train.lammps.engine import Engine, LammpsError, Quit, require_finite
+from mpi_train.lammps.messages import Reply, Request
+from mpi_train.lammps.rules import FIX_ID, RUNS
+from mpi_train.liveness import excused_wait
+from mpi_train.parallel.group import Group
+from mpi_train.records import Frame, Integers, Origin
+
+# By these, the child's MPI would take itself for a rank of our job.
+LAUNCHER_PREFIXES = ("OMPI_", "OPAL_", "ORTE_", "PRTE_", "PMI", "MV2_", "HYDRA_", "SLURM_STEP")
+ALONE = {"OMPI_MCA_ess_singleton_isolated": "1", "OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self"}
+FROM_VOIGT = [0, 1, 2, 5, 4, 3]  # to LAMMPS's xx yy zz xy xz yz
+THERMO = "thermo_style custom step temp pe emol etotal press vol"  # LAMMPS's own has epair
+ENDING_SECONDS = 20
+
+
+class FixEngine(Engine):
+    is_pair_style = False
+
+    def __init__(self, group: Group, arguments: Sequence[str]) -> None:
+        self.group = group
+        self._predict: FramePredictor | None = None
+        self._numbers: Integers = np.zeros(0, np.int64)
+        self._forget()
+        group.on_root(lambda: self._start(arguments))
+
+    def close(self) -> None:
+        if self.group.is_root:
+            # Within a run, the closed connection makes the child end.
+            with contextlib.suppress(OSError), self._connection:
+                self._connection.send(None)
+            try:
+                self._child.wait(ENDING_SECONDS)
+            except subprocess.TimeoutExpired:
+                self._child.kill()
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        group, answer = self.group, (method, arguments)
+        while True:
+            message = group.on_root(lambda: self._exchange(answer))  # noqa: B023
+            ending = group.broadcast(None if isinstance(message, Request) else message)
+            if ending is not None:
+                break
+            answer = self._answer_to(message)
+        if isinstance(ending, Reply) and ending.error is None:
+            return ending.result
+        if isinstance(ending, Reply):
+            raise LammpsError(f"LAMMPS: {ending.error}")
+        if ending == 0:
+            raise Quit(0)
+        raise LammpsError(f"LAMMPS has ended with status {ending}. Its reason is above.")
+
+    def expand(self, text: str) -> str:
+        return self.call("expand", text)
+
+    def style(self, cutoff: float) -> list[str]:
+        """It gives LAMMPS the ghosts and neighbour lists that its other commands expect."""
+        return ["zero", repr(cutoff), "nocoeff"]
+
+    def coefficients(self, types: int) -> list[str]:
+        return []
+
+    def use(self, predictor: DomainPredictor | None, numbers: Integers) -> None:
+        self._predict, self._numbers = None, numbers
+        if predictor is not None:
+            # Monte Carlo tries places that overlap.
+            neighbours = MovingNeighbours(predictor.cutoff, SKIN, min_distance=0)
+            self._predict = FramePredictor(self.group, predictor, neighbours)
+        self.call("use_model", predictor is not None)
+
+    def prepare(self, words: list[str]) -> list[str]:
+        name, style = words[0], next(iter(words[3:4]), "")
+        if name == "clear":
+            self._forget()
+        elif name == "replicate":
+            self._remove_fix()
+        elif name == "thermo_style":
+            self._thermo_changes = [] if words[1:] == ["one"] else None
+        elif name == "thermo_modify" and self._thermo_changes is not None:
+            self._thermo_changes.append(" ".join(words))
+        elif name == "compute" and style in ("pe/atom", "stress/atom"):
+            self._is_per_atom = True
+        elif name == "write_data" and self._predict and "nocoeff" not in words:
+            return [*words, "nocoeff"]
+        elif name == "fix":
+            self._add_fix()
+            if style == "gcmc" and "full_energy" not in words:
+                return [*words, "full_energy"]  # as LAMMPS does for any many-body pair style
+        elif name in RUNS and self._predict:
+            self._add_fix()
+            self._replace_thermo()
+        return words
+
+    def _forget(self) -> None:
+        self._has_fix = self._is_per_atom = False
+        self._fixes_before: set[str] = set()
+        self._thermo_changes: list[str] | None = []  # of the usual thermo style, while in force
+
+    def _add_fix(self) -> None:
+        """Before the user's first, so that `setforce` and its like act on the model's forces."""
+        if not self._has_fix and self.call("extract_setting", "box_exist"):
+            self._fixes_before = set(self.call("available_ids", "fix"))
+            self.call("add_fix")
+            self._has_fix = True
+
+    def _remove_fix(self) -> None:
+        """LAMMPS cannot replicate a system that has it."""
+        if not self._has_fix:
+            return
+        if set(self.call("available_ids", "fix")) - self._fixes_before != {FIX_ID}:
+            raise InputError("With this LAMMPS, `replicate` must come before the first `fix`.")
+        self.command(f"unfix {FIX_ID}")
+        self._has_fix = False
+
+    def _replace_thermo(self) -> None:
+        if self._thermo_changes is not None:
+            for text in (THERMO, *self._thermo_changes):
+                self.command(text)
+            self._thermo_changes = None
+
+    def _start(self, arguments: Sequence[str]) -> None:
+        ours, theirs = socket.socketpair()
+        kept = {k: v for k, v in os.environ.items() if not k.startswith(LAUNCHER_PREFIXES)}
+        program = [sys.executable, "-m", "mpi_train.lammps.child", str(theirs.fileno())]
+        with theirs:
+            self._child = subprocess.Popen(
+                [*program, *arguments],
+                env=kept | ALONE,
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+            )
+        self._connection = Connection(ours.detach())
+
+    def _exchange(self, message: Any) -> Request | Reply | int:
+        """The child's next message, or its exit status."""
+        with excused_wait():
+            try:
+                self._connection.send(message)
+                return self._connection.recv()
+            except (EOFError, ConnectionError):
+                return self._child.wait()
+
+    def _answer_to(self, request: Any) -> Any:
+        """Only the root has the request, and the answer."""
+        assert self._predict is not None
+        frame = None
+        if request is not None:
+            types, *geometry = request
+            frame = Frame(self._numbers[types], *geometry, Origin("LAMMPS's structure", 0))
+        found = self._predict(frame, self._is_per_atom)
+        return self.group.each(lambda: found and _in_lammps_terms(found))
+
+
+def _in_lammps_terms(found: AtomResults) -> tuple[Any, ...]:
+    """LAMMPS's virial has the sign of a pressure."""
+    require_finite(found.energies, found.forces)
+    virial = -found.virial[[0, 1, 2, 0, 0, 1], [0, 1, 2, 1, 2, 2]]
+    atom_virials = None if found.atom_virials is None else -found.atom_virials[:, FROM_VOIGT]
+    return found.forces, found.energies, virial, atom_virials

@@ -1,0 +1,185 @@
+"""Turning `pair_style mpi_train` and its `pair_coeff` into commands that LAMMPS knows."""
+
+from collections.abc import Callable
+
+import numpy as np
+from ase.data import atomic_numbers, chemical_symbols
+
+from mpi_train.config.accept import Doubts
+from mpi_train.errors import InputError
+from mpi_train.evaluation.pieces import DomainPredictor
+from mpi_train.lammps.engine import Engine
+from mpi_train.lammps.rules import EXCLUDES, RUNS, SETTINGS, Rules
+from mpi_train.lammps.syntax import Command, unquoted, without_comment, words_of
+from mpi_train.model.record import require_seen_elements
+from mpi_train.records import Integers
+
+STYLE = "mpi_train"
+USUAL_CUTOFF = 5.0  # Å, until pair_coeff names the model
+MARK = "mpi_train"  # an empty group, by which a restart file shows that it needs the model
+PAIR_COMMANDS = frozenset({"pair_style", "pair_coeff", "pair_modify"})
+# The commands whose words are read here, and so must have their variables filled in.
+READ_COMMANDS = RUNS | SETTINGS | PAIR_COMMANDS
+READ_COMMANDS |= {"clear", "read_restart", "replicate", "thermo_modify", "write_data"}
+NOT_WITHIN_A_RUN = PAIR_COMMANDS | {"jump", "include", "clear"}
+USAGE = "Write `pair_coeff * * {}MODEL El1 El2 ...`, with an element for each atom type."
+
+
+class Translator:
+    """Collective. `load` gives the predictor of the model with a name."""
+
+    def __init__(
+        self, engine: Engine, load: Callable[[str], DomainPredictor], doubts: Doubts
+    ) -> None:
+        self.engine, self.load, self.doubts = engine, load, doubts
+        self.rules = Rules(engine.is_pair_style)
+        self._style: list[str] = []  # the words of the pair_style in force, if it names the model
+        self._other_lines: list[str] = []  # pair_coeff and pair_modify since then
+        self._has_model = False
+        self._lacks_pair_lines = False  # after reading a restart that was written with the model
+
+    def execute(self, command: Command) -> None:
+        words = words_of(command.text)
+        if words:
+            self.rules.note(list(map(unquoted, words)), command.place, bool(self._style))
+        if not words or words[0] not in READ_COMMANDS:
+            return self.engine.command(command.text)
+        name = words[0]
+        if name == "pair_style":
+            return self._pair_style(words)
+        if name == "pair_coeff" and self._is_for_the_model(words):
+            return self._pair_coeff(words)
+        if name in RUNS:
+            self._check_run(words, command.place)
+        if name in ("clear", "read_restart"):
+            self._drop_model(keep_style=name == "read_restart")
+        if self._style and name in ("pair_modify", "compute") and "pair" in words:
+            own_name = self.engine.style(USUAL_CUTOFF)[0]
+            words = [own_name if word == STYLE else word for word in words]
+        text = " ".join(self.engine.prepare(words))
+        self.engine.command(text)
+        if self._style and name in PAIR_COMMANDS:
+            self._other_lines.append(text)
+        if name in ("clear", "read_restart"):
+            self._lacks_pair_lines = self._has_mark()
+
+    def check_formulas(self, command: Command) -> None:
+        """Before their values take their place."""
+        if self._style:
+            self.rules.check_formulas(without_comment(command.text))
+
+    def _pair_style(self, words: list[str]) -> None:
+        self._drop_model(keep_style=False)
+        self._lacks_pair_lines = False
+        if self._has_mark():
+            self.engine.command(f"group {MARK} delete")
+        if STYLE not in words:
+            return self.engine.command(" ".join(words))
+        if words[1] == STYLE and len(words) > 2:
+            raise InputError(f"pair_style {STYLE} takes no arguments. {USAGE.format('')}")
+        if words[1] not in (STYLE, "hybrid/overlay") or words.count(STYLE) > 1:
+            raise InputError(
+                f"`pair_style {' '.join(words[1:])}` cannot be used: the model acts once, on all "
+                f"atoms. To add other terms to it, write `pair_style hybrid/overlay {STYLE} ...`."
+            )
+        self.rules.require_no_obstacle()
+        self._style = words
+        self._declare(USUAL_CUTOFF)
+
+    def _declare(self, cutoff: float) -> None:
+        own = " ".join(self.engine.style(cutoff))
+        # LAMMPS would keep a style of the same name, with its old cutoff.
+        self.engine.command("pair_style none")
+        self.engine.command(" ".join(own if word == STYLE else word for word in self._style))
+        for line in self._other_lines:
+            self.engine.command(line)
+
+    def _is_for_the_model(self, words: list[str]) -> bool:
+        if self._style and words[3:4] == ["none"] and self._style[1] != STYLE:
+            raise InputError(f"`pair_coeff ... none` cannot be used with {STYLE}. {EXCLUDES}")
+        return bool(self._style) and (self._style[1] == STYLE or words[3:4] == [STYLE])
+
+    def _pair_coeff(self, words: list[str]) -> None:
+        engine, is_overlay = self.engine, self._style[1] != STYLE
+        self._check_box()
+        types = engine.call("extract_setting", "ntypes")
+        given = [unquoted(word) for word in words[3 + is_overlay :]]
+        if words[1:3] != ["*", "*"] or len(given) != 1 + types:
+            usage = USAGE.format(f"{STYLE} " if is_overlay else "")
+            raise InputError(f"{usage} There are {types} types.")
+        predictor = self.load(given[0])
+        numbers = self._numbers_of(given[1:], predictor)
+        self._declare(predictor.cutoff)
+        own_name = engine.style(predictor.cutoff)[:1] if is_overlay else []
+        engine.command(" ".join([*words[:3], *own_name, *engine.coefficients(types)]))
+        engine.use(predictor, numbers)
+        engine.command(f"group {MARK} empty")
+        self._has_model, self._lacks_pair_lines = True, False
+
+    def _check_box(self) -> None:
+        if not self.engine.call("extract_setting", "box_exist"):
+            raise InputError("pair_coeff must follow read_data, read_restart or create_box.")
+        if (units := self.engine.call("extract_global", "units")) != "metal":
+            raise InputError(
+                f"`units {units}` cannot be used with pair_style {STYLE}. The model works in eV "
+                "and Å, so write `units metal`."
+            )
+        if self.engine.call("extract_setting", "dimension") != 3:
+            raise InputError(
+                f"`dimension 2` cannot be used with pair_style {STYLE}. Give a sheet a box in "
+                "three dimensions, with vacuum around it."
+            )
+
+    def _numbers_of(self, elements: list[str], predictor: DomainPredictor) -> Integers:
+        """By atom type, which counts from 1."""
+        model = predictor.model
+        for element in elements:
+            if element == "NULL":
+                raise InputError(f"NULL cannot be used with pair_style {STYLE}. {EXCLUDES}")
+            if not 1 <= atomic_numbers.get(element, 0) <= model.shape.max_z:
+                raise InputError(
+                    f"{element!r} is not the symbol of an element from H to "
+                    f"{chemical_symbols[model.shape.max_z]}, which are all that the model knows."
+                )
+        numbers = np.array([atomic_numbers[element] for element in elements])
+        require_seen_elements(model.record, numbers, "pair_coeff", self.doubts)
+        return np.concatenate([[0], numbers])
+
+    def _check_run(self, words: list[str], place: str) -> None:
+        if self._lacks_pair_lines:
+            raise InputError(
+                f"The restart file was written with pair_style {STYLE}, which it does not store. "
+                "Repeat the pair_style and pair_coeff lines after read_restart."
+            )
+        if self._style and not self._has_model:
+            usage = USAGE.format("" if self._style[1] == STYLE else f"{STYLE} ")
+            raise InputError(f"pair_style {STYLE} has no model yet. {usage}")
+        if self._style and not self.rules.keeps_bonded_pairs and self._has_bonds():
+            raise InputError(
+                f"With bonds, pair_style {STYLE} needs `special_bonds lj/coul 1 1 1`. {EXCLUDES}"
+            )
+        if words[0] == "run" and "every" in words:
+            for text in words[words.index("every") + 2 :]:
+                self._check_within_run(words_of(unquoted(text)), place)
+
+    def _check_within_run(self, words: list[str], place: str) -> None:
+        """LAMMPS carries these commands out by itself."""
+        if words and words[0] in NOT_WITHIN_A_RUN:
+            raise InputError(f"`run ... every` cannot carry out `{words[0]}` here. Write a loop.")
+        if words[:1] == ["if"]:
+            for text in words[3:]:
+                self._check_within_run(words_of(unquoted(text)), place)
+        elif words:
+            self.rules.note(list(map(unquoted, words)), place, bool(self._style))
+
+    def _drop_model(self, keep_style: bool) -> None:
+        if not keep_style:
+            self._style, self._other_lines = [], []
+        self._has_model = False
+        self.engine.use(None, np.zeros(0, np.int64))
+
+    def _has_mark(self) -> bool:
+        return self.engine.call("has_id", "group", MARK)
+
+    def _has_bonds(self) -> bool:
+        return bool(self.engine.call("extract_global", "nbonds"))
