@@ -18,6 +18,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if any(name in item.nodeid for name in ONE_AT_A_TIME):
             item.add_marker(pytest.mark.xdist_group("one_at_a_time"))
+        elif "lammps/test_simulations" in item.nodeid:  # so that only one worker runs its input
+            item.add_marker(pytest.mark.xdist_group("lammps_simulations"))
         elif "trained_example" in item.fixturenames:  # so that only one worker trains it
             item.add_marker(pytest.mark.xdist_group("trained_example"))
 

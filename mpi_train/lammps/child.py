@@ -4,10 +4,7 @@ It shares no library with the parent, so any build serves, whatever its MPI. The
 (method, arguments), and gets a `Request` for each evaluation and then a `Reply`.
 """
 
-import ctypes
 import os
-import signal
-import sys
 import tempfile
 import traceback
 from multiprocessing.connection import Connection
@@ -16,11 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from mpi_train.lammps.installation import find_installation, flush_output, lammps_module
+from mpi_train.lammps.installation import flush_output
 from mpi_train.lammps.messages import Reply, Request
 from mpi_train.lammps.rules import FIX_ID
-
-PR_SET_PDEATHSIG = 1  # from linux/prctl.h
 
 
 class Child:
@@ -94,18 +89,3 @@ class Child:
         """
         rows = np.flatnonzero(self.lammps.numpy.extract_atom("mask", nelem=len(ids)).ravel() & 1)
         return rows[np.argsort(ids.ravel()[rows], kind="stable")]
-
-
-def main() -> None:
-    if sys.platform == "linux":  # a killed parent must leave no simulation behind
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
-    sys.modules["mpi4py"] = None  # type: ignore[assignment]  # LAMMPS's module would load it
-    connection = Connection(int(sys.argv[1]))
-    with lammps_module(find_installation()) as module:
-        lammps = module.lammps(cmdargs=sys.argv[2:])
-    Child(connection, lammps).serve()
-    lammps.finalize()
-
-
-if __name__ == "__main__":
-    main()

@@ -138,7 +138,7 @@ class FixEngine(Engine):
     def _start(self, arguments: Sequence[str]) -> None:
         ours, theirs = socket.socketpair()
         kept = {k: v for k, v in os.environ.items() if not k.startswith(LAUNCHER_PREFIXES)}
-        program = [sys.executable, "-m", "mpi_train.lammps.child", str(theirs.fileno())]
+        program = [sys.executable, "-m", "mpi_train.lammps.child_start", str(theirs.fileno())]
         with theirs:
             self._child = subprocess.Popen(
                 [*program, *arguments],

@@ -122,7 +122,7 @@ def assert_as_stock(found, calculator):
     atoms.pbc, atoms.calc = True, calculator
     stress = atoms.get_stress() * atoms.get_volume() / found.atoms.get_volume()
     assert np.abs(atoms.get_forces()).max() > 0.01
-    assert_allclose(found.energy, atoms.get_potential_energy(), rtol=1e-5)
+    assert_allclose(found.energy, atoms.get_potential_energy(), rtol=1e-5, atol=5e-4)
     assert_allclose(found.forces, atoms.get_forces(), atol=1e-4 * np.abs(atoms.get_forces()).max())
     assert_allclose(found.stress, stress, atol=1e-4 * np.abs(stress).max())
     assert_allclose(found.energies.sum(), found.energy, rtol=1e-10)

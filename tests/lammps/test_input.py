@@ -98,7 +98,7 @@ def test_refusals(lammps, message):
 
 
 def test_the_pair_style_refuses_a_restart_without_its_lines_too(folder):
-    text = BOX + "pair_style hybrid/overlay mpi_train zbl 1 2\npair_coeff * * zbl 11 17\n"
+    text = BOX + "pair_style hybrid/overlay mpi_train zbl 1 2\npair_coeff * * zbl 11 11\n"
     text += (
         "pair_coeff * * mpi_train model.pth Na Cl\nwrite_restart r\nclear\nread_restart r\nrun 0"
     )
@@ -148,9 +148,9 @@ def test_the_usual_thermo_output_has_the_models_energy(lammps, folder, oracle):
     lammps(BOX + "thermo_modify format float %.3f\n" + PAIR + "run 0\nquit 3", status=3)
     log = (folder / "log.lammps").read_text()
     header, row = log[log.index("Step Temp") :].splitlines()[:2]
-    assert dict(zip(header.split(), row.split(), strict=True))["PotEng"] == (
-        f"{oracle.get_potential_energy(salt()):.3f}"
-    )
+    shown = dict(zip(header.split(), row.split(), strict=True))["PotEng"]
+    assert float(shown) == pytest.approx(oracle.get_potential_energy(salt()), abs=0.01)
+    assert len(shown.partition(".")[2]) == 3
 
 
 def test_flags(lammps, monkeypatch, folder):

@@ -33,7 +33,9 @@ def test_single_points_are_stocks(folder, model, oracle, build, ranks, flags):
         assert_as_stock(found, oracle)
         assert_allclose(found.energies, calculator.get_potential_energies(found.atoms), atol=1e-4)
         stresses = calculator.get_stresses(found.atoms)
-        assert_allclose(found.stresses, stresses, atol=1e-4 * abs(stresses).max())
+        errors = abs(found.stresses - stresses) / abs(stresses).max()
+        # ML-IAP takes xy where the others take the mean of xy and yx.
+        assert errors[:, :3].max() < 1e-4 and errors.max() < (1e-2 if is_pair_style else 1e-4)
 
 
 def test_each_partition_has_a_simulation_of_its_own(folder, oracle):

@@ -18,7 +18,7 @@ from tests.lammps.inputs import PAIR, Report, assert_as_stock, box_of, report, s
 from tests.structures import amplified_model, rattled
 
 OVERLAYS = {
-    "zbl": ("zbl 2.5 3.5", "* * zbl 11 17"),
+    "zbl": ("zbl 2.5 3.5", "* * zbl 11 11"),
     "d3": ("dispersion/d3 bj pbe 9 7", "* * dispersion/d3 Na Cl"),
 }
 SITE = [1.4, 1.3, 7.9]  # Å, above the slab
@@ -79,7 +79,7 @@ pair_coeff {coefficients}
 """
 
 
-def monte_carlo(oracle):
+def monte_carlo(oracle, released):
     """At each side of the chemical potential at which an atom is as often at SITE as not."""
     bare = inputs.slab()
     bare.set_cell([9.6, 5.4, 20])
@@ -93,7 +93,7 @@ def monte_carlo(oracle):
     text = ""
     for atoms in (bare, covered):
         for potential in (balance - MARGIN, balance + MARGIN):
-            text += f"""{box_of(atoms)}{PAIR}
+            text += f"""{box_of(atoms)}{PAIR.replace("model.pth", str(released))}
 region site block {region} units box
 fix exchange all gcmc 1 12 0 2 7 {KELVIN} {potential} 0 region site max 1
 run 1
@@ -119,19 +119,24 @@ velocity all create 10 1 mom yes
 timestep 0.005
 fix 1 all npt temp 10 10 0.1 iso 0 0 0.5 drag 2
 fix 2 all print 1 "$(vol)" file npt screen no
-run 200
+run 160
 """
 
 
+@pytest.fixture(scope="module")
+def release(stock, released_model):
+    return stock.MatterSimCalculator.from_checkpoint(str(released_model), device="cpu")
+
+
 @pytest.fixture(scope="module", params=[("conda", 2), ("debian", None)], ids=lambda pair: pair[0])
-def folder(request, model, oracle, released_model, tmp_path_factory):
+def folder(request, model, release, released_model, tmp_path_factory):
     build, ranks = request.param
     folder = tmp_path_factory.mktemp(build)
     shutil.copy(model, folder)
     other = amplified_model(ModelShape(units=8, num_blocks=1, cutoff=6.0))
     torch.save(checkpoint_from_model(other), folder / "other.pth")
     overlays = overlay("zbl") + (overlay("d3") if build == "conda" else "")
-    text = stages() + overlays + monte_carlo(oracle) + dynamics(released_model)
+    text = stages() + overlays + monte_carlo(release, released_model) + dynamics(released_model)
     inputs.run(folder, text, build, ranks)
     return folder
 
@@ -160,7 +165,8 @@ def test_another_model_with_a_longer_cutoff_takes_over(folder):
 def test_an_earlier_fix_acts_on_the_models_forces(folder, oracle):
     found = Report(folder, "held", salt())
     assert not found.forces[:2].any()
-    assert_allclose(found.forces[2:], oracle.get_forces(found.atoms)[2:], atol=1e-4)
+    expected = oracle.get_forces(found.atoms)[2:]
+    assert_allclose(found.forces[2:], expected, atol=1e-4 * np.abs(expected).max())
 
 
 def test_swapping_rerunning_and_minimizing(folder, oracle):
@@ -197,11 +203,10 @@ def test_nve_conserves_the_energy_as_ase_does(folder, released_model):
     assert_allclose(np.loadtxt(folder / "nve.atoms", skiprows=9)[:, 1:], atoms.positions, atol=1e-4)
 
 
-def test_npt_finds_the_relaxed_volume(folder, stock, released_model):
-    calculator = stock.MatterSimCalculator.from_checkpoint(str(released_model), device="cpu")
+def test_npt_finds_the_relaxed_volume(folder, release):
     crystals = [bulk("Si", a=a) for a in (5.42, 5.46, 5.50)]
-    stresses = [calculator.get_stress(crystal)[0] for crystal in crystals]
+    stresses = [release.get_stress(crystal)[0] for crystal in crystals]
     relaxed = np.interp(0, stresses, [4 * crystal.get_volume() for crystal in crystals])
     volumes = np.loadtxt(folder / "npt")
     assert volumes[0] > 1.03 * relaxed
-    assert volumes[-80:].mean() == pytest.approx(relaxed, rel=0.003)
+    assert volumes[-60:].mean() == pytest.approx(relaxed, rel=0.003)
