@@ -108,6 +108,10 @@ class Calculator(ase_calculator.Calculator):
             self.results |= frame_spreads(energies.sum(axis=1), forces)
             self.results["atom_force_spread"] = force_spreads(forces)
 
+    def check_state(self, atoms: Atoms, tol: float | None = None) -> list[str]:
+        """Exact by default. ASE's tolerance of 1e-15 costs a small model 4% of its time."""
+        return super().check_state(atoms, tol)
+
     def export_properties(self) -> Properties:
         """For `Atoms.get_properties`, which refuses names that ASE does not know."""
         return Properties({key: own for key, own in self.results.items() if key not in SPREADS})

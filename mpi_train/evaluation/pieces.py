@@ -82,7 +82,7 @@ class Piece:
     edges: Integers | slice  # of the domain
     edge_count: int
     runs: list[BlockRun] = field(default_factory=list)  # by block, where they are kept
-    stored: list[Tensors] = field(default_factory=list)  # else the blocks' outputs, less the atoms
+    stored: list[Tensors] = field(default_factory=list)  # the blocks' outputs, less the atoms
     adjoints: Tensors = ()  # of the latest outputs, less the atoms
 
 
@@ -129,6 +129,7 @@ class Sweeps:
     def __init__(self, owner: DomainPredictor, domain: Domain, halo: Halo | None) -> None:
         self.blocks, self.device, self.domain, self.halo = owner.blocks, owner.device, domain, halo
         self.shape, self.like = owner.model.shape, owner.model.scale
+        self.real = np.float64 if self.like.dtype == torch.float64 else np.float32
         self.count = math.ceil((len(domain.centre) + domain.own) / owner.limit)
         self.pieces: list[Piece] = []
         self.in_transit: NDArray[Any] = np.zeros(0)  # rows to send, and then those received
@@ -200,34 +201,46 @@ class Sweeps:
         return Piece(graphs, self._on_device(rows), is_own, edges, len(part.centre))
 
     def _on_device(self, array: NDArray[Any]) -> Tensor:
-        real = np.float64 if self.like.dtype == torch.float64 else np.float32
-        converted = array.astype(real if array.dtype.kind == "f" else np.int64, copy=False)
+        converted = array.astype(self.real if array.dtype.kind == "f" else np.int64, copy=False)
         return self.device.host_tensor(converted).to(self.like.device, non_blocking=True)
 
     def _run(self, number: int, piece: Piece, table: Tensor | None, rest: Tensors) -> BlockRun:
         if table is None:
             return self.blocks.run(number, piece.graphs, (piece.graphs.vector,))
+        rest = tuple(tensor.to(table.device) for tensor in rest)
         return self.blocks.run(number, piece.graphs, (table.index_select(0, piece.rows), *rest))
 
     def _forward(self, number: int, table: Tensor | None) -> Tensor:
         self._fill_ghosts(table)
         result = self.like.new_zeros(len(self.domain.ids), self.blocks.width)
         for piece in self.pieces:
-            if self.count == 1:
-                run = self._run(number, piece, table, piece.runs[-1].outputs[1:] if number else ())
-                piece.runs.append(run)
-            else:
-                rest = _moved(piece.stored[-1], self.like.device) if number else ()
-                run = self._run(number, piece, table, rest)
-                # The basis is the same for all blocks.
-                kept = _moved(run.outputs[1:2] if number else run.outputs[1:], self.store)
-                piece.stored.append((*kept, *piece.stored[0][1:]) if number else kept)
-                run.discard()
-            result.index_add_(0, piece.rows, run.outputs[0] * piece.is_own)
+            atoms = self._through_block(number, piece, table)
+            result.index_add_(0, piece.rows, atoms * piece.is_own)
             self.device.mark_step()
         if self.halo is not None:
             self._send(result.index_select(0, self._on_device(self.halo.sent)))
         return result
+
+    def _through_block(self, number: int, piece: Piece, table: Tensor | None) -> Tensor:
+        """The piece's new atoms."""
+        rest = piece.stored[-1] if number else ()
+        if self.count == 1:
+            piece.runs.append(run := self._run(number, piece, table, rest))
+            piece.stored.append(run.outputs[1:])
+            return run.outputs[0]
+        # The block may overwrite its edges, so it gets a copy, which then holds the new ones.
+        edges = self._new_edges(piece)
+        run = self._run(number, piece, table, (edges.copy_(rest[0]), *rest[1:]) if number else ())
+        basis = rest[1:] if number else (tensor.to(self.store) for tensor in run.outputs[2:])
+        piece.stored.append((edges.copy_(run.outputs[1]), *basis))
+        run.discard()
+        return run.outputs[0]
+
+    def _new_edges(self, piece: Piece) -> Tensor:
+        size = (len(piece.graphs.centre), self.blocks.width)
+        if self.store.type != "cpu":
+            return self.like.new_empty(size)
+        return torch.from_numpy(np.empty(size, self.real))  # NumPy asks for huge pages
 
     def _backward(self, number: int, table: Tensor | None, adjoint: Tensor | None) -> Tensor:
         """From the adjoint of this block's atoms, which the last does not have, to its input's."""
@@ -237,13 +250,9 @@ class Sweeps:
             adjoint.index_add_(0, self._on_device(self.halo.sent), self._received())
         result = self.like.new_zeros(len(self.domain.ids) if number else 0, self.blocks.width)
         for piece in self.pieces:
-            if len(piece.runs) > number:
-                run = piece.runs.pop()
-            elif piece.runs:
-                run = self._run(number, piece, table, piece.runs[-1].outputs[1:])
-            else:
-                rest = piece.stored.pop() if number else ()
-                run = self._run(number, piece, table, tuple(t.to(result.device) for t in rest))
+            rest = piece.stored.pop() if number else ()
+            is_kept = len(piece.runs) > number
+            run = piece.runs.pop() if is_kept else self._run(number, piece, table, rest)
             if adjoint is None:
                 self.energies.index_add_(0, piece.rows, run.outputs[0] * piece.is_own)
                 found = run.pull_back((piece.is_own,))
@@ -252,7 +261,9 @@ class Sweeps:
                 found = run.pull_back((of_atoms, *(t.to(result.device) for t in piece.adjoints)))
             if number:
                 result.index_add_(0, piece.rows, found[0])
-                found = found[1:] if self.count == 1 else _moved(found[1:], self.store)
+                found = found[1:]
+            if number and self.count > 1:  # the edges' adjoint takes the place of the edges
+                found = (rest[0].copy_(found[0]), *(t.to(self.store) for t in found[1:]))
             piece.adjoints = found
             self.device.mark_step()
         if self.halo is not None and number:
@@ -277,8 +288,3 @@ class Sweeps:
             gradient[piece.edges] = piece.adjoints[0].cpu().numpy()[: piece.edge_count]
         energies = self.energies.cpu().numpy()[: self.domain.own, 0].astype(np.float64)
         return DomainResult(self.domain, energies, gradient)
-
-
-def _moved(tensors: Tensors, place: torch.device) -> Tensors:
-    """The first, which is the edges', is always copied, because blocks overwrite it."""
-    return tuple(tensor.to(place, copy=not index) for index, tensor in enumerate(tensors))
