@@ -17,7 +17,7 @@ from tools import option_reference
 
 PAGES = sorted([*jobs.REPOSITORY.glob("*.md"), *jobs.REPOSITORY.glob("docs/**/*.md")])
 MOST_WORDS = 20_000
-PROGRAM = r"(?:python -m mpi_train|launch/(?:tcp|ucx|ucx_cuda)\.sh|\w+\.sbatch)(?= |$)"
+PROGRAM = r"(?:python -m mpi_train|launch/(?:tcp|ucx|ucx_cuda)\.sh|(?:tcp|ucx\w*)\.sbatch)(?= |$)"
 LAUNCH_OPTIONS = {"hosts", "hostfile", "interface", "venv", "setup", "forward", "ulfm", "launcher"}
 OTHER_PROGRAMS_FLAGS = {"deps", "frames"}  # pip's --no-deps, and one of tools/
 

@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,8 +68,8 @@ class PairEngine(Engine):
 
     def call(self, method: str, *arguments: Any) -> Any:
         try:
-            # ML-IAP prints the traceback of a failure that is reported in full afterwards.
-            with self._in_lammps, _printing_no_traceback():
+            # ML-IAP hands an exception of ours to this hook, and then ends the command.
+            with self._in_lammps, _exception_hook(self._note_failure):
                 self._in_lammps.enter_context(excused_wait())
                 return getattr(self._lammps, method)(*arguments)
         except self._one_rank_error as error:
@@ -96,20 +96,18 @@ class PairEngine(Engine):
         self._numbers = numbers
 
     def compute_forces(self, data: Any) -> None:
-        """Called by LAMMPS on all ranks. An exception makes it end the command."""
+        """Called by LAMMPS on all ranks."""
+        assert self._predict is not None
         self._in_lammps.close()
-        try:
-            assert self._predict is not None
-            domain, is_present = self.group.each(lambda: self._domain_of(data))
-            result = self._predict(domain)
-            self.group.each(lambda: _hand_over(data, result, is_present))
-        except BaseException as error:
-            self._failure = error
-            if not isinstance(error, RunError):  # which all ranks raise together
-                self._end_the_others(error)
-            raise
-        finally:
-            self._in_lammps.enter_context(excused_wait())
+        domain, is_present = self.group.each(lambda: self._domain_of(data))
+        result = self._predict(domain)
+        self.group.each(lambda: _hand_over(data, result, is_present))
+        self._in_lammps.enter_context(excused_wait())
+
+    def _note_failure(self, kind: type, error: BaseException, traceback: object) -> None:
+        self._failure = error
+        if not isinstance(error, RunError):  # which all ranks raise together
+            self._end_the_others(error)
 
     def _domain_of(self, data: Any) -> tuple[Domain, Flags]:
         """Also whether each own atom exists. `fix gcmc` hides one by taking it out of `all`."""
@@ -153,8 +151,8 @@ def _hand_over(data: Any, result: DomainResult, is_present: Flags) -> None:
 
 
 @contextlib.contextmanager
-def _printing_no_traceback() -> Iterator[None]:
-    usual, sys.excepthook = sys.excepthook, lambda *_: None
+def _exception_hook(hook: Callable[..., None]) -> Iterator[None]:
+    usual, sys.excepthook = sys.excepthook, hook
     try:
         yield
     finally:

@@ -4,6 +4,7 @@ import itertools
 import re
 
 from mpi_train.errors import InputError
+from mpi_train.lammps.syntax import formulas_in
 
 FIX_ID = "mpi_train"
 RUNS = frozenset(
@@ -40,7 +41,6 @@ UNSEEING_FIXES = frozenset(
 UNSEEING_COMMANDS = RUNS - {"run", "minimize", "rerun"}
 COMPUTES_WITH_TERMS = {"pe": 4, "pe/atom": 4, "pressure": 5, "stress/atom": 5}  # where they begin
 PAIR_ENERGY = r"(?<![\w{])(epair|evdwl)\b"
-IMMEDIATE_PAIR_ENERGY = rf"\$\((?:[^()]|\([^()]*\)|\()*?{PAIR_ENERGY}"  # within $( )
 
 
 class Rules:
@@ -71,7 +71,7 @@ class Rules:
             self._obstacles.pop(key, None)
 
     def check_formulas(self, text: str) -> None:
-        if not self.is_pair_style and (match := re.search(IMMEDIATE_PAIR_ENERGY, text)):
+        if not self.is_pair_style and (match := re.search(PAIR_ENERGY, formulas_in(text))):
             raise _refusal(match[1], NO_PAIR_ENERGY)
 
     def require_no_obstacle(self) -> None:
@@ -117,7 +117,7 @@ def _obstacle_to_a_fix(words: list[str], style: str) -> tuple[str, str] | None:
     # Elsewhere than in these, the word is only evaluated inside $( ).
     is_formula = name == "thermo_style" or (name == "variable" and words[2:3] != ["string"])
     text = " ".join(words[3:] if name == "variable" else words)
-    if match := re.search(PAIR_ENERGY if is_formula else IMMEDIATE_PAIR_ENERGY, text):
+    if match := re.search(PAIR_ENERGY, text if is_formula else formulas_in(text)):
         return match[1], NO_PAIR_ENERGY
     return None
 

@@ -49,3 +49,16 @@ def unquoted(word: str) -> str:
 def has_variables(text: str) -> bool:
     """Those in quotes are left to the command that gets them."""
     return "$" in re.sub(QUOTED, "", text, flags=re.DOTALL)
+
+
+def formulas_in(text: str) -> str:
+    """All that stands inside $( ), joined."""
+    inside, depth = [], 0
+    for part in re.split(r"(\$\(|[()])", text):
+        if part == "$(" or (depth and part == "("):
+            depth += 1
+        elif depth and part == ")":
+            depth -= 1
+        elif depth:
+            inside.append(part)
+    return " ".join(inside)

@@ -76,7 +76,7 @@ REFUSALS = {
     "hybrid mpi_train zbl 1 2` cannot": BOX + "pair_style hybrid mpi_train zbl 1 2",
     "`neigh_modify exclude` (in.test, line 24)": BOX + "neigh_modify exclude type 1 2\n" + PAIR,
     "line 27: `compute heat/flux`": BOX + PAIR + "variable s string heat/flux\ncompute 1 all $s",
-    "`epair` cannot": BOX + PAIR + 'run 0\nif "$(abs(epair)) > 1" then quit',
+    "`epair` cannot": BOX + PAIR + 'run 0\nif "$(exp(abs(pe))+epair) > 1" then quit',
     "Repeat the pair_style": BOX + PAIR + "write_restart r\nclear\nread_restart r\nrun 0",
     "cannot carry out `pair_coeff`": BOX + PAIR + 'run 2 every 1 "pair_coeff * * model.pth Na Na"',
     "must come before the first `fix`": BOX + PAIR + "fix 1 all nve\nreplicate 2 1 1",
