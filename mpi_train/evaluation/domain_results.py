@@ -27,7 +27,7 @@ class AtomResults(NamedTuple):
         for part in parts:
             energies[part.ids] += part.energies
             forces[part.ids] += part.forces
-            if atom_virials is not None:
+            if atom_virials is not None and part.atom_virials is not None:
                 atom_virials[part.ids] += part.atom_virials
         virial = np.sum([part.virial for part in parts], axis=0)
         return cls(np.arange(atoms), energies, forces, virial, atom_virials)

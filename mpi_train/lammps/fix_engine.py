@@ -33,6 +33,7 @@ ENDING_SECONDS = 20
 
 class FixEngine(Engine):
     is_pair_style = False
+    _thermo_changes: list[str] | None  # of the usual thermo style, while that is in force
 
     def __init__(self, group: Group, arguments: Sequence[str]) -> None:
         self.group = group
@@ -111,7 +112,7 @@ class FixEngine(Engine):
     def _forget(self) -> None:
         self._has_fix = self._is_per_atom = False
         self._fixes_before: set[str] = set()
-        self._thermo_changes: list[str] | None = []  # of the usual thermo style, while in force
+        self._thermo_changes = []
 
     def _add_fix(self) -> None:
         """Before the user's first, so that `setforce` and its like act on the model's forces."""
@@ -162,8 +163,9 @@ class FixEngine(Engine):
         assert self._predict is not None
         frame = None
         if request is not None:
-            types, *geometry = request
-            frame = Frame(self._numbers[types], *geometry, Origin("LAMMPS's structure", 0))
+            types, positions, cell, pbc = request
+            origin = Origin("LAMMPS's structure", 0)
+            frame = Frame(self._numbers[types], positions, cell, pbc, origin)
         found = self._predict(frame, self._is_per_atom)
         return self.group.each(lambda: found and _in_lammps_terms(found))
 

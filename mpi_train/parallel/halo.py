@@ -17,8 +17,8 @@ class HaloExchange:
 
     def __init__(self, group: Group) -> None:
         self.group = group
-        nothing = np.zeros(0, np.int64)
-        self.sent: Integers = nothing  # own rows, rank after rank
+        nothing: Integers = np.zeros(0, np.int64)
+        self.sent = nothing  # own rows, rank after rank
         self._own: Integers | None = None
         # Of all ranks' atoms: the ids in ascending order, and for each the rank and its row there.
         self._ids = self._ranks = self._rows = nothing
