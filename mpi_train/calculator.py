@@ -50,6 +50,7 @@ class Calculator(ase_calculator.Calculator):
         *,
         dtype: str = "float32",
         enable_op_fusion: bool | None = None,
+        kernels: str = "auto",
         micro_batch_edges: int | None = None,
         accept: str | Sequence[str] = (),
     ) -> None:
@@ -62,12 +63,14 @@ class Calculator(ase_calculator.Calculator):
             dtype=dtype,
             enable_op_fusion=enable_op_fusion,
             micro_batch_edges=micro_batch_edges,
+            kernels=kernels,
         )
         check_values(self._options)
         self._is_per_atom = False
         self._card = int(card) if card else None
         names = [path_or_paths] if isinstance(path_or_paths, str | os.PathLike) else path_or_paths
         with options_as_keywords(), standard_torch_settings():
+            self._options.check_kernels()
             self._doubts = Doubts(checked_names(accept))
             self._models = [read_model(path) for path in find_models(map(str, names))]
         if not self._models:
@@ -107,6 +110,11 @@ class Calculator(ase_calculator.Calculator):
         if len(by_model) > 1:
             self.results |= frame_spreads(energies.sum(axis=1), forces)
             self.results["atom_force_spread"] = force_spreads(forces)
+
+    @property
+    def kernels(self) -> str:
+        """The name of those in use, or "plain"."""
+        return self._predictors[0].predictor.backend
 
     def check_state(self, atoms: Atoms, tol: float | None = None) -> list[str]:
         """Exact by default. ASE's tolerance of 1e-15 costs a small model 4% of its time."""

@@ -10,6 +10,7 @@ from mpi_train.devices.device import Device
 from mpi_train.errors import InputError, RunError
 from mpi_train.evaluation.committee import find_models
 from mpi_train.evaluation.pieces import DomainPredictor, domain_predictor_on
+from mpi_train.evaluation.placement import log_kernels
 from mpi_train.evaluation.prediction import load_models
 from mpi_train.lammps.engine import Quit
 from mpi_train.lammps.fix_engine import FixEngine
@@ -59,6 +60,7 @@ class Models:
             self._loaded[version] = self.group.each(
                 lambda: domain_predictor_on(self.device, model, self.config)
             )
+            log_kernels(self.group, self._loaded[version].predictor)
         return self._loaded[version]
 
 

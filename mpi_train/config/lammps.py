@@ -46,6 +46,7 @@ class LammpsConfig(LammpsOptions, AcceptOptions, HardwareOptions):
 
     def __post_init__(self) -> None:
         check_values(self)
+        self.check_kernels()
         object.__setattr__(self, "accept", checked_names(self.accept))
         for flags, reason in REFUSED_FLAGS.items():
             for flag in set(flags) & set(self.arguments):

@@ -29,8 +29,7 @@ from mpi_train.errors import RunError
 from mpi_train.evaluation.domain_results import DomainResult
 from mpi_train.kernels.tape import Tensors
 from mpi_train.model.backends.blocks import BlockRun, blocks_of
-from mpi_train.model.backends.native import NativePredictor
-from mpi_train.model.device_check import predictor_on
+from mpi_train.model.backends.choice import predictor_on
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.records import Integers
 from mpi_train.tensors import Graphs, Predictor
@@ -68,7 +67,7 @@ def piece_limit(model: M3GNet, predictor: Predictor, device: Device) -> int:
     """The edges and atoms that can go through all blocks at once."""
     free = device.free_memory()
     budget = CPU_BYTES if free is None else USABLE_MEMORY * free
-    values = NATIVE_VALUES if isinstance(predictor, NativePredictor) else OTHER_VALUES
+    values = NATIVE_VALUES if predictor.backend == "native" else OTHER_VALUES
     values *= (model.shape.units + EXTRA_UNITS) * model.shape.num_blocks
     padding = 2 if device.wants_fixed_shapes else 1
     return max(1, int(budget / (values * model.scale.dtype.itemsize * padding)))
@@ -93,7 +92,7 @@ class DomainPredictor:
         self, model: M3GNet, predictor: Predictor, device: Device, limit: int | None = None
     ) -> None:
         self.model, self.device, self.cutoff = model, device, model.shape.cutoff
-        self.blocks = blocks_of(model, predictor)
+        self.predictor, self.blocks = predictor, blocks_of(model, predictor)
         self.limit = limit or piece_limit(model, predictor, device)  # edges and atoms per piece
         self.free_memory = device.free_memory()
         correction = model.shift_correction.detach().cpu().numpy()

@@ -11,8 +11,9 @@ from mpi_train.devices.device import Device
 from mpi_train.devices.select import allowed_cores, divide_cores, open_device
 from mpi_train.evaluation.evaluator import Evaluator
 from mpi_train.evaluation.micro_batches import MicroBatches, default_pass_size
-from mpi_train.model.device_check import predictor_on
+from mpi_train.model.backends.choice import predictor_on
 from mpi_train.model.m3gnet import M3GNet
+from mpi_train.parallel.group import Group
 from mpi_train.parallel.world import World, library_name
 from mpi_train.tables import format_table
 
@@ -39,11 +40,20 @@ def place_ranks(world: World, options: HardwareOptions) -> Device:
 
 
 def evaluator_on(device: Device, model: M3GNet, options: HardwareOptions) -> Evaluator:
-    """Moves `model` to the device, once that has proved itself."""
+    """Moves `model` to the device, and checks the kernels there."""
     predictor = predictor_on(device, model, options)
     bytes_per_value = model.scale.dtype.itemsize
     limit = options.micro_batch_edges or default_pass_size(device, model.shape, bytes_per_value)
     return Evaluator(model, predictor, MicroBatches(device, limit))
+
+
+def log_kernels(group: Group, backend: str) -> None:
+    """Collective. Ranks may differ, since all backends give the same results and exchanges."""
+    names = group.gather(backend)
+    if len(set(names)) == 1:
+        logger.info(f"Kernels: {names[0]}")
+    elif names:
+        logger.info(f"Kernels, by rank: {', '.join(names)}")
 
 
 def _warn_if_pinned(used: frozenset[int], host: str) -> None:

@@ -1,5 +1,7 @@
 """Predictions in pieces and on many ranks, against the model differentiated as a whole."""
 
+import copy
+
 import ase.io
 import numpy as np
 import pytest
@@ -14,11 +16,13 @@ from mpi_train.data.moving_neighbours import MovingNeighbours
 from mpi_train.devices.device import Device
 from mpi_train.evaluation import pieces
 from mpi_train.model.backends.blocks import FusedBlocks
+from mpi_train.model.backends.triton import TritonPredictor
 from mpi_train.model.shape import ModelShape
 from mpi_train.model.stock_files import checkpoint_from_model
 from tests import jobs
 from tests.devices.npu_registry import Trace, host_fallbacks
 from tests.devices.stand_in import stand_in_device
+from tests.kernels.comparing import require_triton
 from tests.structures import amplified_model, assorted, frame_of, predict, rattled, skewed_crystal
 
 MODEL = amplified_model(ModelShape(units=12, num_blocks=3))
@@ -59,6 +63,16 @@ def test_pieces_change_no_result(path, options, tolerance, limit):
     for atoms in (crystal(), *assorted()):
         atoms.calc = calculator
         assert_as_a_whole(atoms, tolerance)
+
+
+@pytest.mark.parametrize("limit", [None, 100], ids=["whole", "pieces"])
+def test_pieces_with_the_triton_kernels(limit):
+    require_triton()
+    model, atoms = copy.deepcopy(MODEL).float(), skewed_crystal()
+    predictor = pieces.DomainPredictor(model, TritonPredictor(model), Device(), limit)
+    found = predictor(MovingNeighbours(5.0, 0).domain(frame_of(atoms))).by_atom()
+    forces = predict(MODEL, atoms)[1]
+    assert_allclose(found.forces, forces, atol=1e-4 * np.abs(forces).max())
 
 
 def test_a_model_of_one_block(tmp_path):

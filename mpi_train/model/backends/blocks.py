@@ -54,7 +54,7 @@ class FusedBlocks:
         features = Features(*given) if number else record_start(tape, stages, weights, graphs)
         results = list(record_block(tape, stages, weights, number, features))
         if number == self.predictor.model.shape.num_blocks - 1:
-            results = [record_energies(tape, weights, graphs, results[0])]
+            results = [record_energies(tape, stages, weights, graphs, results[0])]
         input_slots, output_slots = ([value.slot for value in own] for own in (given, results))
 
         @torch.no_grad()
