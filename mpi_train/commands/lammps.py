@@ -60,7 +60,7 @@ class Models:
             self._loaded[version] = self.group.each(
                 lambda: domain_predictor_on(self.device, model, self.config)
             )
-            log_kernels(self.group, self._loaded[version].predictor)
+            log_kernels(self.group, self._loaded[version].predictor.backend)
         return self._loaded[version]
 
 
