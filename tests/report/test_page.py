@@ -1,6 +1,7 @@
 """report.html, in a browser."""
 
 import json
+import re
 import textwrap
 from pathlib import Path
 
@@ -75,7 +76,8 @@ def test_a_population_shows_its_lineage(browser, cli, workspace):
 def test_the_lines_that_end_a_committees_log_load_all_of_it(cli, workspace):
     output = cli(*jobs.EXACT, "--epochs", 1, "--population_mode", "committee", "--population", 2)
     atoms = ase.io.read("test.xyz", 0, parallel=False)
-    exec(textwrap.dedent(output.split("To use it in ASE:\n")[1]), {"atoms": atoms})
+    lines = re.search(r"To use it in ASE:\n((?:  .*\n)+)", output)[1]
+    exec(textwrap.dedent(lines), {"atoms": atoms})
     assert atoms.calc.get_property("force_spread", atoms) > 0
 
 
