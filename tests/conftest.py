@@ -12,7 +12,7 @@ os.environ["TRITON_INTERPRET"] = "1"
 
 # These set short time-outs or start many processes, so one worker runs them one after another.
 ONE_AT_A_TIME = ("tests/cluster/", "test_processes.py", "test_disk.py", "test_sixteen_ranks")
-ONE_AT_A_TIME += ("tests/population/", "test_a_slow_download")
+ONE_AT_A_TIME += ("tests/population/", "test_a_slow_download", "test_a_crash_or_a_hang")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -20,6 +20,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if any(name in item.nodeid for name in ONE_AT_A_TIME):
             item.add_marker(pytest.mark.xdist_group("one_at_a_time"))
+        elif "lammps/test_simulations" in item.nodeid:  # so that only one worker runs its input
+            item.add_marker(pytest.mark.xdist_group("lammps_simulations"))
         elif "trained_example" in item.fixturenames:  # so that only one worker trains it
             item.add_marker(pytest.mark.xdist_group("trained_example"))
 

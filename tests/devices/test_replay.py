@@ -15,14 +15,17 @@ from mpi_train.devices import graphs, replay
 from mpi_train.devices.accelerators import Ascend
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.devices.replay import Replayer, Work
+from mpi_train.evaluation import placement
 from mpi_train.files import torch_bytes
 from mpi_train.loss import Loss
+from mpi_train.model.backends.triton import TritonPredictor
 from mpi_train.model.shape import ModelShape
 from mpi_train.model.stock_files import checkpoint_from_model
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.parallel.world import LoneWorld
 from mpi_train.step.status import Requests
 from tests import jobs, sabotage
+from tests.devices.npu_registry import CAPTURABLE
 from tests.devices.real_step import FRAMES, TINY, step_on
 from tests.devices.recording import (
     CapturingStandIn,
@@ -34,6 +37,7 @@ from tests.devices.recording import (
 )
 from tests.devices.runtimes import install_npu
 from tests.devices.stand_in import stand_in_device
+from tests.kernels.comparing import require_triton
 from tests.structures import amplified_model, rattled
 
 FP16 = Precision(torch.float16, emulated=True)
@@ -96,11 +100,28 @@ def test_replay_gives_the_eager_bits_across_overflows_and_a_skipped_fp16_step(wo
     assert_same_bits(state, expected)
 
 
+def test_tritons_step_has_only_capturable_operators_and_replays_to_the_same_bits(
+    world, monkeypatch
+):
+    require_triton()
+    monkeypatch.setattr(placement, "make_predictor", lambda model, *_, **__: TritonPredictor(model))
+    found = []
+    for is_replayed in (False, True):
+        with recording_card() as runtime:
+            stepper, evaluator = step_on(world, RecordingCard(), TINY, FRAMES)
+            evaluator.passes.replayer._is_full = not is_replayed
+            list(stepper.take([np.array([first]) for first in (0, 2, 4)], Requests))
+        found.append(stepper.state)
+    assert runtime.graphs[0].names - CAPTURABLE == {"mpi_train::launch"}
+    assert evaluator.passes.replayer.replays == 2
+    assert_same_bits(*found)
+
+
 def test_a_replayed_step_of_the_1m_shape_takes_few_operations_and_one_wait(world):
     device = CapturingStandIn()
     with stand_in_device() as memory:
         stepper, _ = step_on(world, device, ModelShape(), FRAMES, FP16)
-        stepper.state.optimizer.updates, stepper.state.loss_scale.value = 1024, 1.0
+        stepper.state.optimizer.updates, stepper.state.loss_scale.value = 1024, 2.0
         steps = stepper.take([np.array([0])] * 3, Requests)
         next(steps), next(steps)
         reads, replays = memory.reads_by_host, device.runtime.replays
