@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from mpi_train import __version__
 from mpi_train.config.bench import BenchConfig
+from mpi_train.config.distill import DistillConfig
 from mpi_train.config.download import DownloadConfig
 from mpi_train.config.example import ExampleConfig, TemplatesConfig
 from mpi_train.config.flags import describe_flags, split_flags, values_from_flags
@@ -46,6 +47,7 @@ COMMANDS = {
     "properties": Command(
         PropertiesConfig, "Compare models by elastic constants, phonons and more.", True
     ),
+    "distill": Command(DistillConfig, "Train a small, fast student of a model.", True),
     "bench": Command(BenchConfig, "Time a training step, beside stock MatterSim.", False),
     "check": Command(TrainConfig, "Test devices, link and data before a long job.", True),
     "download": Command(DownloadConfig, "Fetch released models for later use.", False, "--names"),
@@ -123,7 +125,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run_on_all_ranks(name: str, words: list[str]) -> int:
     stop = StopRequest()
-    if name == "train":
+    if name in ("train", "distill"):
         stop.listen()
     start_mpi()
     from mpi_train.cli.exit_status import run_command

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from mpi_train.config.default_data import with_default_data
+from mpi_train.config.distill import DistillConfig
 from mpi_train.config.flags import Flag, split_flags, values_from_flags
 from mpi_train.config.given import ruled_out_by, with_fallbacks
 from mpi_train.config.predict import PredictConfig
 from mpi_train.config.properties import PropertiesConfig
+from mpi_train.config.reading import ReadOptions
 from mpi_train.config.toml_file import DEFAULT_FILE, values_by_owner, values_from_toml
 from mpi_train.config.train import DEFAULT_MODEL, TrainConfig
 from mpi_train.config.values import fields_of
@@ -20,11 +22,13 @@ from mpi_train.paths import readable_path, require_working_directory
 NEARBY_MODELS = (BEST_MODEL, f"*/{BEST_MODEL}", f"*/*/{BEST_MODEL}", "*.pth")
 
 
-def read_settings(command: str, words: list[str]) -> TrainConfig | PredictConfig | PropertiesConfig:
+def read_settings(command: str, words: list[str]) -> Any:
     require_working_directory()
     file, flags = settings_file(split_flags(words))
     if command == "predict":
         return _predict_settings(file, values_from_flags(PredictConfig, flags))
+    if command == "distill":
+        return _distill_settings(file, words, values_from_flags(DistillConfig, flags))
     if command == "properties":
         # Only a file that is named: mpi_train.toml is a training's.
         is_named = any(flag.name == "config" for flag in split_flags(words))
@@ -70,6 +74,25 @@ def _predict_settings(file: Path | None, given: dict[str, Any]) -> PredictConfig
         listed = ", ".join(f"{name} = {value!r}" for name, value in taken.items())
         logger.info(f"Settings from {file}: {listed}")
     return with_fallbacks(config, taken)
+
+
+def _distill_settings(file: Path | None, words: list[str], given: dict[str, Any]) -> DistillConfig:
+    """mpi_train.toml is the teacher's, so it says only which data there is and how to read it."""
+    values: dict[str, Any] = {}
+    if file and any(flag.name == "config" for flag in split_flags(words)):
+        values = values_from_toml(DistillConfig, file)
+    elif file:
+        shared = {*fields_of(ReadOptions), "accept", "train_data_path"}
+        of_training = values_from_toml(TrainConfig, file)
+        values = {name: of_training[name] for name in of_training if name in shared}
+    if taken := [name for name in values if name not in given]:
+        logger.info(f"Settings from {file}: {', '.join(taken)}")
+    config = DistillConfig(**values | given)
+    if config.train_data_path:
+        return config
+    if not os.path.lexists("train.xyz"):
+        raise InputError("distill needs --train_data_path, a few structures of your material.")
+    return with_fallbacks(config, {"train_data_path": ("train.xyz",)})
 
 
 def _owner_of(keys: set[str]) -> type:

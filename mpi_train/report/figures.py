@@ -71,6 +71,29 @@ def hole_plots(pairs: list[Row]) -> list[Figure]:
     return [figure_of(traces, *axes, zeroline=True, autorangeoptions=limits)] if traces else []
 
 
+def speed_against_error(comparison: Row) -> list[Figure]:
+    """Teacher and student, on the set of the user's labels that flatters them least."""
+    models = comparison["models"]
+    scored = [name for name, own in models["teacher"]["errors"].items() if "mae_f" in own]
+    if not scored:
+        return []
+    name = max(scored, key=list(SET_NAMES).index)
+    traces = [
+        {
+            "x": [comparison["atoms"] / model["seconds"]],
+            "y": [1e3 * model["errors"][name]["mae_f"]],
+            "name": role,
+            "mode": "markers",
+            "marker": {"color": colour, "size": 14},
+        }
+        for (role, model), colour in zip(models.items(), COLOURS, strict=False)
+    ]
+    figure = figure_of(traces, "atoms per second", f"{SET_NAMES[name]} force MAE, meV/Å")
+    for axis, values in (("xaxis", "x"), ("yaxis", "y")):
+        figure["layout"][axis]["range"] = [0, 1.15 * max(trace[values][0] for trace in traces)]
+    return [figure]
+
+
 def rank_times(ranks: list[Row]) -> Figure:
     # Plotly reads tags in any text.
     names = [html.escape(rank["name"], quote=False) for rank in ranks]

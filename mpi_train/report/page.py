@@ -17,6 +17,7 @@ from mpi_train.run.folder import (
     HISTORY,
     LINEAGE,
     MEMBERS,
+    MODEL_LABELLED,
     REPORT,
     RunFolder,
 )
@@ -52,7 +53,8 @@ def write_report(folder: RunFolder, contents: dict[str, Any]) -> None:
     scores = {name: statistics["errors"] for name, statistics in sets.items()}
     start = [summary["start"]] if history and summary.get("start") else []
     tested = {"test": sets["test"]} if "test" in sets else {}
-    holes = contents.get("holes")
+    holes, settings = contents.get("holes"), _text(path / CONFIG)
+    distillation = summary.get("distillation")
     write_page(
         path / REPORT,
         "report/page.html",
@@ -78,7 +80,10 @@ def write_report(folder: RunFolder, contents: dict[str, Any]) -> None:
         rank_times=[figures.rank_times(ranks)] if ranks else [],
         lineage=lineage_plots(lineage),
         members=member_curves(dict(sorted(members.items()))),
-        settings=_text(path / CONFIG),
+        settings=settings,
+        is_student=MODEL_LABELLED in settings,
+        distillation=distillation,
+        speed_plots=figures.speed_against_error(distillation) if distillation else [],
     )
 
 

@@ -28,6 +28,7 @@ HISTORY, CONFIG, LOG = "history.jsonl", "config.toml", "train.log"
 REPORT, FINDINGS, TENSORBOARD = "report.html", "report.json", "tensorboard"
 LINEAGE, SCHEDULE = "lineage.jsonl", "schedule.jsonl"  # of a population
 SPLIT = "split.json"
+MODEL_LABELLED = "model_labelled.xyz"  # a distillation's training data
 OVERWRITE_PENDING = ".overwrite_pending"
 SMALL_REFERENCES_MODEL = "best_model_small_references.pth"
 MODEL_FILES = (BEST_MODEL, LAST_MODEL, SMALL_REFERENCES_MODEL, "ckpt_*.pth")

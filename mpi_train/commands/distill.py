@@ -1,0 +1,106 @@
+"""The `distill` command: generate and label structures, train on them, and compare."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from mpi_train.commands import train
+from mpi_train.config.distill import DistillConfig
+from mpi_train.config.given import with_fallbacks
+from mpi_train.config.path_options import check_paths
+from mpi_train.config.train import TrainConfig
+from mpi_train.console import logger
+from mpi_train.distillation.comparison import accuracy_warning, compare, comparison_text
+from mpi_train.distillation.generation import generate
+from mpi_train.distillation.given_data import GivenData, Sources, load_given_data
+from mpi_train.distillation.opening import claim_folder, open_record
+from mpi_train.distillation.status import leave_to_training, recording_status, write_outcome
+from mpi_train.distillation.teacher import Teacher
+from mpi_train.errors import StoppedEarly
+from mpi_train.evaluation.prediction import NamedModel, load_models
+from mpi_train.liveness import excused_wait
+from mpi_train.run.folder import BEST_MODEL, MODEL_LABELLED, REPORT, RunFolder
+from mpi_train.run.tracker import require_tracker
+from mpi_train.session import Session
+from mpi_train.startup.starting_model import shape_for
+
+
+def run(session: Session, config: DistillConfig) -> None:
+    """Collective. Starts or continues the run in `config.save_path`, and takes it to its end."""
+    world = session.world
+    session.stop.max_time = config.max_time
+    world.each(lambda: check_paths(config, world.is_root) if world.host.is_root else None)
+    with _run_folder(config) as folder, world.freeing_groups():
+        teachers, data, training = _label(session, config, folder)
+    train.run(session, training)
+    with _run_folder(config) as folder:
+        world.on_root(folder.claim)
+        with recording_status(session, folder, "comparison"):
+            _compare(session, config, folder, teachers, data)
+
+
+@contextlib.contextmanager
+def _run_folder(config: DistillConfig) -> Iterator[RunFolder]:
+    folder = RunFolder(Path(config.save_path).expanduser())
+    try:
+        yield folder
+    finally:
+        folder.release()
+
+
+def _label(
+    session: Session, config: DistillConfig, folder: RunFolder
+) -> tuple[list[NamedModel], GivenData, TrainConfig]:
+    """Sees to it that the model-labelled file is whole."""
+    world, path = session.world, folder.path / MODEL_LABELLED
+
+    def stop_if_asked() -> None:
+        if reason := next(filter(None, world.all_gather(session.stop.signal_name)), None):
+            raise StoppedEarly(f"Stopped by {reason} while reading the data.")
+
+    with excused_wait():  # a release may have to be downloaded
+        stored, overwrites = world.from_root(lambda: claim_folder(config, folder))
+    device, teachers = session.device_for(config), load_models(world, config.load_model_path)
+    shape = teachers[0].model.shape
+    training = config.for_training(path, shape.cutoff, shape.threebody_cutoff)
+    _check_training(session, training)
+    data = load_given_data(world, config, teachers, path, stop_if_asked)
+    teacher = world.each(lambda: Teacher(teachers, device, config, session.stop))
+    logger.info(f"Teacher: {teacher.name}")
+    record = world.from_root(lambda: open_record(config, folder, stored, overwrites, data, teacher))
+    if not world.from_root(path.exists):
+        teacher.name = record.teacher  # the same frames, even if its file has moved
+        with recording_status(session, folder, "labelling"):
+            generate(session, folder, record, Sources(data.varied, record.seed), teacher)
+    world.on_root(lambda: leave_to_training(folder))
+    return teachers, data, with_fallbacks(training, {"seed": record.seed})
+
+
+def _check_training(session: Session, training: TrainConfig) -> None:
+    """What would otherwise be refused only after the labelling."""
+    shape_for(training, None)
+    train.check_before_training(session.world, training)
+    session.world.on_root(lambda: require_tracker(training))
+    train.step_options(session, training)
+
+
+def _compare(
+    session: Session,
+    config: DistillConfig,
+    folder: RunFolder,
+    teachers: list[NamedModel],
+    data: GivenData,
+) -> None:
+    student = load_models(session.world, [str(folder.path / BEST_MODEL)])
+    comparison = compare(session, {"teacher": teachers, "student": student}, data, config)
+    session.log.relay_warnings()
+
+    def finish() -> None:
+        logger.info(comparison_text(comparison))
+        if warning := accuracy_warning(comparison):
+            data.doubts.warn(warning)
+        folder.require_in_place()
+        write_outcome(folder, comparison, data.doubts.accepted, data.doubts.warnings)
+        logger.info(f"Speed is set against error in {folder.path / REPORT}.")
+
+    session.world.on_root(finish)

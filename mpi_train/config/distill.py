@@ -1,0 +1,105 @@
+"""The options of `distill`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from mpi_train.config.accept import checked_names
+from mpi_train.config.given import is_given, with_fallbacks
+from mpi_train.config.option import free_option, option
+from mpi_train.config.predict import PredictOptions
+from mpi_train.config.reading import ReadOptions
+from mpi_train.config.run import RunOptions
+from mpi_train.config.train import DEFAULT_MODEL, LONGEST_CUTOFF, SpeedOptions, TrainConfig
+from mpi_train.config.updates import LossOptions
+from mpi_train.config.values import check_values, fields_of
+from mpi_train.errors import InputError
+
+DEFAULT_ATOMS, FEWEST_BY_DEFAULT = 150_000, 240  # in all generated structures; structures
+VALID_FRACTION = 0.04  # of the generated structures
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillFiles:
+    """Teacher and structures"""
+
+    load_model_path: tuple[str, ...] = free_option(
+        (), "The teacher: a checkpoint or a run folder. Several give their mean.", path="input"
+    )
+    train_data_path: tuple[str, ...] = free_option(
+        (), "Structures to vary. They need no labels. Default: train.xyz.", path="input"
+    )
+    valid_data_path: tuple[str, ...] = free_option(
+        (), "Labelled data on which both models are scored at the end.", path="input"
+    )
+    test_data_path: tuple[str, ...] = free_option((), "Likewise.", path="input")
+    cache_path: str | None = free_option(
+        None, "As for train.", path="output_folder", on_every_host=True
+    )
+    structures: int | None = option(
+        None,
+        f"How many to generate. Default: enough for {DEFAULT_ATOMS:,} atoms, and at least "
+        f"{FEWEST_BY_DEFAULT}.",
+        at_least=24,
+    )
+    temperature: float | None = option(
+        None,
+        "The highest for dynamics and rattling, in K. Default: that of your hotter structures, "
+        "and at least 1000.",
+        above=0,
+        at_most=100_000,
+    )
+    seed: int = option(42, "Seed of the structures and the training.", at_least=0, below=2**32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudentOptions:
+    """Student"""
+
+    units: int = free_option(32, "Its width.", at_least=1, at_most=4096)
+    num_blocks: int = free_option(1, "Its depth.", at_least=1, at_most=100)
+    cutoff: float | None = free_option(
+        None, "In Å. Default: the teacher's.", above=0, at_most=LONGEST_CUTOFF
+    )
+    threebody_cutoff: float | None = free_option(
+        None, "For angles, in Å. Default: the teacher's.", above=0, at_most=LONGEST_CUTOFF
+    )
+    epochs: int = free_option(20, "Raise it to continue.", at_least=1)
+    batch_size: int | None = option(None, "As for train.", at_least=1)
+    lr: float | None = option(None, "As for train.", above=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillConfig(
+    DistillFiles, StudentOptions, PredictOptions, LossOptions, SpeedOptions, RunOptions
+):
+    """Train a small, fast student of a model."""
+
+    def __post_init__(self, _fallbacks: object) -> None:
+        check_values(self)
+        object.__setattr__(self, "accept", checked_names(self.accept))
+        if not self.load_model_path:
+            raise InputError(
+                "distill needs --load_model_path, the teacher: a run folder, a checkpoint, or "
+                f"{DEFAULT_MODEL} for MatterSim's release."
+            )
+
+    def for_training(self, labelled: Path, cutoff: float, threebody_cutoff: float) -> TrainConfig:
+        """The student's training on the file `labelled`. The cutoffs are the teacher's, in Å."""
+        # The user's files and their keys and units have no part in it.
+        own = {"load_model_path", "train_data_path", "valid_data_path", "test_data_path"}
+        own |= {"overwrite", *fields_of(ReadOptions)}
+        shared = fields_of(self).keys() & fields_of(TrainConfig).keys() - own
+        values = {name: getattr(self, name) for name in shared}
+        values["cutoff"] = self.cutoff or cutoff
+        values["threebody_cutoff"] = self.threebody_cutoff or min(
+            threebody_cutoff, values["cutoff"]
+        )
+        given = {name: values.pop(name) for name in shared if is_given(self, name)}
+        config = TrainConfig(
+            train_data_path=(str(labelled),),
+            energy_key="energy",  # which asks for predictions
+            valid_fraction=VALID_FRACTION,
+            from_scratch=True,
+            **given,
+        )
+        return with_fallbacks(config, values)

@@ -1,0 +1,1 @@
+"""Distillation: structures that a teacher labels, and the comparison with its student."""
