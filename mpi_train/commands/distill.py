@@ -16,7 +16,7 @@ from mpi_train.distillation.given_data import GivenData, Sources, load_given_dat
 from mpi_train.distillation.opening import claim_folder, open_record
 from mpi_train.distillation.status import leave_to_training, recording_status, write_outcome
 from mpi_train.distillation.teacher import Teacher
-from mpi_train.errors import StoppedEarly
+from mpi_train.errors import RunError, StoppedEarly
 from mpi_train.evaluation.prediction import NamedModel, load_models
 from mpi_train.liveness import excused_wait
 from mpi_train.run.folder import BEST_MODEL, MODEL_LABELLED, REPORT, RunFolder
@@ -32,7 +32,7 @@ def run(session: Session, config: DistillConfig) -> None:
     world.each(lambda: check_paths(config, world.is_root) if world.host.is_root else None)
     with _run_folder(config) as folder, world.freeing_groups():
         teachers, data, training = _label(session, config, folder)
-    train.run(session, training)
+    _train(session, config, training)
     with _run_folder(config) as folder:
         world.on_root(folder.claim)
         with recording_status(session, folder, "comparison"):
@@ -82,6 +82,18 @@ def _check_training(session: Session, training: TrainConfig) -> None:
     train.check_before_training(session.world, training)
     session.world.on_root(lambda: require_tracker(training))
     train.step_options(session, training)
+
+
+def _train(session: Session, config: DistillConfig, training: TrainConfig) -> None:
+    try:
+        train.run(session, training)
+    except RunError:
+        with _run_folder(config) as folder:
+            if session.world.from_root(folder.read_summary):
+                raise
+            session.world.on_root(folder.claim)  # it ended before it had a summary of its own
+            with recording_status(session, folder, "start of the training"):
+                raise
 
 
 def _compare(

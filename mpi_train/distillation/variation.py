@@ -26,6 +26,7 @@ LARGEST_STRAIN = 0.03  # the standard deviation of a component
 COMPRESSIONS = (0.03, 0.12)  # of the lengths
 ATOMS_PER_CLOSE_PAIR, PAIR_REACH = 48, 4.0  # Å
 TIME_STEP, STEPS_PER_FRAME = 0.35, 5  # in radians of a typical vibration
+KEPT_MOMENTUM = 0.9  # in a step, so that a cold start heats up within the first frames
 COOLEST_PART = 0.15  # of the temperature
 FRACTIONS = (1.0, 0.7, 0.4, 0.1)  # of a change, tried in turn until the teacher's labels are sound
 
@@ -129,22 +130,21 @@ class Variation:
         return np.column_stack([first, second])[edges], vectors[edges]
 
     def _dynamics(self, start: Atoms) -> Iterator[Atoms]:
-        """Each step of a leapfrog at constant kinetic energy, until one is not sound.
+        """Each step of Langevin dynamics, until one is not sound.
 
         Masses do not change which structures are visited. So each atom's mass is its stiffness:
         then all vibrate alike, and no light atom asks for short steps.
         """
         energy = units.kB * self._motion.temperature
         masses = energy / self._motion.amplitudes_of(start) ** 2  # [atoms, 1]
-        energy *= self._random.uniform(COOLEST_PART, 1)
-        momenta = np.sqrt(masses * energy) * self._random.standard_normal((len(start), 3))
-        momenta -= masses * momenta.sum(axis=0) / masses.sum()
-        atoms = start.copy()
-        while len(atoms) > 1 and (found := self._sound(atoms)):
+        widths = np.sqrt(masses * energy * self._random.uniform(COOLEST_PART, 1))
+        atoms, momenta = start.copy(), widths * self._random.standard_normal((len(start), 3))
+        while found := self._sound(atoms):
             yield found
-            momenta += TIME_STEP * found.get_forces()
-            momenta *= np.sqrt(energy * (momenta.size - 3) / (momenta**2 / masses).sum())
-            atoms.positions = atoms.positions + TIME_STEP * momenta / masses
+            noise = widths * self._random.standard_normal(momenta.shape)
+            kicked = momenta + TIME_STEP * found.get_forces()
+            momenta = KEPT_MOMENTUM * kicked + np.sqrt(1 - KEPT_MOMENTUM**2) * noise
+            atoms.positions = atoms.positions + TIME_STEP * (kicked + momenta) / (2 * masses)
 
 
 def _of_kind(atoms: Atoms, kind: str) -> Atoms:
