@@ -14,7 +14,7 @@ from mpi_train.config.updates import LossOptions
 from mpi_train.config.values import check_values, fields_of
 from mpi_train.errors import InputError
 
-DEFAULT_ATOMS, FEWEST_BY_DEFAULT = 150_000, 240  # in all generated structures; structures
+DEFAULT_ATOMS, FEWEST_BY_DEFAULT = 100_000, 240  # in all generated structures; structures
 VALID_FRACTION = 0.04  # of the generated structures
 
 
