@@ -14,7 +14,7 @@ from mpi_train.distillation.comparison import accuracy_warning, compare, compari
 from mpi_train.distillation.generation import generate
 from mpi_train.distillation.given_data import GivenData, Sources, load_given_data
 from mpi_train.distillation.opening import claim_folder, open_record
-from mpi_train.distillation.status import leave_to_training, recording_status, write_outcome
+from mpi_train.distillation.status import hand_over_to_training, recording_status, write_outcome
 from mpi_train.distillation.teacher import Teacher
 from mpi_train.errors import RunError, StoppedEarly
 from mpi_train.evaluation.prediction import NamedModel, load_models
@@ -72,8 +72,9 @@ def _label(
         teacher.name = record.teacher  # the same frames, even if its file has moved
         with recording_status(session, folder, "labelling"):
             generate(session, folder, record, Sources(data.varied, record.seed), teacher)
-    world.on_root(lambda: leave_to_training(folder))
-    return teachers, data, with_fallbacks(training, {"seed": record.seed})
+    has_old_mirror = record.overwrote and bool(config.mirror_path)
+    overwrite = world.from_root(lambda: hand_over_to_training(folder, has_old_mirror))
+    return teachers, data, with_fallbacks(training, {"seed": record.seed, "overwrite": overwrite})
 
 
 def _check_training(session: Session, training: TrainConfig) -> None:

@@ -57,6 +57,7 @@ def open_record(
     usual = math.ceil(DEFAULT_ATOMS / np.mean([len(atoms) for atoms in sample]))
     structures = config.structures or max(usual, FEWEST_BY_DEFAULT)
     record = Record(teacher.name, digests, data.digest, structures, config.seed, *motion)
+    record.overwrote = overwrites or bool(stored and stored.overwrote)
     if overwrites:
         folder.move_aside((*RUN_FILES, *OWN_FILES), is_expected=True)
     elif stored is None:

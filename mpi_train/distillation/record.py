@@ -29,6 +29,7 @@ class Record:
     seed: int
     temperature: float  # K
     amplitudes: dict[str, float]  # Å
+    overwrote: bool = False  # an earlier run, which a mirror may still have
     batches: int = 0  # that are on the disk
     length: int = 0  # of those, in bytes
     kinds: dict[str, int] = dataclasses.field(default_factory=dict)  # their frames, by config_type

@@ -8,7 +8,7 @@ from mpi_train.console import logger
 from mpi_train.errors import RunError, StoppedEarly
 from mpi_train.files import SUMMARY, explaining_write_errors
 from mpi_train.report.page import write_report
-from mpi_train.run.folder import FINDINGS, LOG, RunFolder
+from mpi_train.run.folder import FINDINGS, LOG, OVERWRITE_PENDING, RunFolder
 from mpi_train.session import Session
 from mpi_train.tables import Row
 
@@ -52,11 +52,17 @@ def recording_status(session: Session, folder: RunFolder, phase: str) -> Iterato
         log.close()
 
 
-def leave_to_training(folder: RunFolder) -> None:
-    """A new training would take that summary for an earlier run's, and move it aside."""
-    if "epochs" not in folder.read_summary():
-        with explaining_write_errors(folder.path / SUMMARY):
+def hand_over_to_training(folder: RunFolder, must_not_use_mirror: bool) -> bool:
+    """Returns whether the training needs --overwrite, to pass over an earlier run's mirror."""
+    with explaining_write_errors(folder.path):
+        if must_not_use_mirror and not folder.holding(("checkpoint*.pt",)):
+            (folder.path / OVERWRITE_PENDING).touch()  # so that it holds on a restart too
+            (folder.path / SUMMARY).touch()  # the marker goes when this is moved aside
+            return True
+        # A new training would take the labelling's summary for an earlier run's.
+        if "epochs" not in folder.read_summary():
             (folder.path / SUMMARY).unlink(missing_ok=True)
+    return False
 
 
 def write_outcome(folder: RunFolder, comparison: Row, accepted: list[str], said: list[str]) -> None:

@@ -190,7 +190,9 @@ def test_unlabelled_cells_and_a_committee_overwrite_a_run(cli, finished, unbroke
     ase.io.write("cells.xyz", [bulk("Cu"), slab], parallel=False)
     second = unbroken / "student"
     flags = ["--train_data_path", "cells.xyz", "--load_model_path", second, "--structures", 24]
-    cli(*QUICK, *flags, "--overwrite")
+    cli(*QUICK, "--mirror_path", "mirror")  # which must not bring the old run back
+    cli(*QUICK, *flags, "--overwrite", "--mirror_path", "mirror")
+    assert not Path("student/.overwrite_pending").exists()
     aside = Path("student.old-1", LABELLED.name)
     assert aside.read_bytes() == (unbroken / LABELLED).read_bytes()
     assert "Your structures have no labels" in Path("student/report.html").read_text()
