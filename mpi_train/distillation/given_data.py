@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,7 +57,8 @@ class GivenData(NamedTuple):
     @property
     def digest(self) -> str:
         """Of the geometries alone, since the labels have no part in the student."""
-        return hashlib.sha256(self.varied.dataset.fingerprint[self.varied.rows]).hexdigest()
+        data, rows = self.varied
+        return hashlib.sha256(data.fingerprint[rows].tobytes()).hexdigest()
 
 
 def repeated(atoms: Atoms, fewest: int) -> Atoms:
@@ -88,7 +90,7 @@ def load_given_data(
         }
     doubts = world.from_root(lambda: _judged(loaded, teachers, config))
     sets = {
-        name: Subset(data.dataset, world.from_root(lambda data=data: _usable(data, own_output)))
+        name: Subset(data.dataset, world.from_root(partial(_usable, data, own_output)))
         for name, data in loaded.items()
     }
     data, rows = sets.pop("train")
