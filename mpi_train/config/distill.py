@@ -63,7 +63,7 @@ class StudentOptions:
     threebody_cutoff: float | None = free_option(
         None, "For angles, in Å. Default: the teacher's.", above=0, at_most=LONGEST_CUTOFF
     )
-    epochs: int = free_option(20, "Raise it to continue.", at_least=1)
+    epochs: int = free_option(10, "Raise it to continue.", at_least=1)
     batch_size: int | None = option(None, "As for train.", at_least=1)
     lr: float | None = option(None, "As for train.", above=0)
 
