@@ -76,6 +76,7 @@ class DistillConfig(
 
     def __post_init__(self, _fallbacks: object) -> None:
         check_values(self)
+        self.check_kernels()
         object.__setattr__(self, "accept", checked_names(self.accept))
         if not self.load_model_path:
             raise InputError(

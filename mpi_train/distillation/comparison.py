@@ -130,5 +130,6 @@ def _calculator(models: Sequence[NamedModel], config: DistillConfig) -> Calculat
             config.device,
             dtype=config.dtype,
             enable_op_fusion=config.enable_op_fusion,
+            kernels=config.kernels,
             accept=config.accept,
         )

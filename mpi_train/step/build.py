@@ -39,7 +39,7 @@ class StepOptions(NamedTuple):
     """How this rank computes. Unlike the settings, these may change when a run is continued."""
 
     precision: Precision = FULL_PRECISION
-    fusion: bool | None = None
+    kernels: str = "auto"
     has_device_buffers: bool = False
     between_passes: Callable[[], None] = lambda: None  # of a step that may take minutes
 
@@ -60,7 +60,7 @@ def build_step(
         lambda: (
             evaluator.predictor
             if options.precision == FULL_PRECISION
-            else make_predictor(state.model, device, options.precision, options.fusion)
+            else make_predictor(state.model, device, options.precision, options.kernels)
         )
     )
     is_local = settings.sync_every > 1 and world.host_count > 1

@@ -1,5 +1,6 @@
 """Compiling once, sharing the cache, and falling back. A stand-in compiler saves the time."""
 
+import functools
 import shutil
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from mpi_train.model.backends.autograd import PlainPredictor
 from mpi_train.model.backends.choice import make_predictor
 from mpi_train.model.backends.native import NativePredictor
 from mpi_train.model.backends.portable import PortablePredictor
-from tests.kernels.comparing import library_or_skip
+from tests.kernels.comparing import forget_checks, library_or_skip
 from tests.structures import amplified_model
 
 load_afresh = compiler.load_library.__wrapped__
@@ -34,7 +35,7 @@ class Host:
         self.script(self.copy)
         monkeypatch.setenv("CXX", str(self.compiler))
         monkeypatch.setenv("XDG_CACHE_HOME", str(self.cache.parent))
-        monkeypatch.setattr(predictors, "load_library", load_afresh)
+        monkeypatch.setattr(predictors, "load_library", functools.cache(load_afresh))
 
     def script(self, body):
         self.compiler.write_text(f'#!/bin/sh\necho >> "{self.calls}"\n{body}\n')
@@ -49,9 +50,9 @@ class Host:
 def host(tmp_path, monkeypatch, logged_warnings):
     host = Host(tmp_path, monkeypatch)
     host.warnings = logged_warnings
-    predictors.checked_library.cache_clear()
+    forget_checks()
     yield host
-    predictors.checked_library.cache_clear()
+    forget_checks()
 
 
 def chosen(dtype=torch.float32, **settings):
@@ -59,7 +60,7 @@ def chosen(dtype=torch.float32, **settings):
 
 
 def test_the_choice_of_path(host):
-    assert chosen(fusion=False) is PlainPredictor
+    assert chosen(kernels="plain") is PlainPredictor
     assert chosen(torch.float64) is PortablePredictor
     assert not host.calls.exists()
     assert chosen() is NativePredictor
@@ -138,7 +139,7 @@ def test_a_compilation_that_is_cut_short_leaves_nothing_in_the_cache(host, end):
 )
 def test_a_compiler_that_fails_means_one_warning_and_the_plain_path(host, script, reason):
     host.script(script) if script else host.compiler.unlink()
-    assert chosen() is chosen(fusion=True) is PlainPredictor
+    assert chosen() is chosen() is PlainPredictor
     (warning,) = host.warnings
     assert reason in warning
 
