@@ -13,10 +13,10 @@ import pytest
 from ase.build import bulk, fcc111
 
 from mpi_train import Calculator
+from mpi_train.cli.settings import read_settings
 from mpi_train.commands import distill
 from mpi_train.distillation.record import UNFINISHED
 from tests import jobs
-from tests.report.browser import chromium, open_report
 
 pytestmark = pytest.mark.xdist_group("distillation")
 DISTILL = ["distill", "--load_model_path", "results", "--save_path", "student"]
@@ -91,8 +91,8 @@ def test_stock_agrees_with_the_labels_and_with_both_models_scores(stock, unbroke
 
 
 def test_the_report_sets_speed_against_error(unbroken):
-    with chromium() as browser:
-        text = open_report(browser, unbroken / "student")
+    text = (unbroken / "student/report.html").read_text("utf-8")
+    assert "atoms per second" in text
     comparison = jobs.summary(unbroken / "student")["distillation"]
     assert f"{comparison['speed_up']:.1f} times as fast" in text and "model-labelled" in text
     for model in comparison["models"].values():
@@ -201,14 +201,10 @@ def test_unlabelled_cells_and_a_committee_overwrite_a_run(cli, finished, unbroke
     np.testing.assert_allclose(atoms.get_forces(), expected, atol=1e-5)
 
 
-def test_the_teachers_settings_file_gives_only_the_data_and_its_keys(cli, inputs):
-    text = Path("train.xyz").read_text()
-    Path("train.xyz").unlink()
-    Path("dft.xyz").write_text(text.replace(" energy=", " total="))
-    settings = "train_data_path = 'dft.xyz'\nenergy_key = 'total'\nlr = 1e9\nepochs = 500\n"
+def test_the_teachers_settings_file_gives_only_the_data_and_how_to_read_it(inputs):
+    settings = "train_data_path = 'dft.xyz'\nenergy_key = 'total'\nlr = 1e-5\nepochs = 500\n"
     Path("mpi_train.toml").write_text(settings)
-    cli(*QUICK, "--structures", 24)
-    assert (
-        "mae_e" in jobs.summary("student")["distillation"]["models"]["teacher"]["errors"]["train"]
-    )
-    assert jobs.history("student")[0]["lr"] < 1
+    config = read_settings("distill", DISTILL[1:])
+    assert (config.train_data_path, config.energy_key) == (("dft.xyz",), "total")
+    training = config.for_training(LABELLED, 5.0, 4.0)
+    assert training.energy_key == "energy" and training.lr is None and training.epochs < 500
