@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from mpi_train.config.option import option
+from mpi_train.config.spelling import setting
 from mpi_train.errors import InputError
 
 
@@ -43,5 +44,6 @@ class HardwareOptions:
     def check_kernels(self) -> None:
         if self.enable_op_fusion is False and self.kernels != "auto":
             raise InputError(
-                f"--kernels {self.kernels} contradicts --no-enable_op_fusion. Leave one out."
+                f"{setting('kernels', self.kernels)} contradicts "
+                f"{setting('enable_op_fusion', False)}. Leave one out."
             )
