@@ -52,6 +52,7 @@ class Calculator(ase_calculator.Calculator):
         enable_op_fusion: bool | None = None,
         kernels: str = "auto",
         micro_batch_edges: int | None = None,
+        graph_capture: bool = True,
         accept: str | Sequence[str] = (),
     ) -> None:
         super().__init__()
@@ -63,6 +64,7 @@ class Calculator(ase_calculator.Calculator):
             dtype=dtype,
             enable_op_fusion=enable_op_fusion,
             micro_batch_edges=micro_batch_edges,
+            graph_capture=graph_capture,
             kernels=kernels,
         )
         check_values(self._options)

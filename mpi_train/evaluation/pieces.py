@@ -27,6 +27,8 @@ from mpi_train.devices.device import Device, is_out_of_memory
 from mpi_train.devices.failures import using
 from mpi_train.errors import RunError
 from mpi_train.evaluation.domain_results import DomainResult
+from mpi_train.evaluation.micro_batches import ladder_for
+from mpi_train.evaluation.replayed_domains import ReplayedDomains
 from mpi_train.kernels.tape import Tensors
 from mpi_train.model.backends.blocks import BlockRun, blocks_of
 from mpi_train.model.backends.choice import predictor_on
@@ -95,6 +97,7 @@ class DomainPredictor:
         self.predictor, self.blocks = predictor, blocks_of(model, predictor)
         self.limit = limit or piece_limit(model, predictor, device)  # edges and atoms per piece
         self.free_memory = device.free_memory()
+        self.replayed: ReplayedDomains | None = None
         correction = model.shift_correction.detach().cpu().numpy()
         self._shifts = model.reference_energies + correction  # eV, by atomic number
 
@@ -102,7 +105,10 @@ class DomainPredictor:
         """Collective among the ranks of `halo`, which a domain with ghosts needs."""
         for retry in reversed(range(RETRIES + 1)):
             try:
-                result = Sweeps(self, domain, halo).run()
+                found = (
+                    self.replayed(domain, self.limit) if self.replayed and halo is None else None
+                )
+                result = found or Sweeps(self, domain, halo).run()
                 break
             except OutOfMemory:
                 if not retry:
@@ -119,7 +125,10 @@ class DomainPredictor:
 def domain_predictor_on(device: Device, model: M3GNet, options: HardwareOptions) -> DomainPredictor:
     """Moves `model` to the device."""
     predictor = predictor_on(device, model, options)
-    return DomainPredictor(model, predictor, device, options.micro_batch_edges)
+    by_domain = DomainPredictor(model, predictor, device, options.micro_batch_edges)
+    if ladder := ladder_for(device, model, options):
+        by_domain.replayed = ReplayedDomains(model, by_domain.blocks, device, ladder)
+    return by_domain
 
 
 class Sweeps:
