@@ -139,6 +139,8 @@ class RunFolder:
         # A train.log on its own is where the user has sent this job's output.
         if any(path.name != LOG for path in self.holding(names)):
             self.move_aside(names, is_expected=overwrites or is_ours)
+        with explaining_write_errors(self.path):
+            (self.path / OVERWRITE_PENDING).unlink(missing_ok=True)  # also where nothing moved
 
     def earlier_runs(self) -> list[Path]:
         """The folders that `move_aside` has made, oldest first."""

@@ -161,3 +161,12 @@ def test_crystals_without_forces_are_no_collapse(cli, workspace):
         atoms.calc = SinglePointCalculator(atoms, energy=energy, forces=noise)
     ase.io.write("crystals.xyz", frames, parallel=False)
     cli(*jobs.TINY, "--epochs", 1, "--train_data_path", "crystals.xyz")
+
+
+def test_a_restart_continues_where_overwrite_found_only_a_log(cli, workspace, monkeypatch):
+    Path("results").mkdir()
+    Path("results/train.log").touch()
+    arguments = [*jobs.EXACT, "--epochs", 1, "--overwrite"]
+    cli(*arguments, "--max_time", "0.001s", status=75)
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert "Continuing after 0 epochs and 1 steps" in cli(*arguments)
