@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 
 from mpi4py import MPI
 
+from mpi_train.parallel.group import RanksLost
 from mpi_train.parallel.watchdog import NOTHING
-from mpi_train.parallel.world import World
+from mpi_train.parallel.world import World, is_fault_tolerant
 
 POLL_SECONDS = 1e-3
 
@@ -27,7 +28,7 @@ class WakeUp:
         group, calls = self._group, list[MPI.Request]()
         with group.communicating() as comm:
             arrival = comm.Ibarrier()
-            while not arrival.Test():
+            while not _have_all_arrived(arrival):
                 if not calls and is_urgent():
                     calls = [comm.Isend(NOTHING, rank) for rank in self._listeners]
                 time.sleep(POLL_SECONDS)
@@ -36,3 +37,13 @@ class WakeUp:
                 if has_called and group.rank in self._listeners:
                     comm.Recv(NOTHING, rank)
             MPI.Request.Waitall(calls)
+
+
+def _have_all_arrived(arrival: MPI.Request) -> bool:
+    try:
+        return arrival.Test()
+    except MPI.Exception as error:
+        # Open MPI's non-blocking collectives may give a dead rank no error class of its own.
+        if is_fault_tolerant():
+            raise RanksLost from error
+        raise

@@ -7,7 +7,7 @@ import pytest
 from mpi4py import MPI
 
 from mpi_train.errors import InputError
-from mpi_train.parallel import buffers, group, watchdog
+from mpi_train.parallel import buffers, group, wake_up, watchdog
 from mpi_train.parallel.world import World
 
 
@@ -40,3 +40,14 @@ def test_device_memory_is_used_on_request_and_where_it_is_turned_on(monkeypatch)
     monkeypatch.setenv("MPI_TRAIN_DEVICE_BUFFERS", "1")
     assert buffers.uses_device_buffers(world, card, "auto", None)
     assert not buffers.uses_device_buffers(world, card, "auto", "--slow_link")
+
+
+def test_any_error_of_a_non_blocking_barrier_is_a_lost_rank_under_ulfm(monkeypatch):
+    waiting = wake_up.WakeUp(World(MPI.COMM_SELF), listeners=[0])
+    waiting._group.comm = mock.Mock()
+    waiting._group.comm.Ibarrier().Test.side_effect = MPI.Exception(MPI.ERR_OTHER)
+    with pytest.raises(MPI.Exception):
+        waiting.meet(lambda: False)
+    monkeypatch.setenv("OMPI_MCA_mpi_ft_enable", "1")
+    with pytest.raises(group.RanksLost):
+        waiting.meet(lambda: False)
