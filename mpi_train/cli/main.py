@@ -14,6 +14,7 @@ from mpi_train.config.bench import BenchConfig
 from mpi_train.config.download import DownloadConfig
 from mpi_train.config.example import ExampleConfig, TemplatesConfig
 from mpi_train.config.flags import describe_flags, split_flags, values_from_flags
+from mpi_train.config.learn import LearnConfig
 from mpi_train.config.path_options import check_paths
 from mpi_train.config.predict import PredictConfig
 from mpi_train.config.properties import PropertiesConfig
@@ -46,6 +47,7 @@ COMMANDS = {
     "properties": Command(
         PropertiesConfig, "Compare models by elastic constants, phonons and more.", True
     ),
+    "learn": Command(LearnConfig, "Explore, ask for labels and train, round by round.", True),
     "bench": Command(BenchConfig, "Time a training step, beside stock MatterSim.", False),
     "check": Command(TrainConfig, "Test devices, link and data before a long job.", True),
     "download": Command(DownloadConfig, "Fetch released models for later use.", False, "--names"),
@@ -123,7 +125,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run_on_all_ranks(name: str, words: list[str]) -> int:
     stop = StopRequest()
-    if name == "train":
+    if name in ("train", "learn"):
         stop.listen()
     start_mpi()
     from mpi_train.cli.exit_status import run_command

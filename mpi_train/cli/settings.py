@@ -7,6 +7,7 @@ from typing import Any
 from mpi_train.config.default_data import with_default_data
 from mpi_train.config.flags import Flag, split_flags, values_from_flags
 from mpi_train.config.given import ruled_out_by, with_fallbacks
+from mpi_train.config.learn import LearnConfig
 from mpi_train.config.predict import PredictConfig
 from mpi_train.config.properties import PropertiesConfig
 from mpi_train.config.toml_file import DEFAULT_FILE, values_by_owner, values_from_toml
@@ -20,16 +21,16 @@ from mpi_train.paths import readable_path, require_working_directory
 NEARBY_MODELS = (BEST_MODEL, f"*/{BEST_MODEL}", f"*/*/{BEST_MODEL}", "*.pth")
 
 
-def read_settings(command: str, words: list[str]) -> TrainConfig | PredictConfig | PropertiesConfig:
+def read_settings(command: str, words: list[str]) -> Any:
     require_working_directory()
     file, flags = settings_file(split_flags(words))
     if command == "predict":
         return _predict_settings(file, values_from_flags(PredictConfig, flags))
-    if command == "properties":
+    if own := {"properties": PropertiesConfig, "learn": LearnConfig}.get(command):
         # Only a file that is named: mpi_train.toml is a training's.
         is_named = any(flag.name == "config" for flag in split_flags(words))
-        stored = values_from_toml(PropertiesConfig, file) if file and is_named else {}
-        return PropertiesConfig(**stored | values_from_flags(PropertiesConfig, flags))
+        stored = values_from_toml(own, file) if file and is_named else {}
+        return own(**stored | values_from_flags(own, flags))
     given = values_from_flags(TrainConfig, flags)
     values = {}
     if file:

@@ -6,7 +6,7 @@ from mpi_train.config.path_options import check_paths
 from mpi_train.config.properties import PropertiesConfig
 from mpi_train.console import logger
 from mpi_train.properties.calculation import calculate_properties, require_extra
-from mpi_train.properties.models import load_models
+from mpi_train.properties.models import device_name, load_models
 from mpi_train.properties.output import PAGE, summary_text, write_properties
 from mpi_train.properties.references import parse_references
 from mpi_train.properties.structures import read_structures
@@ -20,9 +20,9 @@ def run(session: Session, config: PropertiesConfig) -> None:
     structures = world.from_root(lambda: read_structures(config.structure_path, config))
     references = world.from_root(lambda: parse_references(config.reference, structures))
     models = world.from_root(lambda: load_models(config.load_model_path, config.show_start))
-    session.device_for(config)
+    device = device_name(session.device_for(config))
     log.relay_warnings()
-    results = calculate_properties(world, models, structures, config, card=world.host.rank)
+    results = calculate_properties(world, models, structures, config, device)
     log.relay_warnings()
 
     def finish() -> None:

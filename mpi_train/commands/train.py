@@ -12,6 +12,8 @@ from mpi_train.errors import StoppedEarly
 from mpi_train.parallel.buffers import uses_device_buffers
 from mpi_train.parallel.world import World
 from mpi_train.population.run import Population
+from mpi_train.population.spread import calibrate_spread
+from mpi_train.population.starts import members_to_continue
 from mpi_train.run.folder import RunFolder
 from mpi_train.run.tracker import require_tracker
 from mpi_train.session import Session
@@ -33,6 +35,8 @@ def run(session: Session, config: TrainConfig) -> None:
             world.on_root(lambda: _check_inputs_and_claim(config, folder))
             job, is_new = _open_job(session, config, folder)
             job.run(is_new)
+            if job.setup.settings.population_mode == "committee":
+                calibrate_spread(job.setup, folder.path)
     finally:
         folder.release()
         session.log.close()
@@ -84,7 +88,9 @@ def _open_job(session: Session, config: TrainConfig, folder: RunFolder) -> tuple
     watchdog.activity = "the reading of the checkpoint"
     found = find_run(world, config, folder)
     # The stored settings decide the kind of job, its arithmetic and how its data is read.
-    config = settings_to_continue(config, found, folder).with_population().with_starting_model()
+    config = settings_to_continue(config, found, folder)
+    members = world.from_root(lambda: members_to_continue(config))
+    config = config.with_population(members).with_starting_model()
     options = step_options(session, config)
     session.log.relay_warnings()
 

@@ -57,10 +57,13 @@ def values_from_flags(config_class: type, flags: list[Flag]) -> dict[str, Any]:
 
 def option_groups(config_class: type) -> Iterator[tuple[str, list[Field]]]:
     """Each heading, with the options that the class of that docstring declares."""
+    in_force = list(fields_of(config_class).values())
     for group in config_class.__mro__:
         declared = inspect.get_annotations(group)
         if declared and dataclasses.is_dataclass(group) and fields_of(group):
-            yield group.__doc__ or "", [fields_of(group)[name] for name in declared]
+            # A command may declare an option anew, with a default of its own.
+            own = [fields_of(group)[name] for name in declared]
+            yield group.__doc__ or "", [field for field in own if field in in_force]
 
 
 def flag_usage(field: Field) -> str:

@@ -6,12 +6,14 @@ from mpi_train.config.option import option
 from mpi_train.errors import InputError
 
 DEFAULT_MEMBERS = 4
+DEFAULT_MEMBER_NOISE = 0.2
 DEFAULT_INDIVIDUALS = 50  # NEP's
 MOST_MEMBERS, MOST_INDIVIDUALS = 1000, 100_000
 NEEDED_BY_OPTION = {
     "pbt_interval": "--population_mode pbt",
     "pbt_lr_range": "--population_mode pbt",
     "resample": "--population_mode committee",
+    "member_noise": "--population_mode committee",
     "snes_sigma": "--optimizer snes",
 }
 
@@ -48,6 +50,12 @@ class PopulationOptions:
         None,
         "Each member of a committee draws its frames with replacement. Default: on, but off "
         "from scratch, where the initial weights differ.",
+    )
+    member_noise: float | None = option(
+        None,
+        "Members that share a start get noise that moves the forces by this part of their error. "
+        f"Default: {DEFAULT_MEMBER_NOISE}.",
+        at_least=0,
     )
     snes_sigma: float = option(
         0.1, "The individuals' first spread, relative to the parameters' size.", above=0

@@ -231,7 +231,7 @@ class TrainConfig(
             if not is_met and getattr(self, name) != getattr(TrainConfig, name):
                 raise InputError(f"--{name} has no effect without {needed}. Leave it out.")
 
-    def with_population(self) -> "TrainConfig":
+    def with_population(self, members_of_the_start: int = 0) -> "TrainConfig":
         """Once the default data has been looked for."""
         if self.population_mode == "pbt" and not (self.valid_data_path or self.valid_fraction):
             raise InputError(
@@ -241,7 +241,7 @@ class TrainConfig(
         size = None
         if self.optimizer == "snes" or self.population_mode:
             default = DEFAULT_MEMBERS if self.population_mode else DEFAULT_INDIVIDUALS
-            size = self.population or default
+            size = self.population or members_of_the_start or default
         return dataclasses.replace(self, population=size)
 
     def with_starting_model(self) -> "TrainConfig":

@@ -1,17 +1,20 @@
 """The models that make up a committee, and how far they disagree."""
 
 import contextlib
+import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from mpi_train.errors import InputError
-from mpi_train.files import BEST_MODEL, MEMBERS, SUMMARY
+from mpi_train.files import BEST_MODEL, MEMBERS, SPREAD, SUMMARY
 from mpi_train.model.pretrained import find_model
 from mpi_train.paths import readable_path
 from mpi_train.records import Floats
+
+CALIBRATED = "calibrated_force_spread"
 
 
 def find_models(names: Iterable[str]) -> list[Path]:
@@ -24,14 +27,30 @@ def force_spreads(forces: Floats) -> Floats:
     return np.sqrt(forces.var(axis=0).sum(axis=1))
 
 
-def frame_spreads(energies: Floats, forces: Floats) -> dict[str, float]:
+def frame_spreads(
+    energies: Floats, forces: Floats, factor: float | None = None
+) -> dict[str, float]:
     """Of one structure, in eV and eV/Å, from energies [models] and forces [models, atoms, 3]."""
     by_atom = force_spreads(forces)
-    return {
+    spreads = {
         "energy_spread": float(energies.std()),
         "force_spread": float(np.sqrt(np.square(by_atom).mean())),
         "max_force_spread": float(by_atom.max()),
     }
+    return spreads | ({CALIBRATED: factor * spreads["force_spread"]} if factor else {})
+
+
+def spread_factor(paths: Sequence[Path]) -> float | None:
+    """From force_spread to the expected force RMSE, if just these models were calibrated."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, IndexError):
+        stored = json.loads((paths[0].absolute().parents[2] / SPREAD).read_bytes())
+        if sorted(stored["sha256"]) == sorted(model_digests(paths)):
+            return float(stored["factor"])
+    return None
+
+
+def model_digests(paths: Iterable[Path]) -> list[str]:
+    return [hashlib.sha256(path.read_bytes()).hexdigest() for path in paths]
 
 
 def committee_size(folder: Path) -> int:

@@ -11,6 +11,7 @@ from mpi_train.parallel.world import is_fault_tolerant
 from mpi_train.population import pbt
 from mpi_train.population.member import Member, frames_of, initial_model, seed_of
 from mpi_train.population.progress import PopulationProgress
+from mpi_train.population.starts import MemberStarts
 from mpi_train.population.sync_schedule import interval_of, next_meeting
 from mpi_train.population.tables import layout_table, member_table, replacement_line, schedule_table
 from mpi_train.population.teams import Team, member_snapshot
@@ -69,12 +70,21 @@ class Population:
     def _make_members(self) -> None:
         setup = self.setup
         setup.session.watchdog.activity = "the making of the members"
-        for member in range(self.settings.population):
+        starts = MemberStarts(setup)
+        for member, progress in enumerate(self.progress.members):
             model = initial_model(member, setup)
+            if errors := starts.take_own_weights(member, model):
+                progress.start = progress.start | errors
+            noise = starts.noise_for(member, model)
             if member in self.team.members:
                 state = TrainingState(
                     model, self.settings, setup.splits.train, setup.origin.whitening
                 )
+                # The weights to fall back on stay without it, as their errors are the start's.
+                for weights in (state.flat.weights, state.optimizer.averaged_weights):
+                    clean = state.flat.by_name(state.start_weights)
+                    for name, values in noise.items():
+                        state.flat.by_name(weights)[name].copy_(clean[name] + values)
                 self.team.put(member, member_snapshot(state, hosts=[]))
 
     @property

@@ -72,13 +72,13 @@ def calculate_properties(
     models: Sequence[Model],
     structures: Sequence[Structure],
     config: PropertiesConfig,
-    card: int = 0,
+    device: str = "auto",
 ) -> list[Row]:
     """Collective. Every rank gets a result per structure and model, the models varying fastest."""
     members = [member for model in models for member in model.members]
     candidates = [*structures, *_pure_elements(structures, config)]
     outcomes = group.from_root(lambda: _refusals(members, candidates, len(structures), config))
-    with _calculators(group, members, config, card) as new_calculator:
+    with _calculators(group, members, config, device) as new_calculator:
 
         def relax(task: Task) -> Relaxed:
             atoms = candidates[task.structure].atoms
@@ -128,7 +128,7 @@ def _share(group: Group, tasks: list[Task], work: Callable[[Task], Any], title: 
 
 @contextlib.contextmanager
 def _calculators(
-    group: Group, members: list[Member], config: PropertiesConfig, card: int
+    group: Group, members: list[Member], config: PropertiesConfig, device: str
 ) -> Iterator[Callable[[int], Calculator]]:
     """Collective. Gives a function that makes a member's calculator on this rank."""
     with group.each(lambda: tempfile.TemporaryDirectory(prefix="mpi_train-")) as folder:
@@ -139,7 +139,7 @@ def _calculators(
         def new_calculator(member: int) -> Calculator:
             return Calculator(
                 paths[member],
-                f"{config.device}:{card}",
+                device,
                 dtype=config.dtype,
                 enable_op_fusion=config.enable_op_fusion,
                 accept=config.accept,

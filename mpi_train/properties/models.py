@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from mpi_train.config.toml_file import values_from_toml
 from mpi_train.config.train import TrainConfig
+from mpi_train.devices.accelerators import Accelerator
+from mpi_train.devices.device import Device
 from mpi_train.errors import InputError, RunError
 from mpi_train.evaluation.committee import find_models
 from mpi_train.files import BEST_MODEL, MEMBERS, torch_bytes
@@ -54,6 +56,11 @@ def labels_of(models: Sequence[Model]) -> list[str]:
         + (" (start)" if model.is_start else "")
         for label, model in zip(short, models, strict=True)
     ]
+
+
+def device_name(device: Device) -> str:
+    """By which a Calculator takes the card of this rank."""
+    return f"{device.kind}:{device.card}" if isinstance(device, Accelerator) else device.kind
 
 
 def _member(path: Path) -> Member:

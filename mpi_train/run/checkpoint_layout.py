@@ -99,6 +99,7 @@ OPTIONS_SINCE_FORMAT_1: dict[str, Any] = {
     "keep_general": False,
     "energy_loss_growth": 1.0,
     "offset_per_file": False,
+    "member_noise": None,  # it acts only before a run's first checkpoint
     **READING_SINCE_FORMAT_1,
 }
 # Likewise for the fields of Progress.

@@ -15,6 +15,7 @@ from mpi_train.files import (
     BEST_MODEL,
     MEMBERS,
     PARTIAL_SUFFIX,
+    SPREAD,
     SUMMARY,
     explaining_write_errors,
     write_whole,
@@ -33,7 +34,7 @@ SMALL_REFERENCES_MODEL = "best_model_small_references.pth"
 MODEL_FILES = (BEST_MODEL, LAST_MODEL, SMALL_REFERENCES_MODEL, "ckpt_*.pth")
 NEP_FILES = (LOSS_FILE, *(file for name in NEP_SET_NAMES for file in prediction_files(name)))
 DERIVED_FILES = (REPORT, FINDINGS, TENSORBOARD, *NEP_FILES, LINEAGE, SCHEDULE, MEMBERS, SPLIT)
-RECORDS = (*MODEL_FILES, "checkpoint*.pt", HISTORY, SUMMARY, CONFIG, *DERIVED_FILES)
+RECORDS = (*MODEL_FILES, "checkpoint*.pt", HISTORY, SUMMARY, CONFIG, SPREAD, *DERIVED_FILES)
 RUN_FILES = (*RECORDS, LOG)
 # What a summary keeps where the disk has no room for a new file. It fits the old one's first block.
 BRIEF_SUMMARY = ("status", "ranks", "epochs", "steps", "population")

@@ -1,0 +1,1 @@
+"""The loop of `learn`: explore, choose, label and train."""

@@ -1,0 +1,161 @@
+"""The user's structures and labels on their way in, and the loop's own extended XYZ files."""
+
+import hashlib
+import io
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import ase.io
+import numpy as np
+from ase import Atoms
+from ase.calculators.singlepoint import SinglePointCalculator
+from ase.stress import full_3x3_to_voigt_6_stress
+
+from mpi_train.config.accept import Doubts
+from mpi_train.config.predict import PredictOptions
+from mpi_train.data.neighbours import find_edges
+from mpi_train.data.readers import Needs, ReadNotes, files_of, find_sources, read_frames
+from mpi_train.data.summary import report_notes
+from mpi_train.errors import InputError
+from mpi_train.evaluation.prediction_file import as_extended_xyz
+from mpi_train.learning.folder import write_file
+from mpi_train.records import Frame, Origin
+
+MOST_STRUCTURES = 1000
+VACUUM = 6.0  # Å on either side, along an axis that is not periodic
+FREE = "is_free"  # [atoms, 3]: the coordinates that dynamics may move
+KEPT_COLUMNS = ("initial_magmoms", "initial_charges", "tags")  # which a labeller may need
+WEIGHT_KEYS = ("config_energy_weight", "config_forces_weight", "config_stress_weight")
+
+
+def read_structures(patterns: Sequence[str], options: PredictOptions) -> list[Atoms]:
+    structures = []
+    for frame in _checked_frames(patterns, options, Needs(())):
+        find_edges(frame, VACUUM)  # refuses overlapping atoms and impossible cells
+        structures.append(_structure_of(frame))
+        if len(structures) > MOST_STRUCTURES:
+            raise InputError(
+                f"--structure_path has more than {MOST_STRUCTURES:,} structures, and each gets a "
+                "run of dynamics. Give fewer. Labelled data belongs in --train_data_path."
+            )
+    if not structures:
+        raise InputError("--structure_path has no structure that can be used.")
+    return structures
+
+
+def read_given_labels(patterns: Sequence[str], options: PredictOptions) -> Iterator[Atoms]:
+    for frame in _checked_frames(patterns, options, Needs(accept=options.accept)):
+        if frame.has_labels:
+            atoms = labelled_atoms(frame)
+            atoms.info |= {"source_file": frame.origin.path, "source_frame": frame.origin.frame}
+            yield atoms
+        elif not (frame.is_left_out or options.skip_bad_frames):
+            raise InputError(
+                f"{frame.origin}: no labels were found. If they have other names, give them with "
+                "--energy_key and --forces_key. Structures to explore belong in --structure_path."
+            )
+
+
+def digest_of(patterns: Sequence[str]) -> str:
+    digest = hashlib.sha256()
+    for source in find_sources(patterns):
+        for path in files_of(source):
+            with path.open("rb") as stream:
+                while piece := stream.read(1 << 20):
+                    digest.update(piece)
+    return digest.hexdigest()
+
+
+def labelled_atoms(frame: Frame) -> Atoms:
+    """With all that training takes from the frame, in ASE's units and under the usual keys."""
+    atoms = Atoms(frame.numbers, frame.positions, cell=frame.cell, pbc=frame.pbc)
+    forces = frame.forces
+    if forces is not None and frame.masked is not None:
+        forces = np.where(frame.masked[:, None], 0.0, forces)
+        atoms.arrays["selective_dynamics"] = ~frame.masked  # by which a reader masks them again
+    stress = None if frame.stress is None else full_3x3_to_voigt_6_stress(frame.stress)
+    atoms.calc = SinglePointCalculator(atoms, energy=frame.energy, forces=forces, stress=stress)
+    if frame.config_type:
+        atoms.info["config_type"] = frame.config_type
+    if frame.weights != (1.0, 1.0, 1.0):
+        atoms.info |= dict(zip(WEIGHT_KEYS, frame.weights, strict=True))
+    return atoms
+
+
+def frame_of(atoms: Atoms, name: str) -> Frame:
+    return Frame(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, Origin(name, 0))
+
+
+def for_the_labeller(atoms: Atoms) -> Atoms:
+    """Without constraints, which would hide forces, and in a cell, which a POSCAR needs."""
+    plain = Atoms(atoms.numbers, atoms.positions, cell=atoms.cell, pbc=atoms.pbc)
+    plain.arrays |= {key: atoms.arrays[key] for key in KEPT_COLUMNS if key in atoms.arrays}
+    plain.cell = plain.cell.complete()
+    plain.wrap()
+    heights = 1 / plain.cell.reciprocal().lengths()
+    gaps = heights * (1 - np.ptp(plain.get_scaled_positions(wrap=False), axis=0))
+    for axis in np.flatnonzero(~plain.pbc).tolist():
+        plain.center(vacuum=VACUUM if gaps[axis] < 2 * VACUUM else None, axis=axis)
+    return plain
+
+
+def poscar_of(atoms: Atoms) -> bytes:
+    text = io.StringIO()
+    ase.io.write(text, atoms, format="vasp", direct=True, parallel=False)
+    return text.getvalue().encode()
+
+
+def write_atoms(path: Path, frames: Iterable[Atoms]) -> None:
+    write_file(path, as_extended_xyz(list(frames)))
+
+
+def read_atoms(path: Path) -> list[Atoms]:
+    """Of a file that `write_atoms` wrote."""
+    try:
+        text = io.StringIO(path.read_text("utf-8"))
+        return list(ase.io.iread(text, ":", format="extxyz", parallel=False))
+    except Exception as error:  # ASE fails in many ways on an edited file
+        raise InputError(f"Cannot read {path}: {error}. The run needs it, so restore it.") from None
+
+
+def assign_sides(new: Iterable[Atoms], earlier: Iterable[Atoms], valid_fraction: float) -> None:
+    """Sets each new frame's `split`, for good. The first of each composition is trained on."""
+    counts, trained = Counter[str](), set[str]()
+    for atoms in (*earlier, *new):
+        formula = atoms.get_chemical_formula(empirical=True)
+        is_due = counts["valid"] < valid_fraction * counts.total() - 1e-9
+        is_spare = formula in trained and len(atoms) > 1 and "forces" in atoms.calc.results
+        side = atoms.info.setdefault("split", "valid" if is_due and is_spare else "train")
+        counts[side] += 1
+        trained |= {formula} if side == "train" else set()
+
+
+def _checked_frames(
+    patterns: Sequence[str], options: PredictOptions, needs: Needs
+) -> Iterator[Frame]:
+    notes, doubts = ReadNotes(), Doubts(options.accept)
+    sources = find_sources(patterns, notes)
+    yield from read_frames(
+        sources, options, notes, keep_extras=not needs.labels, require_keys=False, needs=needs
+    )
+    for name, (cause, mend) in notes.doubts.items():
+        doubts.refuse(name, cause, mend)
+    report_notes(notes, doubts)
+
+
+def _structure_of(frame: Frame) -> Atoms:
+    """With each element's atoms together, so that one POTCAR fits all frames."""
+    atoms = Atoms(frame.numbers, frame.positions, cell=frame.cell, pbc=frame.pbc)
+    columns = frame.arrays or {}
+    atoms.arrays |= {key: columns[key] for key in KEPT_COLUMNS if key in columns}
+    free = columns.get("move_mask", columns.get("selective_dynamics", np.ones(len(atoms))))
+    atoms.arrays[FREE] = np.ones((len(atoms), 3), bool) & free.astype(bool).reshape(len(atoms), -1)
+    if not atoms.arrays[FREE].any() or (len(atoms) == 1 and not atoms.pbc.all()):
+        raise InputError(f"{frame.origin}: no atom can move, so dynamics would find nothing new.")
+    if len(atoms) == 1:
+        raise InputError(f"{frame.origin}: a cell of one atom has no forces. Give a supercell.")
+    elements = list(dict.fromkeys(frame.numbers.tolist()))
+    atoms = atoms[np.argsort([elements.index(number) for number in frame.numbers], kind="stable")]
+    atoms.info["name"] = f"{frame.origin.path}, frame {frame.origin.frame}"
+    return atoms

@@ -1,0 +1,163 @@
+"""Having a round's structures labelled by the user's command, several at once. On rank 0 alone."""
+
+import contextlib
+import itertools
+import json
+import os
+import shlex
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+
+from ase import Atoms
+
+import mpi_train
+from mpi_train.config.learn import LearnConfig
+from mpi_train.console import logger
+from mpi_train.errors import InputError, RunError
+from mpi_train.files import explaining_write_errors
+from mpi_train.learning import supervisor
+from mpi_train.learning.environment import is_launched, labeller_environment
+from mpi_train.learning.folder import read_record, write_file
+from mpi_train.learning.frames import poscar_of, write_atoms
+from mpi_train.learning.results import STRUCTURE, NoLabel, read_label
+from mpi_train.learning.supervisor import OUTCOME, OUTPUT, STARTED
+from mpi_train.records import Frame
+
+START_FOLDER_VARIABLE = "LEARN_DIR"
+SCRIPT_SUFFIXES = (".py", ".sh", ".sbatch", ".slurm")
+RETRY = ".retry"  # in the labels' folder: the round had no label, so its failures get another try
+
+
+def check_command(config: LearnConfig) -> None:
+    """The commonest slip would otherwise show only after the first dynamics."""
+    with contextlib.suppress(ValueError):  # the shell knows more syntax than shlex
+        words = shlex.split(config.label_command or "")
+        for word in itertools.takewhile(lambda word: word not in ("cp", "ln"), words):
+            is_program = word.endswith(SCRIPT_SUFFIXES) or (word is words[0] and "/" in word)
+            if is_program and not word.startswith("/") and os.path.isfile(word):  # noqa: PTH113
+                raise InputError(
+                    f"--label_command runs in a new folder for each structure, where there is no "
+                    f"{word}. Write {Path(word).resolve()} instead."
+                )
+
+
+class Labeller:
+    def __init__(self, folder: Path, structures: Sequence[Atoms], config: LearnConfig) -> None:
+        self._folder, self._structures, self._config = folder, structures, config
+        self.folders = [folder / str(index) for index in range(len(structures))]
+        self.results: dict[int, Frame | NoLabel] = {}
+        self._running: dict[int, subprocess.Popen[bytes]] = {}
+        self._interrupted: set[int] = set()
+        is_retry = (folder / RETRY).exists()
+        for index, own in enumerate(self.folders):
+            if (own / OUTCOME).exists():
+                result = self._result_of(index)
+                if is_retry and isinstance(result, NoLabel):
+                    self._move_aside(index, "failed")
+                else:
+                    self.results[index] = result
+        with explaining_write_errors(folder / RETRY):
+            (folder / RETRY).unlink(missing_ok=True)
+        self._waiting = deque(sorted(set(range(len(structures))) - self.results.keys()))
+
+    def poll(self) -> bool:
+        """Collects what has ended and starts what may start. True once all have a result."""
+        for index, process in list(self._running.items()):
+            if process.poll() is not None:
+                del self._running[index]
+                self._collect(index, process)
+        while self._waiting and len(self._running) < self._config.label_jobs:
+            self._start(self._waiting.popleft())
+        return not self._running
+
+    def allow_retry(self) -> None:
+        write_file(self._folder / RETRY, b"")
+
+    def left_running(self) -> str:
+        ids = " ".join(str(own.pid) for own in self._running.values() if own.poll() is None)
+        return f" The labellers at work go on. To end them too: kill {ids}" if ids else ""
+
+    def _start(self, index: int) -> None:
+        folder, atoms = self.folders[index], self._structures[index]
+        # A supervisor of an earlier job may be about to start the command, so no file is replaced.
+        if not (folder / "POSCAR").exists() and not (folder / STARTED).exists():
+            write_atoms(folder / STRUCTURE, [atoms])
+            write_file(folder / "POSCAR", poscar_of(atoms))
+        environment = labeller_environment()
+        order = {
+            "folder": str(folder.absolute()),
+            "command": self._config.label_command,
+            "timeout": self._config.label_timeout,
+            "environment": environment | {START_FOLDER_VARIABLE: str(Path.cwd())},
+            "loop": os.getpid(),
+            "unpins": is_launched(),
+        }
+        packages = [str(Path(mpi_train.__file__).parents[1]), environment.get("PYTHONPATH", "")]
+        with explaining_write_errors(folder / OUTPUT), (folder / OUTPUT).open("ab") as output:
+            process = subprocess.Popen(
+                [sys.executable, "-m", supervisor.__name__],
+                env=environment | {"PYTHONPATH": os.pathsep.join(filter(None, packages))},
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        if process.stdin is not None:
+            with contextlib.suppress(BrokenPipeError), process.stdin:
+                process.stdin.write(json.dumps(order).encode())
+        self._running[index] = process
+
+    def _collect(self, index: int, process: subprocess.Popen[bytes]) -> None:
+        folder = self.folders[index]
+        if process.returncode > 0:
+            raise RunError(
+                f"The labeller could not be run or recorded in {folder}. See {OUTPUT} there. Then "
+                "repeat the command."
+            )
+        result = self._result_of(index)
+        if isinstance(result, NoLabel) and not (folder / OUTCOME).exists():
+            if process.returncode:  # only the supervisor was killed. The next awaits the command.
+                return self._waiting.appendleft(index)
+            if index not in self._interrupted:
+                self._interrupted.add(index)
+                self._move_aside(index, "interrupted")
+                return self._waiting.appendleft(index)
+        self.results[index] = result
+        if isinstance(result, NoLabel):
+            logger.warning(f"{folder} is left out. {result}")
+        else:
+            logger.info(f"Labelled {folder} ({len(self.results)} of {len(self.folders)} done)")
+
+    def _result_of(self, index: int) -> Frame | NoLabel:
+        """Without an outcome, the labeller was killed, but perhaps only after it had finished."""
+        folder = self.folders[index]
+        outcome = read_record(folder / OUTCOME) or {}
+        if outcome.get("timed_out"):
+            return NoLabel(f"It took longer than --label_timeout, {outcome['seconds']:g} s.")
+        if outcome.get("status"):
+            return NoLabel(
+                f"The command failed with status {outcome['status']}.{_last_line(folder)}"
+            )
+        try:
+            return read_label(folder, self._structures[index], self._config)
+        except NoLabel as failure:
+            return failure
+
+    def _move_aside(self, index: int, word: str) -> None:
+        folder = self.folders[index]
+        names = (folder.with_name(f"{folder.name}.{word}-{n}") for n in itertools.count(1))
+        aside = next(name for name in names if not name.exists())
+        with explaining_write_errors(aside):
+            folder.rename(aside)
+        logger.info(f"{folder} is labelled again. The {word} attempt is kept in {aside}")
+
+
+def _last_line(folder: Path) -> str:
+    with contextlib.suppress(OSError, IndexError), (folder / OUTPUT).open("rb") as stream:
+        stream.seek(max(stream.seek(0, os.SEEK_END) - 1000, 0))
+        line = stream.read().decode(errors="replace").strip().splitlines()[-1]
+        return f" {OUTPUT} ends with {line[-200:]!r}"
+    return ""

@@ -1,0 +1,155 @@
+"""What the user reads of a loop. All of it follows from the rounds' records. On rank 0 alone."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpi_train import __version__
+from mpi_train.files import BEST_MODEL, explaining_write_errors, write_whole
+from mpi_train.learning import folder as files
+from mpi_train.learning.folder import LearnFolder
+from mpi_train.report.figures import COLOURS, GUIDE, Figure, figure_of
+from mpi_train.report.rendering import write_page
+from mpi_train.run.folder import REPORT, SMALL_REFERENCES_MODEL
+from mpi_train.tables import Row, format_table
+
+COLUMNS = {
+    "round": "round",
+    "explored": "explored",
+    "doubtful": "doubtful",
+    "labelled": "labelled",
+    "total_labels": "in all",
+    "expected_rmse_f": "expected",
+    "new_rmse_f": "new frames",
+    "valid_rmse_f": "validation",
+}
+CURVES = {
+    "new_rmse_f": "new frames, before training",
+    "expected_rmse_f": "expected for them",
+    "valid_rmse_f": "validation, after training",
+}
+
+
+def publish(folder: LearnFolder, status: str, **details: Any) -> None:
+    folder.require_in_place()
+    rows, frames = _rounds(folder)
+    paths = [folder.round(row["round"]) / files.LABELLED for row in rows]
+    with explaining_write_errors(folder.path / files.LABELLED):
+        labelled = b"".join(path.read_bytes() for path in paths)
+    if rows:
+        write_whole(folder.path / files.LABELLED, labelled)
+    write_whole(
+        folder.path / files.ROUNDS,
+        "".join(f"{json.dumps(row)}\n" for row in rows if row["round"]).encode(),
+    )
+    summary = {
+        "status": status,
+        "rounds": rows[-1]["round"] if rows else 0,
+        "labels": rows[-1]["total_labels"] if rows else 0,
+        "warnings": [
+            f"{own['folder']} is left out. {own['failure']}" for own in frames if own["failure"]
+        ],
+    }
+    summary |= details | {"versions": {"mpi_train": __version__}}
+    folder.write_summary(summary)
+    write_page(
+        folder.path / REPORT,
+        "learning/page.html",
+        summary=summary,
+        rounds=rows,
+        header=COLUMNS.values(),
+        table=_table(rows),
+        figures=[*_error_curves(rows), *_calibration_plot(frames)],
+    )
+
+
+def publish_models(folder: LearnFolder, best: Path, committee: Path) -> None:
+    """Both are run folders of `train`."""
+    with explaining_write_errors(folder.path / BEST_MODEL):
+        for name in (BEST_MODEL, SMALL_REFERENCES_MODEL):
+            if (best / name).exists():
+                write_whole(folder.path / name, (best / name).read_bytes())
+    with contextlib.suppress(OSError):  # some file systems have no links
+        (folder.path / files.COMMITTEE).unlink(missing_ok=True)
+        (folder.path / files.COMMITTEE).symlink_to(committee.relative_to(folder.path))
+
+
+def summary_text(folder: LearnFolder) -> str:
+    rows, frames = _rounds(folder)
+    failed = sum(bool(own["failure"]) for own in frames)
+    return (
+        f"Frames per round, and force RMSEs in meV/Å:\n"
+        f"{format_table(list(COLUMNS.values()), _table(rows))}\n"
+        + f"Results left out: {failed}. The report names them.\n" * bool(failed)
+        + f"The model is {folder.path / BEST_MODEL}, and the report {folder.path / REPORT}"
+    )
+
+
+def _rounds(folder: LearnFolder) -> tuple[list[Row], list[Row]]:
+    """A row per round that has its labels, and one per structure that it asked for."""
+    rows, all_frames, total = [], [], 0
+    for number in range(folder.rounds_begun() + 1):
+        if (labelling := folder.record(number, files.LABELLING)) is None:
+            continue
+        selection = folder.record(number, files.SELECTION) or {"frames": [], "explosions": []}
+        pairs = zip(selection.pop("frames"), labelling.pop("labels"), strict=True)
+        frames = [chosen | label | {"round": number} for chosen, label in pairs]
+        used = [own for own in frames if not own["failure"]]
+        count = labelling.pop("given", len(used))
+        total += count
+        row = {"round": number, "selected": len(frames), "labelled": count, "total_labels": total}
+        if used and all(spreads := [own["calibrated_force_spread"] for own in used]):
+            row["expected_rmse_f"] = float(np.sqrt(np.square(spreads).mean()))
+        failures = {own["folder"]: own["failure"] for own in frames if own["failure"]}
+        trained = folder.record(number, files.TRAINED) or {}
+        rows.append(row | labelling | trained | selection | {"failures": failures})
+        all_frames += frames
+    return rows, all_frames
+
+
+def _table(rows: list[Row]) -> list[list[str]]:
+    def cell(row: Row, key: str) -> str:
+        if key not in row:
+            return "-"
+        return (
+            f"{1e3 * row[key]:.1f}"
+            if key in CURVES
+            else str(row[key] or "given" if key == "round" else row[key])
+        )
+
+    return [[cell(row, key) for key in COLUMNS] for row in rows]
+
+
+def _error_curves(rows: list[Row]) -> list[Figure]:
+    traces = [
+        {
+            "x": [row["round"] for row in having],
+            "y": [round(1e3 * row[key], 3) for row in having],
+            "name": name,
+            "showlegend": True,
+            "mode": "lines+markers",
+            "line": {"color": colour, "dash": "dot" if key.startswith("expected") else "solid"},
+        }
+        for (key, name), colour in zip(CURVES.items(), COLOURS, strict=False)
+        if (having := [row for row in rows if key in row])
+    ]
+    figure = figure_of(traces, "round", "force RMSE, meV/Å", type="log", minorloglabels="complete")
+    figure["layout"]["xaxis"]["dtick"] = 1 + len(rows) // 12
+    return [figure] if traces else []
+
+
+def _calibration_plot(frames: list[Row]) -> list[Figure]:
+    frames = [own for own in frames if own["calibrated_force_spread"] and not own["failure"]]
+    if not frames:
+        return []
+    x, y = ([1e3 * own[key] for own in frames] for key in ("calibrated_force_spread", "force_rmse"))
+    points = {"x": x, "y": y, "text": [own["folder"] for own in frames], "mode": "markers"}
+    ends = [0, max(x + y)]
+    guide = {"x": ends, "y": ends, "mode": "lines", "line": GUIDE, "hoverinfo": "skip"}
+    traces = [
+        own | {"showlegend": False} for own in (points | {"marker": {"color": COLOURS[0]}}, guide)
+    ]
+    return [figure_of(traces, "calibrated spread of a new frame, meV/Å", "its force RMSE, meV/Å")]

@@ -1,0 +1,172 @@
+"""Finding the label that a labeller has left, and whether it can be the one that was asked for."""
+
+import glob
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from ase import Atoms
+from scipy.spatial import cKDTree
+from scipy.spatial.distance import cdist
+
+from mpi_train.config.accept import Doubts
+from mpi_train.config.learn import LearnConfig
+from mpi_train.data.readers import Needs, ReadNotes, find_sources, read_frames
+from mpi_train.errors import InputError
+from mpi_train.records import Frame
+
+STRUCTURE = "structure.xyz"
+SAME_PLACE = 2e-3  # Å, which allows for the digits that codes print
+SAME_ENERGY, SAME_FORCE = 1e-3, 1e-2  # eV/atom and eV/Å, between two files of one calculation
+# A force error is absurd only if it exceeds all three: in eV/Å, times the typical error, and as a
+# part of the predicted forces. A wrong sign or unit does; a frame that is merely new does not.
+ABSURD_FORCE_ERROR, TIMES_THE_TYPICAL, PART_OF_THE_FORCES = 0.3, 5.0, 0.75
+ABSURD_ENERGY_ERROR = 1.0  # eV/atom, beyond that of the others with its composition
+
+
+class NoLabel(Exception):
+    """The message says why, in whole sentences."""
+
+
+class Surprise(NamedTuple):
+    """A label against the prediction of the model that asked for it."""
+
+    formula: str  # reduced
+    energy_error: float  # eV/atom; 0 without an energy
+    force_rmse: float  # eV/Å, of the components
+    predicted_force_rms: float
+
+
+def read_label(folder: Path, asked: Atoms, config: LearnConfig) -> Frame:
+    """Raises NoLabel. One damaged or foreign file does not hide a good one beside it."""
+    pattern = folder if config.label_file is None else folder / config.label_file
+    if config.label_file and not pattern.exists():
+        pattern = Path(glob.escape(str(folder)), config.label_file)
+    try:
+        sources = find_sources([str(pattern)])
+    except InputError as error:
+        raise NoLabel(str(error)) from None
+    labels, reasons = [], []
+    for source in sources:
+        try:
+            labels += _label_in(source, asked, config)
+        except (NoLabel, InputError) as error:
+            reasons.append(str(error))
+    if not labels:
+        nothing = "The command left no file with an energy and forces that can be read."
+        raise NoLabel(" ".join(reasons[:3]) or nothing)
+    label = max(labels, key=lambda frame: frame.stress is not None)
+    for other in labels:
+        if not _agree(label, other):
+            raise NoLabel(
+                f"{label.origin.path} and {other.origin.path} hold different labels. Choose one "
+                "with --label_file."
+            )
+    return label
+
+
+def _label_in(source: Path, asked: Atoms, config: LearnConfig) -> list[Frame]:
+    """The first for that structure, since a relaxation moves on from it; or none without labels."""
+    notes, trained = ReadNotes(), ("energy", "forces", "stress")
+    needs = Needs(trained[: 3 - (config.include_stresses is False)], config.accept)
+    frames = read_frames([source], config, notes, require_keys=False, needs=needs)
+    labelled = [frame for frame in frames if frame.has_labels]
+    if not labelled:
+        if notes.left_out:
+            raise NoLabel(f"{next(iter(notes.left_out))}.")
+        if notes.doubts:
+            raise NoLabel(" ".join(next(iter(notes.doubts.values()))))
+        return []
+    differences = [difference(asked, frame) for frame in labelled]
+    if all(differences):
+        left_out = "".join(f" Left out: {reason}." for reason in list(notes.left_out)[:1])
+        raise NoLabel(f"{source} is for the wrong structure: {differences[0]}.{left_out}")
+    for name, (cause, mend) in notes.doubts.items():
+        Doubts(config.accept).refuse(name, cause, mend)
+    frame = labelled[differences.index("")]
+    for label in trained[not config.include_energy : 2 + bool(config.include_stresses)]:
+        if getattr(frame, label) is None:
+            dropped = "".join(f" Left out: {reason}." for reason in list(notes.left_out)[:1])
+            raise NoLabel(f"{source} has no {label}.{dropped}")
+    return [frame]
+
+
+def difference(asked: Atoms, found: Frame) -> str:
+    """In words, or "" for the same structure in any order, orientation and origin."""
+    if not np.array_equal(np.sort(asked.numbers), np.sort(found.numbers)):
+        return f"it has {Atoms(found.numbers).symbols.formula:metal}"
+    if (asked.pbc & ~found.pbc).any():
+        return "it is not periodic"
+    moved = "its atoms are in other places"
+    if not (asked.pbc.any() or (found.pbc.any() and _has_the_cell(asked, found))):
+        return "" if _has_the_distances(asked, found) else moved
+    if not _has_the_cell(asked, found):
+        return "it has another cell"
+    return "" if _has_the_sites(asked, found) else moved
+
+
+def _has_the_cell(asked: Atoms, found: Frame) -> bool:
+    """By lengths and diagonals, which no rotation changes."""
+    corners = [np.vstack([np.zeros(3), cell]) for cell in (asked.cell.array, found.cell)]
+    return np.allclose(*(cdist(own, own) for own in corners), rtol=0, atol=SAME_PLACE)  # type: ignore[call-arg]
+
+
+def _has_the_sites(asked: Atoms, found: Frame) -> bool:
+    """Along the cell's own axes, with the element as a fourth coordinate."""
+    box = np.append(asked.cell.lengths(), 1000.0)
+
+    def sites(numbers: np.ndarray, fractions: np.ndarray) -> np.ndarray:
+        return np.column_stack([fractions % 1 % 1 * box[:3], numbers]) % box
+
+    ours, theirs = asked.get_scaled_positions(), found.positions @ np.linalg.inv(found.cell)
+    tree = cKDTree(sites(found.numbers, theirs), boxsize=box)
+    for partner in np.flatnonzero(found.numbers == asked.numbers[0]):
+        gaps, _ = tree.query(sites(asked.numbers, ours + theirs[partner] - ours[0]))
+        if gaps.max() < SAME_PLACE:
+            return True
+    return False
+
+
+def _has_the_distances(asked: Atoms, found: Frame) -> bool:
+    def distances(own: Atoms | Frame, first: int, second: int) -> np.ndarray:
+        groups = own.positions[own.numbers == first], own.positions[own.numbers == second]
+        return np.sort(cdist(*groups), axis=None)
+
+    elements = np.unique(asked.numbers)
+    return all(
+        np.abs(distances(asked, one, other) - distances(found, one, other)).max() < SAME_PLACE
+        for one in elements
+        for other in elements
+    )
+
+
+def _agree(one: Frame, other: Frame) -> bool:
+    sizes = [np.sort(np.linalg.norm(np.array(own.forces), axis=1)) for own in (one, other)]
+    gap = abs((one.energy or 0) - (other.energy or 0)) / len(one.numbers)
+    return gap < SAME_ENERGY and np.abs(sizes[0] - sizes[1]).max() < SAME_FORCE
+
+
+def absurdities(
+    new: Sequence[Surprise], earlier: Sequence[Surprise], accept: Sequence[str]
+) -> list[str]:
+    """For each new label, why it is nonsense, or "". `earlier` are labels that were used."""
+    everyone, reasons = [*new, *earlier], []
+    for own in new:
+        typical = np.quantile([other.force_rmse for other in everyone], 0.5, method="lower")
+        limits = TIMES_THE_TYPICAL * typical, PART_OF_THE_FORCES * own.predicted_force_rms
+        alike = [other.energy_error for other in everyone if other.formula == own.formula]
+        offset = abs(own.energy_error - np.median(alike)) if len(alike) > 2 else 0.0
+        if own.force_rmse > max(ABSURD_FORCE_ERROR, *limits) and "large_forces" not in accept:
+            reasons.append(
+                f"Its forces are {own.force_rmse:.3g} eV/Å from the model's, where other labels' "
+                f"are {typical:.2g}. --accept large_forces uses such labels."
+            )
+        elif offset > ABSURD_ENERGY_ERROR and "energy_outliers" not in accept:
+            reasons.append(
+                f"Its energy is {offset:.3g} eV/atom from what the other labels imply. "
+                "--accept energy_outliers uses such labels."
+            )
+        else:
+            reasons.append("")
+    return reasons
