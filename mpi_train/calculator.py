@@ -26,7 +26,13 @@ from mpi_train.devices.failures import using
 from mpi_train.devices.select import open_device
 from mpi_train.devices.torch_settings import standard_torch_settings
 from mpi_train.errors import InputError, RunError
-from mpi_train.evaluation.committee import find_models, force_spreads, frame_spreads
+from mpi_train.evaluation.committee import (
+    CALIBRATED,
+    find_models,
+    force_spreads,
+    frame_spreads,
+    spread_factor,
+)
 from mpi_train.model.backends.choice import make_predictor
 from mpi_train.model.device_check import require_right_predictions
 from mpi_train.model.m3gnet import M3GNet
@@ -81,11 +87,13 @@ class Calculator(ase_calculator.Calculator):
         names = [path_or_paths] if isinstance(path_or_paths, str | os.PathLike) else path_or_paths
         with _without_flags(), standard_torch_settings():
             self._doubts = Doubts(checked_names(accept))
-            self._models = [read_model(path) for path in find_models(map(str, names))]
+            paths = find_models(map(str, names))
+            self._models, self._spread_factor = list(map(read_model, paths)), spread_factor(paths)
         if not self._models:
             raise InputError("Calculator needs at least one model.")
         if len(self._models) > 1:
             self.implemented_properties = [*self.implemented_properties, *SPREADS]
+            self.implemented_properties += [CALIBRATED] if self._spread_factor else []
         cutoffs = {model.shape.cutoff for model in self._models}
         self._neighbours = {cutoff: MovingNeighbours(cutoff, SKIN) for cutoff in cutoffs}
         with _without_flags(), standard_torch_settings():
@@ -114,12 +122,13 @@ class Calculator(ase_calculator.Calculator):
         if np.linalg.matrix_rank(frame.cell) == 3:
             self.results["stress"] = full_3x3_to_voigt_6_stress(stresses.mean(axis=0))
         if len(by_model) > 1:
-            self.results |= frame_spreads(energies, forces)
+            self.results |= frame_spreads(energies, forces, self._spread_factor)
             self.results["atom_force_spread"] = force_spreads(forces)
 
     def export_properties(self) -> Properties:
         """For `Atoms.get_properties`, which refuses names that ASE does not know."""
-        return Properties({key: own for key, own in self.results.items() if key not in SPREADS})
+        ours = (*SPREADS, CALIBRATED)
+        return Properties({key: own for key, own in self.results.items() if key not in ours})
 
     def __getstate__(self) -> dict[str, Any]:
         """For copies and other processes, which load the device and the kernels again."""

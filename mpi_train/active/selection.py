@@ -38,6 +38,7 @@ def select(
     count: int,
     least_distance: float = SelectOptions.select_distance,
     scratch_folder: Path | None = None,
+    spread_factor: float | None = None,
 ) -> tuple[list[Atoms], Totals]:
     """Collective. At most `count` distinct structures, the least certain first, on every rank.
 
@@ -50,7 +51,9 @@ def select(
         )
     with contextlib.closing(Candidates(scratch_folder)) as candidates:
         group.on_root(candidates.open)
-        totals = predict(group, device, models, frames, options, candidates.add, _as_candidates)
+        totals = predict(
+            group, device, models, frames, options, candidates.add, _as_candidates, spread_factor
+        )
         if not totals.frames:
             return [], totals
         return group.from_root(lambda: candidates.choose(count, least_distance)), totals

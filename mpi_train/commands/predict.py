@@ -14,7 +14,7 @@ from mpi_train.data.readers import Needs, ReadNotes, find_sources, read_frames
 from mpi_train.data.summary import report_notes
 from mpi_train.devices.device import Device
 from mpi_train.errors import InputError
-from mpi_train.evaluation.committee import find_models
+from mpi_train.evaluation.committee import find_models, spread_factor
 from mpi_train.evaluation.output import PredictionFile
 from mpi_train.evaluation.prediction import NamedModel, Totals, load_models, predict
 from mpi_train.evaluation.prediction_file import as_extended_xyz
@@ -79,13 +79,23 @@ def _write(
     output: PredictionFile,
 ) -> tuple[int, Totals]:
     """Also returns how many frames were written."""
+    factor = world.from_root(lambda: spread_factor(find_models(config.load_model_path)))
     if config.select:
         count, distance, folder = config.select, config.select_distance, output.scratch_folder
-        chosen, totals = select(world, device, models, frames, config, count, distance, folder)
+        chosen, totals = select(
+            world, device, models, frames, config, count, distance, folder, factor
+        )
         world.on_root(lambda: output.write(as_extended_xyz(chosen)))
         return len(chosen), totals
     totals = predict(
-        world, device, models, frames, config, output.write, lambda own: as_extended_xyz(own.atoms)
+        world,
+        device,
+        models,
+        frames,
+        config,
+        output.write,
+        lambda own: as_extended_xyz(own.atoms),
+        factor,
     )
     return totals.frames, totals
 

@@ -79,6 +79,7 @@ def predict(
     options: PredictOptions,
     receive: Callable[[Any], None],
     convert: Callable[[Predictions], Any] = lambda predictions: predictions.atoms,
+    spread_factor: float | None = None,
 ) -> Totals:
     """Collective. The models are left as they are, and every rank gets the totals.
 
@@ -91,7 +92,9 @@ def predict(
     names, totals = "; ".join(name for name, _ in models), Totals()
 
     def work(own: Sequence[Frame]) -> tuple[Any, Totals]:
-        found, left_out = _predict_here(own, evaluators, names, options.skip_bad_frames)
+        found, left_out = _predict_here(
+            own, evaluators, names, options.skip_bad_frames, spread_factor
+        )
         errors = error_sums(found.frames, found.atoms)
         return convert(found), Totals(len(found.frames), left_out, *errors)
 
@@ -127,7 +130,11 @@ def _with_seen_elements(
 
 
 def _predict_here(
-    frames: Sequence[Frame], evaluators: list[Evaluator], names: str, skip_bad_frames: bool
+    frames: Sequence[Frame],
+    evaluators: list[Evaluator],
+    names: str,
+    skip_bad_frames: bool,
+    spread_factor: float | None,
 ) -> tuple[Predictions, list[str]]:
     """Also the reason for each frame that is left out."""
     shapes = [evaluator.model.shape for evaluator in evaluators]
@@ -142,5 +149,5 @@ def _predict_here(
         evaluator.predict(Subset.whole(graphs[evaluator.model.shape.cutoff]))
         for evaluator in evaluators
     ]
-    atoms, shortest = annotate(frames, by_model, names), min(graphs)
+    atoms, shortest = annotate(frames, by_model, names, spread_factor), min(graphs)
     return Predictions(frames, atoms, by_model, graphs[shortest], shortest), left_out

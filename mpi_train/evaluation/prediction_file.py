@@ -11,7 +11,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from mpi_train import __version__
-from mpi_train.evaluation.committee import frame_spreads
+from mpi_train.evaluation.committee import CALIBRATED, frame_spreads
 from mpi_train.evaluation.evaluator import Predicted
 from mpi_train.loss import ABSOLUTE, SQUARED, SUMS_SHAPE
 from mpi_train.records import GPA_PER_EV_A3, Floats, Frame
@@ -26,12 +26,18 @@ OWN_KEYS = (
     "force_spread",
     "max_force_spread",
     "energy_spread",
+    CALIBRATED,
     *STAMP_KEYS,
 )
 LABEL_KEYS = ("REF_energy", "REF_forces", "REF_stress")
 
 
-def annotate(frames: Sequence[Frame], by_model: Sequence[Predicted], models: str) -> list[Atoms]:
+def annotate(
+    frames: Sequence[Frame],
+    by_model: Sequence[Predicted],
+    models: str,
+    spread_factor: float | None = None,
+) -> list[Atoms]:
     """The models' mean as each frame's result, and its labels under REF_ keys."""
     energy, forces, stress = (np.stack(column) for column in zip(*by_model, strict=True))
     ends = np.cumsum([len(frame.numbers) for frame in frames])
@@ -49,7 +55,7 @@ def annotate(frames: Sequence[Frame], by_model: Sequence[Predicted], models: str
         atoms.info["predicted_energy"] = results["energy"]
         atoms.info["predicted_checksum"] = _checksum(results)
         if len(by_model) > 1:
-            atoms.info |= frame_spreads(energy[:, index], own_forces)
+            atoms.info |= frame_spreads(energy[:, index], own_forces, spread_factor)
         annotated.append(atoms)
     return annotated
 

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from mpi_train.errors import InputError
-from mpi_train.files import explaining_write_errors, write_whole
+from mpi_train.files import LEARN_IDENTITY, LEARN_TRAINING, explaining_write_errors, write_whole
 from mpi_train.run.folder import RECORDS, RunFolder
 from mpi_train.tables import Row
 
-IDENTITY, LOG, LABELLED, ROUNDS = "learn.json", "learn.log", "labelled.xyz", "rounds.jsonl"
+IDENTITY, LOG, LABELLED, ROUNDS = LEARN_IDENTITY, "learn.log", "labelled.xyz", "rounds.jsonl"
 COMMITTEE = "committee"  # a link to the latest round's training
 # In a round's folder, in the order in which they are written.
 SELECTED, MD_ENDS, SELECTION = "selected.xyz", "md_ends.xyz", "selection.json"
 LABELS, LABELLING = "labels", "labelling.json"
-TRAINING, TRAINED, FINAL = "training", "trained.json", "final"
+TRAINING, TRAINED, FINAL = LEARN_TRAINING, "trained.json", "final"
 SIDES = ("train", "valid")
 
 

@@ -114,11 +114,9 @@ def _table(rows: list[Row]) -> list[list[str]]:
     def cell(row: Row, key: str) -> str:
         if key not in row:
             return "-"
-        return (
-            f"{1e3 * row[key]:.1f}"
-            if key in CURVES
-            else str(row[key] or "given" if key == "round" else row[key])
-        )
+        if key == "round":
+            return str(row[key] or "given")
+        return f"{1e3 * row[key]:.1f}" if key in CURVES else str(row[key])
 
     return [[cell(row, key) for key in COLUMNS] for row in rows]
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 from ase import Atoms
+from ase.data import covalent_radii
 from scipy.spatial import cKDTree
 from scipy.spatial.distance import cdist
 
@@ -14,14 +15,17 @@ from mpi_train.config.accept import Doubts
 from mpi_train.config.learn import LearnConfig
 from mpi_train.data.readers import Needs, ReadNotes, find_sources, read_frames
 from mpi_train.errors import InputError
+from mpi_train.properties.relaxation import pair_distances
 from mpi_train.records import Frame
 
 STRUCTURE = "structure.xyz"
 SAME_PLACE = 2e-3  # Å, which allows for the digits that codes print
 SAME_ENERGY, SAME_FORCE = 1e-3, 1e-2  # eV/atom and eV/Å, between two files of one calculation
-# A force error is absurd only if it exceeds all three: in eV/Å, times the typical error, and as a
-# part of the predicted forces. A wrong sign or unit does; a frame that is merely new does not.
-ABSURD_FORCE_ERROR, TIMES_THE_TYPICAL, PART_OF_THE_FORCES = 0.3, 5.0, 0.75
+# Of a frame's median force, the part that its median error is. Predicting zero would give 1.
+SKILLED_PART, ABSURD_PART = 0.3, 0.9
+LEAST_FORCE = 0.3  # eV/Å; the forces of a cold frame are no yardstick
+COLLISION = 0.65  # of the sum of two covalent radii
+REACH = 1.0  # Å, over which an error of the forces may add up to one of the energy
 ABSURD_ENERGY_ERROR = 1.0  # eV/atom, beyond that of the others with its composition
 
 
@@ -35,7 +39,9 @@ class Surprise(NamedTuple):
     formula: str  # reduced
     energy_error: float  # eV/atom; 0 without an energy
     force_rmse: float  # eV/Å, of the components
-    predicted_force_rms: float
+    median_error: float  # eV/Å, over the atoms
+    median_force: float  # of the predicted ones
+    has_collision: bool
 
 
 def read_label(folder: Path, asked: Atoms, config: LearnConfig) -> Frame:
@@ -150,19 +156,26 @@ def _agree(one: Frame, other: Frame) -> bool:
 def absurdities(
     new: Sequence[Surprise], earlier: Sequence[Surprise], accept: Sequence[str]
 ) -> list[str]:
-    """For each new label, why it is nonsense, or "". `earlier` are labels that were used."""
+    """For each new label, why it is nonsense, or "". `earlier` are labels that were used.
+
+    A frame that surprises the model is the most valuable kind. So forces are absurd only if most
+    atoms are wrong, by a model that gets the other frames right, as after a wrong sign or unit.
+    """
     everyone, reasons = [*new, *earlier], []
-    for own in new:
-        typical = np.quantile([other.force_rmse for other in everyone], 0.5, method="lower")
-        limits = TIMES_THE_TYPICAL * typical, PART_OF_THE_FORCES * own.predicted_force_rms
+    parts = [own.median_error / max(own.median_force, LEAST_FORCE) for own in everyone]
+    usual_part = float(np.quantile(parts, 0.5, method="lower")) if parts else 0.0
+    for own, part in zip(new, parts, strict=False):
         alike = [other.energy_error for other in everyone if other.formula == own.formula]
         offset = abs(own.energy_error - np.median(alike)) if len(alike) > 2 else 0.0
-        if own.force_rmse > max(ABSURD_FORCE_ERROR, *limits) and "large_forces" not in accept:
+        is_absurd = usual_part < SKILLED_PART and part > ABSURD_PART and not own.has_collision
+        if is_absurd and "large_forces" not in accept:
             reasons.append(
-                f"Its forces are {own.force_rmse:.3g} eV/Å from the model's, where other labels' "
-                f"are {typical:.2g}. --accept large_forces uses such labels."
+                f"Most of its forces are {part:.0%} or more from the model's, against "
+                f"{usual_part:.0%} in other labels. --accept large_forces uses such labels."
             )
-        elif offset > ABSURD_ENERGY_ERROR and "energy_outliers" not in accept:
+        elif offset > max(ABSURD_ENERGY_ERROR, own.force_rmse * REACH) and (
+            "energy_outliers" not in accept
+        ):
             reasons.append(
                 f"Its energy is {offset:.3g} eV/atom from what the other labels imply. "
                 "--accept energy_outliers uses such labels."
@@ -170,3 +183,18 @@ def absurdities(
         else:
             reasons.append("")
     return reasons
+
+
+def surprise_of(label: Frame, predicted: Atoms) -> Surprise:
+    results, radii = predicted.calc.results, covalent_radii[label.numbers]
+    counted = slice(None) if label.masked is None else ~label.masked
+    errors = (results["forces"] - label.forces)[counted]
+    pairs, distances = pair_distances(predicted, 2 * COLLISION * radii.max())
+    return Surprise(
+        predicted.get_chemical_formula(empirical=True),
+        0.0 if label.energy is None else (label.energy - results["energy"]) / len(predicted),
+        float(np.sqrt(np.square(errors).mean())),
+        float(np.median(np.linalg.norm(errors, axis=1))),
+        float(np.median(np.linalg.norm(results["forces"], axis=1))),
+        bool((distances < COLLISION * radii[pairs].sum(axis=1)).any()),
+    )

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from ase import Atoms
 
 from mpi_train.config.learn import LearnConfig
@@ -30,7 +29,7 @@ from mpi_train.learning.frames import (
     write_atoms,
 )
 from mpi_train.learning.labeller import Labeller
-from mpi_train.learning.results import NoLabel, Surprise, absurdities
+from mpi_train.learning.results import NoLabel, absurdities, surprise_of
 from mpi_train.liveness import excused_wait
 from mpi_train.records import Frame
 from mpi_train.session import Session
@@ -177,11 +176,8 @@ class Round:
         new: dict[int, tuple[Frame, Atoms]],
         earlier: list[tuple[Frame, Atoms]],
     ) -> None:
-        surprises = {index: _surprise(*own) for index, own in new.items()}
-        known = [_surprise(*own) for own in earlier]
-        # The model has learned the earlier forces, so only their energies are a yardstick.
-        typical = (self.folder.record(self.number - 1, files.LABELLING) or {}).get("new_rmse_f")
-        known = [own._replace(force_rmse=typical or own.force_rmse) for own in known]
+        surprises = {index: surprise_of(*own) for index, own in new.items()}
+        known = [surprise_of(*own) for own in earlier]
         reasons = absurdities(list(surprises.values()), known, self.config.accept)
         failures = {i: str(own) for i, own in labeller.results.items() if isinstance(own, NoLabel)}
         for index, reason in zip(surprises, reasons, strict=True):
@@ -220,14 +216,3 @@ class Round:
 
 def _with_predictions(predictions: Predictions) -> list[tuple[Frame, Atoms]]:
     return list(zip(predictions.frames, predictions.atoms, strict=True))
-
-
-def _surprise(frame: Frame, predicted: Atoms) -> Surprise:
-    results = predicted.calc.results
-    counted = slice(None) if frame.masked is None else ~frame.masked
-    return Surprise(
-        predicted.get_chemical_formula(empirical=True),
-        0.0 if frame.energy is None else (frame.energy - results["energy"]) / len(predicted),
-        float(np.sqrt(np.square(results["forces"] - frame.forces)[counted].mean())),
-        float(np.sqrt(np.square(results["forces"]).mean())),
-    )

@@ -12,7 +12,7 @@ from mpi_train.devices.accelerators import Accelerator
 from mpi_train.devices.device import Device
 from mpi_train.errors import InputError, RunError
 from mpi_train.evaluation.committee import find_models
-from mpi_train.files import BEST_MODEL, MEMBERS, torch_bytes
+from mpi_train.files import BEST_MODEL, LEARN_IDENTITY, LEARN_TRAINING, MEMBERS, torch_bytes
 from mpi_train.model.pretrained import RELEASE_SHA256, RELEASES, find_model
 from mpi_train.model.record import TrainingRecord
 from mpi_train.model.stock_files import checkpoint_from_model, read_model
@@ -60,7 +60,9 @@ def labels_of(models: Sequence[Model]) -> list[str]:
 
 def device_name(device: Device) -> str:
     """By which a Calculator takes the card of this rank."""
-    return f"{device.kind}:{device.card}" if isinstance(device, Accelerator) else device.kind
+    if isinstance(device, Accelerator) and device.kind != "hpu":  # a process has only one Gaudi
+        return f"{device.kind}:{device.card}"
+    return device.kind
 
 
 def _member(path: Path) -> Member:
@@ -72,7 +74,10 @@ def _member(path: Path) -> Member:
 def _add_start(model: Model, models: list[Model]) -> None:
     """The latest round's start. If that file is gone, an earlier round's."""
     member = model.members[0]
+    is_learned = member.path.with_name(LEARN_IDENTITY).exists()
     for name, digest in reversed(member.record.started_from):
+        if is_learned and Path(name).parent.name == LEARN_TRAINING:
+            continue  # the start of the whole loop is what its user wants to compare with
         digests = [[own.sha256 for own in other.members] for other in models]
         if [digest] in digests:
             model.start = digests.index([digest])
