@@ -140,7 +140,7 @@ def explore(
             for index in own:
                 run = runs[index]
                 random = np.random.RandomState([config.seed, round_number, index, 6])
-                atoms = _ready_to_move(ends.get(run.key), run, calculator_for(index), random)
+                atoms = ready_to_move(ends.get(run.key), run, calculator_for(index), random)
                 found[index] = simulate(atoms, run, config, interval, random, after_step)
         return found
 
@@ -179,7 +179,7 @@ def simulate(
     return Trajectory(frames, end, None)
 
 
-def _ready_to_move(
+def ready_to_move(
     end: Atoms | None, run: MdRun, calculator: AseCalculator, random: np.random.RandomState
 ) -> Atoms:
     atoms, is_fixed = run.structure.copy(), ~run.structure.arrays[FREE]

@@ -63,9 +63,18 @@ def test_members_from_one_model_differ_by_their_frames(cli, reference, workspace
     """With all frames in one batch, their order makes no difference."""
     arguments = ["--load_model_path", reference / "results", "--dtype", "float64", "--epochs", 1]
     arguments += ["--population_mode", "committee", "--population", 2, "--batch_size", 99]
-    cli(*arguments, "--optimizer", "adam", "--no-resample", "--save_path", "same")
+    cli(
+        *arguments,
+        "--optimizer",
+        "adam",
+        "--no-resample",
+        "--member_noise",
+        0,
+        "--save_path",
+        "same",
+    )
     jobs.assert_same_run("same/members/0", "same/members/1")
-    cli(*arguments, "--optimizer", "adam")
+    cli(*arguments, "--optimizer", "adam", "--member_noise", 0)
     one, other = (jobs.history(f"results/members/{member}")[0] for member in (0, 1))
     assert one["train_loss"] != pytest.approx(other["train_loss"], rel=1e-3)
 

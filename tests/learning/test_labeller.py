@@ -1,0 +1,170 @@
+"""Labellers that fail, hang, are killed or return nonsense, and what is made of their results."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import ase.io
+import numpy as np
+import pytest
+from ase.build import bulk, molecule
+from ase.calculators.emt import EMT
+
+from mpi_train.config.learn import LearnConfig
+from mpi_train.learning.environment import labeller_environment
+from mpi_train.learning.frames import for_the_labeller, frame_of
+from mpi_train.learning.labeller import Labeller
+from mpi_train.learning.results import NoLabel, absurdities, difference, read_label, surprise_of
+from mpi_train.records import Frame
+from tests.conftest import require
+
+DATA = Path(os.environ.get("MPI_TRAIN_TEST_DATA", Path(__file__).parents[3] / "shared" / "data"))
+
+
+def config(command="true", **settings):
+    return LearnConfig(structure_path="x", temperature="300", label_command=command, **settings)
+
+
+def cell(seed=0, rattle=0.1):
+    atoms = bulk("Cu", a=3.7, cubic=True) * (2, 1, 1)
+    atoms.symbols[:2] = "Au"
+    atoms.rattle(rattle, seed=seed)
+    return atoms
+
+
+def with_emt(atoms):
+    atoms = atoms.copy()
+    atoms.calc = EMT()
+    atoms.get_forces()
+    return atoms
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 200
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with_emt(cell()).write("good.xyz", parallel=False)
+    return tmp_path
+
+
+def test_each_bad_result_is_named_and_kept_and_costs_no_other(home):
+    with_emt(cell(seed=1)).write("other.xyz", parallel=False)
+    cases = {
+        'cp "$LEARN_DIR/good.xyz" .; echo out of memory; exit 3': "status 3. label.log ends with 'out",
+        "true": "left no file",
+        'cp "$LEARN_DIR/other.xyz" .': "wrong structure",
+        'head -c -150 "$LEARN_DIR/good.xyz" > cut.xyz': "cut.xyz",
+        """sed 's/ energy=[^ ]*/ energy=nan/' "$LEARN_DIR/good.xyz" > nan.xyz""": "nan.xyz",
+        'cp "$LEARN_DIR/good.xyz" structure.xyz; echo junk > junk.xyz': None,
+    }
+    for index, command in enumerate(cases):
+        Path(f"{index}.sh").write_text(command)
+    # Each waits until all have begun, which they do only if they run at once.
+    gate = f'until [ -e ../{len(cases) - 1}/.started ]; do sleep 0.05; done; sh "$LEARN_DIR/${{PWD##*/}}.sh"'
+    labeller = Labeller(home / "$(exit) 标签", [cell()] * 6, config(gate, label_jobs=6))
+    wait_until(labeller.poll)
+    for index, reason in enumerate(cases.values()):
+        result = labeller.results[index]
+        assert reason in str(result) if reason else isinstance(result, Frame)
+        assert isinstance(result, NoLabel) == bool(reason)
+    assert (labeller.folders[0] / "good.xyz").exists()
+
+
+def test_a_labeller_that_hangs_is_ended_with_its_children(home):
+    command = "(sleep 1000 & echo $! > child; wait)"
+    labeller = Labeller(home / "labels", [cell()], config(command, label_timeout=2))
+    wait_until(labeller.poll)
+    assert "longer than --label_timeout" in str(labeller.results[0])
+    state = Path("/proc", Path("labels/0/child").read_text().strip(), "stat")
+    assert not state.exists() or state.read_text().split()[2] == "Z"
+
+
+@pytest.mark.parametrize(("victims", "calls"), [("supervisor", 1), ("both", 2), ("both late", 1)])
+def test_only_a_label_that_was_not_finished_is_asked_for_again(home, victims, calls):
+    copy = 'cp "$LEARN_DIR/good.xyz" .'
+    wait = 'echo $$ $PPID >> "$LEARN_DIR/calls"; until [ -e "$LEARN_DIR/go" ]; do sleep 0.05; done'
+    settings = config(f"{copy}; {wait}" if "late" in victims else f"{wait}; {copy}")
+    first = Labeller(home / "labels", [cell()], settings)
+    first.poll()
+    wait_until(lambda: Path("calls").exists() and Path("calls").read_text())
+    command, supervisor = map(int, Path("calls").read_text().split())
+    os.kill(supervisor, signal.SIGKILL)
+    if "both" in victims:
+        os.killpg(command, signal.SIGKILL)
+    second = Labeller(home / "labels", [cell()], settings)
+    second.poll()
+    Path("go").touch()
+    wait_until(second.poll)
+    assert isinstance(second.results[0], Frame)
+    assert len(Path("calls").read_text().splitlines()) == calls
+    assert Path("labels/0.interrupted-1").exists() == (calls == 2)
+
+
+def test_the_launchers_variables_go_and_the_allocations_stay(monkeypatch):
+    gone = ["OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "OMPI_MCA_orte_hnp_uri", "PMI_FD", "SLURM_STEP_ID"]
+    kept = ["SLURM_JOB_ID", "SLURM_JOB_NODELIST", "OMPI_ALLOW_RUN_AS_ROOT", "VASP_PP_PATH"]
+    for name in (*gone, *kept, "SLURM_CPU_BIND"):
+        monkeypatch.setenv(name, "1")
+    assert labeller_environment().keys() & {*gone, *kept, "SLURM_CPU_BIND"} == set(kept)
+
+
+def test_a_code_may_turn_shift_and_reorder_a_structure_but_not_change_it():
+    for asked in (cell(), for_the_labeller(molecule("CH3CH2OH"))):
+        same = asked[::-1]
+        same.translate((0.3, 5, -9))
+        same.rotate(40, (1, 2, 3), rotate_cell=True)
+        same.pbc = True  # as after a POSCAR
+        same.wrap()
+        assert difference(asked, frame_of(same, "")) == ""
+        moved, swapped = same.copy(), same.copy()
+        moved.positions[3, 0] += 0.01
+        swapped.numbers[[0, -1]] = swapped.numbers[[-1, 0]]
+        for other in (moved, swapped, same[1:]):
+            assert difference(asked, frame_of(other, ""))
+    strained = cell()
+    strained.set_cell(1.001 * strained.cell, scale_atoms=True)
+    assert difference(cell(), frame_of(strained, "")) == "it has another cell"
+
+
+def test_two_results_that_differ_need_label_file(home):
+    other = with_emt(cell())
+    other.calc.results["energy"] += 1
+    other.write("with_d3.xyz", parallel=False)
+    with pytest.raises(NoLabel, match="--label_file"):
+        read_label(home, cell(), config())
+    label = read_label(home, cell(), config(label_file="with_*.xyz"))
+    assert label.energy == pytest.approx(other.get_potential_energy())
+
+
+def test_vasps_unconverged_step_is_no_label():
+    outcars = [path for path in DATA.glob("vasp/**/*OUTCAR*") if "conv" in str(path).lower()]
+    require(outcars, "the public data sets are absent")
+    (outcar,) = outcars
+    steps, settings = ase.io.read(outcar, ":", "vasp-out"), config(label_file=outcar.name)
+    with pytest.raises(NoLabel, match="did not converge"):
+        read_label(outcar.parent, steps[0], settings)
+    label = read_label(outcar.parent, steps[-1], settings)
+    np.testing.assert_allclose(label.forces, steps[-1].get_forces())
+
+
+def test_a_wrong_sign_or_unit_is_nonsense_and_a_collision_is_not():
+    def surprise(atoms, force_factor=1.1, energy_shift=-5.0):
+        predicted, label = with_emt(atoms), frame_of(atoms, "")
+        label.forces = force_factor * predicted.get_forces()
+        label.energy = predicted.get_potential_energy() + energy_shift * len(atoms)
+        return surprise_of(label, predicted)
+
+    colliding = cell()
+    colliding.positions[3] = colliding.positions[2] + (1.5, 0, 0)
+    new = [surprise(cell(seed)) for seed in range(5)] + [surprise(colliding, 3, -3)]
+    new += [surprise(cell(), -1), surprise(cell(), 1 / 51.4), surprise(cell(), energy_shift=0)]
+    assert list(map(bool, absurdities(new, [], ()))) == [False] * 6 + [True] * 3
+    assert not any(absurdities(new, [], ("large_forces", "energy_outliers")))
+    assert not any(absurdities([surprise(cell(seed), 3) for seed in range(3)], [], ()))
