@@ -135,7 +135,7 @@ def spread(folder: Path, data: Path, flags: list[str]) -> None:
         ratios = np.divide(spreads, errors)
         print(
             f"{name}: {np.mean((ratios > 0.5) & (ratios < 2)):.0%} of {len(frames)} frames. Median "
-            f"RMSE {1e3 * np.median(errors):.1f} meV/Å, and spread over error {np.median(ratios):.2f}"
+            f"RMSE {1e3 * np.median(errors):.1f} meV/Å, spread over error {np.median(ratios):.2f}"
         )
 
 

@@ -58,7 +58,8 @@ def choose(
         known = SelectedSet()
         for signature in signatures:
             known.add(signature)
-        np.minimum(distances, [known.distance_to(own.signature) for own in candidates], distances)
+        gaps = [known.distance_to(own.signature) for own in candidates]
+        np.minimum(distances, gaps, out=distances)
 
     add(labelled)
     chosen: list[int] = []

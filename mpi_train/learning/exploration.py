@@ -6,7 +6,7 @@ A run is whole on one rank and has random numbers of its own, so the rank count 
 import hashlib
 import itertools
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,8 +23,9 @@ from mpi_train.errors import InputError
 from mpi_train.evaluation.prediction import NamedModel
 from mpi_train.files import torch_bytes, write_whole
 from mpi_train.learning.frames import FREE, for_the_labeller
+from mpi_train.model.m3gnet import M3GNet
 from mpi_train.model.record import require_seen_elements
-from mpi_train.model.stock_files import checkpoint_from_model, read_model
+from mpi_train.model.stock_files import checkpoint_from_model
 from mpi_train.progress_bar import ProgressBar
 from mpi_train.properties.dynamics import time_step_for
 from mpi_train.properties.models import device_name
@@ -92,10 +93,10 @@ def plan_runs(structures: Sequence[Atoms], config: LearnConfig) -> list[MdRun]:
 
 
 def require_known_elements(
-    structures: Sequence[Atoms], paths: Sequence[Path], config: LearnConfig
+    structures: Sequence[Atoms], models: Iterable[M3GNet], config: LearnConfig
 ) -> None:
     doubts = Doubts(config.accept)
-    for model in map(read_model, paths):
+    for model in models:
         for atoms in structures:
             if atoms.numbers.max() > model.shape.max_z:
                 heaviest = atoms.symbols[int(atoms.numbers.argmax())]
@@ -113,13 +114,15 @@ def explore(
 ) -> list[Trajectory]:
     """Collective. One per run, on the root. Members take turns, as all would cost several times."""
     world, device = session.world, device_name(session.device_for(config))
+    structures, members = [run.structure for run in runs], [own.model for own in models]
+    world.on_root(lambda: require_known_elements(structures, members, config))
     wanted = CANDIDATES_PER_LABEL * config.labels_per_round
     interval = min(max(len(runs) * config.md_steps // wanted, 1), LONGEST_SAMPLING_INTERVAL)
     interval = min(interval, config.md_steps)
     own = range(world.rank, len(runs), world.size)
 
     def calculator_for(index: int) -> Calculator:
-        model = models[(index + round_number) % len(models)].model
+        model = members[(index + round_number) % len(members)]
         with tempfile.TemporaryDirectory(prefix="mpi_train-") as folder:
             write_whole(
                 path := Path(folder, "model.pth"), torch_bytes(checkpoint_from_model(model))

@@ -3,10 +3,12 @@
 import contextlib
 import itertools
 import json
+import math
 import os
 import shlex
 import subprocess
 import sys
+import time
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,9 +27,11 @@ from mpi_train.learning.frames import poscar_of, write_atoms
 from mpi_train.learning.results import STRUCTURE, NoLabel, read_label
 from mpi_train.learning.supervisor import OUTCOME, OUTPUT, STARTED
 from mpi_train.records import Frame
+from mpi_train.run.lock import LOCK
 
 START_FOLDER_VARIABLE = "LEARN_DIR"
 SCRIPT_SUFFIXES = (".py", ".sh", ".sbatch", ".slurm")
+TIMES_THE_LONGEST, LEAST_PATIENCE = 10, 300.0  # a factor, and seconds
 RETRY = ".retry"  # in the labels' folder: the round had no label, so its failures get another try
 
 
@@ -51,6 +55,8 @@ class Labeller:
         self.results: dict[int, Frame | NoLabel] = {}
         self._running: dict[int, subprocess.Popen[bytes]] = {}
         self._interrupted: set[int] = set()
+        self._began: dict[int, float] = {}
+        self._longest = 0.0  # seconds
         is_retry = (folder / RETRY).exists()
         for index, own in enumerate(self.folders):
             if (own / OUTCOME).exists():
@@ -68,22 +74,45 @@ class Labeller:
         for index, process in list(self._running.items()):
             if process.poll() is not None:
                 del self._running[index]
+                seconds = time.monotonic() - self._began.pop(index, math.inf)
+                self._longest = max(self._longest, seconds)
                 self._collect(index, process)
         while self._waiting and len(self._running) < self._config.label_jobs:
             self._start(self._waiting.popleft())
+        self._warn_of_slow_ones()
         return not self._running
 
     def allow_retry(self) -> None:
         write_file(self._folder / RETRY, b"")
 
     def left_running(self) -> str:
-        ids = " ".join(str(own.pid) for own in self._running.values() if own.poll() is None)
-        return f" The labellers at work go on. To end them too: kill {ids}" if ids else ""
+        owners = ", ".join(map(self._supervisor_of, self._running))
+        return f" The labellers at work go on. To end them too, kill {owners}." if owners else ""
+
+    def _supervisor_of(self, index: int) -> str:
+        """It may be an earlier job's, whose name is in the lock."""
+        with contextlib.suppress(OSError):
+            if name := (self.folders[index] / LOCK).read_text():
+                return name
+        return f"process {self._running[index].pid}"
+
+    def _warn_of_slow_ones(self) -> None:
+        usual = (
+            max(LEAST_PATIENCE, TIMES_THE_LONGEST * self._longest) if self._longest else math.inf
+        )
+        for index, began in list(self._began.items()):
+            if time.monotonic() - began > usual:
+                del self._began[index]
+                logger.warning(
+                    f"{self.folders[index]} takes over {TIMES_THE_LONGEST} times as long as any "
+                    "other label. If it hangs, stop, and repeat the command with --label_timeout."
+                )
 
     def _start(self, index: int) -> None:
         folder, atoms = self.folders[index], self._structures[index]
-        # A supervisor of an earlier job may be about to start the command, so no file is replaced.
-        if not (folder / "POSCAR").exists() and not (folder / STARTED).exists():
+        if (folder / STARTED).exists():
+            logger.info(f"{folder} was begun before. Waiting for its labeller, if that still runs")
+        elif not (folder / "POSCAR").exists():  # an earlier job's command may be about to read it
             write_atoms(folder / STRUCTURE, [atoms])
             write_file(folder / "POSCAR", poscar_of(atoms))
         environment = labeller_environment()
@@ -108,7 +137,7 @@ class Labeller:
         if process.stdin is not None:
             with contextlib.suppress(BrokenPipeError), process.stdin:
                 process.stdin.write(json.dumps(order).encode())
-        self._running[index] = process
+        self._running[index], self._began[index] = process, time.monotonic()
 
     def _collect(self, index: int, process: subprocess.Popen[bytes]) -> None:
         folder = self.folders[index]

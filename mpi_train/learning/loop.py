@@ -30,6 +30,7 @@ from mpi_train.learning.frames import (
 from mpi_train.learning.output import publish, publish_models, summary_text
 from mpi_train.learning.round import Round
 from mpi_train.liveness import excused_wait
+from mpi_train.model.stock_files import read_model
 from mpi_train.run.folder import CONFIG, REPORT, RunFolder
 from mpi_train.session import Session
 
@@ -164,7 +165,7 @@ class Loop:
         structures = read_structures(config.structure_path, config)
         runs, models = plan_runs(structures, config), find_models([config.load_model_path])
         if not config.train_data_path:
-            require_known_elements(structures, models, config)
+            require_known_elements(structures, map(read_model, models), config)
         folder.require_same_start(
             {
                 "load_model_path": model_digests(models),

@@ -23,6 +23,7 @@ SAME_PLACE = 2e-3  # Å, which allows for the digits that codes print
 SAME_ENERGY, SAME_FORCE = 1e-3, 1e-2  # eV/atom and eV/Å, between two files of one calculation
 # Of a frame's median force, the part that its median error is. Predicting zero would give 1.
 SKILLED_PART, ABSURD_PART = 0.3, 0.9
+TIMES_THE_USUAL = 20  # for a model without skill
 LEAST_FORCE = 0.3  # eV/Å; the forces of a cold frame are no yardstick
 COLLISION = 0.65  # of the sum of two covalent radii
 REACH = 1.0  # Å, over which an error of the forces may add up to one of the energy
@@ -167,8 +168,8 @@ def absurdities(
     for own, part in zip(new, parts, strict=False):
         alike = [other.energy_error for other in everyone if other.formula == own.formula]
         offset = abs(own.energy_error - np.median(alike)) if len(alike) > 2 else 0.0
-        is_absurd = usual_part < SKILLED_PART and part > ABSURD_PART and not own.has_collision
-        if is_absurd and "large_forces" not in accept:
+        limit = ABSURD_PART if usual_part < SKILLED_PART else TIMES_THE_USUAL * usual_part
+        if part > limit and not own.has_collision and "large_forces" not in accept:
             reasons.append(
                 f"Most of its forces are {part:.0%} or more from the model's, against "
                 f"{usual_part:.0%} in other labels. --accept large_forces uses such labels."

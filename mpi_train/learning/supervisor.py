@@ -7,6 +7,7 @@ continued loop starts another supervisor, which waits for the first and finds no
 import contextlib
 import fcntl
 import json
+import math
 import os
 import signal
 import subprocess
@@ -20,6 +21,7 @@ from mpi_train.files import write_whole
 from mpi_train.run.lock import FolderLock
 
 STARTED, OUTCOME, OUTPUT = ".started", ".outcome.json", "label.log"
+OVERDUE = ".overdue"  # by which a continued loop applies its own time limit
 POLL_SECONDS = 0.2
 GRACE_SECONDS = 5.0  # between SIGTERM and SIGKILL
 SHARED_FATE_SECONDS = 1.0  # within which a scheduler's signal reaches this process too
@@ -37,6 +39,8 @@ def supervise(
     while (lock := _lock_of(folder)) is None:
         if os.getppid() != loop:
             return
+        if timeout is not None and _age(folder / STARTED) > timeout:
+            (folder / OVERDUE).touch()
         time.sleep(POLL_SECONDS)
     try:
         if (folder / OUTCOME).exists():
@@ -52,6 +56,10 @@ def supervise(
             write_whole(folder / OUTCOME, json.dumps(outcome).encode())
     finally:
         lock.release()
+
+
+def _age(path: Path) -> float:
+    return time.time() - path.stat().st_mtime if path.exists() else 0.0
 
 
 def _lock_of(folder: Path) -> FolderLock | None:
@@ -79,9 +87,11 @@ def _run(
             start_new_session=True,
         )
         try:
-            process.wait(timeout)
-        except subprocess.TimeoutExpired:
-            timed_out = True
+            while process.poll() is None and not timed_out:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(POLL_SECONDS)
+                is_late = time.monotonic() - began > (timeout or math.inf)
+                timed_out = process.poll() is None and (is_late or (folder / OVERDUE).exists())
         finally:
             if process.poll() is None:
                 _end(process)
@@ -104,10 +114,9 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 
 def _wait_for_an_orphan(folder: Path, timeout: float | None) -> dict[str, Any]:
     """A command whose supervisor was killed may still be at work. Its status is lost."""
-    began = time.monotonic()
     with (folder / STARTED).open("a") as started:
         while not _try_to_lock(started):
-            if timeout is not None and time.monotonic() - began > timeout:
+            if timeout is not None and _age(folder / STARTED) > timeout:
                 return {"status": None, "timed_out": True, "seconds": timeout}
             time.sleep(POLL_SECONDS)
     return {}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from mpi_train.config.learn import LearnConfig
 from mpi_train.config.toml_file import values_from_toml
 from mpi_train.config.train import TrainConfig
 from mpi_train.devices.accelerators import Accelerator
@@ -108,8 +109,9 @@ def _places_of_start(tuned: Path, name: str, digest: str) -> Iterator[str]:
         yield RELEASE_BY_DIGEST[digest]
     folder = tuned.absolute().parent
     run = folder.parents[1] if folder.parent.name == MEMBERS else folder
+    settings = LearnConfig if (run / LEARN_IDENTITY).exists() else TrainConfig
     try:
-        given = [values_from_toml(TrainConfig, run / CONFIG)["load_model_path"]]
+        given = [values_from_toml(settings, run / CONFIG)["load_model_path"]]
     except (InputError, KeyError):  # the model has been copied out of its run folder
         given = []
     for place in (*given, name):

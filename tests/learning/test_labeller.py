@@ -17,9 +17,7 @@ from mpi_train.learning.frames import for_the_labeller, frame_of
 from mpi_train.learning.labeller import Labeller
 from mpi_train.learning.results import NoLabel, absurdities, difference, read_label, surprise_of
 from mpi_train.records import Frame
-from tests.conftest import require
-
-DATA = Path(os.environ.get("MPI_TRAIN_TEST_DATA", Path(__file__).parents[3] / "shared" / "data"))
+from tests.data.reading import PUBLIC, needs_public_data
 
 
 def config(command="true", **settings):
@@ -57,7 +55,7 @@ def home(tmp_path, monkeypatch):
 def test_each_bad_result_is_named_and_kept_and_costs_no_other(home):
     with_emt(cell(seed=1)).write("other.xyz", parallel=False)
     cases = {
-        'cp "$LEARN_DIR/good.xyz" .; echo out of memory; exit 3': "status 3. label.log ends with 'out",
+        'cp "$LEARN_DIR/good.xyz" .; echo no memory; exit 3': "3. label.log ends with 'no memory'",
         "true": "left no file",
         'cp "$LEARN_DIR/other.xyz" .': "wrong structure",
         'head -c -150 "$LEARN_DIR/good.xyz" > cut.xyz': "cut.xyz",
@@ -67,7 +65,7 @@ def test_each_bad_result_is_named_and_kept_and_costs_no_other(home):
     for index, command in enumerate(cases):
         Path(f"{index}.sh").write_text(command)
     # Each waits until all have begun, which they do only if they run at once.
-    gate = f'until [ -e ../{len(cases) - 1}/.started ]; do sleep 0.05; done; sh "$LEARN_DIR/${{PWD##*/}}.sh"'
+    gate = 'until [ -e ../5/.started ]; do sleep 0.05; done; sh "$LEARN_DIR/${PWD##*/}.sh"'
     labeller = Labeller(home / "$(exit) 标签", [cell()] * 6, config(gate, label_jobs=6))
     wait_until(labeller.poll)
     for index, reason in enumerate(cases.values()):
@@ -77,8 +75,12 @@ def test_each_bad_result_is_named_and_kept_and_costs_no_other(home):
     assert (labeller.folders[0] / "good.xyz").exists()
 
 
-def test_a_labeller_that_hangs_is_ended_with_its_children(home):
+@pytest.mark.parametrize("is_continued", [False, True])
+def test_a_labeller_that_hangs_is_ended_with_its_children(home, is_continued):
     command = "(sleep 1000 & echo $! > child; wait)"
+    if is_continued:  # after a loop that had no time limit
+        Labeller(home / "labels", [cell()], config(command)).poll()
+        wait_until(Path("labels/0/child").exists)
     labeller = Labeller(home / "labels", [cell()], config(command, label_timeout=2))
     wait_until(labeller.poll)
     assert "longer than --label_timeout" in str(labeller.results[0])
@@ -135,7 +137,7 @@ def test_a_code_may_turn_shift_and_reorder_a_structure_but_not_change_it():
 
 def test_two_results_that_differ_need_label_file(home):
     other = with_emt(cell())
-    other.calc.results["energy"] += 1
+    other.calc.results["energy"] = other.calc.results["free_energy"] = 9.0
     other.write("with_d3.xyz", parallel=False)
     with pytest.raises(NoLabel, match="--label_file"):
         read_label(home, cell(), config())
@@ -143,10 +145,9 @@ def test_two_results_that_differ_need_label_file(home):
     assert label.energy == pytest.approx(other.get_potential_energy())
 
 
+@needs_public_data
 def test_vasps_unconverged_step_is_no_label():
-    outcars = [path for path in DATA.glob("vasp/**/*OUTCAR*") if "conv" in str(path).lower()]
-    require(outcars, "the public data sets are absent")
-    (outcar,) = outcars
+    outcar = PUBLIC / "vasp" / "OUTCAR.ch4.unconverged"
     steps, settings = ase.io.read(outcar, ":", "vasp-out"), config(label_file=outcar.name)
     with pytest.raises(NoLabel, match="did not converge"):
         read_label(outcar.parent, steps[0], settings)
@@ -167,4 +168,5 @@ def test_a_wrong_sign_or_unit_is_nonsense_and_a_collision_is_not():
     new += [surprise(cell(), -1), surprise(cell(), 1 / 51.4), surprise(cell(), energy_shift=0)]
     assert list(map(bool, absurdities(new, [], ()))) == [False] * 6 + [True] * 3
     assert not any(absurdities(new, [], ("large_forces", "energy_outliers")))
-    assert not any(absurdities([surprise(cell(seed), 3) for seed in range(3)], [], ()))
+    unskilled = [surprise(cell(seed), factor) for seed, factor in enumerate((3, 3, 5, 1000))]
+    assert list(map(bool, absurdities(unskilled, [], ()))) == [False, False, False, True]
