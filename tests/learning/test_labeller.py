@@ -17,7 +17,8 @@ from mpi_train.learning.frames import for_the_labeller, frame_of
 from mpi_train.learning.labeller import Labeller
 from mpi_train.learning.results import NoLabel, absurdities, difference, read_label, surprise_of
 from mpi_train.records import Frame
-from tests.data.reading import PUBLIC, needs_public_data
+from tests.conftest import require
+from tests.structures import SHARED_DATA
 
 
 def config(command="true", **settings):
@@ -145,9 +146,9 @@ def test_two_results_that_differ_need_label_file(home):
     assert label.energy == pytest.approx(other.get_potential_energy())
 
 
-@needs_public_data
 def test_vasps_unconverged_step_is_no_label():
-    outcar = PUBLIC / "vasp" / "OUTCAR.ch4.unconverged"
+    require(SHARED_DATA.is_dir(), f"no public data in {SHARED_DATA}")
+    outcar = SHARED_DATA / "vasp" / "OUTCAR.ch4.unconverged"
     steps, settings = ase.io.read(outcar, ":", "vasp-out"), config(label_file=outcar.name)
     with pytest.raises(NoLabel, match="did not converge"):
         read_label(outcar.parent, steps[0], settings)
