@@ -69,7 +69,9 @@ class MemberStarts:
                     parameter.copy_(of_own)
                 elif parameter.requires_grad:
                     parameter += (of_own - of_best).to(parameter.dtype)
-        model.reference_energies += own.reference_energies - best.reference_energies
+        # Not in place: the array is that of the run's start, which all members share.
+        offsets = own.reference_energies - best.reference_energies
+        model.reference_energies = model.reference_energies + offsets
         return self._errors_of(model)
 
     def noise_for(self, member: int, model: M3GNet) -> dict[str, torch.Tensor]:
