@@ -116,7 +116,8 @@ def difference(asked: Atoms, found: Frame) -> str:
 def _has_the_cell(asked: Atoms, found: Frame) -> bool:
     """By lengths and diagonals, which no rotation changes."""
     corners = [np.vstack([np.zeros(3), cell]) for cell in (asked.cell.array, found.cell)]
-    return np.allclose(*(cdist(own, own) for own in corners), rtol=0, atol=SAME_PLACE)  # type: ignore[call-arg]
+    ours, theirs = (cdist(own, own) for own in corners)
+    return np.allclose(ours, theirs, rtol=0, atol=SAME_PLACE)
 
 
 def _has_the_sites(asked: Atoms, found: Frame) -> bool:

@@ -68,7 +68,7 @@ class MemberStarts:
                         )
                     parameter.copy_(of_own)
                 elif parameter.requires_grad:
-                    parameter += (of_own - of_best).to(parameter.dtype)
+                    parameter.add_((of_own - of_best).to(parameter.dtype))
         # Not in place: the array is that of the run's start, which all members share.
         offsets = own.reference_energies - best.reference_energies
         model.reference_energies = model.reference_energies + offsets
@@ -91,7 +91,7 @@ class MemberStarts:
                 if name.startswith("readout.") and "weight" in name:
                     drawn = torch.from_numpy(random.standard_normal(weight.shape)).to(weight.dtype)
                     noise[name] = drawn * weight.square().mean().sqrt()
-                    weight += TRIAL_NOISE * noise[name]
+                    weight.add_(TRIAL_NOISE * noise[name])
         labelled = train.having("forces")
         frames = Subset(train.dataset, labelled if len(labelled) else train.rows)
         sample = sample_within(frames, SAMPLE_EDGES, FEWEST_FRAMES)
