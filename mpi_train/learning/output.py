@@ -135,6 +135,9 @@ def _error_curves(rows: list[Row]) -> list[Figure]:
         if (having := [row for row in rows if key in row])
     ]
     figure = figure_of(traces, "round", "force RMSE, meV/Å", type="log", minorloglabels="complete")
+    values = [value for trace in traces for value in trace["y"] if value > 0] or [1]
+    if max(values) > 8 * min(values):  # or Plotly would label every digit
+        figure["layout"]["yaxis"]["dtick"] = "D2"
     figure["layout"]["xaxis"]["dtick"] = 1 + len(rows) // 12
     return [figure] if traces else []
 

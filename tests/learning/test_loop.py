@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 import torch
 
-from mpi_train import Calculator
+from mpi_train import Calculator, TrainConfig
+from mpi_train.config.toml_file import values_from_toml
 from mpi_train.properties.models import load_models
 from tests import jobs
 from tests.learning import loops
@@ -98,7 +99,14 @@ def test_given_labels_are_trained_on_first_in_their_own_units(unbroken, words, c
         atoms.info = {"dft": 1e3 * atoms.calc.results.pop("energy"), "config_weight": 2}
     ase.io.write("given.xyz", frames, parallel=False)
     units = ["--energy_key", "dft", "--energy_unit", "meV", "--forces_unit", "eV/A"]
+    at = words.index("--optimizer")
+    words[at : at + 4] = ["--no-keep_general"]  # so that the learning rate is measured
     output = cli(*words, "--train_data_path", "given.xyz", *units, "--target_error", 1e3)
+    first, final = (
+        values_from_toml(TrainConfig, Path("results/rounds/0", name, "config.toml"))["lr"]
+        for name in ("training", "final")
+    )
+    assert final == max(first / 2, 2e-4)
     assert "ends early" in output and not loops.paid(".")
     for ours, theirs in zip(*map(loops.labelled, ("results", unbroken / "results")), strict=True):
         assert ours.get_potential_energy() == pytest.approx(theirs.get_potential_energy())
