@@ -39,7 +39,7 @@ class LoopOptions:
         at_most=MOST_MEMBERS,
     )
     epochs: int = option(8, "Of the committee, per round.", at_least=1)
-    final_epochs: int = option(100, "Of its best member, after the last round.", at_least=0)
+    final_epochs: int = option(50, "Of its best member, after the last round.", at_least=0)
     max_time: float | None = option(None, "Stop after this long.", duration=True, above=0)
     stall_timeout: float = option(STALL_TIMEOUT, "As in `train`.", duration=True, at_least=1)
 
