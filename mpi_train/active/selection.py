@@ -52,7 +52,15 @@ def select(
     with contextlib.closing(Candidates(scratch_folder)) as candidates:
         group.on_root(candidates.open)
         totals = predict(
-            group, device, models, frames, options, candidates.add, _as_candidates, spread_factor
+            group,
+            device,
+            models,
+            frames,
+            options,
+            candidates.add,
+            _as_candidates,
+            False,
+            spread_factor,
         )
         if not totals.frames:
             return [], totals

@@ -95,6 +95,7 @@ def _write(
         config,
         output.write,
         lambda own: as_extended_xyz(own.atoms),
+        config.per_atom,
         factor,
     )
     return totals.frames, totals

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from mpi_train.config.option import option
+from mpi_train.config.spelling import setting
 from mpi_train.errors import InputError
 
 
@@ -24,6 +25,11 @@ class HardwareOptions:
         at_least=1,
         changes_result=False,
     )
+    graph_capture: bool = option(
+        True,
+        "On CUDA and Ascend, replay small passes as captured graphs, if they pass a check.",
+        changes_result=False,
+    )
     enable_op_fusion: bool | None = option(
         None, "Use the fused kernels. Default: on.", changes_result=False
     )
@@ -43,5 +49,6 @@ class HardwareOptions:
     def check_kernels(self) -> None:
         if self.enable_op_fusion is False and self.kernels != "auto":
             raise InputError(
-                f"--kernels {self.kernels} contradicts --no-enable_op_fusion. Leave one out."
+                f"{setting('kernels', self.kernels)} contradicts "
+                f"{setting('enable_op_fusion', False)}. Leave one out."
             )

@@ -13,7 +13,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from mpi_train.config.spelling import setting
 from mpi_train.devices.device import Device
+from mpi_train.devices.graphs import GraphPool, unfinished_graphs
 from mpi_train.errors import InputError
 
 # The A2, A3 and 950 series, as CANN names them. A bare "Ascend910B" is of the first generation.
@@ -29,6 +31,7 @@ class Accelerator(Device):
     plugin = "torch.cuda"  # importing it makes `torch.<kind>` exist
     device_files = "nvidia[0-9]*"  # under /dev
     mask_variable = "CUDA_VISIBLE_DEVICES"
+    can_capture, graph_class = True, "CUDAGraph"
     advice = (
         "Check nvidia-smi and CUDA_VISIBLE_DEVICES, and install a CUDA build of torch that suits "
         "the driver and the card. Those for CUDA 12 and for Volta are at "
@@ -97,6 +100,9 @@ class Accelerator(Device):
         event.record()
         return event.synchronize
 
+    def new_graph_pool(self) -> GraphPool:
+        return GraphPool(self.runtime, getattr(self.runtime, self.graph_class))
+
     def free_memory(self) -> int | None:
         return int(self.runtime.mem_get_info()[0])
 
@@ -104,7 +110,8 @@ class Accelerator(Device):
         return int(self.runtime.max_memory_allocated())
 
     def release_memory(self) -> None:
-        self.runtime.empty_cache()
+        if not unfinished_graphs:  # the allocator asserts that no capture is under way
+            self.runtime.empty_cache()
 
     def prepare_thread(self) -> None:
         self.runtime.set_device(self.card)
@@ -120,7 +127,7 @@ class Cuda(Accelerator):
         if 10 * major + minor < min(map(int, built_for), default=0):
             raise InputError(
                 f"Cannot use {self.describe()}: torch {torch.__version__} has no kernels for a "
-                f"card this old. {self.advice} Or use --device cpu."
+                f"card this old. {self.advice} Or use {setting('device', 'cpu')}."
             )
 
     def multiplies_natively(self, dtype: torch.dtype) -> bool:
@@ -132,6 +139,7 @@ class Ascend(Accelerator):
     plugin = "torch_npu"
     device_files = "davinci[0-9]*"
     mask_variable = "ASCEND_RT_VISIBLE_DEVICES"
+    graph_class = "NPUGraph"
     advice = (
         "Install mpi_train's npu extra, and the torch_npu that matches CANN beside a CPU build of "
         "torch. Source CANN's set_env.sh on every host (launch/rank.sh does), and check "
@@ -146,12 +154,17 @@ class Ascend(Accelerator):
                 f"Cannot use {self.describe()}. mpi_train needs matrix products in true fp32, "
                 "which the 910B1 to 910B4 (Atlas A2), the 910_93xx (A3) and the 950 have, and the "
                 "first 910 series, the 310P and the 310B lack. Use one of those that have them, "
-                "or --device cpu."
+                f"or {setting('device', 'cpu')}."
             )
         # Prebuilt operators: otherwise each new batch shape compiles its own.
         self.runtime.set_compile_mode(jit_compile=False)
         # Parameters are views of one flat buffer, which a private layout would break.
         self.runtime.config.allow_internal_format = False
+
+    def new_graph_pool(self) -> GraphPool:
+        if os.environ.get("TASK_QUEUE_ENABLE") == "2":
+            raise RuntimeError("torch_npu cannot capture under TASK_QUEUE_ENABLE=2. Unset it")
+        return super().new_graph_pool()
 
     def saturates(self) -> bool:
         return not importlib.import_module("torch_npu.npu.utils").is_support_inf_nan()
@@ -173,6 +186,7 @@ class Gaudi(Accelerator):
     plugin = "habana_frameworks.torch.core"
     has_float64 = False
     wants_fixed_shapes = True
+    can_capture = False  # its graphs are for the lazy mode only
     advice = "Install Intel's Gaudi software with its build of torch, and check hl-smi."
 
     @classmethod

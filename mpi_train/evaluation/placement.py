@@ -10,8 +10,8 @@ from mpi_train.console import logger
 from mpi_train.devices.device import Device
 from mpi_train.devices.select import allowed_cores, divide_cores, open_device
 from mpi_train.evaluation.evaluator import Evaluator
-from mpi_train.evaluation.micro_batches import MicroBatches, default_pass_size
-from mpi_train.model.backends.choice import make_predictor
+from mpi_train.evaluation.micro_batches import MicroBatches, default_pass_size, ladder_for
+from mpi_train.model.backends.choice import predictor_on
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.parallel.group import Group
 from mpi_train.parallel.world import World, library_name
@@ -41,11 +41,11 @@ def place_ranks(world: World, options: HardwareOptions) -> Device:
 
 def evaluator_on(device: Device, model: M3GNet, options: HardwareOptions) -> Evaluator:
     """Moves `model` to the device, and checks the kernels there."""
-    dtype = getattr(torch, options.dtype)
-    model.to(dtype).to(device.torch_device)  # in this order: float64 must not reach an NPU
-    limit = options.micro_batch_edges or default_pass_size(device, model.shape, dtype.itemsize)
-    predictor = make_predictor(model, device, kernels=options.backend)
-    return Evaluator(model, predictor, MicroBatches(device, limit))
+    predictor = predictor_on(device, model, options)
+    bytes_per_value = model.scale.dtype.itemsize
+    limit = options.micro_batch_edges or default_pass_size(device, model.shape, bytes_per_value)
+    passes = MicroBatches(device, limit, ladder_for(device, model, options))
+    return Evaluator(model, predictor, passes)
 
 
 def log_kernels(group: Group, backend: str) -> None:

@@ -28,7 +28,7 @@ from mpi_train.model.record import require_seen_elements
 from mpi_train.model.stock_files import checkpoint_from_model
 from mpi_train.progress_bar import ProgressBar
 from mpi_train.properties.dynamics import time_step_for
-from mpi_train.properties.models import device_name
+from mpi_train.properties.models import calculator_with, device_name
 from mpi_train.properties.relaxation import (
     LARGEST_VOLUME_FACTOR,
     NoValue,
@@ -127,10 +127,7 @@ def explore(
             write_whole(
                 path := Path(folder, "model.pth"), torch_bytes(checkpoint_from_model(model))
             )
-            fusion, accept = config.enable_op_fusion, config.accept
-            return Calculator(
-                path, device, dtype=config.dtype, enable_op_fusion=fusion, accept=accept
-            )
+            return calculator_with(path, device, config)
 
     def work() -> dict[int, Trajectory]:
         found, total = {}, len(own) * config.md_steps

@@ -9,8 +9,10 @@ from typing import Any
 
 from ase import Atoms
 
+from mpi_train.config.hardware import HardwareOptions
 from mpi_train.config.learn import LearnConfig
 from mpi_train.config.predict import PredictOptions
+from mpi_train.config.values import fields_of
 from mpi_train.console import logger
 from mpi_train.data.readers import ReadNotes, read_frames
 from mpi_train.errors import RunError, StoppedEarly
@@ -99,7 +101,7 @@ class Round:
     @property
     def _options(self) -> PredictOptions:
         """The loop's own files need none of the user's keys and units."""
-        names = ("device", "dtype", "micro_batch_edges", "enable_op_fusion", "accept")
+        names = (*fields_of(HardwareOptions), "accept")
         return PredictOptions(**{name: getattr(self.config, name) for name in names})
 
     # The rest runs on the root alone.

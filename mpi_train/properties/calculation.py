@@ -23,7 +23,7 @@ from mpi_train.parallel.group import Group
 from mpi_train.progress_bar import ProgressBar
 from mpi_train.properties.dynamics import hot_run
 from mpi_train.properties.elasticity import elastic_tensor, equation_of_state
-from mpi_train.properties.models import Member, Model, labels_of
+from mpi_train.properties.models import Member, Model, calculator_with, labels_of
 from mpi_train.properties.phonons import phonons
 from mpi_train.properties.relaxation import NoValue, describe_relaxed, relax_structure
 from mpi_train.properties.results import committee_result, empty_result
@@ -137,14 +137,7 @@ def _calculators(
             group.each(partial(write_whole, path, member.checkpoint))
 
         def new_calculator(member: int) -> Calculator:
-            return Calculator(
-                paths[member],
-                device,
-                dtype=config.dtype,
-                enable_op_fusion=config.enable_op_fusion,
-                kernels=config.kernels,
-                accept=config.accept,
-            )
+            return calculator_with(paths[member], device, config)
 
         group.each(lambda: new_calculator(0))  # so that a bad device is no task's failure
         yield new_calculator

@@ -6,9 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from mpi_train.calculator import Calculator
+from mpi_train.config.hardware import HardwareOptions
 from mpi_train.config.learn import LearnConfig
+from mpi_train.config.predict import PredictOptions
 from mpi_train.config.toml_file import values_from_toml
 from mpi_train.config.train import TrainConfig
+from mpi_train.config.values import fields_of
 from mpi_train.devices.accelerators import Accelerator
 from mpi_train.devices.device import Device
 from mpi_train.errors import InputError, RunError
@@ -64,6 +68,12 @@ def device_name(device: Device) -> str:
     if isinstance(device, Accelerator) and device.kind != "hpu":  # a process has only one Gaudi
         return f"{device.kind}:{device.card}"
     return device.kind
+
+
+def calculator_with(path: Path, device: str, options: PredictOptions) -> Calculator:
+    names = fields_of(HardwareOptions).keys() - {"device"}
+    hardware = {name: getattr(options, name) for name in names}
+    return Calculator(path, device, accept=options.accept, **hardware)
 
 
 def _member(path: Path) -> Member:

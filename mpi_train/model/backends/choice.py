@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from mpi_train.config.hardware import HardwareOptions
+from mpi_train.config.spelling import setting
 from mpi_train.console import logger
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import FULL_PRECISION, Precision
@@ -115,12 +117,20 @@ def make_predictor(
     if "plain" not in faults:
         raise InputError(
             f"The {kernels} kernels cannot run on the {device.kind}: {faults[kernels]}. "
-            "Use --kernels auto."
+            f"Use {setting('kernels', 'auto')}."
         )
     raise RunError(
         f"A test prediction on the {device.kind} does not agree with the CPU's: {faults['plain']}. "
-        "Pass --device cpu, and please report this with the output of `python -m mpi_train check`."
+        f"Pass {setting('device', 'cpu')}, and please report this with "
+        "the output of `python -m mpi_train check`."
     )
+
+
+def predictor_on(device: Device, model: M3GNet, options: HardwareOptions) -> Predictor:
+    """Moves `model` to the device, and checks the kernels there."""
+    dtype = getattr(torch, options.dtype)
+    model.to(dtype).to(device.torch_device)  # in this order: float64 must not reach an NPU
+    return make_predictor(model, device, kernels=options.backend)
 
 
 def checked_library() -> ctypes.CDLL | None:
