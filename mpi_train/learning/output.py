@@ -122,7 +122,7 @@ def _table(rows: list[Row]) -> list[list[str]]:
 
 
 def _error_curves(rows: list[Row]) -> list[Figure]:
-    traces = [
+    traces: list[Row] = [
         {
             "x": [row["round"] for row in having],
             "y": [round(1e3 * row[key], 3) for row in having],
