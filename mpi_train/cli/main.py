@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from mpi_train import __version__
 from mpi_train.config.bench import BenchConfig
+from mpi_train.config.distill import DistillConfig
 from mpi_train.config.download import DownloadConfig
 from mpi_train.config.example import ExampleConfig, TemplatesConfig
 from mpi_train.config.flags import describe_flags, split_flags, values_from_flags
@@ -51,6 +52,7 @@ COMMANDS = {
     "properties": Command(
         PropertiesConfig, "Compare models by elastic constants, phonons and more.", True
     ),
+    "distill": Command(DistillConfig, "Train a small, fast student of a model.", True),
     "lammps": Command(LammpsConfig, "Run a LAMMPS input with a model, in place of lmp.", True),
     "learn": Command(LearnConfig, "Explore, ask for labels and train, round by round.", True),
     "bench": Command(BenchConfig, "Time a training step, beside stock MatterSim.", False),
@@ -116,7 +118,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return EXIT_FINISHED
         prepare_environment()
         with keeping_freed_memory():
-            if COMMANDS[name].uses_mpi:
+            if COMMANDS[name].uses_mpi or (name == "bench" and _is_one_of_several_mpi_ranks()):
                 return _run_on_all_ranks(name, words)
             if is_first_rank:
                 _run_alone(name, words)
@@ -130,9 +132,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return error.exit_status
 
 
+def _is_one_of_several_mpi_ranks() -> bool:
+    """`bench` needs MPI only to show scaling. torchrun's processes have none to join them."""
+    _, ranks, variable = launched_as()
+    return ranks > 1 and variable not in ("WORLD_SIZE", "LOCAL_WORLD_SIZE")
+
+
 def _run_on_all_ranks(name: str, words: list[str]) -> int:
     stop = StopRequest()
-    if name in ("train", "learn"):
+    if name in ("train", "distill", "learn"):
         stop.listen()
     start_mpi()
     if name == "lammps":
@@ -152,7 +160,8 @@ def _run_alone(name: str, words: list[str]) -> None:
     config = command.config_class(**values_from_flags(command.config_class, flags))
     check_paths(config)
     with printing_the_log():
-        importlib.import_module(f"mpi_train.commands.{name}").run(config)
+        module = importlib.import_module(f"mpi_train.commands.{name}")
+        (module.run_alone if name == "bench" else module.run)(config)
 
 
 def _help(name: str) -> str:

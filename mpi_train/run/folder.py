@@ -29,6 +29,7 @@ HISTORY, CONFIG, LOG = "history.jsonl", "config.toml", "train.log"
 REPORT, FINDINGS, TENSORBOARD = "report.html", "report.json", "tensorboard"
 LINEAGE, SCHEDULE = "lineage.jsonl", "schedule.jsonl"  # of a population
 SPLIT = "split.json"
+MODEL_LABELLED = "model_labelled.xyz"  # a distillation's training data
 OVERWRITE_PENDING = ".overwrite_pending"
 SMALL_REFERENCES_MODEL = "best_model_small_references.pth"
 MODEL_FILES = (BEST_MODEL, LAST_MODEL, SMALL_REFERENCES_MODEL, "ckpt_*.pth")
@@ -139,6 +140,8 @@ class RunFolder:
         # A train.log on its own is where the user has sent this job's output.
         if any(path.name != LOG for path in self.holding(names)):
             self.move_aside(names, is_expected=overwrites or is_ours)
+        with explaining_write_errors(self.path):
+            (self.path / OVERWRITE_PENDING).unlink(missing_ok=True)  # also where nothing moved
 
     def earlier_runs(self) -> list[Path]:
         """The folders that `move_aside` has made, oldest first."""

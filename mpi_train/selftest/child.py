@@ -53,12 +53,11 @@ def _measure_reference(
     note("kind", device.kind)
     note("software", _software())
     start_mpi()
-    from mpi_train.parallel.world import own_world
+    from mpi_train.parallel.world import LoneWorld
     from mpi_train.selftest.measuring import Measurement
 
-    with own_world() as world:
-        found = Measurement(config, "plain", Device(), world).results()
-        arrays: dict[str, Any] = {key: own for key, own in found if isinstance(own, np.ndarray)}
+    found = Measurement(config, "plain", Device(), LoneWorld()).results()
+    arrays: dict[str, Any] = {key: own for key, own in found if isinstance(own, np.ndarray)}
     if not arrays["learned"] > 0:
         raise ArithmeticError("training on the CPU does not lower the loss")
     np.savez(folder / f"{REFERENCE}.npz", **arrays)
@@ -69,20 +68,19 @@ def _measure_path(
 ) -> None:
     start_mpi()
     from mpi_train.devices.select import open_device
-    from mpi_train.parallel.world import own_world
+    from mpi_train.parallel.world import LoneWorld
     from mpi_train.selftest.measuring import Measurement
 
     file, device = folder / f"{REFERENCE}.npz", open_device(config.device)
     expected = dict(np.load(file)) if file.exists() else {}
-    with own_world() as world:
-        measurement = Measurement(config, name, device, world)
-        for key, value in measurement.results():
-            if key in expected:
-                note(key, np.linalg.norm(value - expected[key]) / np.linalg.norm(expected[key]))
-            elif not isinstance(value, np.ndarray):
-                note(key, value)
-        for key, value in measurement.times():
+    measurement = Measurement(config, name, device, LoneWorld())
+    for key, value in measurement.results():
+        if key in expected:
+            note(key, np.linalg.norm(value - expected[key]) / np.linalg.norm(expected[key]))
+        elif not isinstance(value, np.ndarray):
             note(key, value)
+    for key, value in measurement.times():
+        note(key, value)
 
 
 def _software() -> dict[str, str]:

@@ -14,7 +14,7 @@ from mpi_train.devices.device import Device
 from mpi_train.devices.precision import AMP_DTYPES, Precision
 from mpi_train.model.backends.choice import make_predictor
 from mpi_train.model.shape import ModelShape
-from mpi_train.parallel.world import own_world
+from mpi_train.parallel.world import LoneWorld
 from mpi_train.step.status import Requests
 from tests import jobs
 from tests.devices.npu_registry import (
@@ -36,18 +36,18 @@ class NpuInName(Device):
     kind = "npu"
 
 
-def test_on_two_ranks_the_default_step_has_only_capturable_operators_and_three_waits(tmp_path):
+def test_on_two_ranks_the_default_step_has_only_capturable_operators_and_five_waits(tmp_path):
     jobs.run(tmp_path, [], ranks=2, module="tests.devices.two_rank_audit")
     for rank in range(2):
         found = json.loads((tmp_path / f"audit.{rank}.json").read_text())
-        assert found["rule"] == "Soap" and found["is_replaying"] and found["graphs"] == 3
+        assert found["rule"] == "Soap" and found["is_replaying"] and found["graphs"] == 5
         assert set(found["names"]) - CAPTURABLE == {"_local_scalar_dense"}  # the checksum's
         assert found["dtypes"] == ["torch.float16", "torch.float32", "torch.int32", "torch.int64"]
         operations, waits = np.array(found["steps"]).T
-        # For the error sums, the checksum, and the gradient that MPI sums.
+        # For the error sums, the checksum, the gradient that MPI sums, its norm, and the step.
         replayed = [2, 4, 5, 6, 8, 9, 10]
-        assert set(waits[replayed]) == {3} and operations[replayed].max() <= 40
-        assert waits[7] > 3  # the search for axes is among the steps
+        assert set(waits[replayed]) == {5} and operations[replayed].max() <= 40
+        assert waits[7] > 5  # the search for axes is among the steps
 
 
 @pytest.mark.parametrize(
@@ -61,8 +61,8 @@ def test_every_path_has_only_capturable_operators_and_few(fusion, precision, rul
     flags = {"enable_op_fusion": fusion, "optimizer": rule, "force_error": "vector"}
     flags["kernels"] = "auto" if fusion is False else "portable"
     mixed = Precision(AMP_DTYPES.get(precision))
-    with own_world() as alone, recording_card():
-        stepper, _ = step_on(alone, NpuInName(), shape, frames, mixed, **flags)
+    with recording_card():
+        stepper, _ = step_on(LoneWorld(), NpuInName(), shape, frames, mixed, **flags)
         stepper.state.optimizer.updates, stepper.state.loss_scale.value = 1027, 2.0**-10
         with RefusingLostDerivatives(), Trace() as trace, OperationCounter() as counter:
             list(stepper.take([np.arange(len(frames))], Requests))

@@ -22,7 +22,7 @@ from mpi_train.model.backends.triton import TritonPredictor
 from mpi_train.model.shape import ModelShape
 from mpi_train.model.stock_files import checkpoint_from_model
 from mpi_train.optim.flat import FlatParameters
-from mpi_train.parallel.world import own_world
+from mpi_train.parallel.world import LoneWorld
 from mpi_train.step.status import Requests
 from tests import jobs, sabotage
 from tests.devices.npu_registry import CAPTURABLE
@@ -45,8 +45,7 @@ FP16 = Precision(torch.float16, emulated=True)
 
 @pytest.fixture
 def world():
-    with own_world() as alone:
-        yield alone
+    return LoneWorld()
 
 
 def batches(count):
@@ -135,8 +134,8 @@ def test_a_replayed_step_of_the_1m_shape_takes_few_operations_and_one_wait(world
 
 @pytest.fixture(scope="module")
 def eager_state():
-    with own_world() as alone, recording_card():
-        return trained(alone, 6, replays=False, graph_capture=False)[0]
+    with recording_card():
+        return trained(LoneWorld(), 6, replays=False, graph_capture=False)[0]
 
 
 @pytest.mark.parametrize("sound_graphs", [0, 1], ids=["pass", "update"])
