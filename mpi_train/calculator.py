@@ -21,7 +21,13 @@ from mpi_train.devices.device import Device
 from mpi_train.devices.select import open_device
 from mpi_train.devices.torch_settings import standard_torch_settings
 from mpi_train.errors import InputError
-from mpi_train.evaluation.committee import find_models, force_spreads, frame_spreads
+from mpi_train.evaluation.committee import (
+    CALIBRATED,
+    find_models,
+    force_spreads,
+    frame_spreads,
+    spread_factor,
+)
 from mpi_train.evaluation.domain_results import AtomResults, per_volume
 from mpi_train.evaluation.pieces import DomainPredictor, domain_predictor_on
 from mpi_train.model.record import require_seen_elements
@@ -74,11 +80,13 @@ class Calculator(ase_calculator.Calculator):
         with options_as_keywords(), standard_torch_settings():
             self._options.check_kernels()
             self._doubts = Doubts(checked_names(accept))
-            self._models = [read_model(path) for path in find_models(map(str, names))]
+            paths = find_models(map(str, names))
+            self._models, self._spread_factor = list(map(read_model, paths)), spread_factor(paths)
         if not self._models:
             raise InputError("Calculator needs at least one model.")
         if len(self._models) > 1:
             self.implemented_properties = [*self.implemented_properties, *SPREADS]
+            self.implemented_properties += [CALIBRATED] if self._spread_factor else []
         cutoffs = {model.shape.cutoff for model in self._models}
         self._neighbours = {cutoff: MovingNeighbours(cutoff, SKIN) for cutoff in cutoffs}
         with options_as_keywords(), standard_torch_settings():
@@ -110,7 +118,7 @@ class Calculator(ase_calculator.Calculator):
                 virials = np.array([found.atom_virials for found in by_model]).mean(axis=0)
                 self.results["stresses"] = per_volume(virials, frame.cell)
         if len(by_model) > 1:
-            self.results |= frame_spreads(energies.sum(axis=1), forces)
+            self.results |= frame_spreads(energies.sum(axis=1), forces, self._spread_factor)
             self.results["atom_force_spread"] = force_spreads(forces)
 
     @property
@@ -124,7 +132,8 @@ class Calculator(ase_calculator.Calculator):
 
     def export_properties(self) -> Properties:
         """For `Atoms.get_properties`, which refuses names that ASE does not know."""
-        return Properties({key: own for key, own in self.results.items() if key not in SPREADS})
+        ours = (*SPREADS, CALIBRATED)
+        return Properties({key: own for key, own in self.results.items() if key not in ours})
 
     def __getstate__(self) -> dict[str, Any]:
         """For copies and other processes, which load the device and the kernels again."""

@@ -16,6 +16,7 @@ from mpi_train.config.download import DownloadConfig
 from mpi_train.config.example import ExampleConfig, TemplatesConfig
 from mpi_train.config.flags import describe_flags, split_flags, values_from_flags
 from mpi_train.config.lammps import LammpsConfig, with_lmp_flags_joined
+from mpi_train.config.learn import LearnConfig
 from mpi_train.config.path_options import check_paths
 from mpi_train.config.predict import PredictConfig
 from mpi_train.config.properties import PropertiesConfig
@@ -53,6 +54,7 @@ COMMANDS = {
     ),
     "distill": Command(DistillConfig, "Train a small, fast student of a model.", True),
     "lammps": Command(LammpsConfig, "Run a LAMMPS input with a model, in place of lmp.", True),
+    "learn": Command(LearnConfig, "Explore, ask for labels and train, round by round.", True),
     "bench": Command(BenchConfig, "Time a training step, beside stock MatterSim.", False),
     "check": Command(TrainConfig, "Test devices, link and data before a long job.", True),
     "selftest": Command(SelftestConfig, "Check and time every path on a device.", False),
@@ -138,7 +140,7 @@ def _is_one_of_several_mpi_ranks() -> bool:
 
 def _run_on_all_ranks(name: str, words: list[str]) -> int:
     stop = StopRequest()
-    if name in ("train", "distill"):
+    if name in ("train", "distill", "learn"):
         stop.listen()
     start_mpi()
     if name == "lammps":

@@ -10,6 +10,7 @@ from mpi_train.config.distill import DistillConfig
 from mpi_train.config.flags import Flag, split_flags, values_from_flags
 from mpi_train.config.given import ruled_out_by, with_fallbacks
 from mpi_train.config.lammps import LammpsConfig, with_lmp_flags_joined
+from mpi_train.config.learn import LearnConfig
 from mpi_train.config.predict import PredictConfig
 from mpi_train.config.properties import PropertiesConfig
 from mpi_train.config.reading import ReadOptions
@@ -24,9 +25,7 @@ from mpi_train.paths import readable_path, require_working_directory
 NEARBY_MODELS = (BEST_MODEL, f"*/{BEST_MODEL}", f"*/*/{BEST_MODEL}", "*.pth")
 
 
-def read_settings(
-    command: str, words: list[str]
-) -> TrainConfig | PredictConfig | PropertiesConfig | LammpsConfig | DistillConfig | BenchConfig:
+def read_settings(command: str, words: list[str]) -> Any:
     require_working_directory()
     if command == "bench":
         return BenchConfig(**values_from_flags(BenchConfig, split_flags(words)))
@@ -38,11 +37,11 @@ def read_settings(
         return _predict_settings(file, values_from_flags(PredictConfig, flags))
     if command == "distill":
         return _distill_settings(file, words, values_from_flags(DistillConfig, flags))
-    if command == "properties":
+    if own := {"properties": PropertiesConfig, "learn": LearnConfig}.get(command):
         # Only a file that is named: mpi_train.toml is a training's.
         is_named = any(flag.name == "config" for flag in split_flags(words))
-        stored = values_from_toml(PropertiesConfig, file) if file and is_named else {}
-        return PropertiesConfig(**stored | values_from_flags(PropertiesConfig, flags))
+        stored = values_from_toml(own, file) if file and is_named else {}
+        return own(**stored | values_from_flags(own, flags))
     given = values_from_flags(TrainConfig, flags)
     values = {}
     if file:

@@ -87,6 +87,7 @@ def predict(
     receive: Callable[[Any], None],
     convert: Callable[[Predictions], Any] = lambda predictions: predictions.atoms,
     per_atom: bool = False,
+    spread_factor: float | None = None,
 ) -> Totals:
     """Collective. The models are left as they are, and every rank gets the totals.
 
@@ -100,7 +101,9 @@ def predict(
     names, totals = "; ".join(name for name, _ in models), Totals()
 
     def work(own: Sequence[Frame]) -> tuple[Any, Totals]:
-        found, left_out = _predict_round(group, own, evaluators, names, options, per_atom)
+        found, left_out = _predict_round(
+            group, own, evaluators, names, options, per_atom, spread_factor
+        )
         errors = error_sums(found.frames, found.atoms)
         return convert(found), Totals(len(found.frames), left_out, *errors)
 
@@ -142,6 +145,7 @@ def _predict_round(
     names: str,
     options: PredictOptions,
     per_atom: bool,
+    spread_factor: float | None,
 ) -> tuple[Predictions, list[str]]:
     """Collective. Each rank passes its own frames. Also the reason for each that is left out."""
     frames, graphs, left_out = group.each(partial(_graphs_of, frames, evaluators, options))
@@ -152,7 +156,7 @@ def _predict_round(
         _predict_rest(evaluator, graphs[evaluator.model.shape.cutoff], found, options, per_atom)
         for evaluator, found in zip(evaluators, by_model, strict=True)
     ]
-    atoms, shortest = annotate(frames, predicted, names), min(graphs)
+    atoms, shortest = annotate(frames, predicted, names, spread_factor), min(graphs)
     for row, annotated in enumerate(atoms if per_atom else ()):
         add_per_atom(annotated, [found[row] for found in by_model])
     return Predictions(frames, atoms, predicted, graphs[shortest], shortest), left_out

@@ -23,7 +23,7 @@ from mpi_train.parallel.group import Group
 from mpi_train.progress_bar import ProgressBar
 from mpi_train.properties.dynamics import hot_run
 from mpi_train.properties.elasticity import elastic_tensor, equation_of_state
-from mpi_train.properties.models import Member, Model, labels_of
+from mpi_train.properties.models import Member, Model, calculator_with, labels_of
 from mpi_train.properties.phonons import phonons
 from mpi_train.properties.relaxation import NoValue, describe_relaxed, relax_structure
 from mpi_train.properties.results import committee_result, empty_result
@@ -72,13 +72,13 @@ def calculate_properties(
     models: Sequence[Model],
     structures: Sequence[Structure],
     config: PropertiesConfig,
-    card: int = 0,
+    device: str = "auto",
 ) -> list[Row]:
     """Collective. Every rank gets a result per structure and model, the models varying fastest."""
     members = [member for model in models for member in model.members]
     candidates = [*structures, *_pure_elements(structures, config)]
     outcomes = group.from_root(lambda: _refusals(members, candidates, len(structures), config))
-    with _calculators(group, members, config, card) as new_calculator:
+    with _calculators(group, members, config, device) as new_calculator:
 
         def relax(task: Task) -> Relaxed:
             atoms = candidates[task.structure].atoms
@@ -128,7 +128,7 @@ def _share(group: Group, tasks: list[Task], work: Callable[[Task], Any], title: 
 
 @contextlib.contextmanager
 def _calculators(
-    group: Group, members: list[Member], config: PropertiesConfig, card: int
+    group: Group, members: list[Member], config: PropertiesConfig, device: str
 ) -> Iterator[Callable[[int], Calculator]]:
     """Collective. Gives a function that makes a member's calculator on this rank."""
     with group.each(lambda: tempfile.TemporaryDirectory(prefix="mpi_train-")) as folder:
@@ -137,14 +137,7 @@ def _calculators(
             group.each(partial(write_whole, path, member.checkpoint))
 
         def new_calculator(member: int) -> Calculator:
-            return Calculator(
-                paths[member],
-                f"{config.device}:{card}",
-                dtype=config.dtype,
-                enable_op_fusion=config.enable_op_fusion,
-                kernels=config.kernels,
-                accept=config.accept,
-            )
+            return calculator_with(paths[member], device, config)
 
         group.each(lambda: new_calculator(0))  # so that a bad device is no task's failure
         yield new_calculator

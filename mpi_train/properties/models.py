@@ -6,11 +6,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from mpi_train.calculator import Calculator
+from mpi_train.config.hardware import HardwareOptions
+from mpi_train.config.learn import LearnConfig
+from mpi_train.config.predict import PredictOptions
 from mpi_train.config.toml_file import values_from_toml
 from mpi_train.config.train import TrainConfig
+from mpi_train.config.values import fields_of
+from mpi_train.devices.accelerators import Accelerator
+from mpi_train.devices.device import Device
 from mpi_train.errors import InputError, RunError
 from mpi_train.evaluation.committee import find_models
-from mpi_train.files import BEST_MODEL, MEMBERS, torch_bytes
+from mpi_train.files import BEST_MODEL, LEARN_IDENTITY, LEARN_TRAINING, MEMBERS, torch_bytes
 from mpi_train.model.pretrained import RELEASE_SHA256, RELEASES, find_model
 from mpi_train.model.record import TrainingRecord
 from mpi_train.model.stock_files import checkpoint_from_model, read_model
@@ -56,6 +63,19 @@ def labels_of(models: Sequence[Model]) -> list[str]:
     ]
 
 
+def device_name(device: Device) -> str:
+    """By which a Calculator takes the card of this rank."""
+    if isinstance(device, Accelerator) and device.kind != "hpu":  # a process has only one Gaudi
+        return f"{device.kind}:{device.card}"
+    return device.kind
+
+
+def calculator_with(path: Path, device: str, options: PredictOptions) -> Calculator:
+    names = fields_of(HardwareOptions).keys() - {"device"}
+    hardware = {name: getattr(options, name) for name in names}
+    return Calculator(path, device, accept=options.accept, **hardware)
+
+
 def _member(path: Path) -> Member:
     model = read_model(path)
     checkpoint = torch_bytes(checkpoint_from_model(model))
@@ -65,7 +85,10 @@ def _member(path: Path) -> Member:
 def _add_start(model: Model, models: list[Model]) -> None:
     """The latest round's start. If that file is gone, an earlier round's."""
     member = model.members[0]
+    is_learned = member.path.with_name(LEARN_IDENTITY).exists()
     for name, digest in reversed(member.record.started_from):
+        if is_learned and Path(name).parent.name == LEARN_TRAINING:
+            continue  # the start of the whole loop is what its user wants to compare with
         digests = [[own.sha256 for own in other.members] for other in models]
         if [digest] in digests:
             model.start = digests.index([digest])
@@ -96,8 +119,9 @@ def _places_of_start(tuned: Path, name: str, digest: str) -> Iterator[str]:
         yield RELEASE_BY_DIGEST[digest]
     folder = tuned.absolute().parent
     run = folder.parents[1] if folder.parent.name == MEMBERS else folder
+    settings = LearnConfig if (run / LEARN_IDENTITY).exists() else TrainConfig
     try:
-        given = [values_from_toml(TrainConfig, run / CONFIG)["load_model_path"]]
+        given = [values_from_toml(settings, run / CONFIG)["load_model_path"]]
     except (InputError, KeyError):  # the model has been copied out of its run folder
         given = []
     for place in (*given, name):
