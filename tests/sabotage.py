@@ -46,7 +46,7 @@ def sabotage_step(plan):
     def sabotaged(stepper, *arguments):
         if stepper.state.steps_taken != plan["step"]:
             return step(stepper, *arguments)
-        device = stepper.local.passes.device
+        device = stepper.local.micro_batches.device
         device.mark_step = lambda: (vars(device).pop("mark_step"), act(plan["action"], stepper))
         return step(stepper, *arguments)
 

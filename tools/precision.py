@@ -13,7 +13,7 @@ from mpi_train.data.readers import ReadNotes, find_sources, read_frames
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.evaluation.evaluator import Evaluator, Predicted, batcher_for, on_host
-from mpi_train.evaluation.micro_batches import MicroBatches, Shard, default_pass_size
+from mpi_train.evaluation.micro_batches import MicroBatches, Shard, default_micro_batch_edges
 from mpi_train.loss import Loss, label_counts
 from mpi_train.model.backends.choice import make_predictor
 from mpi_train.model.m3gnet import M3GNet
@@ -69,13 +69,15 @@ def results(
     """The predictions, and the gradient of a step on all the frames."""
     flat, loss = FlatParameters(model), Loss()
     predictor = make_predictor(model, device, precision)
-    passes = MicroBatches(device, default_pass_size(device, model.shape, 4))
+    micro_batches = MicroBatches(device, default_micro_batch_edges(device, model.shape, 4))
     batcher = batcher_for(model, frames.dataset, device)
-    share = Shard(batcher, frames.rows, loss.coefficient(label_counts(*frames)))
-    local, scale = LocalGradient(flat, predictor, loss, passes), LossScale()
-    while not local.compute(share, scale.value).is_finite and scale.back_off():
+    shard = Shard(batcher, frames.rows, loss.coefficient(label_counts(*frames)))
+    local, scale = LocalGradient(flat, predictor, loss, micro_batches), LossScale()
+    while not local.compute(shard, scale.value).is_finite and scale.back_off():
         pass
-    return Evaluator(model, predictor, passes).predict(frames), on_host(flat.gradient) / scale.value
+    return Evaluator(model, predictor, micro_batches).predict(frames), on_host(
+        flat.gradient
+    ) / scale.value
 
 
 def main() -> None:

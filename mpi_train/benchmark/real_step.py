@@ -17,6 +17,9 @@ def real_step(
     world: World, evaluator: Evaluator, train: Subset, config: TrainConfig, precision: Precision
 ) -> Stepper:
     """Collective. With the defaults for all that `config` leaves open."""
-    state, timer = settled_state(evaluator.model, config, train), StepTimer(evaluator.passes.device)
+    state, timer = (
+        settled_state(evaluator.model, config, train),
+        StepTimer(evaluator.micro_batches.device),
+    )
     options = StepOptions(precision, config.backend)
     return cast(Stepper, build_step(world, state, train, evaluator, timer, options))

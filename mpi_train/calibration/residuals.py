@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mpi_train.data.dataset import Subset
-from mpi_train.data.shards import split_into_passes
+from mpi_train.data.shards import split_into_micro_batches
 from mpi_train.errors import InputError
 from mpi_train.evaluation.evaluator import Evaluator, Predicted
 from mpi_train.parallel.group import Group
@@ -52,7 +52,7 @@ def measure_residuals(
 ) -> tuple[Residuals, Predicted]:
     """Collective. Also the predictions for `kept_rows`. Both are empty except on the root."""
     data, rows = subset
-    rounds = split_into_passes(rows, data.atom_count[rows], ATOMS_PER_RANK * group.size)
+    rounds = split_into_micro_batches(rows, data.atom_count[rows], ATOMS_PER_RANK * group.size)
     parts, kept = [], dict[int, Predicted]()
     is_shown = group.is_root and evaluator is not None
     with ProgressBar("Checking the labels", "frames", is_shown=is_shown, total=len(rows)) as bar:

@@ -87,8 +87,8 @@ class Forecaster:
         # Every rank times shares of the usual size, all at once, as they would run.
         shares = [batch[:: world.size] for batch in order[: most_steps + 1]]
         loads, seconds, updating = self._time_steps(shares)
-        passes = pass_costs_on(world, self.evaluator)
-        costs = passes.added_to(loads[:, None])  # [steps, ranks]
+        micro_batches = pass_costs_on(world, self.evaluator)
+        costs = micro_batches.added_to(loads[:, None])  # [steps, ranks]
         speeds, update = costs.sum(axis=0) / seconds.sum(axis=0), updating.mean(axis=0).max()
         # Ranks are never quite in step, and each step lasts as long as its slowest.
         jitter = (loads * (seconds * speeds / costs).max(axis=1)).sum() / loads.sum()
@@ -96,11 +96,17 @@ class Forecaster:
         weights = speeds if self.state.settings.balance == "speed" else np.ones(world.size)
         sizes = [cost_of(dataset, batch) for batch in order]
         planned = np.array(
-            [np.bincount(shard_batch(own, weights, passes), own, world.size) for own in sizes]
+            [
+                np.bincount(shard_batch(own, weights, micro_batches), own, world.size)
+                for own in sizes
+            ]
         )
-        gradient = jitter * (passes.added_to(planned) / speeds).max(axis=1).mean()
-        alone = passes.added_to(planned.sum(axis=1, keepdims=True)).mean(axis=0) / speeds + update
-        last_pass = max(passes.limit.min() / 2, np.concatenate(sizes).mean()) / speeds.max()
+        gradient = jitter * (micro_batches.added_to(planned) / speeds).max(axis=1).mean()
+        alone = (
+            micro_batches.added_to(planned.sum(axis=1, keepdims=True)).mean(axis=0) / speeds
+            + update
+        )
+        last_pass = max(micro_batches.limit.min() / 2, np.concatenate(sizes).mean()) / speeds.max()
         return Timing(
             loads.sum() / seconds.sum(axis=0),
             ideal=1 / (1 / alone).sum(),
@@ -125,7 +131,7 @@ class Forecaster:
 
     def _time_steps(self, shares: list[Integers]) -> tuple[Floats, Floats, Floats]:
         """Each step's load [steps], and the seconds [steps, ranks] of its gradient and update."""
-        world, state, device = self.world, self.state, self.evaluator.passes.device
+        world, state, device = self.world, self.state, self.evaluator.micro_batches.device
         timer, timings = StepTimer(device), list[Floats]()
 
         def time_one() -> Floats:
@@ -137,7 +143,7 @@ class Forecaster:
 
         def warm_up() -> None:
             state.optimizer.updates = SETTLED_UPDATES
-            for _ in range(UNTIMED_ROUNDS if self.evaluator.passes.replayer.is_on else 0):
+            for _ in range(UNTIMED_ROUNDS if self.evaluator.micro_batches.replayer.is_on else 0):
                 list(step.take(shares, Requests))
                 state.optimizer.updates = SETTLED_UPDATES
             time_one()  # it loads and compiles

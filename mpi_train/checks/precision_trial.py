@@ -76,7 +76,7 @@ def trial_frames(train: Subset, most_edges: int = MOST_EDGES) -> Subset:
 def deviation_of(
     precision: Precision, evaluator: Evaluator, frames: Subset, kernels: str
 ) -> Deviation:
-    predictor = make_predictor(evaluator.model, evaluator.passes.device, precision, kernels)
+    predictor = make_predictor(evaluator.model, evaluator.micro_batches.device, precision, kernels)
     exact = evaluator.predict(frames)
     found = replace(evaluator, predictor=predictor).predict(frames)
     per_atom = (found.energy - exact.energy) / frames.dataset.atom_count[frames.rows]

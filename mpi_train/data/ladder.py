@@ -38,9 +38,11 @@ class Ladder(NamedTuple):
     near_per_edge: float = 1 / 16
     atoms_per_edge: float = 1 / 256
 
-    def fitted_to(self, passes: Iterable[Sizes]) -> "Ladder":
+    def fitted_to(self, micro_batches: Iterable[Sizes]) -> "Ladder":
         """With the proportions of these passes, which then need few sizes."""
-        parts = [(own.near / own.edges, own.atoms / own.edges) for own in passes if own.edges]
+        parts = [
+            (own.near / own.edges, own.atoms / own.edges) for own in micro_batches if own.edges
+        ]
         if not parts:
             return self
         near, atoms = map(float, map(np.quantile, np.transpose(parts), USUAL_PARTS))

@@ -30,31 +30,37 @@ def cost_of(dataset: Dataset, structures: Integers) -> Integers:
     return dataset.edge_count[structures] + dataset.atom_count[structures]
 
 
-def shard_batch(costs: Integers, speeds: Floats, passes: PassCosts | None = None) -> Integers:
+def shard_batch(
+    costs: Integers, speeds: Floats, micro_batches: PassCosts | None = None
+) -> Integers:
     """Each structure's rank: the largest goes first, to the rank that would finish it soonest."""
     ranks, loads = np.zeros(len(costs), np.int64), np.zeros(len(speeds))
     if len(speeds) == 1:
         return ranks
-    passes = passes or PassCosts(np.ones(len(speeds)), np.zeros(len(speeds)))
+    micro_batches = micro_batches or PassCosts(np.ones(len(speeds)), np.zeros(len(speeds)))
     for structure in np.argsort(-costs, kind="stable"):
-        rank = ranks[structure] = np.argmin(passes.added_to(loads + costs[structure]) / speeds)
+        rank = ranks[structure] = np.argmin(
+            micro_batches.added_to(loads + costs[structure]) / speeds
+        )
         loads[rank] += costs[structure]
     for _ in range(MOST_SWAPS if 0 < len(costs) <= FEW_PER_RANK * len(speeds) else 0):
-        if not _relieve_the_last(ranks, costs, speeds, passes):
+        if not _relieve_the_last(ranks, costs, speeds, micro_batches):
             break
     return ranks
 
 
-def _relieve_the_last(ranks: Integers, costs: Integers, speeds: Floats, passes: PassCosts) -> bool:
+def _relieve_the_last(
+    ranks: Integers, costs: Integers, speeds: Floats, micro_batches: PassCosts
+) -> bool:
     """Makes the swap of two structures that helps the last rank to finish most, if any does."""
     loads = np.bincount(ranks, costs, len(speeds))
-    ends = passes.added_to(loads) / speeds
+    ends = micro_batches.added_to(loads) / speeds
     last = ends.argmax()
     own = np.flatnonzero(ranks == last)
     moved = costs[own, None] - costs  # [own structures, structures]
     swapped = np.maximum(
-        passes.added_to(loads[last] - moved, last) / speeds[last],
-        passes.added_to(loads[ranks] + moved, ranks) / speeds[ranks],
+        micro_batches.added_to(loads[last] - moved, last) / speeds[last],
+        micro_batches.added_to(loads[ranks] + moved, ranks) / speeds[ranks],
     )
     given, taken = np.unravel_index(swapped.argmin(), swapped.shape)
     if is_better := bool(swapped[given, taken] < ends[last]):
@@ -69,12 +75,12 @@ def share_in_order(costs: Integers, speeds: Floats) -> list[slice]:
     return [slice(*pair) for pair in zip([0, *ends], [*ends, len(costs)], strict=True)]
 
 
-def split_into_passes(structures: Integers, costs: Integers, limit: int) -> list[Integers]:
+def split_into_micro_batches(structures: Integers, costs: Integers, limit: int) -> list[Integers]:
     """Runs that cost at most `limit`. A structure is never split, so a larger one goes alone."""
-    passes, start, load = [], 0, 0
+    micro_batches, start, load = [], 0, 0
     for end, cost in enumerate(costs.tolist()):
         if load and load + cost > limit:
-            passes.append(structures[start:end])
+            micro_batches.append(structures[start:end])
             start, load = end, 0
         load += cost
-    return [*passes, structures[start:]] if load else passes
+    return [*micro_batches, structures[start:]] if load else micro_batches

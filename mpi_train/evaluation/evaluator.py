@@ -55,11 +55,11 @@ def on_host(values: Tensor) -> Floats:
 class Evaluator:
     model: M3GNet
     predictor: Predictor
-    passes: MicroBatches
+    micro_batches: MicroBatches
 
     def predict(self, subset: Subset) -> Predicted:
         """On this rank alone. A structure that is too large for the memory goes piece by piece."""
-        limit = piece_limit(self.model, self.predictor, self.passes.device)
+        limit = piece_limit(self.model, self.predictor, self.micro_batches.device)
         large = {
             index: self.by_domain(limit)(Domain.whole(subset.dataset, subset.rows[index])).by_atom()
             for index in np.flatnonzero(cost_of(*subset) > limit).tolist()
@@ -68,7 +68,7 @@ class Evaluator:
 
     def by_domain(self, limit: int | None = None) -> DomainPredictor:
         """With the present weights."""
-        return DomainPredictor(self.model, self.predictor, self.passes.device, limit)
+        return DomainPredictor(self.model, self.predictor, self.micro_batches.device, limit)
 
     def predict_except(self, subset: Subset, found: dict[int, AtomResults]) -> Predicted:
         """`found` has the results of some structures already, by their place in `subset`."""
@@ -86,7 +86,7 @@ class Evaluator:
             parts = []
             for batch in batches:
                 rows = batch.structures
-                found = self.predictor(batch.to(self.passes.device).graphs, train=False)
+                found = self.predictor(batch.to(self.micro_batches.device).graphs, train=False)
                 energy, forces, stress = map(on_host, found)  # longer where the batch is padded
                 references = dataset.sum_by_element(rows, self.model.reference_energies)
                 atoms = dataset.atom_count[rows].sum()
@@ -95,8 +95,8 @@ class Evaluator:
                 )
             return Predicted.joined(parts)
 
-        return self.passes.run(
-            Shard(batcher_for(self.model, dataset, self.passes.device), subset.rows), work
+        return self.micro_batches.run(
+            Shard(batcher_for(self.model, dataset, self.micro_batches.device), subset.rows), work
         )
 
     def predict_together(self, group: Group, subset: Subset) -> Predicted:
@@ -110,7 +110,7 @@ class Evaluator:
         subset: Subset,
         loss: Loss,
         speeds: Floats,
-        between_passes: Callable[[], None] = lambda: None,
+        between_micro_batches: Callable[[], None] = lambda: None,
     ) -> dict[str, float]:
         """Collective. Every rank gets the same metrics."""
 
@@ -122,14 +122,14 @@ class Evaluator:
         def work(batches: Iterator[HostBatch]) -> Floats:
             sums: list[Tensor] = []
             for host_batch in batches:
-                between_passes()
-                sums += self.passes.compute(one_pass, host_batch)
+                between_micro_batches()
+                sums += self.micro_batches.compute(one_pass, host_batch)
             return on_host(torch.stack(sums)).sum(axis=0) if sums else np.zeros(SUMS_SHAPE)
 
-        batcher = batcher_for(self.model, subset.dataset, self.passes.device)
-        batcher = replace(batcher, ladder=self.passes.ladder)
-        share = Shard(batcher, _own_part(group, subset, speeds).rows)
-        sums = group.stack(group.each(lambda: self.passes.run(share, work))).sum(axis=0)
+        batcher = batcher_for(self.model, subset.dataset, self.micro_batches.device)
+        batcher = replace(batcher, ladder=self.micro_batches.ladder)
+        shard = Shard(batcher, _own_part(group, subset, speeds).rows)
+        sums = group.stack(group.each(lambda: self.micro_batches.run(shard, work))).sum(axis=0)
         return loss.metrics(sums, label_counts(*subset))
 
 

@@ -11,7 +11,7 @@ from mpi_train.config.hardware import HardwareOptions
 from mpi_train.console import logger
 from mpi_train.data.batching import NO_LOSS, Batcher, HostBatch
 from mpi_train.data.ladder import MOST_EDGES, Ladder
-from mpi_train.data.shards import CPU_MICRO_BATCH_EDGES, cost_of, split_into_passes
+from mpi_train.data.shards import CPU_MICRO_BATCH_EDGES, cost_of, split_into_micro_batches
 from mpi_train.devices.device import Device, is_out_of_memory
 from mpi_train.devices.failures import using
 from mpi_train.devices.replay import Replayer, Work
@@ -36,7 +36,7 @@ class Shard(NamedTuple):
     coefficient: Floats = NO_LOSS
 
 
-def default_pass_size(device: Device, shape: ModelShape, bytes_per_value: int) -> int:
+def default_micro_batch_edges(device: Device, shape: ModelShape, bytes_per_value: int) -> int:
     free = device.free_memory()
     if free is None:
         return CPU_MICRO_BATCH_EDGES
@@ -50,7 +50,7 @@ def ladder_for(device: Device, model: M3GNet, options: HardwareOptions) -> Ladde
     if not (device.can_capture and options.graph_capture):
         return None
     shape, bytes_per_value = model.shape, model.scale.itemsize
-    fitting = int(REPLAYED_PART * default_pass_size(device, shape, bytes_per_value))
+    fitting = int(REPLAYED_PART * default_micro_batch_edges(device, shape, bytes_per_value))
     return Ladder(shape.cutoff, shape.threebody_cutoff, min(fitting, MOST_EDGES))
 
 
@@ -82,15 +82,15 @@ class MicroBatches:
         packed = (batch.indices, batch.reals, *more)
         return self.replayer.run(work._replace(key=key, function=of_packed), packed)
 
-    def prepare(self, share: Shard) -> Future[list[HostBatch]]:
-        parts = self._split(share)
+    def prepare(self, shard: Shard) -> Future[list[HostBatch]]:
+        parts = self._split(shard)
         return self.device.worker("batches").submit(
-            lambda: [share.batcher(part, share.coefficient) for part in parts]
+            lambda: [shard.batcher(part, shard.coefficient) for part in parts]
         )
 
     def run(
         self,
-        share: Shard,
+        shard: Shard,
         work: Callable[[Iterator[HostBatch]], T],
         prepared: list[HostBatch] | None = None,
     ) -> T:
@@ -98,8 +98,8 @@ class MicroBatches:
         while True:
             self._running = None
             try:
-                fits = prepared is not None and len(prepared) >= len(self._split(share))
-                batches = prepared if prepared and fits else self._one_ahead(share)
+                fits = prepared is not None and len(prepared) >= len(self._split(shard))
+                batches = prepared if prepared and fits else self._one_ahead(shard)
                 with using(self.device):
                     return work(self._tracked(batches))
             except Exception as error:
@@ -109,19 +109,19 @@ class MicroBatches:
             if self._running.is_on_ladder or self.replayer.holds_memory:
                 self.replayer.stop("the memory ran out")
                 self.device.release_memory()
-                share = share._replace(batcher=dataclasses.replace(share.batcher, ladder=None))
+                shard = shard._replace(batcher=dataclasses.replace(shard.batcher, ladder=None))
             else:
-                self._halve(share, self._running)
+                self._halve(shard, self._running)
             prepared = None
 
-    def _split(self, share: Shard) -> list[Integers]:
-        costs = cost_of(share.batcher.dataset, share.structures)
-        return split_into_passes(share.structures, costs, self.limit)
+    def _split(self, shard: Shard) -> list[Integers]:
+        costs = cost_of(shard.batcher.dataset, shard.structures)
+        return split_into_micro_batches(shard.structures, costs, self.limit)
 
-    def _one_ahead(self, share: Shard) -> Iterator[HostBatch]:
+    def _one_ahead(self, shard: Shard) -> Iterator[HostBatch]:
         previous = None
-        for part in self._split(share):
-            upcoming = self.device.worker("batches").submit(share.batcher, part, share.coefficient)
+        for part in self._split(shard):
+            upcoming = self.device.worker("batches").submit(shard.batcher, part, shard.coefficient)
             if previous is not None:
                 yield previous.result()
             previous = upcoming
@@ -135,9 +135,9 @@ class MicroBatches:
             self.device.mark_step()
             note_advance()
 
-    def _halve(self, share: Shard, failed: HostBatch) -> None:
+    def _halve(self, shard: Shard, failed: HostBatch) -> None:
         self.device.release_memory()
-        dataset = share.batcher.dataset
+        dataset = shard.batcher.dataset
         if len(failed.structures) == 1:
             row = int(failed.structures[0])
             raise TooLarge(

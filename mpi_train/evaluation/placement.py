@@ -10,7 +10,7 @@ from mpi_train.console import logger
 from mpi_train.devices.device import Device
 from mpi_train.devices.select import allowed_cores, divide_cores, open_device
 from mpi_train.evaluation.evaluator import Evaluator
-from mpi_train.evaluation.micro_batches import MicroBatches, default_pass_size, ladder_for
+from mpi_train.evaluation.micro_batches import MicroBatches, default_micro_batch_edges, ladder_for
 from mpi_train.model.backends.choice import predictor_on
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.parallel.group import Group
@@ -43,9 +43,11 @@ def evaluator_on(device: Device, model: M3GNet, options: HardwareOptions) -> Eva
     """Moves `model` to the device, and checks the kernels there."""
     predictor = predictor_on(device, model, options)
     bytes_per_value = model.scale.dtype.itemsize
-    limit = options.micro_batch_edges or default_pass_size(device, model.shape, bytes_per_value)
-    passes = MicroBatches(device, limit, ladder_for(device, model, options))
-    return Evaluator(model, predictor, passes)
+    limit = options.micro_batch_edges or default_micro_batch_edges(
+        device, model.shape, bytes_per_value
+    )
+    micro_batches = MicroBatches(device, limit, ladder_for(device, model, options))
+    return Evaluator(model, predictor, micro_batches)
 
 
 def log_kernels(group: Group, backend: str) -> None:

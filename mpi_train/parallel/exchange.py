@@ -38,11 +38,11 @@ class Exchange:
         dtype = np.dtype(f"f{values.element_size()}")
         codec = codec_for(options.dtype if crosses_hosts else "fp32", dtype)
         by_host = _by_host(options.owned, world) if options.owned and crosses_hosts else []
-        self.wire = HostAllreduce(host, leaders, codec, options.residual, by_host)
+        self.allreduce = HostAllreduce(host, leaders, codec, options.residual, by_host)
 
         wanted = crosses_hosts and len(options.buckets) > 1 and not options.on_device
         self.overlaps = not world.any(not (wanted and _allows_threads()))
-        self.wire.sleeps = self.overlaps and world.any(not device.is_accelerator)
+        self.allreduce.sleeps = self.overlaps and world.any(not device.is_accelerator)
         self._sender = device.worker("exchange")
         self._sent: list[Future[None]] = []
 
@@ -74,13 +74,15 @@ class Exchange:
         else:
             if self._staged is not self.values:
                 self._staged.copy_(self.values)
-            self.wire.sum(self._staged.numpy())
+            self.allreduce.sum(self._staged.numpy())
         if self._staged is not self.values:
             self.values.copy_(self._staged, non_blocking=True)
 
     def share(self, own: Tensor) -> None:
         """Collective. Fills `values` with every rank's `own` piece."""
-        self.wire.share(self.group, own.cpu().numpy(), self._staged.numpy(), self.options.owned)
+        self.allreduce.share(
+            self.group, own.cpu().numpy(), self._staged.numpy(), self.options.owned
+        )
         if self._staged is not self.values:
             self.values.copy_(self._staged, non_blocking=True)
 
@@ -97,7 +99,7 @@ class Exchange:
 
     def _sum(self, span: slice, wait_for_copy: Callable[[], None]) -> None:
         wait_for_copy()
-        self.wire.sum(self._staged.numpy(), span)
+        self.allreduce.sum(self._staged.numpy(), span)
 
 
 def _by_host(owned: Sequence[Piece], world: World) -> list[Piece]:

@@ -16,15 +16,15 @@ def layout_table(layout: Layout, world: World) -> str:
     return format_table(["member", "ranks", "hosts"], rows)
 
 
-def member_table(ledger: PopulationProgress) -> str:
+def member_table(population: PopulationProgress) -> str:
     """The last epoch's mean absolute errors, on the validation data if there are any."""
-    best = ledger.members[ledger.best]
+    best = population.members[population.best]
     letters = [letter for letter in ERROR_UNITS if f"mae_{letter}" in best.metrics_of(best.epoch)]
     scored = "valid" if "valid_loss" in best.history[-1] else "train"
     header = ["member", "lr", f"{scored} loss", *(ERROR_UNITS[letter][0] for letter in letters)]
     rows = []
-    for member, progress in enumerate(ledger.members):
-        if member in ledger.diverged:
+    for member, progress in enumerate(population.members):
+        if member in population.diverged:
             rows.append([member, *["-"] * len(header[1:]), "-", "diverged"])
             continue
         metrics, last = progress.metrics_of(progress.epoch), progress.history[-1]
@@ -34,7 +34,7 @@ def member_table(ledger: PopulationProgress) -> str:
             for key in letters
         ]
         rate, loss, seconds = f"{last['lr']:.2e}", f"{metrics['loss']:.3e}", last["train_seconds"]
-        note = "has the best model" * (member == ledger.best)
+        note = "has the best model" * (member == population.best)
         rows.append([member, rate, loss, *errors, f"{seconds:.2f}", note])
     return format_table([*header, "seconds", ""], rows)
 
@@ -46,10 +46,10 @@ def replacement_line(replacement: Replacement, has_diverged: bool) -> str:
     )
 
 
-def schedule_table(ledger: PopulationProgress) -> str:
+def schedule_table(population: PopulationProgress) -> str:
     """A row for each stretch of epochs in which the settings stayed the same."""
     keys, rows, first = ("lr", "force_loss_ratio", "stress_loss_ratio"), [], 1
-    schedule = ledger.winning_schedule()
+    schedule = population.winning_schedule()
     settings = [[row["member"], *(f"{row[key]:.3g}" for key in keys)] for row in schedule]
     for row, own, following in zip(schedule, settings, [*settings[1:], None], strict=True):
         if own != following:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mpi_train.data.dataset import Subset
-from mpi_train.data.shards import split_into_passes
+from mpi_train.data.shards import split_into_micro_batches
 from mpi_train.evaluation.evaluator import Evaluator, Predicted
 from mpi_train.files import explaining_write_errors, replacing
 from mpi_train.parallel.group import Group
@@ -51,7 +51,7 @@ def predict_set(
         ProgressBar(title, "frames", is_shown=group.is_root, total=len(rows)) as progress,
     ):
         streams = group.on_root(lambda: [files.enter_context(replacing(p)) for p in paths]) or []
-        for part_rows in split_into_passes(rows, data.atom_count[rows], limit):
+        for part_rows in split_into_micro_batches(rows, data.atom_count[rows], limit):
             if progress.done:
                 group.each(between_rounds)
             part = Subset(data, part_rows)

@@ -81,7 +81,7 @@ class Measurement:
     def _training(self) -> Findings:
         scenario = two_batches("cells")
         stepper, (first, second) = self._stepper(scenario, TRAINING_LR), scenario.batches
-        state, shares = stepper.state, [plan.share for plan in stepper.plans([first, second])]
+        state, shares = stepper.state, [plan.shard for plan in stepper.plans([first, second])]
 
         def loss_now() -> float:
             """Of the second batch. It leaves the gradient."""
@@ -102,7 +102,7 @@ class Measurement:
         yield "gradient", on_host(state.flat.gradient) / scale()
         list(stepper.take([first, second] * (TRAINING_STEPS // 2), Requests))
         yield "learned", np.array([before - loss_now()])
-        yield "replays", stepper.local.passes.replayer.replays
+        yield "replays", stepper.local.micro_batches.replayer.replays
 
     def _time_training(self, scenario: Scenario) -> float:
         if self.path == "stock":
@@ -114,7 +114,7 @@ class Measurement:
         stepper.state.optimizer.updates = SETTLED_UPDATES
         steps = stepper.take(scenario.batches * (2 * TIMED_STEPS), Requests)
         # Two searches for the axes must pass before every kind of update is replayed.
-        warm_up = 2 * TIMED_STEPS if stepper.local.passes.replayer.is_on else 1
+        warm_up = 2 * TIMED_STEPS if stepper.local.micro_batches.replayer.is_on else 1
         return self._time(lambda: next(steps), warm_up)
 
     def _time(self, step: Callable[[], object], warm_up: int) -> float:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from mpi_train.data.dataset import Dataset, Subset
-from mpi_train.data.shards import cost_of, split_into_passes
+from mpi_train.data.shards import cost_of, split_into_micro_batches
 from mpi_train.evaluation.evaluator import Evaluator, batcher_for
 from mpi_train.evaluation.micro_batches import Shard
 from mpi_train.loss import Loss
@@ -50,9 +50,13 @@ class GradientProbe:
 
     def compute(self, frames: Subset, loss: Loss, coefficient: Floats) -> Floats | None:
         """Into `flat.gradient`. Returns the error sums, or None if anything is not finite."""
-        model, passes = self.evaluator.model, self.evaluator.passes
-        share = Shard(batcher_for(model, frames.dataset, passes.device), frames.rows, coefficient)
-        result = LocalGradient(self.flat, self.evaluator.predictor, loss, passes).compute(share)
+        model, micro_batches = self.evaluator.model, self.evaluator.micro_batches
+        shard = Shard(
+            batcher_for(model, frames.dataset, micro_batches.device), frames.rows, coefficient
+        )
+        result = LocalGradient(self.flat, self.evaluator.predictor, loss, micro_batches).compute(
+            shard
+        )
         return result.sums if result.is_finite else None
 
 
@@ -99,7 +103,7 @@ def measure_fisher(probe: GradientProbe, frames: Subset) -> StateTensors:
 
     def work() -> list[Tensor]:
         levels = []
-        parts = split_into_passes(frames.rows, cost_of(*frames), EDGES_PER_GRADIENT)
+        parts = split_into_micro_batches(frames.rows, cost_of(*frames), EDGES_PER_GRADIENT)
         for number, rows in probe.own_parts(parts):
             labelled = _with_random_labels(probe.evaluator, Subset(frames.dataset, rows), number)
             if probe.compute(Subset.whole(labelled), SIGNS, np.ones(3)) is not None:

@@ -85,7 +85,7 @@ def prepare_fine_tuning(
 
 def _in_bf16_where_quicker(probe: GradientProbe, config: TrainConfig) -> GradientProbe:
     """Random labels leave far more noise in the Fisher matrix than its rounding does."""
-    model, device = probe.evaluator.model, probe.evaluator.passes.device
+    model, device = probe.evaluator.model, probe.evaluator.micro_batches.device
     if device.is_accelerator:  # whose mixed precision has not been tested yet
         return probe
     precision = choose_precision(device, config.wants_amp, "bf16", warns=False)

@@ -46,7 +46,7 @@ class StepOptions(NamedTuple):
     precision: Precision = FULL_PRECISION
     kernels: str = "auto"
     has_device_buffers: bool = False
-    between_passes: Callable[[], None] = lambda: None  # of a step that may take minutes
+    between_micro_batches: Callable[[], None] = lambda: None  # of a step that may take minutes
 
 
 def build_step(
@@ -58,9 +58,9 @@ def build_step(
     options: StepOptions,
 ) -> Steps:
     """Collective. `evaluator` has the state's model."""
-    settings, device, flat = state.settings, evaluator.passes.device, state.flat
+    settings, device, flat = state.settings, evaluator.micro_batches.device, state.flat
     if settings.optimizer == "snes":
-        return Generations(world, state, train, evaluator, timer, options.between_passes)
+        return Generations(world, state, train, evaluator, timer, options.between_micro_batches)
     is_mixed = options.precision != FULL_PRECISION
     predictor = world.each(  # on every rank, since hosts may differ in their precision
         lambda: (
@@ -79,11 +79,13 @@ def build_step(
     else:
         of_gradient = over_the_link._replace(buckets=flat.buckets, owned=owned)
     exchange = Exchange(world, device, flat.gradient, of_gradient)
-    owner = world.each(lambda: Owner(state, exchange, evaluator.passes.replayer) if owned else None)
+    owner = world.each(
+        lambda: Owner(state, exchange, evaluator.micro_batches.replayer) if owned else None
+    )
     stepper = Stepper(
         state,
         batcher_for(state.model, train.dataset, device),
-        LocalGradient(flat, predictor, state.loss, evaluator.passes, is_mixed),
+        LocalGradient(flat, predictor, state.loss, evaluator.micro_batches, is_mixed),
         exchange,
         Replicas(exchange.group, flat.weights),
         ranks=exchange.group.all_gather(world.rank),
@@ -92,12 +94,12 @@ def build_step(
         owner=owner,
         timer=timer,
         scales_loss=world.any(options.precision.operand_dtype == torch.float16),
-        replay=StepReplay(state, train, evaluator.passes, exchange),
+        replay=StepReplay(state, train, evaluator.micro_batches, exchange),
     )
     return LocalSteps(world, stepper, over_the_link) if is_local else stepper
 
 
 def pass_costs_on(world: World, evaluator: Evaluator) -> PassCosts:
     """Collective."""
-    fixed = CARD_PASS_EDGES if evaluator.passes.device.is_accelerator else CPU_PASS_EDGES
-    return PassCosts(*world.stack(np.array([evaluator.passes.limit, fixed])).T)
+    fixed = CARD_PASS_EDGES if evaluator.micro_batches.device.is_accelerator else CPU_PASS_EDGES
+    return PassCosts(*world.stack(np.array([evaluator.micro_batches.limit, fixed])).T)

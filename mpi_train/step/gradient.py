@@ -33,12 +33,12 @@ class LocalGradient(NamedTuple):
     flat: FlatParameters
     predictor: Predictor
     loss: Loss
-    passes: MicroBatches
+    micro_batches: MicroBatches
     is_mixed: bool = False  # the precision
 
     def compute(
         self,
-        share: Shard,
+        shard: Shard,
         loss_scale: float = 1.0,
         prepared: list[HostBatch] | None = None,
         on_final_buckets: Callable[[int], None] | None = None,
@@ -46,17 +46,17 @@ class LocalGradient(NamedTuple):
         """Leaves the gradient, times `loss_scale`, in `flat.gradient`."""
         gradient, scales = self.flat.gradient, []
         if loss_scale != 1:  # an input of the pass, since a graph would freeze a number
-            scales.append(self.passes.device.host_tensor(np.full(1, loss_scale, np.float32)))
+            scales.append(self.micro_batches.device.host_tensor(np.full(1, loss_scale, np.float32)))
 
         def work(batches: Iterator[HostBatch]) -> LocalResult:
             gradient.zero_()
-            total, remaining = None, len(share.structures)
+            total, remaining = None, len(shard.structures)
             for host_batch in batches:
                 remaining -= len(host_batch.structures)
                 # A replay runs no Python, so it could not tell of final buckets.
                 is_silent = remaining or host_batch.is_on_ladder
                 one_pass = self.one_pass(None if is_silent else on_final_buckets)
-                (sums,) = self.passes.compute(one_pass, host_batch, *scales)
+                (sums,) = self.micro_batches.compute(one_pass, host_batch, *scales)
                 total = sums if total is None else total + sums
             if total is None:
                 return NO_WORK
@@ -65,7 +65,7 @@ class LocalGradient(NamedTuple):
             values = on_host(torch.cat([total.flatten(), norm]))
             return LocalResult(values[:-1].reshape(SUMS_SHAPE), values[-1])
 
-        return self.passes.run(share, work, prepared)
+        return self.micro_batches.run(shard, work, prepared)
 
     def one_pass(self, on_final_buckets: Callable[[int], None] | None) -> Work:
         def add_gradient(batch: Batch, scale: Tensor | None = None) -> Sequence[Tensor]:
@@ -78,10 +78,10 @@ class LocalGradient(NamedTuple):
         tolerance = MIXED_TOLERANCE if self.is_mixed else TOLERANCE
         return Work(key, add_gradient, lambda: [self.flat.gradient], tolerance)
 
-    def culprits(self, share: Shard) -> list[str]:
+    def culprits(self, shard: Shard) -> list[str]:
         """The frames that give a non-finite loss or gradient on their own."""
         return [
-            str(share.batcher.dataset.origin(alone[0]))
-            for alone in share.structures[:, None]
-            if not self.compute(share._replace(structures=alone)).is_finite
+            str(shard.batcher.dataset.origin(alone[0]))
+            for alone in shard.structures[:, None]
+            if not self.compute(shard._replace(structures=alone)).is_finite
         ]

@@ -69,7 +69,7 @@ class LocalSteps:
             progress.step, progress.skipped_in_a_row = before.step, before.skipped_in_a_row
             progress.set_tallies(before.tallies())
             raise
-        self.exchange.wire.commit()
+        self.exchange.allreduce.commit()
         self.speeds.note_step(costs, seconds)
         progress.set_tallies(before.tallies() + status.tallies.sum(axis=0))
         progress.skipped_in_a_row = int(status.skipped_in_a_row.max())
@@ -81,7 +81,7 @@ class LocalSteps:
         work, rank = np.zeros(3), self.world.host.rank
         for plan in plans:
             status = self.stepper.step(plan, Requests)
-            work += len(plan.share.structures), status.cost[rank], status.seconds[rank]
+            work += len(plan.shard.structures), status.cost[rank], status.seconds[rank]
         return work
 
     def _outer_step(self, averaged: torch.Tensor, steps: int) -> None:

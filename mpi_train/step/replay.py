@@ -10,7 +10,7 @@ from mpi_train.console import logger
 from mpi_train.data.batching import Batcher
 from mpi_train.data.dataset import Subset
 from mpi_train.data.ladder import Ladder
-from mpi_train.data.shards import cost_of, split_into_passes
+from mpi_train.data.shards import cost_of, split_into_micro_batches
 from mpi_train.devices.replay import Work
 from mpi_train.evaluation.evaluator import batcher_for
 from mpi_train.evaluation.micro_batches import MicroBatches
@@ -30,14 +30,14 @@ class StepReplay:
     """
 
     def __init__(
-        self, state: TrainingState, train: Subset, passes: MicroBatches, exchange: Exchange
+        self, state: TrainingState, train: Subset, micro_batches: MicroBatches, exchange: Exchange
     ) -> None:
         """Collective."""
-        self._replayer, self._group = passes.replayer, exchange.group
-        self._eager = batcher_for(state.model, train.dataset, passes.device)
+        self._replayer, self._group = micro_batches.replayer, exchange.group
+        self._eager = batcher_for(state.model, train.dataset, micro_batches.device)
         frames = max(1, round(state.settings.batch_size / self._group.size))
-        ladder = passes.ladder
-        ladder = ladder and fitted_ladder(ladder, self._eager, train, frames, passes.limit)
+        ladder = micro_batches.ladder
+        ladder = ladder and fitted_ladder(ladder, self._eager, train, frames, micro_batches.limit)
         self._padded = dataclasses.replace(self._eager, ladder=ladder)
         self._is_choosing = exchange.overlaps and self._group.any(self._replayer.is_on)
         self._replays, self._planned, self._taken = True, 0, 0
@@ -87,9 +87,11 @@ def fitted_ladder(
     ladder: Ladder, batcher: Batcher, train: Subset, frames: int, limit: int
 ) -> Ladder:
     """To the passes of shares with so many frames."""
-    random, passes = np.random.RandomState(0), []
+    random, micro_batches = np.random.RandomState(0), []
     for _ in range(SAMPLED_PASSES):
         rows = random.choice(train.rows, frames)
-        passes += split_into_passes(rows, cost_of(train.dataset, rows), limit)[:1]
-    small = (rows for rows in passes if cost_of(train.dataset, rows).sum() <= ladder.most_edges)
+        micro_batches += split_into_micro_batches(rows, cost_of(train.dataset, rows), limit)[:1]
+    small = (
+        rows for rows in micro_batches if cost_of(train.dataset, rows).sum() <= ladder.most_edges
+    )
     return ladder.fitted_to(map(batcher.sizes_of, small))

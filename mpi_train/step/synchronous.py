@@ -35,7 +35,7 @@ MOST_FRAMES_NAMED = 10
 class Plan(NamedTuple):
     batch: Integers  # of the ranks that exchange gradients
     counts: Floats  # [LABELS], of that batch
-    share: Shard
+    shard: Shard
     prepared: Future[list[HostBatch]]
 
 
@@ -78,7 +78,7 @@ class Stepper:
             before = self._seconds_for_gradients
             status = self.step(plan, requests)
             seconds = self._seconds_for_gradients - before
-            self.replay.note_step(plan.share.batcher, seconds, status.cost.sum())
+            self.replay.note_step(plan.shard.batcher, seconds, status.cost.sum())
             self.speeds.note_step(status.cost, status.seconds)
             if self.state.settings.outer_steps and self.state.steps_taken % OUTER_INTERVAL == 0:
                 with self.timer("optimizer"):
@@ -111,7 +111,7 @@ class Stepper:
 
     @property
     def device(self) -> Device:
-        return self.local.passes.device
+        return self.local.micro_batches.device
 
     @property
     def _seconds_for_gradients(self) -> float:
@@ -128,8 +128,8 @@ class Stepper:
             own = batch[ranks == self.ranks[self.exchange.group.rank]]
             batch = batch[np.isin(ranks, self.ranks)]
             counts = label_counts(dataset, batch)
-            share = Shard(self.replay.next_batcher(), own, self.state.loss.coefficient(counts))
-            return Plan(batch, counts, share, self.local.passes.prepare(share))
+            shard = Shard(self.replay.next_batcher(), own, self.state.loss.coefficient(counts))
+            return Plan(batch, counts, shard, self.local.micro_batches.prepare(shard))
 
     def _compute(self, plan: Plan, requests: Callable[[], Requests]) -> RankStatus:
         exchange = self.exchange
@@ -139,12 +139,12 @@ class Stepper:
                 prepared = plan.prepared.result()
             with self.timer("compute"):
                 early = exchange.hand_over if exchange.overlaps else None
-                result = self.local.compute(plan.share, self._loss_scale, prepared, early)
+                result = self.local.compute(plan.shard, self._loss_scale, prepared, early)
                 exchange.hand_over(len(exchange.options.buckets))
                 checksum = self.replicas.checksum()
         except Exception as error:
             failure = as_run_error(error)
-        load = cost_of(self.batcher.dataset, plan.share.structures).sum()
+        load = cost_of(self.batcher.dataset, plan.shard.structures).sum()
         cost = self.pass_costs.added_to(load, self.ranks[exchange.group.rank])
         seconds = time.perf_counter() - start
         own = RankStatus(
@@ -164,7 +164,7 @@ class Stepper:
             exchange.finish()
             self.replicas.align(status.checksum)
         with self.timer("optimizer"):
-            exchange.wire.commit()
+            exchange.allreduce.commit()
             norm = None
             if self.owner is not None:
                 norm = self.owner.load_gradient()
@@ -190,7 +190,7 @@ class Stepper:
 
     def _skip(self, plan: Plan) -> None:
         group, progress = self.exchange.group, self.state.progress
-        found = group.all_gather(group.each(lambda: self.local.culprits(plan.share)))
+        found = group.all_gather(group.each(lambda: self.local.culprits(plan.shard)))
         frames, cause = [frame for frames in found for frame in frames], "It comes from"
         if not frames:
             frames = [str(self.batcher.dataset.origin(row)) for row in plan.batch]

@@ -57,12 +57,12 @@ def trained(world, steps, replays, precision=FULL_PRECISION, frames=FRAMES, **fl
     """Without `replays`, the same padded passes run eagerly."""
     stepper, evaluator = step_on(world, RecordingCard(), TINY, frames, precision, **flags)
     if not replays:
-        evaluator.passes.replayer._is_full = True
+        evaluator.micro_batches.replayer._is_full = True
     stepper.state.loss_scale.value = 2.0**10
     for number, _ in enumerate(stepper.take(batches(steps), Requests)):
         if number == 12:
             stepper.state.loss_scale.value = 2.0**26  # which overflows, and backs off
-    return stepper.state, evaluator.passes.replayer.replays
+    return stepper.state, evaluator.micro_batches.replayer.replays
 
 
 def assert_same_bits(state, expected):
@@ -109,11 +109,11 @@ def test_tritons_step_has_only_capturable_operators_and_replays_to_the_same_bits
     for is_replayed in (False, True):
         with recording_card() as runtime:
             stepper, evaluator = step_on(world, RecordingCard(), TINY, FRAMES)
-            evaluator.passes.replayer._is_full = not is_replayed
+            evaluator.micro_batches.replayer._is_full = not is_replayed
             list(stepper.take([np.array([first]) for first in (0, 2, 4)], Requests))
         found.append(stepper.state)
     assert runtime.graphs[0].names - CAPTURABLE == {"mpi_train::launch"}
-    assert evaluator.passes.replayer.replays == 2
+    assert evaluator.micro_batches.replayer.replays == 2
     assert_same_bits(*found)
 
 
@@ -174,7 +174,7 @@ def test_graphs_are_bounded_in_number_and_in_memory(monkeypatch):
 def test_graphs_give_up_their_memory_before_passes_are_halved(world, logged_warnings):
     with recording_card() as runtime:
         stepper, evaluator = step_on(world, RecordingCard(), TINY, FRAMES)
-        steps, limit = stepper.take([np.array([0, 1])] * 4, Requests), evaluator.passes.limit
+        steps, limit = stepper.take([np.array([0, 1])] * 4, Requests), evaluator.micro_batches.limit
         next(steps), next(steps)
 
         def out_of_memory(*_):
@@ -185,15 +185,17 @@ def test_graphs_give_up_their_memory_before_passes_are_halved(world, logged_warn
     assert logged_warnings == [
         "Graph capture is off: the memory ran out. Small steps will be slower."
     ]
-    assert evaluator.passes.limit == limit and not evaluator.passes.replayer.holds_memory
+    assert (
+        evaluator.micro_batches.limit == limit and not evaluator.micro_batches.replayer.holds_memory
+    )
 
 
 def test_validation_follows_weights_that_change_or_move(world):
     with recording_card():
         stepper, evaluator = step_on(world, RecordingCard(), TINY, FRAMES)
         data, flat = Subset.whole(stepper.batcher.dataset), stepper.state.flat
-        passes = type(evaluator.passes)(evaluator.passes.device, 10**6)
-        eager = dataclasses.replace(evaluator, passes=passes)
+        micro_batches = type(evaluator.micro_batches)(evaluator.micro_batches.device, 10**6)
+        eager = dataclasses.replace(evaluator, micro_batches=micro_batches)
         for number in range(7):
             flat = FlatParameters(evaluator.model) if number == 4 else flat
             flat.weights.mul_(0.9)
@@ -201,7 +203,7 @@ def test_validation_follows_weights_that_change_or_move(world):
                 own.score(world, data, Loss(), np.ones(1)) for own in (evaluator, eager)
             )
             assert found == pytest.approx(expected, rel=1e-5)
-    assert evaluator.passes.replayer.replays == 2 + 1
+    assert evaluator.micro_batches.replayer.replays == 2 + 1
 
 
 def test_dynamics_is_replayed_and_follows_the_cpus(tmp_path):

@@ -15,14 +15,14 @@ OWNED = [[slice(0, 300), slice(700, 1001)], [slice(300, 400)], [slice(400, 700)]
 
 def sums_with(dtype, owned=()):
     codec, residual = codec_for(dtype, parts.dtype), np.zeros(1001, np.float32)
-    wire, sums = HostAllreduce(Group(MPI.COMM_SELF), world, codec, residual, owned), []
+    allreduce, sums = HostAllreduce(Group(MPI.COMM_SELF), world, codec, residual, owned), []
     for repeat in range(repeats):
         if repeat == 7:  # a step that is skipped
-            wire.sum(np.full(1001, np.nan, np.float32))
+            allreduce.sum(np.full(1001, np.nan, np.float32))
         values = parts[world.rank].copy()
-        wire.sum(values, slice(0, 400))
-        wire.sum(values, slice(400, None))
-        wire.commit()
+        allreduce.sum(values, slice(0, 400))
+        allreduce.sum(values, slice(400, None))
+        allreduce.commit()
         sums.append(values)
     return np.array(sums, np.float64)
 

@@ -42,10 +42,10 @@ def test_a_stop_while_the_report_is_made_loses_no_epoch(cli, workspace):
 
 
 def test_a_signal_ends_a_generation_of_snes_between_its_passes(cli, unbroken, workspace):
-    passes = itertools.count()
+    micro_batches = itertools.count()
 
     def signalled_at_the_fifth(_):
-        if next(passes) == 4:
+        if next(micro_batches) == 4:
             raise StoppedEarly("Stopped by the test.")
 
     with pytest.MonkeyPatch.context() as patch:

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mpi_train.data.shards import PassCosts, shard_batch, share_in_order, split_into_passes
+from mpi_train.data.shards import PassCosts, shard_batch, share_in_order, split_into_micro_batches
 from mpi_train.optim.schedule import Schedule
 from mpi_train.step.speeds import Speeds
 
@@ -46,9 +46,9 @@ def test_a_rank_gets_no_work_that_would_take_less_than_its_passes_fixed_cost():
 @given(COSTS, SPEEDS, st.integers(1, 8000))
 def test_runs_and_passes_hold_each_structure_once_in_order(costs, speeds, limit):
     rows = np.arange(len(costs))
-    passes = split_into_passes(rows, costs, limit)
-    assert all(len(part) == 1 or costs[part].sum() <= limit for part in passes)
-    for parts in (passes, [rows[run] for run in share_in_order(costs, speeds)]):
+    micro_batches = split_into_micro_batches(rows, costs, limit)
+    assert all(len(part) == 1 or costs[part].sum() <= limit for part in micro_batches)
+    for parts in (micro_batches, [rows[run] for run in share_in_order(costs, speeds)]):
         assert [row for part in parts for row in part] == rows.tolist()
 
 

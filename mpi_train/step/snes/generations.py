@@ -36,7 +36,7 @@ class Generations:
         train: Subset,
         evaluator: Evaluator,
         timer: StepTimer,
-        between_passes: Callable[[], None],
+        between_micro_batches: Callable[[], None],
     ) -> None:
         """Collective."""
         self.world, self.state, self.dataset, self.timer = world, state, train.dataset, timer
@@ -45,7 +45,7 @@ class Generations:
         # A structure stays with one rank, which can then keep its features.
         self._own = train.rows[shard_batch(cost_of(*train), self.speeds.relative) == world.rank]
         own = Subset(train.dataset, self._own)
-        self.objective = world.each(lambda: Objective(state, evaluator, own, between_passes))
+        self.objective = world.each(lambda: Objective(state, evaluator, own, between_micro_batches))
         self._replicas = Replicas(world, state.flat.weights)
         kept = sum(world.all_gather(len(self.objective.kept_rows)))
         logger.info(

@@ -35,10 +35,10 @@ class Objective:
         state: TrainingState,
         evaluator: Evaluator,
         own: Subset,
-        between_passes: Callable[[], None],
+        between_micro_batches: Callable[[], None],
     ) -> None:
-        """A generation can take minutes. `between_passes` may raise to end it."""
-        self._between_passes = between_passes
+        """A generation can take minutes. `between_micro_batches` may raise to end it."""
+        self._between_micro_batches = between_micro_batches
         self.state, self.evaluator, self.dataset = state, evaluator, own.dataset
         self._layer, self._scales, self._shifts = (part.numpy() for part in places_in(state.flat))
         self._features: dict[int, Features] = {}
@@ -46,9 +46,9 @@ class Objective:
 
     def _worth_keeping(self, rows: Integers) -> Integers:
         settings, width = self.state.settings, len(self._layer) + 1
-        passes = width * np.array([len(_elements(self.dataset, row)) for row in rows], int)
-        pays = passes < settings.epochs * settings.population
-        values = pays * passes * (3 * self.dataset.atom_count[rows] + 10)
+        micro_batches = width * np.array([len(_elements(self.dataset, row)) for row in rows], int)
+        pays = micro_batches < settings.epochs * settings.population
+        values = pays * micro_batches * (3 * self.dataset.atom_count[rows] + 10)
         return rows[
             pays & (values.cumsum() * self.state.flat.weights.itemsize <= MOST_FEATURE_BYTES)
         ]
@@ -60,8 +60,8 @@ class Objective:
             self._compute_features([row for row in rows[is_kept] if row not in self._features])
             sums += self._from_features(individuals, rows[is_kept])
         loss = self.state.loss
-        passes = self._passes(individuals, rows[~is_kept], lambda p, b: loss(p, b.targets))
-        for _, (_, found) in passes:
+        micro_batches = self._passes(individuals, rows[~is_kept], lambda p, b: loss(p, b.targets))
+        for _, (_, found) in micro_batches:
             sums += found
         return sums
 
@@ -113,7 +113,7 @@ class Objective:
     ) -> list[tuple[Integers, list[Floats]]]:
         """Each pass's structures, and each of its results [individuals, ...]."""
         evaluator, flat = self.evaluator, self.state.flat
-        device = evaluator.passes.device
+        device = evaluator.micro_batches.device
         on_device = torch.from_numpy(individuals).to(flat.weights.dtype).to(device.torch_device)
 
         def work(batches: Iterator[HostBatch]) -> list[tuple[Integers, list[Floats]]]:
@@ -121,7 +121,7 @@ class Objective:
             for host_batch in batches:
                 batch, results = host_batch.to(device), []
                 for weights in on_device:
-                    self._between_passes()
+                    self._between_micro_batches()
                     with flat.replaced_by(weights):
                         results.append(
                             result(evaluator.predictor(batch.graphs, train=False), batch)
@@ -132,7 +132,7 @@ class Objective:
             return found
 
         batcher = batcher_for(self.state.model, self.dataset, device)
-        return evaluator.passes.run(Shard(batcher, rows), work)
+        return evaluator.micro_batches.run(Shard(batcher, rows), work)
 
 
 def _elements(data: Dataset, row: int) -> Integers:
