@@ -9,7 +9,7 @@ from mpi_train.console import logger
 from mpi_train.distillation.given_data import Sources
 from mpi_train.distillation.record import UNFINISHED, Record
 from mpi_train.distillation.teacher import Label
-from mpi_train.distillation.variation import BATCH, Variation
+from mpi_train.distillation.variation import BATCH, DEFORMED, Variation
 from mpi_train.errors import InputError, StoppedEarly
 from mpi_train.evaluation.prediction_file import as_extended_xyz
 from mpi_train.files import explaining_write_errors
@@ -49,6 +49,8 @@ def generate(
         if first
         else f"Generating {record.structures:,} structures, at up to {record.temperature:g} K"
     )
+    if note := coverage_note(record.structures, len(sources)):
+        logger.info(note)
     shown = ProgressBar("Labelling", "batches", is_shown=world.is_root, total=batches, done=first)
     with shown as progress:
         for start in range(first, batches, world.size):
@@ -62,6 +64,19 @@ def generate(
                     "command, without any --overwrite, continues the run."
                 )
     world.on_root(lambda: _finish(folder, record))
+
+
+def coverage_note(structures: int, given: int) -> str | None:
+    """Says so if some of the `given` structures have no part in the generated ones."""
+    whole, rest = divmod(structures, BATCH)
+    varied = whole * len(DEFORMED) + min(rest, len(DEFORMED))
+    if varied >= given:
+        return None
+    return (
+        f"Only {varied:,} of your {given:,} structures are varied, drawn at random, so the student "
+        "may miss a rare phase or defect. To vary all, start a run with --structures "
+        f"{math.ceil(given / len(DEFORMED)) * BATCH}."
+    )
 
 
 def _finish(folder: RunFolder, record: Record) -> None:

@@ -9,6 +9,7 @@ from ase.build import bulk, molecule
 from ase.calculators.singlepoint import SinglePointCalculator
 
 from mpi_train.data.dataset import Subset, dataset_from_frames
+from mpi_train.distillation.generation import coverage_note
 from mpi_train.distillation.given_data import Sources
 from mpi_train.distillation.thermal_motion import ThermalMotion, measure_motion
 from mpi_train.distillation.variation import BATCH, Variation
@@ -118,3 +119,18 @@ def test_a_rare_element_comes_first_and_a_unit_cell_is_repeated():
     first = {sources[index].symbols[0]: sources[index] for index in range(3)}
     assert len(first["Cu"]) == len(first["Au"]) == 27
     assert len(first["O"]) == 3 and not first["O"].cell.any()
+
+
+def test_structures_that_are_never_varied_are_counted():
+    asked = set()
+
+    def source(index):
+        asked.add(index)
+        return COPPER.copy()
+
+    for number in range(2):
+        list(Variation(source, soft_spheres(), ThermalMotion(1000, {"Cu": 0.1}), 1, number))
+    assert coverage_note(2 * BATCH, len(asked)) is None
+    note = coverage_note(2 * BATCH, 100)
+    assert f"Only {len(asked)} of your 100 " in note
+    assert coverage_note(int(note.split()[-1].rstrip(".")), 100) is None
