@@ -5,6 +5,7 @@ It shares no library with the parent, so any build serves, whatever its MPI. The
 """
 
 import os
+import re
 import tempfile
 import traceback
 from multiprocessing.connection import Connection
@@ -38,9 +39,15 @@ class Child:
         """Older releases have no method for this, but `print` does it."""
         if hasattr(self.lammps, "expand"):
             return self.lammps.expand(text) or ""
-        with tempfile.TemporaryDirectory() as folder:
-            self.lammps.command(f'print """ {text} """ file "{folder}/text" screen no')
-            return Path(folder, "text").read_text("utf-8", "replace").strip()
+        parts = re.split(r'(""".*?""")', text, flags=re.DOTALL)  # triple quotes cannot be nested
+        return " ".join(part if part.startswith('"""') else self._printed(part) for part in parts)
+
+    def masses(self) -> list[float]:
+        pointer, types = self.lammps.extract_atom("mass"), self.lammps.extract_setting("ntypes")
+        return pointer[1 : types + 1] if pointer else []
+
+    def working_folder(self) -> str:
+        return str(Path.cwd())
 
     def add_fix(self) -> None:
         self.lammps.command(f"fix {FIX_ID} all external pf/callback 1 1")
@@ -49,6 +56,11 @@ class Child:
 
     def use_model(self, has_model: bool) -> None:
         self.has_model = has_model
+
+    def _printed(self, text: str) -> str:
+        with tempfile.TemporaryDirectory() as folder:
+            self.lammps.command(f'print """ {text} """ file "{folder}/text" screen no')
+            return Path(folder, "text").read_text("utf-8", "replace").strip()
 
     def _call_back(
         self, _: Any, step: int, atoms: int, ids: Any, positions: Any, forces: Any

@@ -37,6 +37,10 @@ class Engine(ABC):
         """With the values of its variables."""
 
     @abstractmethod
+    def masses(self) -> list[float]:
+        """By atom type, in u. Empty if each atom has its own."""
+
+    @abstractmethod
     def style(self, cutoff: float) -> list[str]:
         """The words of `pair_style` that stand for the model."""
 

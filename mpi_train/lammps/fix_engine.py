@@ -19,6 +19,7 @@ from mpi_train.evaluation.pieces import DomainPredictor
 from mpi_train.lammps.engine import Engine, LammpsError, Quit, require_finite
 from mpi_train.lammps.messages import Reply, Request
 from mpi_train.lammps.rules import FIX_ID, RUNS
+from mpi_train.lammps.syntax import words_of
 from mpi_train.liveness import excused_wait
 from mpi_train.parallel.group import Group
 from mpi_train.records import Frame, Integers, Origin
@@ -70,6 +71,15 @@ class FixEngine(Engine):
 
     def expand(self, text: str) -> str:
         return self.call("expand", text)
+
+    def command(self, text: str) -> None:
+        super().command(text)
+        if words_of(text)[:2] == ["shell", "cd"]:  # includes and models are read in this process
+            folder = self.call("working_folder")
+            self.group.on_root(lambda: os.chdir(folder))
+
+    def masses(self) -> list[float]:
+        return self.call("masses")
 
     def style(self, cutoff: float) -> list[str]:
         """It gives LAMMPS the ghosts and neighbour lists that its other commands expect."""

@@ -84,6 +84,10 @@ class PairEngine(Engine):
     def expand(self, text: str) -> str:
         return self.call("expand", text) or ""
 
+    def masses(self) -> list[float]:
+        pointer, types = self.call("extract_atom", "mass"), self.call("extract_setting", "ntypes")
+        return pointer[1 : types + 1] if pointer else []
+
     def style(self, cutoff: float) -> list[str]:
         self._mliap.load_unified(Coupling(self, cutoff))
         return ["mliap", "unified", "EXISTS", "0"]

@@ -41,6 +41,7 @@ UNSEEING_FIXES = frozenset(
 UNSEEING_COMMANDS = RUNS - {"run", "minimize", "rerun"}
 COMPUTES_WITH_TERMS = {"pe": 4, "pe/atom": 4, "pressure": 5, "stress/atom": 5}  # where they begin
 PAIR_ENERGY = r"(?<![\w{])(epair|evdwl)\b"
+FULL_WEIGHTS = r"special_bonds.* lj(/coul)?( 1(\.0*)?){3}( |$)"
 
 
 class Rules:
@@ -56,10 +57,8 @@ class Rules:
         name = words[0]
         if name == "clear":  # which variables outlive
             self._obstacles = {k: v for k, v in self._obstacles.items() if k[0] == "variable"}
-            self.keeps_bonded_pairs = False
-        if name == "special_bonds":
-            weights = (re.fullmatch(r"1(\.0*)?", word) for word in words[2:])
-            self.keeps_bonded_pairs = words[1:2] == ["lj/coul"] and all(weights)
+        if name in ("clear", "read_restart", "special_bonds"):  # each sets all the weights
+            self.keeps_bonded_pairs = bool(re.match(FULL_WEIGHTS, " ".join(words)))
         if name in ("fix", "unfix", "fix_modify") and words[1:2] == [FIX_ID]:
             raise InputError(f"The fix ID {FIX_ID} is the model's own. Choose another.")
         key, found = _key_of(words), self._obstacle_in(words)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
-from ase.data import atomic_numbers, chemical_symbols
+from ase.data import atomic_masses, atomic_numbers, chemical_symbols
 
 from mpi_train.config.accept import Doubts
 from mpi_train.errors import InputError
@@ -17,6 +17,7 @@ from mpi_train.records import Integers
 STYLE = "mpi_train"
 USUAL_CUTOFF = 5.0  # Å, until pair_coeff names the model
 MARK = "mpi_train"  # an empty group, by which a restart file shows that it needs the model
+MASS_TOLERANCE = 0.002  # relative; less than lies between Co and Ni
 PAIR_COMMANDS = frozenset({"pair_style", "pair_coeff", "pair_modify"})
 # The commands whose words are read here, and so must have their variables filled in.
 READ_COMMANDS = RUNS | SETTINGS | PAIR_COMMANDS
@@ -36,6 +37,7 @@ class Translator:
         self._style: list[str] = []  # the words of the pair_style in force, if it names the model
         self._other_lines: list[str] = []  # pair_coeff and pair_modify since then
         self._has_model = False
+        self._numbers: Integers = np.zeros(0, np.int64)  # by atom type, which counts from 1
         self._lacks_pair_lines = False  # after reading a restart that was written with the model
 
     def execute(self, command: Command) -> None:
@@ -108,11 +110,11 @@ class Translator:
             usage = USAGE.format(f"{STYLE} " if is_overlay else "")
             raise InputError(f"{usage} There are {types} types.")
         predictor = self.load(given[0])
-        numbers = self._numbers_of(given[1:], predictor)
+        self._numbers = self._numbers_of(given[1:], predictor)
         self._declare(predictor.cutoff)
         own_name = engine.style(predictor.cutoff)[:1] if is_overlay else []
         engine.command(" ".join([*words[:3], *own_name, *engine.coefficients(types)]))
-        engine.use(predictor, numbers)
+        engine.use(predictor, self._numbers)
         engine.command(f"group {MARK} empty")
         self._has_model, self._lacks_pair_lines = True, False
 
@@ -154,10 +156,13 @@ class Translator:
         if self._style and not self._has_model:
             usage = USAGE.format("" if self._style[1] == STYLE else f"{STYLE} ")
             raise InputError(f"pair_style {STYLE} has no model yet. {usage}")
-        if self._style and not self.rules.keeps_bonded_pairs and self._has_bonds():
+        if self._style and not self.rules.keeps_bonded_pairs and self._has_bond_types():
             raise InputError(
-                f"With bonds, pair_style {STYLE} needs `special_bonds lj/coul 1 1 1`. {EXCLUDES}"
+                f"With bond types, pair_style {STYLE} needs `special_bonds lj/coul 1 1 1`, after "
+                f"any read_restart. {EXCLUDES}"
             )
+        if self._has_model:
+            _check_order(self._numbers[1:], self.engine.masses())
         if words[0] == "run" and "every" in words:
             for text in words[words.index("every") + 2 :]:
                 self._check_within_run(words_of(unquoted(text)), place)
@@ -181,5 +186,20 @@ class Translator:
     def _has_mark(self) -> bool:
         return self.engine.call("has_id", "group", MARK)
 
-    def _has_bonds(self) -> bool:
-        return bool(self.engine.call("extract_global", "nbonds"))
+    def _has_bond_types(self) -> bool:
+        """A fix may bring the first bond, and `delete_bonds` leaves the pairs hidden."""
+        return self.engine.call("extract_setting", "nbondtypes") > 0
+
+
+def _check_order(numbers: Integers, masses: list[float]) -> None:
+    """Refuses masses (by type, in u) that are exactly those of the elements in another order."""
+    is_near = np.isclose(np.array(masses)[:, None], atomic_masses[numbers], rtol=MASS_TOLERANCE)
+    if not masses or not is_near.any(axis=1).all() or is_near.diagonal().all():
+        return
+    meant = numbers[is_near.argmax(axis=1)]
+    if sorted(meant) == sorted(numbers):
+        named, weighed = (" ".join(chemical_symbols[z] for z in own) for own in (numbers, meant))
+        raise InputError(
+            f"pair_coeff names the atom types {named}, but their masses are those of {weighed}. "
+            "Give the elements in the order of the types, or correct the masses with `mass`."
+        )

@@ -12,6 +12,10 @@ from tests.lammps import inputs
 from tests.lammps.inputs import PAIR, box_of, salt
 
 BOX = box_of(salt())
+BONDED = BOX.replace("units metal", "units metal\natom_style bond").replace(
+    "2 box", "2 box bond/types 1 extra/bond/per/atom 1 extra/special/per/atom 1"
+)
+BONDED += "bond_style zero\nbond_coeff *\ncreate_bonds single/bond 1 1 2\n"
 FLOW = '''
 variable out string flow.out  # a comment with "quotes
 print "start # no comment" file ${out}
@@ -80,11 +84,13 @@ REFUSALS = {
     "Repeat the pair_style": BOX + PAIR + "write_restart r\nclear\nread_restart r\nrun 0",
     "cannot carry out `pair_coeff`": BOX + PAIR + 'run 2 every 1 "pair_coeff * * model.pth Na Na"',
     "must come before the first `fix`": BOX + PAIR + "fix 1 all nve\nreplicate 2 1 1",
-    "special_bonds lj/coul 1 1 1": BOX.replace(
-        "units metal", "units metal\natom_style bond"
-    ).replace("2 box", "2 box bond/types 1 extra/bond/per/atom 1 extra/special/per/atom 1")
+    "special_bonds lj/coul 1 1 1": BONDED + PAIR + "run 0",
+    "With bond types": BONDED + PAIR + "delete_bonds all multi remove\nrun 0",
+    "after any read_restart": BONDED
+    + "write_restart r\nclear\nspecial_bonds lj/coul 1 1 1\nread_restart r\n"
     + PAIR
-    + "bond_style zero\nbond_coeff *\ncreate_bonds single/bond 1 1 2\nrun 0",
+    + "run 0",
+    "masses are those of Cl Na": BOX + PAIR + "mass 1 35.45\nmass 2 23\nrun 0",
     "no `label nowhere`": "jump SELF nowhere",
     "Cannot read the input absent": "include absent",
     "more than 16 deep": "include in.test",
@@ -95,6 +101,23 @@ REFUSALS = {
 @pytest.mark.parametrize("message", REFUSALS)
 def test_refusals(lammps, message):
     assert message in lammps(REFUSALS[message])
+
+
+def test_files_are_found_after_shell_cd(lammps, folder):
+    (folder / "sub").mkdir()
+    (folder / "model.pth").rename(folder / "sub/model.pth")
+    for place in (folder, folder / "sub"):
+        (place / "in.part").write_text(f'print "{place.name}" append "{folder}/seen"')
+    text = f"shell cd sub\n{BOX}{PAIR}include in.part\nshell cd ..\ninclude in.part"
+    lammps(text, status=0)
+    assert (folder / "seen").read_text().split() == ["sub", folder.name]
+
+
+def test_usual_spellings_are_not_refused(lammps, folder):
+    text = BONDED + PAIR + "special_bonds lj 1.0 1.0 1.0 coul 1 1 1\nmass 1 23\nmass 2 35.45\n"
+    text += 'variable n equal 1\nfix 1 all print $n """a $(step)\nb""" file steps title ""\nrun 1'
+    lammps(text, status=0)
+    assert (folder / "steps").read_text().split()[-3:] == ["a", "1", "b"]
 
 
 def test_the_pair_style_refuses_a_restart_without_its_lines_too(folder):
