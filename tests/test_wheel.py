@@ -10,7 +10,8 @@ from tests import jobs
 
 def test_it_has_every_file_and_writes_templates_that_work(tmp_path):
     source, installed, own = tmp_path / "source", tmp_path / "installed", tmp_path / "my scripts"
-    for name in ("mpi_train", "launch", "slurm"):
+    folders = {"launch": "launch", "slurm": "slurm", "labellers": "scripts/labellers"}
+    for name in ("mpi_train", *folders.values()):
         ignored = shutil.ignore_patterns("__pycache__")
         shutil.copytree(jobs.REPOSITORY / name, source / name, symlinks=True, ignore=ignored)
     for name in ("pyproject.toml", "README.md", "LICENSE"):
@@ -23,9 +24,9 @@ def test_it_has_every_file_and_writes_templates_that_work(tmp_path):
         assert (installed / path.relative_to(source)).exists()
 
     jobs.run(tmp_path, ["templates", own], environment={"PYTHONPATH": str(installed)})
-    for name in ("launch", "slurm"):
+    for name, place in folders.items():
         assert {p.name for p in (own / name).iterdir()} == {
-            p.name for p in (source / name).iterdir()
+            p.name for p in (source / place).iterdir()
         }
     command = [own / "slurm/tcp.sbatch", "--dry-run", "--epochs", "3"]
     environment = jobs.job_environment(VIRTUAL_ENV=sys.prefix)

@@ -63,7 +63,7 @@ COMMANDS = {
         ExampleConfig, "Write a small data set with its settings.", False, "--folder"
     ),
     "templates": Command(
-        TemplatesConfig, "Write the launch scripts and Slurm templates.", False, "--folder"
+        TemplatesConfig, "Write launch scripts, Slurm templates and labellers.", False, "--folder"
     ),
 }
 

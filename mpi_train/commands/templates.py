@@ -1,4 +1,4 @@
-"""The `templates` command: the launch scripts and Slurm templates, for those without a checkout."""
+"""The `templates` command: launch scripts, Slurm templates and labellers, without a checkout."""
 
 import shlex
 from pathlib import Path
@@ -8,7 +8,7 @@ from mpi_train.config.example import TemplatesConfig
 from mpi_train.console import logger
 from mpi_train.files import write_new_files
 
-# In a checkout, its folders are links to launch/ and slurm/. A wheel holds their files.
+# In a checkout, its folders are links. A wheel holds their files.
 SOURCE = Path(mpi_train.__file__).parent / "templates"
 USUAL_HOME = "$HOME/mpi_train"
 
@@ -25,6 +25,7 @@ def run(config: TemplatesConfig) -> None:
         if content.startswith(b"#!"):
             (folder / name).chmod(0o755)
     logger.info(
-        f"Wrote launch/ and slurm/ to {folder}. Every host needs them at that path. Start with:\n"
+        f"Wrote launch/, slurm/ and labellers/ to {folder}. Every host needs the first two at that "
+        "path. Start with:\n"
         f"  {shlex.quote(str(folder / 'launch/tcp.sh'))} --help"
     )
