@@ -3,16 +3,19 @@
 Each phase of a round ends by writing one JSON file, so a phase without its file is done again.
 """
 
+import itertools
 import json
 from pathlib import Path
 from typing import Any
 
+from mpi_train.console import logger
 from mpi_train.errors import InputError
 from mpi_train.files import LEARN_IDENTITY, LEARN_TRAINING, explaining_write_errors, write_whole
-from mpi_train.run.folder import RECORDS, RunFolder
+from mpi_train.run.folder import CHECKPOINT, RECORDS, RunFolder
 from mpi_train.tables import Row
 
 IDENTITY, LOG, LABELLED, ROUNDS = LEARN_IDENTITY, "learn.log", "labelled.xyz", "rounds.jsonl"
+READING = "reading.json"  # the options with which labels were last read
 COMMITTEE = "committee"  # a link to the latest round's training
 # In a round's folder, in the order in which they are written.
 SELECTED, MD_ENDS, SELECTION = "selected.xyz", "md_ends.xyz", "selection.json"
@@ -52,6 +55,37 @@ class LearnFolder(RunFolder):
                 "this run's labels along."
             )
         write_record(self.path / IDENTITY, identity)
+        if (self.path / CHECKPOINT).exists():  # `train` has used the folder since
+            self.move_aside()
+
+    def follow_reading_options(self, options: Row) -> None:
+        """Labels on which training has failed are read again if `options` have changed.
+
+        Others stay as they are, since the options may be meant for a new labeller.
+        """
+        stored, options = read_record(self.path / READING), json.loads(json.dumps(options))
+        if changed := [name for name in options if stored and stored.get(name) != options[name]]:
+            last = self.rounds_begun()
+            is_open = self.record(last, LABELLING) and self.record(last, TRAINED) is None
+            if is_open and self.read_summary().get("status") == "failed":
+                self._reopen(last)
+            if any(self.record(number, LABELLING) for number in range(last + 1)):
+                logger.warning(
+                    f"--{changed[0]} has changed. That does not act on the labels that are in "
+                    "use, nor on the results that their rounds left out."
+                )
+        write_record(self.path / READING, options)
+
+    def _reopen(self, number: int) -> None:
+        folder = self.round(number)
+        names = (folder / f"failed-{n}" for n in itertools.count(1))
+        aside = next(name for name in names if not name.exists())
+        with explaining_write_errors(aside):
+            aside.mkdir()
+            for name in (TRAINING, LABELLING, LABELLED):
+                if (folder / name).exists():
+                    (folder / name).rename(aside / name)
+        logger.info(f"The labels of {folder} are read again. The failed attempt is kept in {aside}")
 
 
 def read_record(path: Path) -> Any:

@@ -64,7 +64,7 @@ class Labeller:
                 if is_retry and isinstance(result, NoLabel):
                     self._move_aside(index, "failed")
                 else:
-                    self.results[index] = result
+                    self._keep(index, result)
         with explaining_write_errors(folder / RETRY):
             (folder / RETRY).unlink(missing_ok=True)
         self._waiting = deque(sorted(set(range(len(structures))) - self.results.keys()))
@@ -154,7 +154,10 @@ class Labeller:
                 self._interrupted.add(index)
                 self._move_aside(index, "interrupted")
                 return self._waiting.appendleft(index)
-        self.results[index] = result
+        self._keep(index, result)
+
+    def _keep(self, index: int, result: Frame | NoLabel) -> None:
+        folder, self.results[index] = self.folders[index], result
         if isinstance(result, NoLabel):
             logger.warning(f"{folder} is left out. {result}")
         else:

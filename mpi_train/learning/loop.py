@@ -36,6 +36,7 @@ from mpi_train.session import Session
 
 # Those of `train` that `learn` has too, with another meaning or for other files.
 OWN_OPTIONS = {*fields_of(ReadOptions), "valid_fraction", "population"} - {"keep_isolated_atoms"}
+READING_OPTIONS = (*fields_of(ReadOptions), "label_file", "accept")
 LATER_RATE_FACTOR, LOWEST_LATER_RATE = 0.5, 2e-4
 
 
@@ -126,6 +127,13 @@ class Loop:
         session.log.close()  # a training has a log of its own
         try:
             self.train(session, config)
+        except RunError as error:
+            if "--overwrite" in str(error):
+                error.args = (
+                    f"{error}\nlearn has no --overwrite. Instead, remove {save_path} alone, which "
+                    "holds no label.",
+                )
+            raise
         finally:
             with contextlib.suppress(OSError):
                 if session.world.is_root:
@@ -175,6 +183,7 @@ class Loop:
                 "valid_data_path": digest_of(config.valid_data_path),
             }
         )
+        folder.follow_reading_options({name: getattr(config, name) for name in READING_OPTIONS})
         if config.train_data_path and folder.record(0, files.LABELLING) is None:
             self._copy_given_labels()
         with explaining_write_errors(folder.path / files.LOG):

@@ -14,11 +14,13 @@ from scipy.spatial.distance import cdist
 from mpi_train.config.accept import Doubts
 from mpi_train.config.learn import LearnConfig
 from mpi_train.data.readers import Needs, ReadNotes, find_sources, read_frames
+from mpi_train.data.readers.sources import XYZ_SUFFIXES
 from mpi_train.errors import InputError
 from mpi_train.properties.relaxation import pair_distances
 from mpi_train.records import Frame
 
 STRUCTURE = "structure.xyz"
+SILENT_ON_CONVERGENCE = (*XYZ_SUFFIXES, ".traj", ".db", ".aselmdb")
 SAME_PLACE = 2e-3  # Å, which allows for the digits that codes print
 SAME_ENERGY, SAME_FORCE = 1e-3, 1e-2  # eV/atom and eV/Å, between two files of one calculation
 # Of a frame's median force, the part that its median error is. Predicting zero would give 1.
@@ -54,15 +56,25 @@ def read_label(folder: Path, asked: Atoms, config: LearnConfig) -> Frame:
         sources = find_sources([str(pattern)])
     except InputError as error:
         raise NoLabel(str(error)) from None
-    labels, reasons = [], []
+    labels, reasons, is_converged = [], [], False
     for source in sources:
         try:
-            labels += _label_in(source, asked, config)
+            found = _label_in(source, asked, config)
         except (NoLabel, InputError) as error:
             reasons.append(str(error))
+        else:
+            labels += found
+            is_converged |= bool(found) and source.suffix not in SILENT_ON_CONVERGENCE
     if not labels:
         nothing = "The command left no file with an energy and forces that can be read."
         raise NoLabel(" ".join(reasons[:3]) or nothing)
+    # ASE's calculators return the numbers of an unconverged run, and a script then saves them.
+    unconverged = [reason for reason in reasons if "did not converge" in reason]
+    if unconverged and not is_converged:
+        raise NoLabel(
+            f"{unconverged[0]} If {labels[0].origin.path} is from another calculation, name it "
+            "with --label_file."
+        )
     label = max(labels, key=lambda frame: frame.stress is not None)
     for other in labels:
         if not _agree(label, other):

@@ -192,7 +192,7 @@ class Round:
             raise RunError(
                 f"Round {self.number} gave no label that can be used. In {labeller.folders[0]}: "
                 f"{failures[0]}\nMend that, and repeat the command. It reads these results again, "
-                "and labels anew only what it still cannot read."
+                "and labels anew only what failed or still cannot be read."
             )
         labelled = {index: labelled_atoms(frame) for index, (frame, _) in used.items()}
         before = [atoms for path in self._earlier_files() for atoms in read_atoms(path)]

@@ -1,6 +1,7 @@
 """Labellers that fail, hang, are killed or return nonsense, and what is made of their results."""
 
 import os
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -112,6 +113,7 @@ def test_only_a_label_that_was_not_finished_is_asked_for_again(home, victims, ca
 
 def test_the_launchers_variables_go_and_the_allocations_stay(monkeypatch):
     gone = ["OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "OMPI_MCA_orte_hnp_uri", "PMI_FD", "SLURM_STEP_ID"]
+    gone += ["UCX_TLS", "UCX_NET_DEVICES"]  # which the launch scripts set
     kept = ["SLURM_JOB_ID", "SLURM_JOB_NODELIST", "OMPI_ALLOW_RUN_AS_ROOT", "VASP_PP_PATH"]
     for name in (*gone, *kept, "SLURM_CPU_BIND"):
         monkeypatch.setenv(name, "1")
@@ -154,6 +156,18 @@ def test_vasps_unconverged_step_is_no_label():
         read_label(outcar.parent, steps[0], settings)
     label = read_label(outcar.parent, steps[-1], settings)
     np.testing.assert_allclose(label.forces, steps[-1].get_forces())
+
+
+def test_a_copy_of_an_unconverged_result_is_no_label(tmp_path):
+    require(SHARED_DATA.is_dir(), f"no public data in {SHARED_DATA}")
+    outcar = shutil.copy(SHARED_DATA / "vasp" / "OUTCAR.ch4.unconverged", tmp_path / "OUTCAR")
+    first, *_, last = ase.io.read(outcar, ":", "vasp-out")
+    first.write(tmp_path / "label.xyz", parallel=False)
+    with pytest.raises(NoLabel, match="did not converge"):
+        read_label(tmp_path, first, config())
+    assert read_label(tmp_path, first, config(label_file="label.xyz")).has_labels
+    last.write(tmp_path / "label.xyz", parallel=False)
+    assert read_label(tmp_path, last, config()).has_labels
 
 
 def test_a_wrong_sign_or_unit_is_nonsense_and_a_collision_is_not():

@@ -122,6 +122,22 @@ def test_results_that_could_not_be_read_are_not_paid_for_again(words, cli, tmp_p
     loops.assert_each_label_is_paid_and_used_once(tmp_path, 2)
 
 
+def test_labels_that_training_failed_on_are_read_again_in_their_unit(words, cli, tmp_path):
+    in_mev = 'for key in ("energy", "free_energy", "forces"):\n    atoms.calc.results[key] *= 1e3\n'
+    Path("label.py").write_text(loops.LABELLER.replace('write("label', f'{in_mev}write("label'))
+    words += ["--rounds", 1, "--final_epochs", 0]
+    assert "remove results/rounds/1/training alone" in cli(*words, status=1)
+    assert "read again" in cli(*words, "--energy_unit", "meV")
+    loops.assert_each_label_is_paid_and_used_once(tmp_path, 2)
+    assert "--energy_unit has changed" in cli(*words)
+    loops.assert_each_label_is_paid_and_used_once(tmp_path, 2)
+
+    for name in ("checkpoint.pt", "best_model.pth"):  # as `train` in the same folder leaves them
+        Path("results", name).write_text("of train")
+    cli(*words)
+    assert Path("results.old-1/best_model.pth").read_text() == "of train"
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
