@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from mpi_train.config.spelling import setting
 from mpi_train.console import logger
 from mpi_train.devices.device import Device
 from mpi_train.devices.failures import DeviceLost, using
@@ -134,8 +135,9 @@ class Replayer:
                     _restore(changed, before)
                 found = graph.run(inputs) + [tensor.clone() for tensor in changed]
                 self.device.synchronize()
-        except DeviceLost:
-            raise
+        except DeviceLost as error:
+            way_out = setting("graph_capture", False)
+            raise DeviceLost(f"A graph's trial failed. Pass {way_out}. {error}") from error
         except Exception as error:
             found = None
             self.stop(_first_line(error))

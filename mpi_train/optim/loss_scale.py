@@ -11,6 +11,10 @@ class LossScale:
     value: float = 2.0**16  # a power of 2, so that scaling and unscaling round nothing
     good_steps: int = 0
 
+    @property
+    def is_unused(self) -> bool:
+        return self == LossScale()
+
     def back_off(self) -> bool:
         """After an overflow. False if scaling cannot be its cause."""
         if self.value <= 1:

@@ -38,6 +38,7 @@ class HostAllreduce:
         self._rounds = not codec.is_exact and leaders is not None and host.is_root
         self.residual = residual if residual is not None and self._rounds else np.zeros(0)
         self._next_residual = self.residual.copy()
+        self.scale = 1.0  # a power of 2 that the values carry, and `residual` does not
         # MPI spins while it waits. Beside a computation on the same cores, it should sleep instead.
         self.sleeps = False
 
@@ -56,13 +57,13 @@ class HostAllreduce:
 
     def commit(self) -> None:
         """The last sums were used. Those of a step that is repeated or skipped leave no trace."""
-        self.residual[:] = self._next_residual
+        np.divide(self._next_residual, self.scale, out=self.residual)
 
     def _sum_over_hosts(self, leaders: Group, values: Vector, span: slice) -> None:
         pieces = self._pieces(span, leaders.size)
         own = pieces[leaders.rank]
         if self._rounds:
-            values[span] += self.residual[span]
+            values[span] += self.scale * self.residual[span]
             self._next_residual[span] = 0
         codes = [self._encode(_packed(values, piece), piece) for piece in pieces]
         sent = [np.concatenate(codes), [len(code) for code in codes]]

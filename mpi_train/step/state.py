@@ -105,7 +105,7 @@ class TrainingState:
 
     def host_snapshots(self) -> list[SavedTensors]:
         """What the slow-link options let differ by host, for a rank that trains alone."""
-        return [self._pack(own)] if (own := self._host_tensors()) else []
+        return [self._pack_host()] if self._host_tensors() else []
 
     def gather(self, ranks: World) -> tuple[list[SavedTensors], StateTensors]:
         """Collective. On rank 0, all hosts' own tensors and all owners', for its `snapshot`."""
@@ -116,9 +116,7 @@ class TrainingState:
                 rule.setdefault(kind, {}).update(parts)
         if not len(self.wire_residual) and self.settings.sync_every == 1:
             return [], rule
-        packed = ranks.each(
-            lambda: self._pack(self._host_tensors(rule)) if ranks.host.is_root else None
-        )
+        packed = ranks.each(lambda: self._pack_host(rule) if ranks.host.is_root else None)
         return list(filter(None, ranks.gather_tensors(packed))), rule
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -130,9 +128,21 @@ class TrainingState:
         host = ranks.host_of_rank[ranks.rank]
         if len(hosts) == ranks.host_count:
             self._unpack(hosts[host], self._host_tensors())
+            self.wire_residual /= self._scale_of_saved_residual
         elif host == 0 and len(self.wire_residual):
             for saved in hosts:
-                self.wire_residual += self.flat.joined(saved["tensors"]["wire_residual"])
+                residual = self.flat.joined(saved["tensors"]["wire_residual"])
+                self.wire_residual += residual / self._scale_of_saved_residual
+
+    @property
+    def _scale_of_saved_residual(self) -> float:
+        """A checkpoint has that of gradients times the loss scale, if one was ever used."""
+        is_plain = self.settings.sync_every > 1 or self.loss_scale.is_unused
+        return 1.0 if is_plain else self.loss_scale.value
+
+    def _pack_host(self, rule: StateTensors | None = None) -> SavedTensors:
+        scaled = self._by_name(wire_residual=self.wire_residual * self._scale_of_saved_residual)
+        return self._pack(self._host_tensors(rule) | scaled)
 
     def _shared_tensors(self) -> StateTensors:
         own = self._by_name(best_weights=self.best_weights, **self.outer.tensors())

@@ -1,5 +1,6 @@
 """One update, taken together by the ranks that exchange gradients."""
 
+import copy
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -12,6 +13,7 @@ from mpi_train.console import logger
 from mpi_train.data.batching import Batcher, HostBatch
 from mpi_train.data.shards import PassCosts, cost_of, shard_batch
 from mpi_train.devices.device import Device
+from mpi_train.devices.failures import DeviceLost
 from mpi_train.errors import Diverged
 from mpi_train.evaluation.micro_batches import Shard
 from mpi_train.loss import label_counts
@@ -99,13 +101,21 @@ class Stepper:
 
     def step(self, plan: Plan, requests: Callable[[], Requests]) -> RankStatus:
         """Collective. Without owners, the state changes only after the last exchange."""
-        status = self._compute(plan, requests)
+        loss_scale, status = copy.copy(self.state.loss_scale), self._compute(plan, requests)
         while self._has_overflowed(status) and self.state.loss_scale.back_off():
             status = self._compute(plan, requests)
         if not status.is_finite:
+            # The scale was not the cause. Left low, it would let later gradients underflow.
+            self.state.loss_scale = loss_scale
             self._skip(plan)
         elif len(plan.batch):  # a host that steps on its own may have got nothing
-            self._update(plan, status)
+            try:
+                self._update(plan, status)
+            except DeviceLost as error:
+                if self.exchange.group.size == 1:
+                    raise
+                # On this rank alone. Only an error that is no RunError ends the others too.
+                raise RuntimeError(str(error)) from error
         self.state.progress.step += 1
         return status
 
@@ -133,6 +143,7 @@ class Stepper:
 
     def _compute(self, plan: Plan, requests: Callable[[], Requests]) -> RankStatus:
         exchange = self.exchange
+        exchange.allreduce.scale = self._loss_scale
         result, checksum, failure, start = NO_WORK, 0, None, time.perf_counter()
         try:
             with self.timer("data"):

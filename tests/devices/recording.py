@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mpi_train.benchmark.counting import OperationCounter
 from mpi_train.devices.device import Device
+from mpi_train.devices.failures import QUEUE_FAILURE
 from mpi_train.devices.graphs import GraphPool
 from mpi_train.optim import adam
 from tests.devices.stand_in import StandIn
@@ -73,6 +74,8 @@ class RecordedGraph(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if self.fault == "operator" and len(self.calls) == 25:
             raise RuntimeError("Cannot run aclop operators during NPU graph capture.")
+        if self.fault == "queue in update" and func is torch.ops.aten.sqrt.out:
+            raise RuntimeError(QUEUE_FAILURE)
         result = func(*args, **(kwargs or {}))
         if not func.is_view and torch.Tag.inplace_view not in func.tags:
             call = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs or {}, result))

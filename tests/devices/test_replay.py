@@ -13,6 +13,7 @@ from mpi_train.calculator import Calculator
 from mpi_train.data.dataset import Subset
 from mpi_train.devices import graphs, replay
 from mpi_train.devices.accelerators import Ascend
+from mpi_train.devices.device import Device
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.devices.replay import Replayer, Work
 from mpi_train.evaluation import placement
@@ -98,6 +99,16 @@ def test_replay_gives_the_eager_bits_across_overflows_and_a_skipped_fp16_step(wo
     assert replays >= 25 and state.progress.skipped_steps >= 2
     assert 1 < state.loss_scale.value < 2.0**26
     assert_same_bits(state, expected)
+
+
+def test_a_gradient_that_no_loss_scale_mends_leaves_the_scale_as_it_was(world):
+    stepper, _ = step_on(world, Device(), TINY, FRAMES, FP16, kernels="portable")
+    state, steps = stepper.state, stepper.take(batches(2), Requests)
+    next(steps)
+    before = copy.copy(state.loss_scale)
+    stepper.device.mark_step = lambda: state.flat.gradient.fill_(np.nan)
+    next(steps)
+    assert state.progress.skipped_steps == 1 and state.loss_scale == before and before.value > 1
 
 
 def test_tritons_step_has_only_capturable_operators_and_replays_to_the_same_bits(
@@ -264,3 +275,9 @@ def test_hosts_choose_together_even_if_one_cannot_capture(cli, workspace):
     assert output.count("Graph capture is off") == output.count("an overlapped exchange") == 1
     assert (workspace / "weights.0").read_bytes() == (workspace / "weights.1").read_bytes()
     jobs.assert_same_run("results", "cpu", tolerance=2e-5)
+
+
+def test_a_card_that_is_lost_in_capturing_an_update_ends_all_ranks(workspace):
+    plan = sabotage.options(recording_card={"1": "queue in update"})
+    output = jobs.run(workspace, [*RUN, "--epochs", 2], ranks=2, status=1, **plan)
+    assert "On rank 1" in output and "Pass --no-graph_capture" in output

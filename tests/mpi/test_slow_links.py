@@ -16,6 +16,10 @@ def test_rounding_errors_do_not_add_up(tmp_path):
     assert output.count("carried forward") == 3
 
 
+def test_rounding_errors_keep_their_size_when_the_loss_scale_or_the_precision_changes(tmp_path):
+    jobs.run(tmp_path, [], ranks=2, module="tests.mpi.changing_scale")
+
+
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("count", [0, 1, BLOCK, 1000])
 def test_integers_are_within_half_a_level_of_their_blocks_values(bits, count):
