@@ -16,7 +16,6 @@ from mpi_train.devices.accelerators import Ascend
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.devices.replay import Replayer, Work
-from mpi_train.evaluation import placement
 from mpi_train.files import torch_bytes
 from mpi_train.loss import Loss
 from mpi_train.model.backends.triton import TritonPredictor
@@ -115,7 +114,10 @@ def test_tritons_step_has_only_capturable_operators_and_replays_to_the_same_bits
     world, monkeypatch
 ):
     require_triton()
-    monkeypatch.setattr(placement, "make_predictor", lambda model, *_, **__: TritonPredictor(model))
+    monkeypatch.setattr(
+        "mpi_train.model.backends.choice.make_predictor",
+        lambda model, *_, **__: TritonPredictor(model),
+    )
     found = []
     for is_replayed in (False, True):
         with recording_card() as runtime:
