@@ -32,6 +32,7 @@ ACLNN = """
 COMPOSITES = {
     "_to_copy",  # empty, copy_
     "_unsafe_view",
+    "empty.memory_format",
     "empty_like",
     "new_empty",  # empty
     "new_ones",  # empty, fill_

@@ -20,7 +20,7 @@ from mpi_train.model.backends.triton import TritonPredictor
 from mpi_train.model.shape import ModelShape
 from mpi_train.model.stock_files import checkpoint_from_model
 from tests import jobs
-from tests.devices.npu_registry import Trace, host_fallbacks
+from tests.devices.npu_registry import CAPTURABLE, Trace
 from tests.devices.stand_in import stand_in_device
 from tests.kernels.comparing import require_triton
 from tests.structures import amplified_model, assorted, frame_of, predict, rattled, skewed_crystal
@@ -105,7 +105,7 @@ def test_pieces_on_a_card(path, monkeypatch, stored):
         with Trace() as trace:
             atoms.get_forces()
     assert_as_a_whole(atoms, 3e-5)
-    assert not host_fallbacks(trace.names)
+    assert trace.names - CAPTURABLE == set()
 
 
 @pytest.mark.parametrize("limit", [None, 300])
