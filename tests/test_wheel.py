@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 from tests import jobs
 
@@ -20,7 +21,7 @@ def test_it_has_every_file_and_writes_templates_that_work(tmp_path):
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(installed)
-    for path in (source / "mpi_train").rglob("*"):
+    for path in filter(Path.is_file, (source / "mpi_train").rglob("*")):
         assert (installed / path.relative_to(source)).exists()
 
     jobs.run(tmp_path, ["templates", own], environment={"PYTHONPATH": str(installed)})
