@@ -14,6 +14,7 @@ import argparse
 import contextlib
 import json
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -26,9 +27,12 @@ from typing import NamedTuple
 import ase.io
 import numpy as np
 
+from mpi_train.config.train import DEFAULT_MODEL
+from mpi_train.kernels.native.compiler import cache_folder, load_library
+from mpi_train.model.pretrained import find_model
 from mpi_train.tables import format_table
 from tests import jobs
-from tests.cluster.rig import Rig
+from tests.cluster.rig import HOME, Rig
 
 GRADIENT_BITS = 32 * 890_034
 EXCHANGE_OVER_COMPUTE = 5  # on the slow link
@@ -46,8 +50,14 @@ class Outcome(NamedTuple):
 class Trials:
     def __init__(self, rig: Rig, folder: Path, settings: list[object]) -> None:
         self.rig, self.folder, self.settings = rig, folder, settings
-        rig.pin("n1", 0)
-        rig.pin("n2", 1)
+        weights, _ = find_model(DEFAULT_MODEL), load_library()
+        for core, host in enumerate(rig.hosts):
+            rig.pin(host, core)
+            # The hosts cannot download, and compiling would count against the first run alone.
+            home = rig.path(host, HOME)
+            shutil.copytree(cache_folder(), home / ".cache/mpi_train")
+            (models := home / ".local/mattersim/pretrained_models").mkdir(parents=True)
+            shutil.copy(weights, models)
 
     def launch(self, hosts: int, *words: object, first: int = 0) -> str:
         names = self.rig.hosts[first : first + hosts]
