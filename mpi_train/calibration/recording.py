@@ -1,6 +1,7 @@
 """Adding a round of training to a model's record."""
 
 import dataclasses
+import zlib
 
 import numpy as np
 
@@ -13,11 +14,12 @@ from mpi_train.calibration.compositions import (
 )
 from mpi_train.calibration.references import with_energy
 from mpi_train.data.dataset import Subset
-from mpi_train.model.record import TrainingRecord
+from mpi_train.model.record import LastRound, TrainingRecord
 from mpi_train.records import Floats
 
 MOST_COMPOSITIONS = 256
 MOST_ROUNDS = 32
+SAMPLED_FRAMES = 64
 
 
 def with_start(record: TrainingRecord, name: str, digest: str) -> TrainingRecord:
@@ -44,6 +46,26 @@ def with_round(
         compositions=representatives(trained, MOST_COMPOSITIONS, size),
         fitted_compositions=representatives(fitted, MOST_COMPOSITIONS, size),
     )
+
+
+def with_rate(record: TrainingRecord, train: Subset, optimizer: str, lr: float) -> TrainingRecord:
+    sample = sorted(_checksums(train))[:SAMPLED_FRAMES]  # the smallest are a random choice
+    return dataclasses.replace(record, last_round=LastRound(optimizer, lr, tuple(sample)))
+
+
+def inherited_rate(record: TrainingRecord, train: Subset, optimizer: str) -> float:
+    """The last round's learning rate, times the part of its frames that is trained on again."""
+    last = record.last_round
+    if last is None or last.optimizer != optimizer:
+        return 0.0
+    return last.lr * len(_checksums(train).intersection(last.frames)) / max(len(last.frames), 1)
+
+
+def _checksums(frames: Subset) -> set[int]:
+    """Of positions to 0.01 Å, so that a frame is known again in another file or format."""
+    start = frames.dataset.atom_start
+    positions = (frames.dataset.positions[start[row] : start[row + 1]] for row in frames.rows)
+    return {zlib.crc32(np.rint(100 * own).astype("<i8").tobytes()) for own in positions}
 
 
 def _formulas(subset: Subset, size: int) -> list[str]:

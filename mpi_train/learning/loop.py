@@ -9,7 +9,7 @@ from typing import Any
 
 from mpi_train.config.learn import DEFAULT_LEARNING_MEMBERS, LearnConfig
 from mpi_train.config.reading import ReadOptions
-from mpi_train.config.toml_file import to_toml, values_from_toml
+from mpi_train.config.toml_file import to_toml
 from mpi_train.config.train import TrainConfig
 from mpi_train.config.values import fields_of
 from mpi_train.console import logger
@@ -37,7 +37,6 @@ from mpi_train.session import Session
 # Those of `train` that `learn` has too, with another meaning or for other files.
 OWN_OPTIONS = {*fields_of(ReadOptions), "valid_fraction", "population"} - {"keep_isolated_atoms"}
 READING_OPTIONS = (*fields_of(ReadOptions), "label_file", "accept")
-LATER_RATE_FACTOR, LOWEST_LATER_RATE = 0.5, 2e-4
 
 
 @dataclasses.dataclass
@@ -122,7 +121,6 @@ class Loop:
     def _fit(self, number: int, start: str, save_path: Path, **settings: Any) -> None:
         session = self.session
         data = session.world.from_root(lambda: self._write_sides(number))
-        settings["lr"] = session.world.from_root(lambda: self._learning_rate(save_path))
         config = self._training_config(number, start, save_path=save_path, **data, **settings)
         session.log.close()  # a training has a log of its own
         try:
@@ -202,19 +200,6 @@ class Loop:
             atoms.info["split"] = "valid"
         write_atoms(path / files.LABELLED, [*frames, *held_out])
         write_record(path / files.LABELLING, {"given": len(frames) + len(held_out), "labels": []})
-
-    def _learning_rate(self, save_path: Path) -> float | None:
-        """Only the first training measures its own.
-
-        That trial asks whether the frames' gradients agree. Those of a start that is fitted to
-        most of the frames cancel, so later trainings would all but stand still.
-        """
-        config = self.config
-        first = self.folder.round(0 if config.train_data_path else 1) / files.TRAINING
-        if config.lr is not None or config.optimizer == "adam" or save_path == first:
-            return config.lr
-        measured = values_from_toml(TrainConfig, first / CONFIG)["lr"]
-        return max(LATER_RATE_FACTOR * measured, LOWEST_LATER_RATE)
 
     def _write_sides(self, number: int) -> dict[str, list[Path]]:
         """The given labels have files of their own, so that another level of theory shows."""

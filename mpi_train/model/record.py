@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from ase.data import atomic_numbers, chemical_symbols
@@ -10,6 +10,12 @@ from ase.formula import Formula
 
 from mpi_train.config.accept import Doubts
 from mpi_train.records import Integers
+
+
+class LastRound(NamedTuple):
+    optimizer: str
+    lr: float
+    frames: tuple[int, ...]  # checksums of a sample of the training frames
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,7 @@ class TrainingRecord:
     compositions: tuple[str, ...] = ()
     # Those whose energies the present reference energies reproduce. Another code's drop out.
     fitted_compositions: tuple[str, ...] = ()
+    last_round: LastRound | None = None
 
     def unseen(self, numbers: Integers) -> list[int]:
         if self.known_elements is None:
@@ -39,18 +46,20 @@ class TrainingRecord:
             "trained_elements": _symbols(self.trained_elements),
             "compositions": list(self.compositions),
             "fitted_compositions": list(self.fitted_compositions),
+            "last_round": self.last_round and self.last_round._asdict(),
         }
 
     @classmethod
     def from_plain_values(cls, stored: dict[str, Any]) -> "TrainingRecord":
         """Raises KeyError, TypeError or ValueError for what `as_plain_values` did not write."""
-        known = stored["known_elements"]
+        known, last = stored["known_elements"], stored.get("last_round")
         return cls(
             tuple((str(start["name"]), str(start["sha256"])) for start in stored["started_from"]),
             None if known is None else _numbers(known),
             _numbers(stored["trained_elements"]),
             _formulas(stored["compositions"]),
             _formulas(stored["fitted_compositions"]),
+            last and LastRound(str(last["optimizer"]), float(last["lr"]), tuple(last["frames"])),
         )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mpi_train.calibration.recording import with_start
+from mpi_train.calibration.recording import with_rate, with_start
 from mpi_train.config.accept import Doubts
 from mpi_train.config.toml_file import storable_values
 from mpi_train.config.train import TrainConfig
@@ -124,6 +124,10 @@ class RunOpener:
             config = self.fit_to_the_link(config, start, splits.train)
         settings = storable_values(with_recipe(config, splits.train, trial))
         settings[BY_RECIPE] = unset_options(config)
+        model.record = world.from_root(
+            lambda: with_rate(model.record, splits.train, settings["optimizer"], settings["lr"])
+        )
+        start = checkpoint_from_model(model)
         review = dataclasses.asdict(splits.review)
         identity = world.broadcast(RunIdentity(uuid.uuid4().hex, settings, digests, review))
         return Checkpoint(identity, start, whitening, state=None, serial=0), splits

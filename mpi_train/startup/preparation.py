@@ -7,6 +7,7 @@ import numpy as np
 
 from mpi_train.calibration.general_structures import HELD, elements_of
 from mpi_train.calibration.outliers import without_large_forces
+from mpi_train.calibration.recording import inherited_rate
 from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
@@ -24,7 +25,7 @@ from mpi_train.records import LABELS
 from mpi_train.startup import general
 from mpi_train.startup.fisher import STRESS_WEIGHT, GradientProbe, measure_fisher, weighted_sum
 from mpi_train.startup.rate_trial import RateTrial, measure_agreement
-from mpi_train.startup.recipe import recipe_for
+from mpi_train.startup.recipe import DEFAULT_OPTIMIZER, recipe_for
 from mpi_train.startup.splits import Splits
 from mpi_train.step.state import choose_trained
 
@@ -80,7 +81,12 @@ def prepare_fine_tuning(
     if not is_measured or config.lr is not None:
         return Prepared(whitening, None)
     moved = group.from_root(lambda: sensitivity(fisher))
-    return Prepared(whitening, _try_the_start(probe, config, train, whitening, moved))
+    trial = _try_the_start(probe, config, train, whitening, moved)
+    record, optimizer = probe.evaluator.model.record, config.optimizer or DEFAULT_OPTIMIZER
+    inherited = group.from_root(lambda: inherited_rate(record, splits.train, optimizer))
+    if inherited:
+        logger.info(f"The start was trained on some of these frames: lr {inherited:.2g} at least")
+    return Prepared(whitening, trial._replace(inherited=inherited))
 
 
 def _in_bf16_where_quicker(probe: GradientProbe, config: TrainConfig) -> GradientProbe:

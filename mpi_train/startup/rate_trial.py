@@ -29,6 +29,9 @@ class RateTrial(NamedTuple):
     error: float  # the start's MAE, in eV/Å
     agreement: float  # the mean cosine between two frames' whitened gradients
     sensitivity: float  # eV/Å by which a step at a rate of 1 moves the predictions
+    # A floor for the rate. Frames that the start was trained on have gradients that cancel, which
+    # says nothing of how much is left to learn.
+    inherited: float = 0.0
 
     def rate_that_mends(self, batch_size: int) -> float:
         """At which one step moves the predictions as far as the error that a batch shares."""

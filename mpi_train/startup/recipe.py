@@ -80,7 +80,8 @@ def with_recipe(config: TrainConfig, train: Subset, trial: RateTrial | None = No
         elif trial is not None:
             # A host that takes local steps sees only a part of the batch.
             frames = batch_size if config.sync_every == 1 else min(batch_size, default)
-            lr = min(lr, STEP_PARTS[optimizer] * trial.rate_that_mends(frames))
+            measured = STEP_PARTS[optimizer] * trial.rate_that_mends(frames)
+            lr = min(lr, max(measured, trial.inherited))
         lr *= length_factor(config.epochs * math.ceil(len(train.rows) / batch_size))
         recipe = recipe._replace(lr=float(f"{lr:.2g}"), batch_size=default)
     if config.step_size is not None:  # MatterSim's flag, for MatterSim's schedule

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
+from unittest import mock
 
 import ase.io
 import numpy as np
@@ -11,7 +12,9 @@ import torch
 from ase.build import bulk
 
 from mpi_train import Calculator, InputError, TrainConfig
+from mpi_train.config.toml_file import values_from_toml
 from mpi_train.model.stock_files import read_model
+from mpi_train.startup.rate_trial import RateTrial
 from tests import jobs
 from tests.calibration.cells import NEW, cells, isolated, labelled, record, references, write
 from tests.structures import shared_file
@@ -104,6 +107,23 @@ def test_rounds_keep_earlier_energies_unless_they_are_contradicted(cli, tuned, r
     assert jobs.history("results")[0]["train_mae_e"] < 0.1
     assert record("results")["compositions"] == ["Cu", "Cu3Au"]
     assert record("results")["fitted_compositions"] == ["Cu"]
+
+
+def test_a_second_round_keeps_the_rate_as_far_as_it_keeps_the_frames(cli):
+    def rate(name, frames, *flags):
+        data = ["--train_data_path", write(f"{name}.xyz", frames), "--save_path", name]
+        cli(*data, "--epochs", 1, "--no-keep_general", *flags)
+        return values_from_toml(TrainConfig, Path(name, "config.toml"))["lr"]
+
+    old, new = cells("Cu4", 8), cells("Cu4", 2, seed=5)
+    rate("one", old, "--from_scratch", "--units", 8, "--num_blocks", 1, "--lr", 0.007)
+    onward = ["--load_model_path", "one"]
+    with mock.patch.object(RateTrial, "rate_that_mends", return_value=1e-5):
+        assert rate("all", new + old[::-1], *onward) == 0.007
+        assert rate("half", old[:4] + new, *onward) == 0.0035
+        assert rate("none", new, *onward) == 1e-6
+        assert rate("muon", old, *onward, "--optimizer", "muon") == 5e-7
+        assert rate("third", old + new, "--load_model_path", "half") == 0.0035
 
 
 def test_huge_forces_are_named_and_do_little_harm(cli, tuned):

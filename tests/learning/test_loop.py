@@ -106,7 +106,7 @@ def test_given_labels_are_trained_on_first_in_their_own_units(unbroken, words, c
         values_from_toml(TrainConfig, Path("results/rounds/0", name, "config.toml"))["lr"]
         for name in ("training", "final")
     )
-    assert final == max(first / 2, 2e-4)
+    assert final >= first
     assert "ends early" in output and not loops.paid(".")
     for ours, theirs in zip(*map(loops.labelled, ("results", unbroken / "results")), strict=True):
         assert ours.get_potential_energy() == pytest.approx(theirs.get_potential_energy())
