@@ -1,8 +1,8 @@
 """Measures `learn` with ASE's EMT as the labeller: python -m tools.benchmark_learning CASE FOLDER
 
 crystal  The force error on independent dynamics of Cu3Au at 1500 K, before and after 40 labels.
-surface  The error on the worst tenth of the frames of a melting surface, by the number of labels,
-         against evenly spaced frames of EMT's own dynamics. Three seeds.
+surface  The error on the worst tenth of the frames of a melting surface, after --labels labels,
+         against as many and twice as many evenly spaced frames of EMT's own dynamics.
 spread   How often a committee's calibrated spread is within a factor of two of a frame's error.
          It needs --data, the folder with acetylacetone's files.
 
@@ -91,7 +91,7 @@ def crystal(folder: Path, flags: list[str]) -> None:
         print(f"{model}: MAE {np.abs(errors).mean():.2f}, RMSE {errors.std():.2f} meV/Å")
 
 
-def surface(folder: Path, flags: list[str]) -> None:
+def surface(folder: Path, labels: int, seeds: list[int], flags: list[str]) -> None:
     slab = fcc110("Cu", (3, 3, 6), a=3.62, vacuum=8, periodic=True)
     test = emt_dynamics(slab, SURFACE_TEMPERATURE, count=200, every=25, seed=100)
 
@@ -99,21 +99,21 @@ def surface(folder: Path, flags: list[str]) -> None:
         by_frame = np.sqrt(np.square(force_errors(model, test)).mean(axis=(1, 2)))
         return round(float(np.sort(by_frame)[-len(test) // 10 :].mean()), 2)
 
-    for seed in range(3):
+    for seed in seeds:
         pool = emt_dynamics(slab, SURFACE_TEMPERATURE, count=240, every=20, seed=seed)
-        for labels in (10, 20, 30):
-            active = folder / f"learned_{seed}"
-            rounds = ["--rounds", labels // 5, "--labels_per_round", 5, "--target_error", 0]
-            learn(slab, SURFACE_TEMPERATURE, active, *rounds, "--seed", seed, *flags)
-            # Twice the labels, with as many epochs as a member of the loop has had in all.
-            even = folder / f"even_{seed}_{2 * labels}"
-            ase.io.write(even.with_suffix(".xyz"), pool[:: len(pool) // (2 * labels)])
-            epochs = LearnConfig.final_epochs + LearnConfig.epochs * labels // 5
+        active, rounds = folder / f"learned_{seed}", labels // 5
+        plan = ["--rounds", rounds, "--labels_per_round", 5, "--target_error", 0]
+        learn(slab, SURFACE_TEMPERATURE, active, *plan, "--seed", seed, *flags)
+        row = {"seed": seed, "learn": worst_tenth(active / "rounds" / str(rounds) / "final")}
+        for count in (labels, 2 * labels):
+            even = folder / f"even_{seed}_{count}"
+            ase.io.write(even.with_suffix(".xyz"), pool[:: len(pool) // count])
+            # As many epochs as a member of the loop has had in all.
+            epochs = LearnConfig.final_epochs + LearnConfig.epochs * rounds
             data = ["--train_data_path", even.with_suffix(".xyz"), "--valid_fraction", 0.1]
             run(*data, "--save_path", even, "--epochs", epochs, "--seed", seed)
-            learned = worst_tenth(active / "rounds" / str(labels // 5) / "final")
-            row = {"seed": seed, "labels": labels, "learn": learned}
-            print(json.dumps(row | {"twice_as_many_evenly": worst_tenth(even)}), flush=True)
+            row[f"{count} evenly"] = worst_tenth(even)
+        print(json.dumps(row), flush=True)
 
 
 def spread(folder: Path, data: Path, flags: list[str]) -> None:
@@ -146,10 +146,14 @@ if __name__ == "__main__":
     parser.add_argument("case", choices=("crystal", "surface", "spread"))
     parser.add_argument("folder", type=Path)
     parser.add_argument("--data", type=Path)
+    parser.add_argument("--labels", type=int, choices=(10, 15, 20, 30), default=20)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     arguments, others = parser.parse_known_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    if arguments.case != "spread":
-        {"crystal": crystal, "surface": surface}[arguments.case](arguments.folder, others)
+    if arguments.case == "crystal":
+        crystal(arguments.folder, others)
+    elif arguments.case == "surface":
+        surface(arguments.folder, arguments.labels, arguments.seeds, others)
     elif arguments.data is None:
         parser.error("spread needs --data")
     else:
