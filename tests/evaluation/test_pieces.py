@@ -142,7 +142,7 @@ def test_per_atom_energies_are_stocks(stock, tmp_path):
     normalizer.register_forward_hook(lambda *given: seen.append(given[2].detach().numpy()))
     theirs.get_potential_energy()
     ours = Calculator(tmp_path / "model.pth").get_potential_energies(theirs)
-    assert_allclose(ours, seen[0].ravel(), atol=1e-4)
+    assert_allclose(ours, seen[0].ravel(), rtol=1e-5)  # both are in fp32
 
 
 def test_per_atom_stresses_sum_to_the_total_and_follow_their_atoms(path):

@@ -27,7 +27,8 @@ def elastic_tensor(crystal, calculator):
             deformation[i, j] += strain / 2
             deformation[j, i] += strain / 2
             atoms.set_cell(crystal.cell.array @ deformation, scale_atoms=True)
-            stresses.append(relax(atoms, calculator).get_stress())
+            # Titanium's ions are so soft under shear that 3e-4 eV/Å leaves C66 2% off.
+            stresses.append(relax(atoms, calculator, fmax=3e-5).get_stress())
         rows.append((stresses[0] - stresses[1]) / 0.01 / units.GPa)
     return np.array(rows)
 
