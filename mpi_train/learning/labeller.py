@@ -147,10 +147,17 @@ class Labeller:
                 "repeat the command."
             )
         result = self._result_of(index)
-        if isinstance(result, NoLabel) and not (folder / OUTCOME).exists():
+        if not (folder / OUTCOME).exists():
             if process.returncode:  # only the supervisor was killed. The next awaits the command.
                 return self._waiting.appendleft(index)
-            if index not in self._interrupted:
+            if isinstance(result, Frame) and not self._config.label_file:
+                path = Path(result.origin.path)
+                raise RunError(
+                    f"The labeller in {folder} was killed, so {path} may be from an early stage. "
+                    f"If it is the final result, repeat the command with --label_file {path.name}. "
+                    "If not, remove that folder, and repeat the command."
+                )
+            if isinstance(result, NoLabel) and index not in self._interrupted:
                 self._interrupted.add(index)
                 self._move_aside(index, "interrupted")
                 return self._waiting.appendleft(index)

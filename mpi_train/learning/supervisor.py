@@ -22,6 +22,9 @@ from mpi_train.run.lock import FolderLock
 
 STARTED, OUTCOME, OUTPUT = ".started", ".outcome.json", "label.log"
 OVERDUE = ".overdue"  # by which a continued loop applies its own time limit
+# The command's own shell notes how it ended, in case this process is killed first.
+STATUS = ".status"
+NOTE_STATUS = '\n\nstatus=$?; echo $status > "$LEARN_STATUS_FILE"; exit $status'
 POLL_SECONDS = 0.2
 GRACE_SECONDS = 5.0  # between SIGTERM and SIGKILL
 SHARED_FATE_SECONDS = 1.0  # within which a scheduler's signal reaches this process too
@@ -76,10 +79,10 @@ def _run(
         _try_to_lock(started)  # which the command inherits, and holds even if this process dies
         began, timed_out = time.monotonic(), False
         process = subprocess.Popen(
-            command,
-            shell=True,  # it is the user's own text, and nothing is put into it
+            command + NOTE_STATUS,
+            shell=True,  # it is the user's own text, and no data is put into it
             cwd=folder,
-            env=environment | {"PWD": str(folder)},
+            env=environment | {"PWD": str(folder), "LEARN_STATUS_FILE": str(folder / STATUS)},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,
@@ -113,12 +116,15 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 
 
 def _wait_for_an_orphan(folder: Path, timeout: float | None) -> dict[str, Any]:
-    """A command whose supervisor was killed may still be at work. Its status is lost."""
+    """A command whose supervisor was killed may still be at work."""
     with (folder / STARTED).open("a") as started:
         while not _try_to_lock(started):
             if timeout is not None and _age(folder / STARTED) > timeout:
                 return {"status": None, "timed_out": True, "seconds": timeout}
             time.sleep(POLL_SECONDS)
+    with contextlib.suppress(OSError, ValueError):  # it did not get to its end
+        if (status := int((folder / STATUS).read_text())) not in KILLED:
+            return {"status": status, "timed_out": False}
     return {}
 
 

@@ -13,6 +13,7 @@ from ase.build import bulk, molecule
 from ase.calculators.emt import EMT
 
 from mpi_train.config.learn import LearnConfig
+from mpi_train.errors import RunError
 from mpi_train.learning.environment import labeller_environment
 from mpi_train.learning.frames import for_the_labeller, frame_of
 from mpi_train.learning.labeller import Labeller
@@ -90,11 +91,11 @@ def test_a_labeller_that_hangs_is_ended_with_its_children(home, is_continued):
     assert not state.exists() or state.read_text().split()[2] == "Z"
 
 
-@pytest.mark.parametrize(("victims", "calls"), [("supervisor", 1), ("both", 2), ("both late", 1)])
-def test_only_a_label_that_was_not_finished_is_asked_for_again(home, victims, calls):
+def continued_after_killing(home, victims, ending="", **options):
     copy = 'cp "$LEARN_DIR/good.xyz" .'
     wait = 'echo $$ $PPID >> "$LEARN_DIR/calls"; until [ -e "$LEARN_DIR/go" ]; do sleep 0.05; done'
-    settings = config(f"{copy}; {wait}" if "late" in victims else f"{wait}; {copy}")
+    stages = f"{copy}; {wait}" if "late" in victims else f"{wait}; {copy}"
+    settings = config(stages + ending, **options)
     first = Labeller(home / "labels", [cell()], settings)
     first.poll()
     wait_until(lambda: Path("calls").exists() and Path("calls").read_text())
@@ -106,9 +107,27 @@ def test_only_a_label_that_was_not_finished_is_asked_for_again(home, victims, ca
     second.poll()
     Path("go").touch()
     wait_until(second.poll)
-    assert isinstance(second.results[0], Frame)
+    return second.results[0]
+
+
+@pytest.mark.parametrize(
+    ("victims", "label_file", "calls"),
+    [("supervisor", None, 1), ("both", None, 2), ("both late", "good.xyz", 1)],
+)
+def test_only_a_label_that_was_not_finished_is_asked_for_again(home, victims, label_file, calls):
+    assert isinstance(continued_after_killing(home, victims, label_file=label_file), Frame)
     assert len(Path("calls").read_text().splitlines()) == calls
     assert Path("labels/0.interrupted-1").exists() == (calls == 2)
+
+
+def test_what_a_killed_labeller_left_is_not_taken_for_its_final_result(home):
+    with pytest.raises(RunError, match=r"early stage.*--label_file good\.xyz"):
+        continued_after_killing(home, "both late")
+    assert Path("labels/0/good.xyz").exists()
+
+
+def test_a_failure_is_seen_even_if_the_supervisor_was_killed(home):
+    assert "status 3" in str(continued_after_killing(home, "supervisor late", "; (exit 3)"))
 
 
 def test_the_launchers_variables_go_and_the_allocations_stay(monkeypatch):
