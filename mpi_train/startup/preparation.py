@@ -85,7 +85,7 @@ def prepare_fine_tuning(
     record, optimizer = probe.evaluator.model.record, config.optimizer or DEFAULT_OPTIMIZER
     inherited = group.from_root(lambda: inherited_rate(record, splits.train, optimizer))
     if inherited:
-        logger.info(f"The start was trained on some of these frames: lr {inherited:.2g} at least")
+        logger.info("The start was trained on some of these frames, so its last rate counts too")
     return Prepared(whitening, trial._replace(inherited=inherited))
 
 
