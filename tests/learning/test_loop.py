@@ -15,6 +15,7 @@ import torch
 from mpi_train import Calculator, TrainConfig
 from mpi_train.config.toml_file import values_from_toml
 from mpi_train.properties.models import load_models
+from mpi_train.startup.rate_trial import RateTrial
 from tests import jobs
 from tests.learning import loops
 from tests.report.browser import chromium, open_report
@@ -93,7 +94,7 @@ def test_more_rounds_continue_until_nothing_is_doubtful(unbroken, words, cli):
     assert "began with another --load_model_path" in cli(*words, *other, status=2)
 
 
-def test_given_labels_are_trained_on_first_in_their_own_units(unbroken, words, cli):
+def test_given_labels_are_trained_on_first_in_their_own_units(unbroken, words, cli, monkeypatch):
     frames = loops.labelled(unbroken / "results")
     for atoms in frames:
         atoms.info = {"dft": 1e3 * atoms.calc.results.pop("energy"), "config_weight": 2}
@@ -101,12 +102,14 @@ def test_given_labels_are_trained_on_first_in_their_own_units(unbroken, words, c
     units = ["--energy_key", "dft", "--energy_unit", "meV", "--forces_unit", "eV/A"]
     at = words.index("--optimizer")
     words[at : at + 4] = ["--no-keep_general"]  # so that the learning rate is measured
+    fitted = Path("results/rounds/0/training/best_model.pth")  # after which the gradients cancel
+    monkeypatch.setattr(RateTrial, "rate_that_mends", lambda *_: 1e-6 if fitted.exists() else 1e-2)
     output = cli(*words, "--train_data_path", "given.xyz", *units, "--target_error", 1e3)
     first, final = (
         values_from_toml(TrainConfig, Path("results/rounds/0", name, "config.toml"))["lr"]
         for name in ("training", "final")
     )
-    assert final >= first
+    assert final == first == 1e-3
     assert "ends early" in output and not loops.paid(".")
     for ours, theirs in zip(*map(loops.labelled, ("results", unbroken / "results")), strict=True):
         assert ours.get_potential_energy() == pytest.approx(theirs.get_potential_energy())
