@@ -6,6 +6,7 @@ $SABOTAGE is JSON. "action" happens on "rank" while it computes the step numbere
 """
 
 import importlib
+import itertools
 import json
 import os
 import signal
@@ -87,6 +88,23 @@ def save_and_stop(job, *_):
     raise StoppedEarly("Stopped by the test.")
 
 
+def record_splitting(fail_in_round):
+    """Each rank notes its passes' partners. Its memory may run out before one round of messages."""
+    from mpi_train.parallel.partners import Partners
+
+    swap, rounds = Partners.swap, itertools.count()
+
+    def recorded(partners, messages):
+        if next(rounds) == fail_in_round[0]:
+            raise {"memory": MemoryError, "raise": ZeroDivisionError}[fail_in_round[1]]("sabotage")
+        if messages:
+            with Path(f"partners.{launched_as()[0]}").open("a") as file:
+                print(*messages, file=file)
+        return swap(partners, messages)
+
+    Partners.swap = recorded
+
+
 def round_differently():
     from mpi_train.optim.optimizer import Optimizer
 
@@ -123,6 +141,8 @@ def sabotage(plan):
         from mpi_train.training.job import Job
 
         Job._announce_progress = save_and_stop
+    if plan.get("record_splitting"):
+        record_splitting(plan["fail_in_round"] if is_victim else (None, None))
     if plan.get("record_weights"):
         record_weights()
     if is_victim and plan.get("round_differently"):

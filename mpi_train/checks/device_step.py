@@ -120,7 +120,7 @@ class SelfTest:
         step = cast(
             Stepper, build_step(LoneWorld(), state, data, evaluator, StepTimer(device), options)
         )
-        sums = step.local.compute(next(step.plans([data.rows])).shard, scale).sums
+        sums = step.local.compute(next(step.planner.plans([data.rows])).shard, scale).sums
         gradient = on_host(flat.gradient) / scale
         # The update gets a given gradient, since Adam magnifies the rounding of small components.
         flat.gradient.copy_(torch.linspace(-1, 2, len(gradient), dtype=torch.float64).to(dtype))

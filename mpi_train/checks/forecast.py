@@ -11,7 +11,7 @@ from mpi_train.checks.precision_trial import precision_after_trial
 from mpi_train.config.resolved import resolve
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
-from mpi_train.data.shards import cost_of, shard_batch
+from mpi_train.data.shards import cost_of
 from mpi_train.devices.device import Device
 from mpi_train.evaluation.placement import evaluator_on
 from mpi_train.model.m3gnet import M3GNet
@@ -26,6 +26,8 @@ from mpi_train.records import Floats, Integers
 from mpi_train.startup.recipe import with_recipe
 from mpi_train.step.build import StepOptions, build_step, pass_costs_on
 from mpi_train.step.owners import choose_owners
+from mpi_train.step.planning import divide_batch
+from mpi_train.step.splitting import can_split
 from mpi_train.step.state import TrainingState, choose_trained
 from mpi_train.step.status import Requests
 from mpi_train.step.timer import StepTimer
@@ -94,19 +96,14 @@ class Forecaster:
         jitter = (loads * (seconds * speeds / costs).max(axis=1)).sum() / loads.sum()
 
         weights = speeds if self.state.settings.balance == "speed" else np.ones(world.size)
-        sizes = [cost_of(dataset, batch) for batch in order]
-        planned = np.array(
-            [
-                np.bincount(shard_batch(own, weights, micro_batches), own, world.size)
-                for own in sizes
-            ]
-        )
-        gradient = jitter * (micro_batches.added_to(planned) / speeds).max(axis=1).mean()
-        alone = (
-            micro_batches.added_to(planned.sum(axis=1, keepdims=True)).mean(axis=0) / speeds
-            + update
-        )
-        last_pass = max(micro_batches.limit.min() / 2, np.concatenate(sizes).mean()) / speeds.max()
+        may_split = can_split(world, self.evaluator.micro_batches.device, self.evaluator.predictor)
+        planned = [
+            divide_batch(dataset, batch, weights, micro_batches, may_split).costs for batch in order
+        ]
+        gradient = jitter * (planned / speeds).max(axis=1).mean()
+        sizes = cost_of(dataset, np.array(order))  # [batches, structures]
+        alone = micro_batches.added_to(sizes.sum(axis=1)[:, None]).mean(axis=0) / speeds + update
+        last_pass = max(micro_batches.limit.min() / 2, sizes.mean()) / speeds.max()
         return Timing(
             loads.sum() / seconds.sum(axis=0),
             ideal=1 / (1 / alone).sum(),

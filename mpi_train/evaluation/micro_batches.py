@@ -82,8 +82,8 @@ class MicroBatches:
         packed = (batch.indices, batch.reals, *more)
         return self.replayer.run(work._replace(key=key, function=of_packed), packed)
 
-    def prepare(self, shard: Shard) -> Future[list[HostBatch]]:
-        parts = self._split(shard)
+    def prepare(self, shard: Shard, in_one_pass: bool = False) -> Future[list[HostBatch]]:
+        parts = list(filter(len, [shard.structures])) if in_one_pass else self._split(shard)
         return self.device.worker("batches").submit(
             lambda: [shard.batcher(part, shard.coefficient) for part in parts]
         )

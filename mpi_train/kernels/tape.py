@@ -107,9 +107,10 @@ class Tape:
         (output,) = self.record(step, *inputs)
         return output
 
-    def adjoint(self, energies: Value) -> Tensor:
-        """g, [edges, 3]. `energies` is the last step's output."""
-        return self.pull_back({energies.slot: torch.ones_like(energies.tensor)})[self.vector.slot]
+    def adjoint(self, energies: Value, counted: Tensor | None = None) -> Tensor:
+        """g, [edges, 3]. `energies` is the last step's output, and `counted` [atoms] is 1 or 0."""
+        start = torch.ones_like(energies.tensor) if counted is None else counted.unsqueeze(1)
+        return self.pull_back({energies.slot: start})[self.vector.slot]
 
     def pull_back(self, adjoints: dict[Slot, Tensor]) -> dict[Slot, Tensor]:
         """The adjoint sweep. It turns the adjoints of some outputs into those of the inputs."""

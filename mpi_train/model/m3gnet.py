@@ -172,9 +172,12 @@ class M3GNet(nn.Module):
         self.embedding.requires_grad_(not blocks)
         self.edge_encoder.requires_grad_(not blocks)
 
-    def energy_from(self, per_atom: Tensor, graphs: Graphs) -> Tensor:
-        """Energies [structures] from the atoms' scaled outputs [atoms]."""
+    def energy_from(
+        self, per_atom: Tensor, graphs: Graphs, counted: Tensor | None = None
+    ) -> Tensor:
+        """Energies [structures] from the atoms' scaled outputs [atoms], times `counted` [atoms]."""
         per_atom = per_atom + self.shift_correction.index_select(0, graphs.numbers)
+        per_atom = per_atom if counted is None else per_atom * counted
         return torch.zeros_like(graphs.inverse_volume).index_add(0, graphs.structure, per_atom)
 
 

@@ -81,7 +81,8 @@ class Measurement:
     def _training(self) -> Findings:
         scenario = two_batches("cells")
         stepper, (first, second) = self._stepper(scenario, TRAINING_LR), scenario.batches
-        state, shares = stepper.state, [plan.shard for plan in stepper.plans([first, second])]
+        state, plans = stepper.state, stepper.planner.plans([first, second])
+        shares = [plan.shard for plan in plans]
 
         def loss_now() -> float:
             """Of the second batch. It leaves the gradient."""

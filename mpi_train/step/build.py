@@ -9,7 +9,7 @@ import torch
 from mpi_train.data.dataset import Subset
 from mpi_train.data.shards import CARD_PASS_EDGES, CPU_PASS_EDGES, PassCosts
 from mpi_train.devices.precision import FULL_PRECISION, Precision
-from mpi_train.evaluation.evaluator import Evaluator, batcher_for
+from mpi_train.evaluation.evaluator import Evaluator
 from mpi_train.model.backends.choice import make_predictor
 from mpi_train.parallel.exchange import Exchange, ExchangeOptions
 from mpi_train.parallel.link_model import LinkSettings
@@ -19,9 +19,11 @@ from mpi_train.records import Integers
 from mpi_train.step.gradient import LocalGradient
 from mpi_train.step.local_sgd import LocalSteps
 from mpi_train.step.owners import Owner, choose_owners
+from mpi_train.step.planning import Planner
 from mpi_train.step.replay import StepReplay
 from mpi_train.step.snes.generations import Generations
 from mpi_train.step.speeds import Speeds
+from mpi_train.step.splitting import can_split
 from mpi_train.step.state import TrainingState
 from mpi_train.step.status import Requests
 from mpi_train.step.synchronous import Stepper
@@ -82,19 +84,29 @@ def build_step(
     owner = world.each(
         lambda: Owner(state, exchange, evaluator.micro_batches.replayer) if owned else None
     )
+    replay = StepReplay(state, train, evaluator.micro_batches, exchange)
+    planner = Planner(
+        state,
+        train.dataset,
+        evaluator.micro_batches,
+        replay,
+        Speeds(world.size, is_measured=settings.balance == "speed"),
+        pass_costs_on(world, evaluator),
+        groups=np.array(world.host_of_rank) * is_local,
+        rank=world.rank,
+        may_split=can_split(world, device, predictor),
+        timer=timer,
+    )
     stepper = Stepper(
         state,
-        batcher_for(state.model, train.dataset, device),
+        planner,
         LocalGradient(flat, predictor, state.loss, evaluator.micro_batches, is_mixed),
         exchange,
         Replicas(exchange.group, flat.weights),
-        ranks=exchange.group.all_gather(world.rank),
-        speeds=Speeds(world.size, is_measured=settings.balance == "speed"),
-        pass_costs=pass_costs_on(world, evaluator),
         owner=owner,
         timer=timer,
         scales_loss=world.any(options.precision.operand_dtype == torch.float16),
-        replay=StepReplay(state, train, evaluator.micro_batches, exchange),
+        replay=replay,
     )
     return LocalSteps(world, stepper, over_the_link) if is_local else stepper
 

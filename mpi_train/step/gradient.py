@@ -1,19 +1,24 @@
 """One rank's part of a batch's gradient."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mpi_train.data.batching import HostBatch
+from mpi_train.devices.device import is_out_of_memory
 from mpi_train.devices.replay import MIXED_TOLERANCE, TOLERANCE, Work
 from mpi_train.evaluation.evaluator import on_host
 from mpi_train.evaluation.micro_batches import MicroBatches, Shard
+from mpi_train.liveness import note_advance
 from mpi_train.loss import SUMS_SHAPE, Loss
+from mpi_train.model.backends.predictor import FusedPredictor
 from mpi_train.optim.flat import FlatParameters
+from mpi_train.parallel.partners import PartnerLeft
 from mpi_train.records import Floats
+from mpi_train.step.splitting import SplitPass, SplitPredictor
 from mpi_train.tensors import Batch, Predictor
 
 
@@ -27,6 +32,7 @@ class LocalResult(NamedTuple):
 
 
 NO_WORK = LocalResult(np.zeros(SUMS_SHAPE), 0.0)
+NO_RESULT = LocalResult(np.full(SUMS_SHAPE, np.nan), np.nan)
 
 
 class LocalGradient(NamedTuple):
@@ -44,12 +50,10 @@ class LocalGradient(NamedTuple):
         on_final_buckets: Callable[[int], None] | None = None,
     ) -> LocalResult:
         """Leaves the gradient, times `loss_scale`, in `flat.gradient`."""
-        gradient, scales = self.flat.gradient, []
-        if loss_scale != 1:  # an input of the pass, since a graph would freeze a number
-            scales.append(self.micro_batches.device.host_tensor(np.full(1, loss_scale, np.float32)))
+        scales = self._as_inputs(loss_scale)
 
         def work(batches: Iterator[HostBatch]) -> LocalResult:
-            gradient.zero_()
+            self.flat.gradient.zero_()
             total, remaining = None, len(shard.structures)
             for host_batch in batches:
                 remaining -= len(host_batch.structures)
@@ -58,14 +62,45 @@ class LocalGradient(NamedTuple):
                 one_pass = self.one_pass(None if is_silent else on_final_buckets)
                 (sums,) = self.micro_batches.compute(one_pass, host_batch, *scales)
                 total = sums if total is None else total + sums
-            if total is None:
-                return NO_WORK
-            # The step's one wait for the device, which the exchange would need anyway.
-            norm = torch.linalg.vector_norm(gradient, keepdim=True)
-            values = on_host(torch.cat([total.flatten(), norm]))
-            return LocalResult(values[:-1].reshape(SUMS_SHAPE), values[-1])
+            return NO_WORK if total is None else self._result(total)
 
         return self.micro_batches.run(shard, work, prepared)
+
+    def compute_split(
+        self,
+        split: SplitPass,
+        loss_scale: float,
+        prepared: list[HostBatch],
+        on_final_buckets: Callable[[int], None] | None,
+    ) -> LocalResult:
+        """Like `compute`, together with the partners. Alone, a rank cannot repeat its pass."""
+        device, result = self.micro_batches.device, NO_WORK
+        local = self._replace(predictor=SplitPredictor(cast(FusedPredictor, self.predictor), split))
+        self.flat.gradient.zero_()
+        try:
+            for host_batch in prepared:  # one at most
+                batch, scales = split.narrowed(host_batch.to(device)), self._as_inputs(loss_scale)
+                result = self._result(*local.one_pass(on_final_buckets).function(batch, *scales))
+                device.mark_step()
+                note_advance()
+        except PartnerLeft:
+            return NO_WORK
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            return NO_RESULT
+        return result
+
+    def _as_inputs(self, loss_scale: float) -> list[Tensor]:
+        """Of the pass, since a graph would freeze a number."""
+        scale = np.full(1, loss_scale, np.float32)
+        return [self.micro_batches.device.host_tensor(scale)] if loss_scale != 1 else []
+
+    def _result(self, sums: Tensor) -> LocalResult:
+        """The step's one wait for the device, which the exchange would need anyway."""
+        norm = torch.linalg.vector_norm(self.flat.gradient, keepdim=True)
+        values = on_host(torch.cat([sums.flatten(), norm]))
+        return LocalResult(values[:-1].reshape(SUMS_SHAPE), values[-1])
 
     def one_pass(self, on_final_buckets: Callable[[int], None] | None) -> Work:
         def add_gradient(batch: Batch, scale: Tensor | None = None) -> Sequence[Tensor]:

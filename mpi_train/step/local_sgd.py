@@ -16,8 +16,9 @@ from mpi_train.parallel.exchange import Exchange, ExchangeOptions
 from mpi_train.parallel.replicas import Replicas
 from mpi_train.parallel.world import World
 from mpi_train.records import Floats, Integers
+from mpi_train.step.planning import Plan
 from mpi_train.step.status import ByRank, Requests, share_status
-from mpi_train.step.synchronous import Plan, Stepper
+from mpi_train.step.synchronous import Stepper
 
 
 class RoundStatus(NamedTuple):
@@ -39,7 +40,7 @@ class LocalSteps:
     def take(
         self, batches: Sequence[Integers], requests: Callable[[], Requests]
     ) -> Iterator[Requests]:
-        plans, length = self.stepper.plans(batches), self.state.settings.sync_every
+        plans, length = self.stepper.planner.plans(batches), self.state.settings.sync_every
         for _ in range(0, len(batches), length):
             yield self._round(islice(plans, length), requests)
 
@@ -80,8 +81,8 @@ class LocalSteps:
     def _work_alone(self, plans: Iterable[Plan]) -> Floats:
         work, rank = np.zeros(3), self.world.host.rank
         for plan in plans:
-            status = self.stepper.step(plan, Requests)
-            work += len(plan.shard.structures), status.cost[rank], status.seconds[rank]
+            status, (_, ranks, _, costs) = self.stepper.step(plan, Requests), plan.division
+            work += (ranks == rank).sum(), costs[rank], status.seconds[rank]
         return work
 
     def _outer_step(self, averaged: torch.Tensor, steps: int) -> None:

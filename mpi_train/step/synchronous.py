@@ -3,29 +3,26 @@
 import copy
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from mpi_train.console import logger
-from mpi_train.data.batching import Batcher, HostBatch
-from mpi_train.data.shards import PassCosts, cost_of, shard_batch
 from mpi_train.devices.device import Device
 from mpi_train.devices.failures import DeviceLost
 from mpi_train.errors import Diverged
-from mpi_train.evaluation.micro_batches import Shard
-from mpi_train.loss import label_counts
 from mpi_train.optim.outer import OUTER_INTERVAL
 from mpi_train.parallel.exchange import Exchange
 from mpi_train.parallel.group import as_run_error
 from mpi_train.parallel.replicas import Replicas
-from mpi_train.records import Floats, Integers
+from mpi_train.records import Integers
 from mpi_train.step.gradient import NO_WORK, LocalGradient
 from mpi_train.step.owners import Owner
+from mpi_train.step.planning import Plan, Planner
 from mpi_train.step.replay import StepReplay
 from mpi_train.step.speeds import Speeds
+from mpi_train.step.splitting import SplitPass
 from mpi_train.step.state import TrainingState
 from mpi_train.step.status import ByRank, Requests, share_status
 from mpi_train.step.timer import StepTimer
@@ -34,21 +31,13 @@ MOST_SKIPS_IN_A_ROW = 5
 MOST_FRAMES_NAMED = 10
 
 
-class Plan(NamedTuple):
-    batch: Integers  # of the ranks that exchange gradients
-    counts: Floats  # [LABELS], of that batch
-    shard: Shard
-    prepared: Future[list[HostBatch]]
-
-
 class RankStatus(NamedTuple):
     """What the ranks tell each other before they use the gradient."""
 
     failed: ByRank
     norm: ByRank
     checksum: ByRank  # of the weights
-    cost: ByRank  # in edges, with the passes' fixed costs
-    seconds: ByRank
+    seconds: ByRank  # of computing
     requests: ByRank
     sums: ByRank  # [SUM_KINDS, LABELS]
 
@@ -60,13 +49,10 @@ class RankStatus(NamedTuple):
 @dataclass(frozen=True)
 class Stepper:
     state: TrainingState
-    batcher: Batcher
+    planner: Planner
     local: LocalGradient
     exchange: Exchange
     replicas: Replicas
-    ranks: Sequence[int]  # the world's ranks that are in `exchange.group`
-    speeds: Speeds
-    pass_costs: PassCosts
     owner: Owner | None  # None where every rank updates all parameters
     timer: StepTimer
     scales_loss: bool
@@ -76,39 +62,29 @@ class Stepper:
         self, batches: Sequence[Integers], requests: Callable[[], Requests]
     ) -> Iterator[Requests]:
         """Every step by all ranks together, which is what makes their number irrelevant."""
-        for plan in self.plans(batches):
+        for plan in self.planner.plans(batches):
             before = self._seconds_for_gradients
             status = self.step(plan, requests)
             seconds = self._seconds_for_gradients - before
-            self.replay.note_step(plan.shard.batcher, seconds, status.cost.sum())
-            self.speeds.note_step(status.cost, status.seconds)
+            self.replay.note_step(plan.shard.batcher, seconds, plan.division.costs.sum())
+            self.speeds.note_step(plan.division.costs, status.seconds)
             if self.state.settings.outer_steps and self.state.steps_taken % OUTER_INTERVAL == 0:
                 with self.timer("optimizer"):
                     self.state.outer.outer_step()
                     self.device.mark_step()
             yield Requests.of_any(status.requests)
 
-    def plans(self, batches: Sequence[Integers]) -> Iterator[Plan]:
-        """Each batch's tensors are being built by the time the one before it is handed out."""
-        previous = None
-        for batch in batches:
-            upcoming = self._plan(batch)
-            if previous is not None:
-                yield previous
-            previous = upcoming
-        if previous is not None:
-            yield previous
-
     def step(self, plan: Plan, requests: Callable[[], Requests]) -> RankStatus:
         """Collective. Without owners, the state changes only after the last exchange."""
-        loss_scale, status = copy.copy(self.state.loss_scale), self._compute(plan, requests)
-        while self._has_overflowed(status) and self.state.loss_scale.back_off():
-            status = self._compute(plan, requests)
+        status = self._compute_without_overflow(plan, requests)
+        if plan.division.cut and not status.is_finite:
+            # Only whole structures can name a bad frame, or make do with less memory.
+            plan = self.planner.with_whole_structures(plan)
+            status = self._compute_without_overflow(plan, requests)
+            self.planner.may_split &= not status.is_finite  # memory is short
         if not status.is_finite:
-            # The scale was not the cause. Left low, it would let later gradients underflow.
-            self.state.loss_scale = loss_scale
             self._skip(plan)
-        elif len(plan.batch):  # a host that steps on its own may have got nothing
+        elif len(plan.division.batch):  # a host that steps on its own may have got nothing
             try:
                 self._update(plan, status)
             except DeviceLost as error:
@@ -118,6 +94,10 @@ class Stepper:
                 raise RuntimeError(str(error)) from error
         self.state.progress.step += 1
         return status
+
+    @property
+    def speeds(self) -> Speeds:
+        return self.planner.speeds
 
     @property
     def device(self) -> Device:
@@ -131,18 +111,18 @@ class Stepper:
     def _loss_scale(self) -> float:
         return self.state.loss_scale.value if self.scales_loss else 1.0
 
-    def _plan(self, batch: Integers) -> Plan:
-        with self.timer("data"):
-            dataset = self.batcher.dataset
-            ranks = shard_batch(cost_of(dataset, batch), self.speeds.relative, self.pass_costs)
-            own = batch[ranks == self.ranks[self.exchange.group.rank]]
-            batch = batch[np.isin(ranks, self.ranks)]
-            counts = label_counts(dataset, batch)
-            shard = Shard(self.replay.next_batcher(), own, self.state.loss.coefficient(counts))
-            return Plan(batch, counts, shard, self.local.micro_batches.prepare(shard))
+    def _compute_without_overflow(self, plan: Plan, requests: Callable[[], Requests]) -> RankStatus:
+        loss_scale, status = copy.copy(self.state.loss_scale), self._compute(plan, requests)
+        while self._has_overflowed(status) and self.state.loss_scale.back_off():
+            status = self._compute(plan, requests)
+        if not status.is_finite:
+            # The scale was not the cause. Left low, it would let later gradients underflow.
+            self.state.loss_scale = loss_scale
+        return status
 
     def _compute(self, plan: Plan, requests: Callable[[], Requests]) -> RankStatus:
-        exchange = self.exchange
+        exchange, cut = self.exchange, plan.division.cut
+        split = SplitPass(exchange.group, cut) if cut else None
         exchange.allreduce.scale = self._loss_scale
         result, checksum, failure, start = NO_WORK, 0, None, time.perf_counter()
         try:
@@ -150,20 +130,23 @@ class Stepper:
                 prepared = plan.prepared.result()
             with self.timer("compute"):
                 early = exchange.hand_over if exchange.overlaps else None
-                result = self.local.compute(plan.shard, self._loss_scale, prepared, early)
+                if split:
+                    result = self.local.compute_split(split, self._loss_scale, prepared, early)
+                else:
+                    result = self.local.compute(plan.shard, self._loss_scale, prepared, early)
                 exchange.hand_over(len(exchange.options.buckets))
                 checksum = self.replicas.checksum()
         except Exception as error:
             failure = as_run_error(error)
-        load = cost_of(self.batcher.dataset, plan.shard.structures).sum()
-        cost = self.pass_costs.added_to(load, self.ranks[exchange.group.rank])
-        seconds = time.perf_counter() - start
-        own = RankStatus(
-            bool(failure), result.norm, checksum, cost, seconds, requests(), result.sums
-        )
+        waited = split.partners.seconds if split else 0.0
+        self.timer.move(waited, "compute", "waiting")
+        seconds = time.perf_counter() - start - waited
+        own = RankStatus(bool(failure), result.norm, checksum, seconds, requests(), result.sums)
         with self.timer("waiting"):
+            if split:
+                split.partners.leave()
             status = share_status(exchange.group, own)
-        if status.failed.any() or not status.is_finite or not len(plan.batch):
+        if status.failed.any() or not status.is_finite or not len(plan.division.batch):
             exchange.abandon()
         if status.failed.any():
             exchange.group.raise_together(failure)
@@ -204,7 +187,7 @@ class Stepper:
         found = group.all_gather(group.each(lambda: self.local.culprits(plan.shard)))
         frames, cause = [frame for frames in found for frame in frames], "It comes from"
         if not frames:
-            frames = [str(self.batcher.dataset.origin(row)) for row in plan.batch]
+            frames = [str(self.planner.dataset.origin(row)) for row in plan.division.batch]
             cause = "No frame causes it alone. The batch has"
         listed = "; ".join(frames[:MOST_FRAMES_NAMED]) + "; ..." * (len(frames) > MOST_FRAMES_NAMED)
         progress.skipped_steps += 1

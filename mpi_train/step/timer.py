@@ -44,6 +44,10 @@ class StepTimer:
                 self.device.synchronize()  # otherwise queued work is charged to the next phase
         self.seconds[phase] += time.perf_counter() - start
 
+    def move(self, seconds: float, source: str, target: str) -> None:
+        self.seconds[source] -= seconds
+        self.seconds[target] += seconds
+
     def totals(self) -> Floats:
         return np.array(list(self.seconds.values()))
 

@@ -206,7 +206,7 @@ def test_graphs_give_up_their_memory_before_passes_are_halved(world, logged_warn
 def test_validation_follows_weights_that_change_or_move(world):
     with recording_card():
         stepper, evaluator = step_on(world, RecordingCard(), TINY, FRAMES)
-        data, flat = Subset.whole(stepper.batcher.dataset), stepper.state.flat
+        data, flat = Subset.whole(stepper.planner.dataset), stepper.state.flat
         micro_batches = type(evaluator.micro_batches)(evaluator.micro_batches.device, 10**6)
         eager = dataclasses.replace(evaluator, micro_batches=micro_batches)
         for number in range(7):

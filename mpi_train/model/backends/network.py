@@ -68,11 +68,18 @@ class Features(NamedTuple):
 
 
 def record_network(
-    tape: Tape, stages: EdgeStages, weights: Weights, graphs: Graphs, num_blocks: int
+    tape: Tape,
+    stages: EdgeStages,
+    weights: Weights,
+    graphs: Graphs,
+    num_blocks: int,
+    between_blocks: Step | None = None,  # on the atoms
 ) -> Value:
     """The atoms' energies [atoms, 1] in eV, without any shift."""
     features = record_start(tape, stages, weights, graphs)
     for number in range(num_blocks):
+        if number and between_blocks:
+            features = features._replace(atoms=tape(between_blocks, features.atoms))
         features = record_block(tape, stages, weights, number, features)
     return record_energies(tape, stages, weights, graphs, features.atoms)
 

@@ -1,22 +1,31 @@
 """The four sweeps as a part of autograd's graph."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mpi_train.devices.precision import FULL_PRECISION, Precision
-from mpi_train.kernels.tape import Tape, Weight
+from mpi_train.kernels.tape import Step, Tape, Weight
 from mpi_train.model.backends.autograd import prediction_from
 from mpi_train.model.backends.network import EdgeStages, record_network
 from mpi_train.model.m3gnet import M3GNet, names_by_block
 from mpi_train.tensors import Graphs, Prediction
 
 
+class Ghosts(NamedTuple):
+    """Atoms whose edges another rank computes. They add nothing to this rank's prediction."""
+
+    is_own: Tensor  # [atoms], 1 or 0
+    exchange: Step  # fills in their features, and keeps nothing from sweep to sweep
+
+
 class FusedPredictor(ABC):
     """A training prediction can be differentiated once, and before the weights change."""
+
+    backend: str
 
     def __init__(self, model: M3GNet, precision: Precision = FULL_PRECISION) -> None:
         self.model, self.precision = model, precision
@@ -30,7 +39,8 @@ class FusedPredictor(ABC):
         del parameters["shift_correction"]
         return parameters | {"scale": parameters["scale"].unsqueeze(1)}
 
-    def __call__(self, graphs: Graphs, *, train: bool) -> Prediction:
+    def __call__(self, graphs: Graphs, *, train: bool, ghosts: Ghosts | None = None) -> Prediction:
+        is_own, exchange = ghosts or (None, None)
         with torch.set_grad_enabled(train):
             parameters = self.parameters()
             weights = {
@@ -39,9 +49,9 @@ class FusedPredictor(ABC):
             }
             tape = Tape(graphs.vector, train=any(weight.is_trained for weight in weights.values()))
             with torch.no_grad():
-                stages = self.stages(tape, graphs)
-                output = record_network(tape, stages, weights, graphs, self.model.shape.num_blocks)
-                per_atom, edge_gradient = output.tensor, tape.adjoint(output)
+                stages, blocks = self.stages(tape, graphs), self.model.shape.num_blocks
+                output = record_network(tape, stages, weights, graphs, blocks, exchange)
+                per_atom, edge_gradient = output.tensor, tape.adjoint(output, is_own)
             for names in names_by_block(parameters) if tape.train else ():
                 per_atom, edge_gradient = _LaterSweeps.apply(
                     (tape, [weights[name] for name in names]),
@@ -49,7 +59,7 @@ class FusedPredictor(ABC):
                     edge_gradient,
                     *(parameters[name] for name in names),
                 )
-            energy = self.model.energy_from(per_atom.squeeze(1), graphs)
+            energy = self.model.energy_from(per_atom.squeeze(1), graphs, is_own)
             return prediction_from(energy, edge_gradient, graphs)
 
 

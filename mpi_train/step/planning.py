@@ -1,0 +1,95 @@
+"""Which rank computes what of a batch. Every rank works out the same plan."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from mpi_train.data.batching import HostBatch
+from mpi_train.data.cuts import Cut, faster_cut
+from mpi_train.data.dataset import Dataset
+from mpi_train.data.shards import PassCosts, cost_of, shard_batch
+from mpi_train.evaluation.micro_batches import MicroBatches, Shard
+from mpi_train.loss import label_counts
+from mpi_train.records import Floats, Integers
+from mpi_train.step.replay import StepReplay
+from mpi_train.step.speeds import Speeds
+from mpi_train.step.state import TrainingState
+from mpi_train.step.timer import StepTimer
+
+
+class Division(NamedTuple):
+    """Of a batch, among the ranks that exchange gradients."""
+
+    batch: Integers  # what these ranks take
+    ranks: Integers  # [batch], of whole structures, counted among these ranks
+    cut: Cut | None  # if there is one, it is used instead
+    costs: Floats  # [these ranks], in edges, with the passes' fixed costs
+
+
+def divide_batch(
+    dataset: Dataset, batch: Integers, speeds: Floats, passes: PassCosts, may_split: bool
+) -> Division:
+    sizes = cost_of(dataset, batch)
+    ranks = shard_batch(sizes, speeds, passes)
+    loads = np.bincount(ranks, sizes, len(speeds)).astype(np.float64)
+    cut = faster_cut(dataset, batch, loads, speeds, passes) if may_split else None
+    costs = cut.loads + passes.fixed * (cut.loads > 0) if cut else passes.added_to(loads)
+    return Division(batch, ranks, cut, costs)
+
+
+class Plan(NamedTuple):
+    division: Division
+    counts: Floats  # [LABELS], of the division's batch
+    shard: Shard
+    prepared: Future[list[HostBatch]]
+
+
+@dataclass
+class Planner:
+    state: TrainingState
+    dataset: Dataset
+    micro_batches: MicroBatches
+    replay: StepReplay
+    speeds: Speeds
+    pass_costs: PassCosts
+    groups: Integers  # [world's ranks]; those with the same number exchange gradients
+    rank: int  # in the world
+    may_split: bool
+    timer: StepTimer
+
+    def plans(self, batches: Sequence[Integers]) -> Iterator[Plan]:
+        """Each batch's tensors are being built by the time the one before it is handed out."""
+        previous = None
+        for batch in batches:
+            with self.timer("data"):
+                upcoming = self._plan(self._divide(batch))
+            if previous is not None:
+                yield previous
+            previous = upcoming
+        if previous is not None:
+            yield previous
+
+    def with_whole_structures(self, plan: Plan) -> Plan:
+        return self._plan(plan.division._replace(cut=None))
+
+    def _divide(self, batch: Integers) -> Division:
+        """First among the hosts, if they step apart."""
+        speeds, group = self.speeds.relative, self.groups[self.rank]
+        summed = PassCosts(*(np.bincount(self.groups, own) for own in self.pass_costs))
+        groups = shard_batch(cost_of(self.dataset, batch), np.bincount(self.groups, speeds), summed)
+        is_member = self.groups == group
+        passes = PassCosts(*(own[is_member] for own in self.pass_costs))
+        own = batch[groups == group]
+        return divide_batch(self.dataset, own, speeds[is_member], passes, self.may_split)
+
+    def _plan(self, division: Division) -> Plan:
+        batch, ranks, cut, _ = division
+        rank = int((self.groups[: self.rank] == self.groups[self.rank]).sum())
+        own = batch[cut.structures_of(rank) if cut else ranks == rank]
+        counts = label_counts(self.dataset, batch)
+        shard = Shard(self.replay.next_batcher(), own, self.state.loss.coefficient(counts))
+        prepared = self.micro_batches.prepare(shard, in_one_pass=cut is not None)
+        return Plan(division, counts, shard, prepared)
