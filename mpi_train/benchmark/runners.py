@@ -15,7 +15,6 @@ from mpi_train.devices.precision import Precision
 from mpi_train.evaluation.evaluator import Evaluator
 from mpi_train.evaluation.placement import evaluator_on
 from mpi_train.model.m3gnet import M3GNet
-from mpi_train.optim.soap import LONGEST_INTERVAL
 from mpi_train.parallel.buffers import uses_device_buffers
 from mpi_train.parallel.world import LoneWorld, World
 from mpi_train.records import Floats
@@ -84,12 +83,11 @@ class OwnSteps:
 
     def __call__(self, batch_numbers: Sequence[int]) -> None:
         optimizer, batches = self.state.optimizer, self.scenario.batches
-        phase = optimizer.updates % LONGEST_INTERVAL
+        interval = optimizer.soap.search_interval
+        phase = optimizer.updates % interval
         for _ in self._steps.take([batches[number] for number in batch_numbers], Requests):
             pass
-        self._missed_searches.append(
-            (optimizer.updates % LONGEST_INTERVAL - phase) / LONGEST_INTERVAL
-        )
+        self._missed_searches.append((optimizer.updates % interval - phase) / interval)
 
     def with_even_searches(self, seconds: Sequence[float]) -> Floats:
         """The last calls' times, had each step its part of SOAP's rare search for axes."""

@@ -17,13 +17,13 @@ from mpi_train.evaluation.placement import evaluator_on
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.optim.optimizer import Optimizer
-from mpi_train.optim.soap import LONGEST_INTERVAL, Soap
+from mpi_train.optim.soap import Soap
 from mpi_train.optim.whitening import unit_whitening
 from mpi_train.parallel.allreduce import length_of
 from mpi_train.parallel.link_model import Link, LinkSettings, step_seconds
 from mpi_train.parallel.world import LoneWorld, World
 from mpi_train.records import Floats, Integers
-from mpi_train.startup.recipe import with_recipe
+from mpi_train.startup.recipe import large_batch, with_recipe
 from mpi_train.step.build import StepOptions, build_step, pass_costs_on
 from mpi_train.step.owners import choose_owners
 from mpi_train.step.planning import divide_batch
@@ -130,10 +130,13 @@ class Forecaster:
         """Each step's load [steps], and the seconds [steps, ranks] of its gradient and update."""
         world, state, device = self.world, self.state, self.evaluator.micro_batches.device
         timer, timings = StepTimer(device), list[Floats]()
+        interval = state.optimizer.soap.search_interval
 
         def time_one() -> Floats:
             before, start = timer.seconds["data"] + timer.seconds["compute"], time.perf_counter()
             next(steps)
+            # The searches are timed apart, so the count of updates never reaches the next one.
+            state.optimizer.updates = SETTLED_UPDATES + len(timings) % max(interval // 2 - 1, 1)
             device.synchronize()
             gradient = timer.seconds["data"] + timer.seconds["compute"] - before
             return np.array([gradient, time.perf_counter() - start - gradient])
@@ -155,7 +158,8 @@ class Forecaster:
         search = world.stack(np.array(world.each(lambda: search_seconds(state.optimizer, device))))
         loads = [cost_of(self.train.dataset, rows).sum() for rows in shares[1 : len(timings) + 1]]
         gradient, update = np.array(timings).transpose(2, 0, 1)
-        return np.array(loads, np.float64), gradient, update + search.ravel() / LONGEST_INTERVAL
+        searching = search.ravel() / interval
+        return np.array(loads, np.float64), gradient, update + searching
 
 
 def settled_state(
@@ -168,7 +172,7 @@ def settled_state(
     is_whitened = config.keep_general or config.replay_data_path
     whitening = unit_whitening(FlatParameters(model)) if is_whitened else {}
     settings = settings if lr is None else dataclasses.replace(settings, lr=lr)
-    return TrainingState(model, settings, train, whitening)
+    return TrainingState(model, settings, train, whitening, large_batch(config, train))
 
 
 def search_seconds(optimizer: Optimizer, device: Device) -> float:

@@ -131,7 +131,7 @@ def _check_data_and_speed(
 
     forecaster = Forecaster(world, device, config, options, model, train)
     own_size = forecaster.state.settings.batch_size
-    advised = max(own_size, advised_batch_size(world, device, train))
+    advised = max(own_size, advised_batch_size(world, device, train, config))
     present = LinkSettings(config.exchange_dtype, config.sync_every)
     for batch_size in sorted({own_size, advised}):
         timing = forecaster.time(batch_size)

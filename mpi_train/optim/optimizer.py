@@ -1,6 +1,7 @@
-"""An update: clipping, the rule's step, weight decay and the average of the weights."""
+"""An update: clipping, the rule's step, decay of the weights, and the average of the weights."""
 
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from typing import NamedTuple, Protocol
 
 import torch
@@ -12,7 +13,8 @@ from mpi_train.optim.flat import FlatGradient, FlatParameters, StateTensors
 from mpi_train.optim.muon import Muon
 from mpi_train.optim.scalars import Scalars
 from mpi_train.optim.snes import Snes
-from mpi_train.optim.soap import Soap, is_time_for_covariances, is_time_to_realign
+from mpi_train.optim.soap import Soap
+from mpi_train.optim.soap_settings import FIRST_UPDATES, IN_WHITENED_COORDINATES, SoapSettings
 from mpi_train.optim.stacks import relative_rates
 from mpi_train.optim.whitening import Whitening
 
@@ -55,7 +57,9 @@ class Optimizer:
         rule: str | Snes = "adam",
         weight_decay: float = 0.0,
         whitening: StateTensors | None = None,
+        soap: SoapSettings | None = None,
     ) -> None:
+        self.soap = soap or (IN_WHITENED_COORDINATES if whitening else SoapSettings())
         self.flat, self._scalars = flat, Scalars(flat.weights)
         self._named_rule, self._coordinates = rule, whitening
         self._make_rule_for(flat)
@@ -68,6 +72,7 @@ class Optimizer:
         self.ema_decay = ema_decay
         self.updates = 0
         self.averaged_weights = flat.weights.clone()
+        self._start = flat.weights.clone() if self.soap.pull else None
         # Per-element tables are spared, or the elements that the data lacks would fade away.
         self._decay = torch.zeros_like(flat.weights) if weight_decay else None
         if self._decay is not None:
@@ -81,7 +86,7 @@ class Optimizer:
         if not isinstance(rule, str):
             self.rule = rule
         elif rule == "soap":
-            self.rule, self._whitening = Soap(own, scalars, self._whitening), None
+            self.rule, self._whitening = Soap(own, scalars, self._whitening, self.soap), None
         else:
             self.rule = Muon(own, scalars) if rule == "muon" else Adam(own, scalars)
 
@@ -131,15 +136,21 @@ class Optimizer:
         if norm is not None:
             clipping = min(1.0, self.max_gradient_norm / (norm / loss_scale + 1e-6))
         scalars["lr"], scalars["factor"] = lr, clipping / loss_scale
+        scalars["pull"] = self.soap.pull * lr
         scalars["averaging_weight"] = 1 - self.averaging_decay(self.updates)
         self.rule.prepare(lr, self.updates)
         scalars.send()
         measures_norm = bool(self.max_gradient_norm) and norm is None
         variant = Variant(measures_norm, self._takes_covariances(self.updates))
-        if isinstance(self.rule, Soap) and is_time_to_realign(self.updates):
+        if isinstance(self.rule, Soap) and self.soap.searches(self.updates):
             self._absorb(variant, realigns=True)
             return Variant(False, False, is_absorbed=True)
         return variant
+
+    def search_ahead(self, worker: Executor) -> None:
+        """After an update. It lets `worker` find SOAP's next axes beside the coming steps."""
+        if isinstance(self.rule, Soap):
+            self.rule.search_ahead(self.updates, worker)
 
     def prepare_load(self) -> bool:
         """The host's part of `load`, whose argument it returns."""
@@ -148,7 +159,7 @@ class Optimizer:
         return self._takes_covariances(self.updates + 1)
 
     def _takes_covariances(self, update: int) -> bool:
-        return isinstance(self.rule, Soap) and is_time_for_covariances(update)
+        return isinstance(self.rule, Soap) and self.soap.takes_covariances(update)
 
     def load(self, for_covariances: bool) -> Tensor:
         """Whitens the gradient, and returns its norm. Like `apply`, it can be captured."""
@@ -171,6 +182,8 @@ class Optimizer:
             step.mul_(self._rates)
         if self._decay is not None:
             step.add_((weights * self._decay).mul_(self._scalars["lr"]))
+        if self._start is not None:
+            step.add_((weights - self._start).mul_(self._scalars["pull"]))
         weights.sub_(step)
         self.averaged_weights.lerp_(weights, self._scalars["averaging_weight"])
 
@@ -192,8 +205,11 @@ class Optimizer:
             self._loaded(variant.updates_covariances)
         rule.absorb(factor)
         if variant.updates_covariances and isinstance(rule, Soap):
+            is_early = self.updates <= FIRST_UPDATES
+            if realigns and not is_early:
+                rule.realign()
             rule.update_covariances()
-            if realigns:
+            if realigns and is_early:
                 rule.realign()
             rule.turn()
 

@@ -5,32 +5,21 @@ host, at intervals that grow as the run settles. Libraries loop over tensors and
 device, which an NPU cannot.
 """
 
-from typing import NamedTuple
+from concurrent.futures import Executor, Future
 
 import torch
 from torch import Tensor
 
 from mpi_train.optim.flat import FlatGradient, StateTensors
 from mpi_train.optim.scalars import Scalars
+from mpi_train.optim.soap_settings import FIRST_UPDATES, SoapSettings
 from mpi_train.optim.stacks import Regrouping, Stack
 from mpi_train.optim.whitening import Whitening
 
 # Updates that squares and covariances remember: a part of those so far, as early ones age quickly.
 MEMORY_PART, SHORTEST_MEMORY, LONGEST_MEMORY = 0.1, 8, 100
-COVARIANCE_INTERVAL, FIRST_UPDATES = 4, 16  # after these, one gradient in four is as good as all
 EPSILON = 1e-12
-LONGEST_INTERVAL = 32  # updates between two searches for the axes
 TIE_BREAK = 1e-6  # of the mean variance
-
-
-class SoapSettings(NamedTuple):
-    momentum: float = 0.9  # Nesterov's
-    # Of a matrix's mean spread. Along axes that no gradient has, Adam would magnify rounding.
-    damping: float = 1e-3
-
-
-# A pretrained model forgets by full steps along axes of which the data says little.
-IN_WHITENED_COORDINATES = SoapSettings(momentum=0.95, damping=2.0)
 
 
 class Side:
@@ -43,6 +32,7 @@ class Side:
         # The axes in the weights' own coordinates, so that one product both whitens and turns.
         self.maps = self.axes if whitening is None else torch.empty_like(self.axes)
         self._whitening = whitening
+        self.search: Future[Tensor] | None = None  # for the axes of the present covariance
 
     def refresh_maps(self) -> None:
         if self._whitening is not None:
@@ -51,14 +41,19 @@ class Side:
     def absorb(self, gradient: Tensor, decay: Tensor) -> None:
         self.covariance.mul_(decay).baddbmm_(gradient, gradient.mT)
 
-    def realign(self) -> Tensor:
-        """Finds the axes anew. Returns [matrices, new axis, old axis], the cosines between them."""
+    def on_host(self) -> Tensor:
+        """The covariance, made ready for a search."""
         covariance = self.covariance.to("cpu", copy=True)
         variances = covariance.diagonal(dim1=1, dim2=2)
         covariance /= variances.mean(dim=1).clamp(min=1e-30)[:, None, None]
         # Among equal eigenvalues, rounding would otherwise choose the axes.
         variances += torch.linspace(0, TIE_BREAK, variances.shape[1])
-        axes = _eigenvectors(covariance).to(self.axes.device)
+        return covariance
+
+    def realign(self) -> Tensor:
+        """Takes new axes. Returns [matrices, new axis, old axis], the cosines between them."""
+        search, self.search = self.search, None
+        axes = (search.result() if search else _eigenvectors(self.on_host())).to(self.axes.device)
         turn = torch.bmm(axes.mT, self.axes)
         self.axes.copy_(axes)
         self.refresh_maps()
@@ -68,10 +63,16 @@ class Side:
 class Soap:
     """Both moments of a matrix are kept along its axes."""
 
-    def __init__(self, flat: FlatGradient, scalars: Scalars, whitening: Whitening | None) -> None:
+    def __init__(
+        self,
+        flat: FlatGradient,
+        scalars: Scalars,
+        whitening: Whitening | None,
+        settings: SoapSettings,
+    ) -> None:
         self.flat, self.layout = flat, Regrouping(flat)
         self.scalars, self.whitening = scalars, whitening
-        self.settings = IN_WHITENED_COORDINATES if whitening else SoapSettings()
+        self.settings = settings
         self.mean, self.mean_square = (
             torch.zeros_like(flat.gradient),
             torch.zeros_like(flat.gradient),
@@ -85,16 +86,17 @@ class Soap:
 
     def refresh_maps(self) -> None:
         """If the axes may have been restored. Never within a captured graph."""
-        for _, left, right in () if self._has_fresh_maps else self.parts:
-            left.refresh_maps()
-            right.refresh_maps()
+        for side in () if self._has_fresh_maps else self._sides:
+            side.refresh_maps()
         self._has_fresh_maps = True
 
     def prepare(self, lr: float, updates: int) -> None:
         self.refresh_maps()
         memory = min(max(MEMORY_PART * updates, SHORTEST_MEMORY), LONGEST_MEMORY)
         momentum, scalars = self.settings.momentum, self.scalars
-        scalars["covariance_decay"] = (1 - 1 / memory) ** _covariance_interval(updates)
+        scalars["covariance_decay"] = (1 - 1 / memory) ** self.settings.covariance_interval_at(
+            updates
+        )
         scalars["square_memory"] = min(memory, updates)
         scalars["square_decay"] = 1 - 1 / min(memory, updates)
         scalars["soap_lr"] = lr * momentum / (1 - momentum ** (updates + 1))
@@ -120,8 +122,20 @@ class Soap:
             left.absorb(gradient, self.scalars["covariance_decay"])
             right.absorb(gradient.mT, self.scalars["covariance_decay"])
 
+    def search_ahead(self, updates: int, worker: Executor) -> None:
+        """After an update. If the covariances are now those of the next search, it can begin."""
+        settings = self.settings
+        is_final = updates >= FIRST_UPDATES and settings.takes_covariances(updates)
+        if is_final and settings.searches(updates + settings.covariance_interval):
+            for side in self._sides:
+                side.search = worker.submit(_eigenvectors, side.on_host())
+
+    @property
+    def _sides(self) -> list[Side]:
+        return [side for _, *sides in self.parts for side in sides]
+
     def realign(self) -> None:
-        """Waits for the device, and searches for the axes on the host."""
+        """Waits for the search on the host, or makes it now. The result is the same."""
         for stack, left, right in self.parts:
             self._carry_moments(stack, left.realign(), right.realign())
 
@@ -163,6 +177,8 @@ class Soap:
 
     def tensors(self) -> StateTensors:
         self._has_fresh_maps = False  # the caller may restore other axes
+        for side in self._sides:
+            side.search = None
         moments = {"mean": self.mean, "mean_square": self.mean_square}
         kinds = {kind: self.layout.by_name(values) for kind, values in moments.items()}
         for stack, *sides in self.parts:
@@ -186,17 +202,3 @@ def _eigenvectors(matrices: Tensor) -> Tensor:
         return torch.linalg.eigh(matrices.double().nan_to_num()).eigenvectors.to(matrices.dtype)
     finally:
         torch.set_num_threads(threads)
-
-
-def _covariance_interval(updates: int) -> int:
-    return COVARIANCE_INTERVAL if updates > FIRST_UPDATES else 1
-
-
-def is_time_for_covariances(updates: int) -> bool:
-    return updates % _covariance_interval(updates) == 0
-
-
-def is_time_to_realign(updates: int) -> bool:
-    """At 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on, until the interval is the longest."""
-    interval = 1 << max(updates.bit_length() - 2, 0)
-    return updates % min(interval, LONGEST_INTERVAL) == 0

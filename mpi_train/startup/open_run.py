@@ -31,7 +31,7 @@ from mpi_train.startup.recipe import unset_options, with_recipe
 from mpi_train.startup.review import Review
 from mpi_train.startup.splits import Splits, load_splits, require_seen_in_held_out
 from mpi_train.startup.starting_model import Calibration, shape_for
-from mpi_train.startup.stored_settings import BY_RECIPE
+from mpi_train.startup.stored_settings import BY_RECIPE, ODDS
 
 FEWEST_NEIGHBOURS = 0.5  # per atom, under a --cutoff that the user has given
 
@@ -124,6 +124,8 @@ class RunOpener:
             config = self.fit_to_the_link(config, start, splits.train)
         settings = storable_values(with_recipe(config, splits.train, trial))
         settings[BY_RECIPE] = unset_options(config)
+        if trial is not None:
+            settings[ODDS] = trial.odds
         model.record = world.from_root(
             lambda: with_rate(model.record, splits.train, settings["optimizer"], settings["lr"])
         )

@@ -19,13 +19,19 @@ from mpi_train.evaluation.placement import evaluator_on
 from mpi_train.model.backends.choice import make_predictor
 from mpi_train.model.stock_files import model_from_checkpoint
 from mpi_train.optim.flat import FlatParameters, StateTensors
-from mpi_train.optim.whitening import Whitening, sensitivity, whitening_for
+from mpi_train.optim.whitening import (
+    FACTOR_DAMPING,
+    SHARP_FACTOR_DAMPING,
+    Whitening,
+    sensitivity,
+    whitening_for,
+)
 from mpi_train.parallel.group import Group
 from mpi_train.records import LABELS
 from mpi_train.startup import general
 from mpi_train.startup.fisher import STRESS_WEIGHT, GradientProbe, measure_fisher, weighted_sum
 from mpi_train.startup.rate_trial import RateTrial, measure_agreement
-from mpi_train.startup.recipe import DEFAULT_OPTIMIZER, recipe_for
+from mpi_train.startup.recipe import DEFAULT_OPTIMIZER, large_batch, recipe_for
 from mpi_train.startup.splits import Splits
 from mpi_train.step.state import choose_trained
 
@@ -78,13 +84,18 @@ def prepare_fine_tuning(
     own_weight = max(TRAINING_DATA_WEIGHT, 1.0 - sum(weight for weight, _ in held))
     fisher = weighted_sum([(own_weight, own), *terms])
     whitening = group.broadcast_tensors(group.on_root(lambda: whitening_for(fisher)))
-    if not is_measured or config.lr is not None:
+    if not is_measured or (config.lr is not None and large_batch(config, splits.train).growth <= 1):
         return Prepared(whitening, None)
     moved = group.from_root(lambda: sensitivity(fisher))
     trial = _try_the_start(probe, config, train, whitening, moved)
+    if (large := large_batch(config, splits.train, trial.odds)).sharpness:
+        fisher = weighted_sum([(large.between(own_weight, 1.0), own), *terms])
+        damping = large.between(FACTOR_DAMPING, SHARP_FACTOR_DAMPING)
+        whitening = group.broadcast_tensors(group.on_root(lambda: whitening_for(fisher, damping)))
+        trial = trial._replace(sensitivity=group.from_root(lambda: sensitivity(fisher)))
     record, optimizer = probe.evaluator.model.record, config.optimizer or DEFAULT_OPTIMIZER
     inherited = group.from_root(lambda: inherited_rate(record, splits.train, optimizer))
-    if inherited:
+    if inherited and config.lr is None:
         logger.info("The start was trained on some of these frames, so its last rate counts too")
     return Prepared(whitening, trial._replace(inherited=inherited))
 
@@ -140,8 +151,9 @@ def _try_the_start(
         if trials[0].error > NO_FORCE_ERROR:
             break
     trial = max(trials, key=lambda own: own.rate_that_mends(1))
+    chosen = "learning rate" if config.lr is None else "optimizer's damping"
     logger.info(
-        "The learning rate follows from the start's errors, of which the frames share "
+        f"The {chosen} follows from the start's errors, of which the frames share "
         f"{trial.agreement**0.5:.0%}"
     )
     return trial

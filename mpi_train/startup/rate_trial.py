@@ -33,13 +33,17 @@ class RateTrial(NamedTuple):
     # says nothing of how much is left to learn.
     inherited: float = 0.0
 
+    @property
+    def odds(self) -> float:
+        """Of the part of the error that the frames share to the other part, from 1 upwards."""
+        odds = self.agreement / (1 - self.agreement) if self.agreement < 1 else math.inf
+        return min(max(odds, 1), LARGEST_ODDS)
+
     def rate_that_mends(self, batch_size: int) -> float:
         """At which one step moves the predictions as far as the error that a batch shares."""
         shared = batch_size * max(self.agreement, SMALLEST_AGREEMENT)
         error = max(self.error, SMALLEST_ERROR) * math.sqrt(shared / (shared + 1 - self.agreement))
-        odds = self.agreement / (1 - self.agreement) if self.agreement < 1 else math.inf
-        large = LARGE_ERROR * min(max(odds, 1), LARGEST_ODDS)
-        return min(error, math.sqrt(error * large)) / self.sensitivity
+        return min(error, math.sqrt(error * LARGE_ERROR * self.odds)) / self.sensitivity
 
 
 def measure_agreement(

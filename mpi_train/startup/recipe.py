@@ -12,6 +12,7 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.data.shards import cost_of
 from mpi_train.model.shape import ModelShape
+from mpi_train.optim.large_batches import DEFAULT_BATCH, LargeBatch
 from mpi_train.optim.schedule import DECAYING_TO_THE_END
 from mpi_train.startup.rate_trial import RateTrial
 
@@ -81,6 +82,9 @@ def with_recipe(config: TrainConfig, train: Subset, trial: RateTrial | None = No
             # A host that takes local steps sees only a part of the batch.
             frames = batch_size if config.sync_every == 1 else min(batch_size, default)
             measured = STEP_PARTS[optimizer] * trial.rate_that_mends(frames)
+            if (large := large_batch(config, train, trial.odds)).growth > 1:
+                grown = STEP_PARTS[optimizer] * trial.rate_that_mends(default) * large.rate_factor
+                measured = max(measured, grown)
             lr = min(lr, max(measured, trial.inherited))
         lr *= length_factor(config.epochs * math.ceil(len(train.rows) / batch_size))
         recipe = recipe._replace(lr=float(f"{lr:.2g}"), batch_size=default)
@@ -89,6 +93,26 @@ def with_recipe(config: TrainConfig, train: Subset, trial: RateTrial | None = No
     if (config.scheduler or recipe.scheduler) not in DECAYING_TO_THE_END:
         recipe = recipe._replace(energy_loss_growth=1.0)  # --epochs is only a limit there
     return filled_from(config, recipe._asdict() | {"optimizer": optimizer})
+
+
+def adapts_to_the_batch(config: TrainConfig) -> bool:
+    """Only SOAP does, in whitened steps that all hosts take together."""
+    is_whitened = not config.from_scratch and config.keep_general is not False
+    is_soap = (config.optimizer or DEFAULT_OPTIMIZER) == "soap"
+    return is_whitened and is_soap and config.sync_every == 1
+
+
+def large_batch(config: TrainConfig, train: Subset, odds: float = 1.0) -> LargeBatch:
+    if not adapts_to_the_batch(config):
+        return DEFAULT_BATCH
+    default = default_batch_size(train, from_scratch=False)
+    batch_size = min(config.batch_size or default, len(train.rows))
+    scheduler = config.scheduler or ("step" if config.step_size else recipe_for(config).scheduler)
+    steps = config.epochs * math.ceil(len(train.rows) / batch_size)
+    is_planned = scheduler in DECAYING_TO_THE_END  # otherwise --epochs is only a limit
+    # Replay data asks for the least forgetting.
+    odds = 1.0 if config.replay_data_path else round(odds, 1)
+    return LargeBatch(batch_size / default, odds, steps if is_planned else math.inf)
 
 
 def _factor_for_new_weights(config: TrainConfig, train: Subset, batch_size: int) -> float:

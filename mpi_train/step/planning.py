@@ -78,8 +78,10 @@ class Planner:
     def _divide(self, batch: Integers) -> Division:
         """First among the hosts, if they step apart."""
         speeds, group = self.speeds.relative, self.groups[self.rank]
-        summed = PassCosts(*(np.bincount(self.groups, own) for own in self.pass_costs))
-        groups = shard_batch(cost_of(self.dataset, batch), np.bincount(self.groups, speeds), summed)
+        together, *summed = (
+            np.bincount(self.groups, own).astype(np.float64) for own in (speeds, *self.pass_costs)
+        )
+        groups = shard_batch(cost_of(self.dataset, batch), together, PassCosts(*summed))
         is_member = self.groups == group
         passes = PassCosts(*(own[is_member] for own in self.pass_costs))
         own = batch[groups == group]

@@ -14,6 +14,7 @@ from mpi_train.data.dataset import Subset
 from mpi_train.loss import Loss
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.optim.flat import FlatParameters, StateTensors
+from mpi_train.optim.large_batches import DEFAULT_BATCH, LargeBatch
 from mpi_train.optim.loss_scale import LossScale
 from mpi_train.optim.optimizer import Optimizer
 from mpi_train.optim.outer import OuterOptimizer
@@ -32,13 +33,14 @@ def choose_trained(model: M3GNet, config: TrainConfig | Settings) -> None:
 
 
 def _new_optimizer(
-    model: M3GNet, settings: Settings, train: Subset, whitening: StateTensors
+    model: M3GNet, settings: Settings, train: Subset, whitening: StateTensors, batch: LargeBatch
 ) -> Optimizer:
     if settings.optimizer == "snes":
         return snes_optimizer(model, settings, train.elements())
     choose_trained(model, settings)
     flat, clip, decay = FlatParameters(model), settings.max_gradient_norm, settings.weight_decay
-    return Optimizer(flat, clip, settings.ema_decay, settings.optimizer, decay, whitening)
+    soap = batch.soap_settings(settings.lr) if whitening else None
+    return Optimizer(flat, clip, settings.ema_decay, settings.optimizer, decay, whitening, soap)
 
 
 def _on_host(tensors: StateTensors) -> StateTensors:
@@ -51,11 +53,16 @@ class TrainingState:
     """The data's order and the learning rate follow from the step, so they need no state."""
 
     def __init__(
-        self, model: M3GNet, settings: Settings, train: Subset, whitening: StateTensors
+        self,
+        model: M3GNet,
+        settings: Settings,
+        train: Subset,
+        whitening: StateTensors,
+        batch: LargeBatch = DEFAULT_BATCH,
     ) -> None:
         """`whitening` may be empty."""
         self.model, self.settings = model, settings
-        self.optimizer = _new_optimizer(model, settings, train, whitening)
+        self.optimizer = _new_optimizer(model, settings, train, whitening, batch)
         self.flat = self.optimizer.flat
         weights = self.flat.weights
         self.start_weights = weights.clone()  # a restored state overwrites the others

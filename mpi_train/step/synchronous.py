@@ -173,6 +173,8 @@ class Stepper:
             with self.timer("optimizer"):
                 state.optimizer.take_step()
                 self.device.mark_step()
+        with self.timer("optimizer"):
+            state.optimizer.search_ahead(self.device.worker("axes"))
         if self.scales_loss:
             state.loss_scale.note_good_step()
         state.progress.add_errors(status.sums.sum(axis=0), plan.counts)

@@ -16,7 +16,9 @@ from mpi_train.optim.optimizer import RULES
 from mpi_train.parallel.world import World
 from mpi_train.run.checkpoint_layout import Checkpoint
 from mpi_train.session import Session
+from mpi_train.startup.recipe import large_batch
 from mpi_train.startup.splits import Splits
+from mpi_train.startup.stored_settings import ODDS
 from mpi_train.step.build import StepOptions, build_step
 from mpi_train.step.state import TrainingState
 from mpi_train.step.timer import StepTimer
@@ -39,6 +41,7 @@ class Setup:
         self.session, self.config, self.splits = session, config, splits
         self.origin, self.options = origin._replace(state=None), options
         self.settings = resolve(config, len(splits.train.rows))
+        self.batch = large_batch(config, splits.train, origin.identity.settings.get(ODDS, 1.0))
         self.device = session.device_for(config)
         traces = Path(config.profiler_output_dir).expanduser() if config.enable_profiling else None
         self.timer = StepTimer(self.device, traces)
@@ -56,13 +59,13 @@ class Setup:
             SelfTest(model.shape, device).require(precision, config.backend)
             if self.settings.optimizer in RULES:
                 require_working_rule(self.settings.optimizer, device)
-        self.state = TrainingState(model, self.settings, train, self.origin.whitening)
+        self.state = TrainingState(model, self.settings, train, self.origin.whitening, self.batch)
         return make_predictor(model, device, precision, config.backend).backend
 
     def epochs_on(self, ranks: World) -> Epochs:
         settings, train = self.settings, self.splits.train
         if settings.optimizer != "snes":
-            advise_on_the_batch(ranks, self.device, train, settings.batch_size)
+            advise_on_the_batch(ranks, self.evaluator, train, self.config, settings.batch_size)
         is_adapted = settings.sync_every > 1 or settings.exchange_dtype != "fp32"
         if ranks.host_count == 1 and (is_adapted or self.config.slow_link):
             logger.info("With all ranks on one host, the options for slow links do nothing")

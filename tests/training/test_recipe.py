@@ -66,7 +66,18 @@ def test_the_rate_does_not_grow_where_one_cell_is_already_a_large_batch():
 def test_advice_fills_the_ranks_and_leaves_enough_steps(ranks, has_cards, frames, advised):
     group = SimpleNamespace(size=ranks, all_gather=lambda value: [value] * ranks)
     device = SimpleNamespace(is_accelerator=has_cards)
-    assert advised_batch_size(group, device, frames_of(frames, 200)) == advised
+    config = TrainConfig(from_scratch=True)
+    assert advised_batch_size(group, device, frames_of(frames, 200), config) == advised
+
+
+@pytest.mark.parametrize(
+    ("ranks", "frames", "epochs", "advised"),
+    [(1, 450, 10, 4), (4, 450, 13, 16), (8, 214, 20, 32), (16, 450, 20, 32), (4, 40, 30, 8)],
+)
+def test_a_fine_tuning_is_advised_a_default_batch_per_rank(ranks, frames, epochs, advised):
+    group = SimpleNamespace(size=ranks, all_gather=lambda value: [value] * ranks)
+    device, config = SimpleNamespace(is_accelerator=False), TrainConfig(epochs=epochs)
+    assert advised_batch_size(group, device, frames_of(frames, 200), config) == advised
 
 
 def test_check_and_the_log_recommend_the_same_batch(workspace):
@@ -116,6 +127,8 @@ def test_a_fine_tunings_rate_follows_the_error_that_a_batch_shares():
     assert rate(error=0.05) == pytest.approx(rate() / 2, rel=0.05)
     assert rate(error=4) == pytest.approx(2 * rate(error=1), rel=0.05)
     assert rate(batch_size=1) == pytest.approx(rate() / 2, rel=0.05)
-    assert rate(agreement=1, batch_size=1) == rate(agreement=1, batch_size=64) > 2 * rate()
+    assert rate(agreement=1, batch_size=1) == rate(agreement=1) > 2 * rate()
+    assert rate(agreement=0.3, batch_size=16) == pytest.approx(2 * rate(agreement=0.3), rel=0.05)
+    assert rate(agreement=1, batch_size=64, sync_every=4) == rate(agreement=1)
     assert 0 < rate(agreement=0) < rate() / 4
     assert rate(error=1e6) == recipe.MEASURED.lr and rate(lr=0.5) == 0.5

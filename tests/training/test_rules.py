@@ -1,6 +1,8 @@
 """The update rules and schedules, against torch's own and against what defines them."""
 
 import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from mpi_train.optim.flat import FlatParameters
 from mpi_train.optim.optimizer import Optimizer
 from mpi_train.optim.outer import OuterOptimizer
 from mpi_train.optim.schedule import Schedule, count_plateaus
+from mpi_train.optim.soap_settings import SoapSettings
 from mpi_train.optim.whitening import Whitening, unit_whitening
 
 SHAPES = {"wide_weight": (2, 4, 6), "bias": (5,), "radial_weight": (6, 3), "other_weight": (4, 6)}
@@ -32,13 +35,15 @@ def random_gradients(steps):
     ]
 
 
-def change_after(gradients, rule, layers=None, **options):
+def change_after(gradients, rule, layers=None, worker=None, **options):
     layers = layers or small_layers()
     before, flat = copy.deepcopy(layers), FlatParameters(layers)
     optimizer = Optimizer(flat, max_gradient_norm=0, ema_decay=0, rule=rule, **options)
     for gradient in gradients:
         flat.gradient.copy_(flat.joined(gradient))
         optimizer.update(lr=0.01)
+        if worker:
+            optimizer.search_ahead(worker)
     return {name: (layers[name] - before[name]).detach() for name in SHAPES}
 
 
@@ -97,13 +102,14 @@ def papers_soap(gradients):
     covariances, axes = [np.zeros((rows, rows)), np.zeros((columns, columns))], None
     for step, gradient in enumerate(gradients, 1):
         decay = 1 - 1 / np.clip(step / 10, 8, 100)
+        searched = list(covariances) if step > 16 else covariances
         for side, part in enumerate((gradient, gradient.T)):
             if step <= 16:
                 covariances[side] = decay * covariances[side] + part @ part.T
             elif step % 4 == 0:
                 covariances[side] = decay**4 * covariances[side] + part @ part.T
         if step in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48) or step % 32 == 0:
-            old, axes = axes, [np.linalg.eigh(covariance)[1] for covariance in covariances]
+            old, axes = axes, [np.linalg.eigh(covariance)[1] for covariance in searched]
             if old:
                 square = (axes[0].T @ old[0]) ** 2 @ square @ (old[1].T @ axes[1]) ** 2
         left, right = axes
@@ -149,6 +155,50 @@ def test_whitened_soap_is_soap_between_two_whitenings():
         plain.update(lr=0.01)
     apart.gradient.copy_(apart.weights - start)
     torch.testing.assert_close(folded.weights - start, outside.apply())
+
+
+@pytest.mark.parametrize("settings", [SoapSettings(), SoapSettings(0.9, 0.1, 1, 4)])
+def test_a_search_beside_the_steps_finds_the_same_axes(settings, monkeypatch):
+    search, threads = soap._eigenvectors, []
+    monkeypatch.setattr(
+        soap, "_eigenvectors", lambda own: (threads.append(threading.get_ident()), search(own))[1]
+    )
+    gradients = random_gradients(70)
+    expected = change_after(gradients, "soap", soap=settings)
+    searches = len(threads)
+    with ThreadPoolExecutor(1) as worker:
+        found = change_after(gradients, "soap", soap=settings, worker=worker)
+    assert all(torch.equal(found[name], expected[name]) for name in SHAPES)
+    assert len(threads) == 2 * searches
+    assert threads[-1] != threads[0] == threads[searches]
+
+
+def test_a_search_is_dropped_when_the_state_is_replaced():
+    ends = []
+    with ThreadPoolExecutor(1) as worker:
+        for searches_ahead in (False, True):
+            flat = FlatParameters(small_layers())
+            optimizer = Optimizer(flat, 0, 0, "soap")
+            for step, gradient in enumerate(random_gradients(24), 1):
+                flat.gradient.copy_(flat.joined(gradient))
+                optimizer.update(lr=0.01)
+                if searches_ahead:
+                    optimizer.search_ahead(worker)
+                for part in optimizer.tensors()["left_covariance"].values() if step == 21 else ():
+                    part.copy_(part.flip(1, 2))
+            ends.append(flat.weights)
+    assert torch.equal(*ends)
+
+
+def test_the_pull_takes_the_weights_back_towards_the_start():
+    flat = FlatParameters(small_layers())
+    start = flat.weights.clone()
+    optimizer = Optimizer(flat, 0, 0, "soap", soap=SoapSettings(pull=5.0))
+    flat.weights.add_(1.0)
+    for _ in range(3):
+        flat.gradient.zero_()
+        optimizer.update(lr=0.02)
+    torch.testing.assert_close(flat.weights, start + 0.9**3)
 
 
 def test_soap_leaves_alone_the_inputs_that_no_gradient_has():
