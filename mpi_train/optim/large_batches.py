@@ -10,11 +10,11 @@ from mpi_train.optim.soap_settings import IN_WHITENED_COORDINATES, SoapSettings
 
 LARGEST_GROWTH = 8  # beyond it, the settings stay
 FULL_GROWTH, FULL_ODDS = 4, 3  # from which `sharpness` is 1
-ENOUGH_STEPS = 2000  # from which it is 0
+# Up to the first, the covariances are too rough for it. From the second, it is not needed.
+FEWEST_STEPS, ENOUGH_STEPS = 100, 2000
 # At a sharpness of 1. Without the pull, the predictions for other materials would be lost.
 DAMPING, MOMENTUM_MEMORY = 0.05, 50
-PULL_IN_A_RUN, LARGEST_PULL = 1.6, 0.015  # summed over the updates, and in one
-MOMENTUM_PART = 0.2  # of the run's updates, that the momentum remembers at most
+PULL_IN_A_RUN = 1.6  # summed over the updates
 
 
 class LargeBatch(NamedTuple):
@@ -23,18 +23,25 @@ class LargeBatch(NamedTuple):
     steps: float = math.inf  # of the run
 
     @property
+    def sharing(self) -> float:
+        """From 0 to 1: whether the frames agree."""
+        return min((self.odds - 1) / (FULL_ODDS - 1), 1)
+
+    @property
     def sharpness(self) -> float:
         """From 0 to 1: how far steps follow the data's weak axes.
 
         A large batch says more about those only where its frames agree.
         """
         shortage = min(max(min(self.growth, ENOUGH_STEPS / self.steps), 1), FULL_GROWTH)
-        return math.log(shortage, FULL_GROWTH) * min((self.odds - 1) / (FULL_ODDS - 1), 1)
+        length = min(max(self.steps / FEWEST_STEPS - 1, 0), 1)
+        return math.log(shortage, FULL_GROWTH) * length * self.sharing
 
     @property
     def rate_factor(self) -> float:
-        """Over the default batch's learning rate."""
-        return math.sqrt(min(self.growth, LARGEST_GROWTH) / (1 + self.sharpness))
+        """Over the default batch's learning rate, as far as noise had limited that."""
+        growth = min(self.growth, LARGEST_GROWTH)
+        return math.sqrt(growth ** (1 - self.sharing) * (growth / 2) ** self.sharpness)
 
     def between(self, usual: float, sharp: float) -> float:
         return usual * (sharp / usual) ** self.sharpness
@@ -46,11 +53,10 @@ class LargeBatch(NamedTuple):
         # The curvature is renewed after as many frames as with the default batch.
         doublings = round(math.log2(min(self.growth, LARGEST_GROWTH)))
         memory = 1 / (1 - usual.momentum)
-        longest = max(min(MOMENTUM_MEMORY, MOMENTUM_PART * self.steps), memory)
         # The mean rate of a run is half its peak.
-        pull = self.sharpness * min(2 * PULL_IN_A_RUN / self.steps, LARGEST_PULL)
+        pull = self.sharpness * 2 * PULL_IN_A_RUN / self.steps
         return SoapSettings(
-            momentum=1 - 1 / self.between(memory, longest),
+            momentum=1 - 1 / self.between(memory, MOMENTUM_MEMORY),
             damping=self.between(usual.damping, DAMPING),
             covariance_interval=max(usual.covariance_interval >> doublings, 1),
             search_interval=usual.search_interval >> doublings,

@@ -8,6 +8,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 
 from mpi_train import Calculator
 from mpi_train.config.train import TrainConfig
+from mpi_train.optim import large_batches
 from mpi_train.optim.soap_settings import IN_WHITENED_COORDINATES
 from mpi_train.run.checkpoints import read_checkpoint
 from mpi_train.startup.recipe import large_batch
@@ -31,16 +32,22 @@ def test_the_usual_settings_stay_where_they_were_chosen(given):
 
 @pytest.mark.parametrize(
     "given",
-    [{"odds": 1.0}, {"epochs": 70}, {"scheduler": "plateau"}, {"replay_data_path": ("a.xyz",)}],
+    [
+        {"odds": 1.0},
+        {"epochs": 3},
+        {"epochs": 70},
+        {"scheduler": "plateau"},
+        {"replay_data_path": ("a.xyz",)},
+    ],
     ids=str,
 )
-def test_only_the_curvature_is_fresher_unless_a_short_runs_frames_agree(given):
+def test_only_the_curvature_is_fresher_unless_steps_are_scarce_and_the_frames_agree(given):
     fresher = IN_WHITENED_COORDINATES._replace(covariance_interval=1, search_interval=8)
     assert adapted(**given).soap_settings(1e-3) == pytest.approx(fresher)
 
 
 def test_a_lower_damping_always_comes_with_a_pull():
-    settings = [adapted(batch_size=size).soap_settings(1e-3) for size in (6, 8, 16, 450)]
+    settings = [adapted(batch_size=size).soap_settings(1e-3) for size in (6, 8, 16, 28)]
     assert all(own.pull > 0 and own.damping < 1 for own in settings)
     assert all(own.search_interval % own.covariance_interval == 0 for own in settings)
     assert settings[0].damping > settings[1].damping > settings[2].damping == settings[3].damping
@@ -62,7 +69,10 @@ def stiffer_water(released_model, workspace):
     return ["--train_data_path", "water.xyz", "--epochs", 2, "--batch_size", 14, "--no-use_amp"]
 
 
-def test_a_stopped_run_and_its_config_file_keep_the_adapted_settings(cli, stiffer_water, workspace):
+def test_a_stopped_run_and_its_config_file_keep_the_adapted_settings(
+    cli, stiffer_water, workspace, monkeypatch
+):
+    monkeypatch.setattr(large_batches, "FEWEST_STEPS", 1)
     cli(*stiffer_water, "--save_path", "whole")
     assert read_checkpoint(workspace / "whole").identity.settings["odds"] > 3
     cli(

@@ -4,14 +4,14 @@
 
 docs/benchmarks/README.md says what DATA holds. Finished runs in OUTPUT are reused, so cases can be
 added one by one; take a new folder after changing the code.
-`cluster` needs root and two idle cores; the others use one core.
+Each uses one core.
 """
 
 import argparse
 from pathlib import Path
 
 from mpi_train.tables import format_table
-from tools.accuracy import choices, fine_tuning, from_scratch, race
+from tools.accuracy import choices, fine_tuning, from_scratch, large_batches, race
 from tools.accuracy.plot import write_plot
 from tools.accuracy.runs import Workshop
 
@@ -20,7 +20,8 @@ CASES = {
     "silicon": from_scratch.silicon,
     "pbte": from_scratch.lead_telluride,
     "water": from_scratch.water,
-    "cluster": race.two_hosts,
+    "race": race.fine_tuning,
+    "hosts": large_batches.hosts,
     "fine_tuning": fine_tuning.accuracy,
     "forgetting": fine_tuning.forgetting,
     "alkali": fine_tuning.many_elements,

@@ -1,15 +1,17 @@
-"""Time to the error that MatterSim reaches on acac: on one core, and on two hosts."""
+"""Time to the error that MatterSim reaches on acac, on one core."""
 
+import json
 import re
 import time
 
 import numpy as np
 
+from mpi_train.config.train import DEFAULT_MODEL
+from mpi_train.model.pretrained import find_model
 from tests import jobs
-from tests.cluster.rig import Rig
 from tools.accuracy.runs import Rows, Workshop, command
-from tools.benchmark_scaling import Trials
 
+STOCK_SCRIPT = "tools.accuracy.stock_script"
 STOCK_EPOCHS = 30
 STOCK_ERROR = 0.052  # eV/Å, its best validation force MAE in those epochs
 FEWEST_EPOCHS, MOST_EPOCHS = 2, 10
@@ -44,27 +46,20 @@ def against_stock(shop: Workshop) -> Rows:
     yield "600 K test MAE", f"{hot['forces'][0]:.1f} meV/Å, {hot['energy'][0]:.2f} meV/atom"
 
 
-def two_hosts(shop: Workshop) -> Rows:
+def fine_tuning(shop: Workshop) -> Rows:
+    """Both whole commands, with the released weights and no flag but the epochs."""
     train, valid = shop.part("acac", 0, 450), shop.part("acac", 450, 500)
-    settings = ["--from_scratch", "--train_data_path", train, "--valid_data_path", valid]
-    with Rig() as rig:
-        rig.throttle("1gbit")
-        trials, seconds = Trials(rig, shop.output, [*settings, "--overwrite"]), []
-        advice = re.search(r"Recommended for these hosts: (.*)", trials.launch(2, "check"))
-        recommended = advice[1].split() if advice else []
-        for hosts, flags in ((1, []), (2, recommended)):
-            for epochs in range(FEWEST_EPOCHS, MOST_EPOCHS + 1):
-                start = time.perf_counter()
-                trials.launch(hosts, "train", "--epochs", epochs, *flags)
-                wall, rows = time.perf_counter() - start, jobs.history(shop.output / "results")
-                error = min(row["valid_mae_f"] for row in rows)
-                training = sum(row["train_seconds"] for row in rows)
-                figures = (
-                    f"{1e3 * error:.1f} meV/Å in {wall:.1f} s, {training:.1f} s of it in steps"
-                )
-                yield " ".join([f"{hosts} hosts, {epochs} epochs", *flags]), figures
-                if error <= STOCK_ERROR:
-                    seconds.append(np.array([wall, training]))
-                    break
-    if len(seconds) == 2:
-        yield "sooner by", "{:.2f} times, {:.2f} in steps".format(*seconds[0] / seconds[1])
+    log = shop.output / f"acac_stock_script_{shop.stock_epochs}.json"
+    if not log.exists():
+        flags = ["--train_data_path", train, "--valid_data_path", valid, "--device", "cpu"]
+        flags += ["--load_model_path", find_model(DEFAULT_MODEL), "--epochs", shop.stock_epochs]
+        start = time.perf_counter()
+        printed = command(*flags, "--save_path", log.with_suffix(""), module=STOCK_SCRIPT)
+        log.write_text(json.dumps([time.perf_counter() - start, printed]))
+    seconds, printed = json.loads(log.read_text())
+    errors = [float(error) for error in re.findall(r"val: .*MAE\(f\): ([\d.]+)", printed)]
+    yield f"MatterSim, {len(errors)} epochs", f"{1e3 * min(errors):.1f} meV/Å in {seconds:.0f} s"
+    for epochs in (1, 2, 3):
+        run = shop.train(f"acac_tuned_{epochs}", train, epochs, "--valid_data_path", valid)
+        error, share = run.history[-1]["valid_mae_f"], f"1/{seconds / run.wall_seconds:.0f}"
+        yield f"{epochs} epochs", f"{1e3 * error:.1f} meV/Å in {run.wall_seconds:.1f} s, {share}"
