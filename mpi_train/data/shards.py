@@ -76,7 +76,7 @@ def share_in_order(costs: Integers, speeds: Floats) -> list[slice]:
 
 
 def split_into_micro_batches(structures: Integers, costs: Integers, limit: int) -> list[Integers]:
-    """Runs that cost at most `limit`. A structure is never split, so a larger one goes alone."""
+    """Runs that cost at most `limit`. A larger structure goes alone."""
     micro_batches, start, load = [], 0, 0
     for end, cost in enumerate(costs.tolist()):
         if load and load + cost > limit:

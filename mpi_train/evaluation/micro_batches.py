@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from mpi_train.config.hardware import HardwareOptions
@@ -38,8 +39,8 @@ class Shard(NamedTuple):
 
 def default_micro_batch_edges(device: Device, shape: ModelShape, bytes_per_value: int) -> int:
     free = device.free_memory()
-    if free is None:
-        return CPU_MICRO_BATCH_EDGES
+    if free is None:  # threads do not share a pass's fixed cost, so they get longer passes
+        return CPU_MICRO_BATCH_EDGES * min(torch.get_num_threads(), 2)
     per_edge = VALUES_PER_EDGE_UNIT_BLOCK * shape.units * shape.num_blocks * bytes_per_value
     padding = 2 if device.wants_fixed_shapes else 1
     return max(1, int(USABLE_MEMORY * free / (per_edge * padding)))

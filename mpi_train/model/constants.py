@@ -3,6 +3,7 @@
 A checkpoint's own values take precedence over these: MatterSim computes with what it loads.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -44,6 +45,7 @@ def _smooth_bessel_constants(count: int, cutoff: float) -> dict[str, Floats]:
     }
 
 
+@functools.cache
 def _spherical_bessel_table() -> Floats:
     """[order, 9, root]: each term's factor and frequency in turn; order 0 has a frequency alone."""
     table = np.zeros((MAX_BASIS_SIZE, 9, MAX_BASIS_SIZE))

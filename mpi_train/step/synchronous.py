@@ -173,8 +173,9 @@ class Stepper:
             with self.timer("optimizer"):
                 state.optimizer.take_step()
                 self.device.mark_step()
-        with self.timer("optimizer"):
-            state.optimizer.search_ahead(self.device.worker("axes"))
+        if self.device.is_accelerator:  # a CPU rank has no core to spare
+            with self.timer("optimizer"):
+                state.optimizer.search_ahead(self.device.worker("axes"))
         if self.scales_loss:
             state.loss_scale.note_good_step()
         state.progress.add_errors(status.sums.sum(axis=0), plan.counts)
