@@ -2,7 +2,7 @@
 
     python -m tools.benchmark_scaling ranks silicon.xyz --every 3 --epochs 20
     python -m tools.benchmark_scaling gigabit silicon.xyz --epochs 30
-    python -m tools.benchmark_scaling link molecules.xyz --epochs 10
+    python -m tools.benchmark_scaling link silicon.xyz --every 3 --epochs 10
     python -m tools.benchmark_scaling balance mixed_cells.xyz --frames 192 --epochs 3
     python -m tools.benchmark_scaling threads mixed_cells.xyz
 
@@ -145,7 +145,6 @@ def gigabit(trials: Trials) -> None:
 
 def link(trials: Trials) -> None:
     """One host's errors are those of the synchronous run."""
-    trials.settings += ["--batch_size", 32]
     alone, control = trials.train(1), trials.unconnected()
     # Between two hosts, an exchange sends one gradient's worth each way.
     megabits = GRADIENT_BITS / (EXCHANGE_OVER_COMPUTE * alone.step / 2) / 1e6
