@@ -48,6 +48,7 @@ class Timing(NamedTuple):
     last_pass: float  # of that, since only it yields final gradients
     update: float  # of all parameters
     steps_per_epoch: int
+    batch_growth: float  # where the optimizer adapts to it
 
 
 class Forecast(NamedTuple):
@@ -71,7 +72,7 @@ class Forecaster:
         train: Subset,
     ) -> None:
         """`model` must be a spare one."""
-        self.world, self.train = world, train
+        self.world, self.train, self.config = world, train, config
 
         def build() -> None:
             self.evaluator = evaluator_on(device, model, config)
@@ -111,6 +112,9 @@ class Forecaster:
             last_pass=min(gradient, last_pass),
             update=update,
             steps_per_epoch=math.ceil(len(rows) / batch_size),
+            batch_growth=large_batch(
+                dataclasses.replace(self.config, batch_size=batch_size), self.train
+            ).growth,
         )
 
     def expect(self, timing: Timing, link: Link | None, settings: LinkSettings) -> Forecast:
@@ -121,7 +125,7 @@ class Forecaster:
         compute = timing.gradient + timing.update * owned / weights
         size = settings.size(weights, flat.weights.element_size())
         exchange = link.exchange_seconds(size, world.host_count) if link else 0.0
-        # Hosts also synchronize after each epoch.
+        # An epoch is a whole number of rounds.
         interval = timing.steps_per_epoch / math.ceil(timing.steps_per_epoch / settings.sync_every)
         step = step_seconds(compute, exchange, interval, len(flat.buckets), timing.last_pass)
         return Forecast(compute, exchange, step)

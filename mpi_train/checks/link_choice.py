@@ -1,9 +1,12 @@
 """Choosing the slow-link options from the measured link and a few timed steps."""
 
+import math
+
 from mpi_train.checks.forecast import Forecaster, Timing
 from mpi_train.config.given import is_given, with_fallbacks
 from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
+from mpi_train.optim.large_batches import LARGEST_GROWTH
 from mpi_train.parallel.link_model import Link, LinkSettings, settings_for_link
 from mpi_train.parallel.link_probe import measure_link
 
@@ -16,7 +19,13 @@ def best_settings(
     """Collective. With --slow_link, the options that the user gave stay as they are."""
     fixed = [name for name in LinkSettings._fields if config.slow_link and is_given(config, name)]
     present = LinkSettings(config.exchange_dtype, config.sync_every)
-    return settings_for_link(lambda own: forecaster.expect(timing, link, own).step, present, fixed)
+    # Local steps do not adapt to a large batch, so they need about so many times the epochs.
+    epochs = math.sqrt(min(max(timing.batch_growth, 1), LARGEST_GROWTH))
+
+    def seconds(own: LinkSettings) -> float:
+        return forecaster.expect(timing, link, own).step * (epochs if own.sync_every > 1 else 1)
+
+    return settings_for_link(seconds, present, fixed)
 
 
 def with_link_settings(config: TrainConfig, forecaster: Forecaster) -> TrainConfig:

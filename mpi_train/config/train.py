@@ -147,7 +147,7 @@ class SpeedOptions:
         "The precision between hosts. Each choice halves the bytes of the one before.",
         choices=("fp32", "bf16", "int8", "int4"),
     )
-    sync_every: int = option(1, "Local steps per host between synchronizations.", at_least=1)
+    sync_every: int = option(1, "Most local steps per host between synchronizations.", at_least=1)
     outer_lr: float = option(0.7, "With --sync_every: the outer learning rate.", above=0)
     outer_momentum: float = option(
         0.6, "With --sync_every: the outer momentum.", at_least=0, below=1

@@ -11,7 +11,8 @@ from mpi_train.parallel.codecs import BLOCK, codec_for
 # Of the time in which a rank computes its last pass, the part that the exchange can use. About
 # a fifth is left when the first gradients are final, and on a CPU the two share the cores.
 OVERLAP_WINDOW = 0.12
-TOLERABLE_LINK_PART = 0.1  # of the shortest step that any settings give
+# Of the shortest step that any settings give. Once steps are local, longer rounds lose little.
+TOLERABLE_LINK_PART, TOLERABLE_WITH_LOCAL_STEPS = 0.1, 0.03
 # Below what would seem to matter, as each exchange also makes hosts wait for the slowest.
 BURDENSOME_LINK_PART = 0.15
 
@@ -76,7 +77,11 @@ def settings_for_link(
     shortest = min(seconds.values())
     if seconds[present] <= (1 + BURDENSOME_LINK_PART) * shortest:
         return present
-    return next(own for own in seconds if seconds[own] <= (1 + TOLERABLE_LINK_PART) * shortest)
+
+    def tolerance(own: LinkSettings) -> float:
+        return TOLERABLE_LINK_PART if own.sync_every == 1 else TOLERABLE_WITH_LOCAL_STEPS
+
+    return next(own for own in seconds if seconds[own] <= (1 + tolerance(own)) * shortest)
 
 
 def slow_link_advice(compute: float, exchange: float, present: LinkSettings) -> str | None:

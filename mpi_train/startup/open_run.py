@@ -119,9 +119,9 @@ class RunOpener:
         model, splits = calibration.starting_model(splits, shape, loaded, doubts)
         digests = splits.digests | {"load_model_path": digest}
         start = checkpoint_from_model(model)
-        whitening, trial = self._prepare(config, start, splits)
         if config.slow_link and world.host_count > 1:
             config = self.fit_to_the_link(config, start, splits.train)
+        whitening, trial = self._prepare(config, start, splits)  # which follow from --sync_every
         settings = storable_values(with_recipe(config, splits.train, trial))
         settings[BY_RECIPE] = unset_options(config)
         if trial is not None:

@@ -5,8 +5,9 @@ still sum their gradients at every step.
 """
 
 import copy
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -40,9 +41,13 @@ class LocalSteps:
     def take(
         self, batches: Sequence[Integers], requests: Callable[[], Requests]
     ) -> Iterator[Requests]:
-        plans, length = self.stepper.planner.plans(batches), self.state.settings.sync_every
-        for _ in range(0, len(batches), length):
-            yield self._round(islice(plans, length), requests)
+        """An epoch's rounds are about equally long. Their ends stay if a run is continued."""
+        settings, plans = self.state.settings, self.stepper.planner.plans(batches)
+        first, steps = self.state.progress.step, settings.steps_per_epoch
+        rounds = math.ceil(steps / settings.sync_every)
+        ends = [math.ceil(steps * (number + 1) / rounds) - first for number in range(rounds)]
+        for start, end in pairwise([0, *(end for end in ends if end > 0)]):
+            yield self._round(islice(plans, end - start), requests)
 
     def _round(self, plans: Iterable[Plan], requests: Callable[[], Requests]) -> Requests:
         """If it fails, the weights and the progress are as after the last round."""

@@ -1,8 +1,12 @@
 """The slow-link options, with each rank standing for a host."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
+from mpi_train.checks.link_choice import best_settings
+from mpi_train.config.train import TrainConfig
 from mpi_train.parallel.codecs import BLOCK, codec_for
 from mpi_train.parallel.link_model import LinkSettings, settings_for_link, slow_link_advice
 from tests import jobs, sabotage
@@ -76,7 +80,23 @@ def test_a_given_option_stays_and_latency_is_not_met_with_fewer_bits():
         "int4",
         1,
     )
-    assert settings_for_link(lambda own: 1 + 0.4 / own.sync_every, present) == ("int8", 4)
+    assert settings_for_link(lambda own: 1 + 0.16 / own.sync_every, present) == ("int8", 4)
+
+
+def test_a_large_batch_keeps_synchronous_steps_on_a_slower_link():
+    def expect(timing, link, own):
+        return SimpleNamespace(step=1 + own.traffic)
+
+    chosen = [
+        best_settings(
+            SimpleNamespace(expect=expect),
+            SimpleNamespace(batch_growth=growth),
+            None,
+            TrainConfig(),
+        )
+        for growth in (1, 4)
+    ]
+    assert chosen[0].sync_every > chosen[1].sync_every == 1
 
 
 @pytest.mark.parametrize(
@@ -85,7 +105,7 @@ def test_a_given_option_stays_and_latency_is_not_met_with_fewer_bits():
         (0.1, ("fp32", 1), None),
         (0.18, ("fp32", 1), "--exchange_dtype bf16, or a larger --batch_size"),
         (0.3, ("fp32", 1), "--exchange_dtype int8, or a larger --batch_size"),
-        (1.0, ("fp32", 1), "--exchange_dtype int8 --sync_every 4, or a larger --batch_size"),
+        (1.0, ("fp32", 1), "--exchange_dtype int4 --sync_every 4, or a larger --batch_size"),
         (1.0, ("int4", 32), "a larger --batch_size"),
     ],
 )
