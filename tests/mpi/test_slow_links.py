@@ -9,6 +9,7 @@ from mpi_train.checks.link_choice import best_settings
 from mpi_train.config.train import TrainConfig
 from mpi_train.parallel.codecs import BLOCK, codec_for
 from mpi_train.parallel.link_model import LinkSettings, settings_for_link, slow_link_advice
+from mpi_train.step.local_sgd import LocalSteps
 from tests import jobs, sabotage
 from tests.mpi import in_turn
 
@@ -59,6 +60,18 @@ def test_hosts_stay_identical_learn_and_resume_bit_for_bit(cli, workspace, dtype
     assert "Continuing after 3 epochs" in cli(*arguments, "--epochs", 4)  # on one host
 
 
+def test_an_epochs_rounds_are_even_and_keep_their_ends_when_continued():
+    def lengths(first):
+        steps = LocalSteps.__new__(LocalSteps)
+        settings = SimpleNamespace(steps_per_epoch=17, sync_every=8)
+        steps.state = SimpleNamespace(settings=settings, progress=SimpleNamespace(step=first))
+        steps.stepper = SimpleNamespace(planner=SimpleNamespace(plans=iter))
+        steps._round = lambda plans, _: len(list(plans))
+        return list(steps.take(range(first, 17), None))
+
+    assert [lengths(first) for first in (0, 6, 8)] == [[6, 6, 5], [6, 5], [4, 5]]
+
+
 def test_one_flag_chooses_for_the_measured_link_and_a_continued_run_keeps_that(workspace):
     arguments = [*SLOW_LINK, "--slow_link"]
     by_hand = [*SLOW_LINK, "--exchange_dtype", "int4", "--sync_every", 4, "--save_path", "by_hand"]
@@ -80,7 +93,7 @@ def test_a_given_option_stays_and_latency_is_not_met_with_fewer_bits():
         "int4",
         1,
     )
-    assert settings_for_link(lambda own: 1 + 0.16 / own.sync_every, present) == ("int8", 4)
+    assert settings_for_link(lambda own: 1 + 0.4 / own.sync_every, present).sync_every == 16
 
 
 def test_a_large_batch_keeps_synchronous_steps_on_a_slower_link():

@@ -12,7 +12,7 @@ from mpi_train.devices.device import Device
 from mpi_train.model.shape import ModelShape
 from tools.accuracy.runs import Rows, Workshop
 
-EPOCHS = {1: 10, 4: 13, 8: 20}  # by hosts
+RUNS = ((1, 10), (4, 13), (8, 20), (8, 24))  # hosts and epochs
 
 
 def hosts(shop: Workshop) -> Rows:
@@ -24,11 +24,11 @@ def hosts(shop: Workshop) -> Rows:
     for name, (train, valid) in sets.items():
         frames = read_frames(find_sources([str(train)]), ReadOptions(), ReadNotes())
         data = Subset.whole(dataset_from_frames(list(frames), ModelShape.cutoff))
-        for count, epochs in EPOCHS.items():
+        for count, epochs in RUNS:
             group = SimpleNamespace(size=count, all_gather=lambda own, count=count: [own] * count)
             batch = advised_batch_size(cast(Any, group), Device(), data, TrainConfig(epochs=epochs))
             flags = "--valid_data_path", valid, "--batch_size", batch
-            run = shop.train(f"hosts/{name}_{count}", train, epochs, *flags)
+            run = shop.train(f"hosts/{name}_{count}_{epochs}", train, epochs, *flags)
             last = run.history[-1]
             errors = f"{1e3 * last['valid_mae_f']:.1f} / {1e3 * last['valid_mae_e']:.2f}"
             yield (
