@@ -137,6 +137,11 @@ def sabotage(plan):
         from mpi_train.parallel import link_probe
 
         link_probe._measure = lambda _: link_probe.Link(0.0, plan["bytes_per_second"])
+    if "latency" in plan:
+        from mpi_train.step import splitting
+
+        measure = splitting.shortest_meeting
+        splitting.shortest_meeting = lambda group: measure(group) + plan["latency"]
     if plan.get("stop_when_restored"):
         from mpi_train.training.job import Job
 

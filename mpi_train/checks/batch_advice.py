@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from mpi_train.config.resolved import Settings
 from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
@@ -25,6 +26,7 @@ from mpi_train.step.splitting import can_split
 
 LARGEST_PLAIN_GROWTH = 16  # over the natural batch; the rule for the rate is tested that far
 FEWEST_STEPS = 128  # of a fine-tuning that has few of them per epoch
+MORE_EPOCHS = "A larger batch needs more epochs, but each takes less time."
 LARGE_FIXED_PART = 0.2  # of a rank's time
 
 
@@ -49,13 +51,14 @@ def advised_batch_size(group: Group, device: Device, train: Subset, config: Trai
 
 
 def advise_on_the_batch(
-    world: World, evaluator: Evaluator, train: Subset, config: TrainConfig, batch_size: int
+    world: World, evaluator: Evaluator, train: Subset, config: TrainConfig, settings: Settings
 ) -> None:
     """Collective."""
+    batch_size = settings.batch_size
     device, passes = evaluator.micro_batches.device, pass_costs_on(world, evaluator)
     advised = advised_batch_size(world, device, train, config)
-    advice = f"For these ranks, give a new run --batch_size {advised}."
-    may_split = can_split(world, device, evaluator.predictor)
+    advice = f"For these ranks, give a new run --batch_size {advised}. {MORE_EPOCHS}"
+    may_split = can_split(world, device, evaluator.predictor, settings)
     if not world.is_root:
         return
     by_cost = train.rows[np.argsort(cost_of(*train))]

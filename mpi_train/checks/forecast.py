@@ -97,7 +97,12 @@ class Forecaster:
         jitter = (loads * (seconds * speeds / costs).max(axis=1)).sum() / loads.sum()
 
         weights = speeds if self.state.settings.balance == "speed" else np.ones(world.size)
-        may_split = can_split(world, self.evaluator.micro_batches.device, self.evaluator.predictor)
+        may_split = can_split(
+            world,
+            self.evaluator.micro_batches.device,
+            self.evaluator.predictor,
+            self.state.settings,
+        )
         planned = [
             divide_batch(dataset, batch, weights, micro_batches, may_split).costs for batch in order
         ]

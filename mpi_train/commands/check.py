@@ -5,7 +5,7 @@ import platform
 from mpi_train import __version__
 from mpi_train.calibration.initial_weights import new_model
 from mpi_train.calibration.sample import draw_sample
-from mpi_train.checks.batch_advice import advised_batch_size
+from mpi_train.checks.batch_advice import MORE_EPOCHS, advised_batch_size
 from mpi_train.checks.device_optimizer import require_working_rule
 from mpi_train.checks.device_step import SelfTest
 from mpi_train.checks.forecast import Forecast, Forecaster, Timing
@@ -142,6 +142,8 @@ def _check_data_and_speed(
     flags = [f"--batch_size {advised}"] * (advised != own_size) + best.flags_beyond(present)
     if flags:
         logger.info(f"Recommended for these hosts: {' '.join(flags)}")
+        if advised != own_size:
+            logger.info(MORE_EPOCHS)
     elif timing.ideal / expected.step < POOR_EFFICIENCY:
         logger.warning("These ranks are poorly used. Try a larger --batch_size, or fewer ranks.")
 

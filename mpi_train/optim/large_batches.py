@@ -20,7 +20,7 @@ PULL_IN_A_RUN = 1.6  # summed over the updates
 class LargeBatch(NamedTuple):
     growth: float = 1.0  # over the default batch
     odds: float = 1.0  # of the start's error: the part that the frames share, over the other part
-    steps: float = math.inf  # of the run
+    steps: float = math.inf  # of the run as first planned; infinite where it must not be sharp
 
     @property
     def sharing(self) -> float:

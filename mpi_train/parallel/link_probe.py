@@ -9,6 +9,7 @@ from mpi_train.parallel.link_model import Link
 from mpi_train.parallel.world import World
 
 FIRST_BYTES, MOST_BYTES = 1 << 18, 1 << 25
+MEETINGS = 10
 LONG_ENOUGH_SECONDS = 0.25  # so that a switch's or a shaper's burst allowance does not flatter it
 
 
@@ -18,6 +19,17 @@ def measure_link(world: World) -> Link | None:
         return None
     link = _measure(world.leaders) if world.host.is_root else None
     return world.broadcast(link)
+
+
+def shortest_meeting(group: Group) -> float:
+    """Collective. Seconds of a small exchange: the least of several, as a core may be busy."""
+    seconds = []
+    for _ in range(MEETINGS):
+        start = time.perf_counter()
+        group.any(False)
+        group.any(False)  # the rank that came last would not have waited in the first
+        seconds.append((time.perf_counter() - start) / 2)
+    return float(group.stack(np.array(min(seconds))).min())
 
 
 def _measure(leaders: Group) -> Link:

@@ -151,9 +151,9 @@ def _try_the_start(
         if trials[0].error > NO_FORCE_ERROR:
             break
     trial = max(trials, key=lambda own: own.rate_that_mends(1))
-    chosen = "learning rate" if config.lr is None else "optimizer's damping"
-    logger.info(
-        f"The {chosen} follows from the start's errors, of which the frames share "
-        f"{trial.agreement**0.5:.0%}"
-    )
+    if config.lr is None:
+        logger.info(
+            "The learning rate follows from the start's errors, of which the frames share "
+            f"{trial.agreement**0.5:.0%}"
+        )
     return trial

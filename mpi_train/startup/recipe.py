@@ -110,9 +110,9 @@ def large_batch(config: TrainConfig, train: Subset, odds: float = 1.0) -> LargeB
     scheduler = config.scheduler or ("step" if config.step_size else recipe_for(config).scheduler)
     steps = config.epochs * math.ceil(len(train.rows) / batch_size)
     is_planned = scheduler in DECAYING_TO_THE_END  # otherwise --epochs is only a limit
-    # Replay data asks for the least forgetting.
-    odds = 1.0 if config.replay_data_path else round(odds, 1)
-    return LargeBatch(batch_size / default, odds, steps if is_planned else math.inf)
+    # Replay data asks for the least forgetting, and a pull to one start would make members alike.
+    may_sharpen = is_planned and not config.replay_data_path and not config.population_mode
+    return LargeBatch(batch_size / default, round(odds, 1), steps if may_sharpen else math.inf)
 
 
 def _factor_for_new_weights(config: TrainConfig, train: Subset, batch_size: int) -> float:

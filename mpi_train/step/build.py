@@ -94,7 +94,7 @@ def build_step(
         pass_costs_on(world, evaluator),
         groups=np.array(world.host_of_rank) * is_local,
         rank=world.rank,
-        may_split=can_split(world, device, predictor),
+        may_split=can_split(world, device, predictor, settings),
         timer=timer,
     )
     stepper = Stepper(

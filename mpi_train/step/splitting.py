@@ -10,22 +10,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mpi_train.config.resolved import Settings
 from mpi_train.data.cuts import Cut
 from mpi_train.devices.device import Device
 from mpi_train.kernels.linear import FixedLinear
 from mpi_train.kernels.tape import Tensors
 from mpi_train.model.backends.predictor import FusedPredictor, Ghosts
 from mpi_train.parallel.group import Group
+from mpi_train.parallel.link_probe import shortest_meeting
 from mpi_train.parallel.partners import Partners
 from mpi_train.parallel.world import World, is_fault_tolerant
 from mpi_train.tensors import Batch, Graphs, Prediction, Predictor
 
+LONGEST_LATENCY = 2e-3  # seconds; a split pass waits for its partners ten times
 
-def can_split(world: World, device: Device, predictor: Predictor) -> bool:
+
+def can_split(world: World, device: Device, predictor: Predictor, settings: Settings) -> bool:
     """Collective. A card would lose its graphs, and wait for the host between blocks."""
     is_able = isinstance(predictor, FusedPredictor) and not device.is_accelerator
     # A rank that dies must find the others in one place from which they can regroup.
-    return not world.any(not is_able or is_fault_tolerant())
+    if world.any(not is_able or is_fault_tolerant()):
+        return False
+    uses_link = world.host_count > 1 and settings.sync_every == 1
+    # With --balance edges, no measurement may decide how a batch is divided.
+    is_timed = uses_link and settings.balance == "speed"
+    return not is_timed or shortest_meeting(world) < LONGEST_LATENCY
 
 
 class SplitPass:

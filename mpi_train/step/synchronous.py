@@ -81,7 +81,12 @@ class Stepper:
             # Only whole structures can name a bad frame, or make do with less memory.
             plan = self.planner.with_whole_structures(plan)
             status = self._compute_without_overflow(plan, requests)
-            self.planner.may_split &= not status.is_finite  # memory is short
+            if status.is_finite and self.planner.may_split:
+                self.planner.may_split = False
+                if self.exchange.group.is_root:
+                    logger.warning(
+                        "A rank ran out of memory. From now on, each takes whole frames."
+                    )
         if not status.is_finite:
             self._skip(plan)
         elif len(plan.division.batch):  # a host that steps on its own may have got nothing

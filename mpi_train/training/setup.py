@@ -1,5 +1,6 @@
 """A run's model, data and optimizer, put on this rank's device."""
 
+import dataclasses
 from pathlib import Path
 
 from mpi_train.checks.batch_advice import advise_on_the_batch
@@ -41,7 +42,9 @@ class Setup:
         self.session, self.config, self.splits = session, config, splits
         self.origin, self.options = origin._replace(state=None), options
         self.settings = resolve(config, len(splits.train.rows))
-        self.batch = large_batch(config, splits.train, origin.identity.settings.get(ODDS, 1.0))
+        stored = origin.identity.settings  # the whitening and the rate were made for its epochs
+        as_begun = dataclasses.replace(config, epochs=stored["epochs"])
+        self.batch = large_batch(as_begun, splits.train, stored.get(ODDS, 1.0))
         self.device = session.device_for(config)
         traces = Path(config.profiler_output_dir).expanduser() if config.enable_profiling else None
         self.timer = StepTimer(self.device, traces)
@@ -65,10 +68,10 @@ class Setup:
     def epochs_on(self, ranks: World) -> Epochs:
         settings, train = self.settings, self.splits.train
         if settings.optimizer != "snes":
-            advise_on_the_batch(ranks, self.evaluator, train, self.config, settings.batch_size)
+            advise_on_the_batch(ranks, self.evaluator, train, self.config, settings)
         is_adapted = settings.sync_every > 1 or settings.exchange_dtype != "fp32"
         if ranks.host_count == 1 and (is_adapted or self.config.slow_link):
-            logger.info("With all ranks on one host, the options for slow links do nothing")
+            logger.info("With all ranks on one host, the options for slow links gain nothing")
         steps = build_step(ranks, self.state, train, self.evaluator, self.timer, self.options)
         parts = self.evaluator, self.timer, self.baseline.replay_check
         return Epochs(self.session, ranks, self.state, self.splits, steps, *parts)

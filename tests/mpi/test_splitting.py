@@ -80,6 +80,12 @@ def test_the_compiled_kernels_split_too_and_between_hosts(cli, large):
     assert ["1"] in rounds_of(2)
 
 
+def test_distant_hosts_take_whole_frames(large):
+    arguments = [*MODEL, *DATA[:4], "--batch_size", 1]
+    assert "ranks idle" in run_split(large, arguments, 2, ranks_per_host=1, latency=0.02)
+    assert not list(large.glob("partners.*"))
+
+
 def test_hosts_that_step_apart_split_only_among_their_own_ranks(large):
     arguments = [*EXACT, "--batch_size", 2, "--sync_every", 2]
     run_split(large, [*arguments, "--save_path", "one_each"], 2, ranks_per_host=1)
@@ -91,7 +97,10 @@ def test_hosts_that_step_apart_split_only_among_their_own_ranks(large):
 @pytest.mark.parametrize("round_", [0, 4, 8], ids=["forward", "prediction", "reverse"])
 def test_a_rank_short_of_memory_makes_all_go_on_with_whole_structures(cli, large, round_):
     cli(*EXACT, "--batch_size", 2, "--save_path", "one")
-    run_split(large, [*EXACT, "--batch_size", 2], 4, rank=1, fail_in_round=[round_, "memory"])
+    output = run_split(
+        large, [*EXACT, "--batch_size", 2], 4, rank=1, fail_in_round=[round_, "memory"]
+    )
+    assert output.count("each takes whole frames") == 1
     jobs.assert_same_run("results", "one")
     assert len(rounds_of(0)) <= 2 * 9  # the next step was planned already
 

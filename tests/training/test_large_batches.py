@@ -9,6 +9,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from mpi_train import Calculator
 from mpi_train.config.train import TrainConfig
 from mpi_train.optim import large_batches
+from mpi_train.optim.large_batches import LargeBatch
 from mpi_train.optim.soap_settings import IN_WHITENED_COORDINATES
 from mpi_train.run.checkpoints import read_checkpoint
 from mpi_train.startup.recipe import large_batch
@@ -38,12 +39,17 @@ def test_the_usual_settings_stay_where_they_were_chosen(given):
         {"epochs": 70},
         {"scheduler": "plateau"},
         {"replay_data_path": ("a.xyz",)},
+        {"population": 3, "population_mode": "committee"},
     ],
     ids=str,
 )
 def test_only_the_curvature_is_fresher_unless_steps_are_scarce_and_the_frames_agree(given):
     fresher = IN_WHITENED_COORDINATES._replace(covariance_interval=1, search_interval=8)
     assert adapted(**given).soap_settings(1e-3) == pytest.approx(fresher)
+
+
+def test_replay_data_does_not_raise_the_rate_of_frames_that_agree():
+    assert adapted(replay_data_path=("a.xyz",)).rate_factor == 1 < adapted(odds=1.0).rate_factor
 
 
 def test_a_lower_damping_always_comes_with_a_pull():
@@ -80,3 +86,13 @@ def test_a_stopped_run_and_its_config_file_keep_the_adapted_settings(
     )
     cli("--config", "whole/config.toml", "--save_path", "results")
     jobs.assert_same_run("results", "whole", tolerance=0)
+
+    settings, adapt = [], LargeBatch.soap_settings
+    monkeypatch.setattr(
+        LargeBatch, "soap_settings", lambda *given: settings.append(adapt(*given)) or settings[-1]
+    )
+    for epochs in (2, 5000):
+        cli(
+            *stiffer_water[:2], "--epochs", epochs, "--max_time", "0.001s", status=75 * (epochs > 2)
+        )
+    assert settings[0] == settings[-1] and settings[0].pull > 0
