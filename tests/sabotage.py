@@ -89,13 +89,18 @@ def save_and_stop(job, *_):
 
 
 def record_splitting(fail_in_round):
-    """Each rank notes its passes' partners. Its memory may run out before one round of messages."""
+    """Each rank notes its passes' partners. One round of messages may go wrong."""
     from mpi_train.parallel.partners import Partners
 
     swap, rounds = Partners.swap, itertools.count()
 
     def recorded(partners, messages):
-        if next(rounds) == fail_in_round[0]:
+        is_due = next(rounds) == fail_in_round[0]
+        if is_due and fail_in_round[1] == "nan":
+            messages = {
+                rank: [float("nan") * part for part in own] for rank, own in messages.items()
+            }
+        elif is_due:
             raise {"memory": MemoryError, "raise": ZeroDivisionError}[fail_in_round[1]]("sabotage")
         if messages:
             with Path(f"partners.{launched_as()[0]}").open("a") as file:

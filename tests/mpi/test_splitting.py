@@ -5,8 +5,11 @@ from pathlib import Path
 import ase.io
 import numpy as np
 import pytest
+from ase import Atoms
 from ase.build import bulk, molecule
 from ase.calculators.emt import EMT
+from ase.calculators.singlepoint import SinglePointCalculator
+from ase.constraints import FixAtoms
 
 from mpi_train.data.cuts import faster_cut
 from mpi_train.data.dataset import dataset_from_frames
@@ -78,6 +81,32 @@ def test_the_compiled_kernels_split_too_and_between_hosts(cli, large):
     assert "Kernels: native" in output
     jobs.assert_same_run("results", "one", tolerance=2e-3)
     assert ["1"] in rounds_of(2)
+
+
+def test_atoms_without_edges_and_masked_forces_may_be_split(cli, large):
+    """The gas comes last and is over a third of the cost, so the last rank gets no edge at all."""
+    cluster = bulk("Cu", a=3.6, cubic=True).repeat((3, 2, 2))
+    cluster.rattle(0.08, seed=0)
+    atoms = Atoms(cluster.numbers, cluster.positions)
+    atoms += Atoms("Cu729", 20 + 6.0 * np.indices((9, 9, 9)).reshape(3, -1).T)
+    atoms.set_constraint(FixAtoms([0, 15]))
+    atoms.calc = EMT()
+    atoms.calc = SinglePointCalculator(
+        atoms, energy=atoms.get_potential_energy(), forces=atoms.get_forces()
+    )
+    ase.io.write("large.xyz", atoms, parallel=False)
+    arguments = [*MODEL, "--train_data_path", "large.xyz", "--balance", "edges", "--no-use_amp"]
+    (large / "test.xyz").unlink()
+    cli(*arguments, "--save_path", "one")
+    run_split(large, arguments, 3)
+    jobs.assert_same_run("results", "one", tolerance=2e-3)
+    assert rounds_of(2)
+
+
+def test_a_split_step_that_is_not_finite_is_repeated_with_whole_frames(cli, large):
+    cli(*EXACT, "--batch_size", 1, "--save_path", "one")
+    run_split(large, [*EXACT, "--batch_size", 1], 2, rank=1, fail_in_round=[4, "nan"])
+    jobs.assert_same_run("results", "one")
 
 
 def test_distant_hosts_take_whole_frames(large):
