@@ -47,7 +47,8 @@ def test_on_two_ranks_the_default_step_has_only_capturable_operators_and_five_wa
         # For the error sums, the checksum, the gradient that MPI sums, its norm, and the step.
         replayed = [2, 4, 5, 6, 8, 9, 10]
         assert set(waits[replayed]) == {5} and operations[replayed].max() <= 40
-        assert waits[7] > 5  # the search for axes is among the steps
+        # The covariances go to the host four steps before the new axes are needed.
+        assert waits[3] > waits[7]
 
 
 @pytest.mark.parametrize(

@@ -133,7 +133,7 @@ def test_tritons_step_has_only_capturable_operators_and_replays_to_the_same_bits
 def test_a_replayed_step_of_the_1m_shape_takes_few_operations_and_one_wait(world):
     device = CapturingStandIn()
     with stand_in_device() as memory:
-        stepper, _ = step_on(world, device, ModelShape(), FRAMES, FP16)
+        stepper, _ = step_on(world, device, ModelShape(), FRAMES, FP16, batch_size=1)
         stepper.state.optimizer.updates, stepper.state.loss_scale.value = 1024, 2.0
         steps = stepper.take([np.array([0])] * 3, Requests)
         next(steps), next(steps)

@@ -23,7 +23,7 @@ def main():
     world, device, rows = join_world(), CapturingStandIn(), []
     with stand_in_device():
         mixed = Precision(torch.float16, emulated=True)
-        stepper, _ = step_on(world, device, TINY, FRAMES, mixed, outer_steps=True)
+        stepper, _ = step_on(world, device, TINY, FRAMES, mixed, outer_steps=True, batch_size=1)
         stepper.state.optimizer.updates, stepper.state.loss_scale.value = FIRST_UPDATE, 2.0
         steps = stepper.take([np.array([0, 2])] * STEPS, Requests)
         with Trace(only_on="meta") as trace:
