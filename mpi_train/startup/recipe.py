@@ -64,9 +64,15 @@ RECIPE_OPTIONS = ("optimizer", *Recipe._fields)
 
 
 def recipe_for(config: TrainConfig) -> Recipe:
-    return (FROM_SCRATCH if config.from_scratch else FINE_TUNING)[
-        config.optimizer or DEFAULT_OPTIMIZER
-    ]
+    recipes = FROM_SCRATCH if config.from_scratch else FINE_TUNING
+    recipe = recipes[config.optimizer or DEFAULT_OPTIMIZER]
+    # MatterSim's flag, for MatterSim's schedule.
+    return recipe if config.step_size is None else recipe._replace(scheduler="step")
+
+
+def _decays_to_the_end(config: TrainConfig) -> bool:
+    """Otherwise --epochs is only a limit."""
+    return (config.scheduler or recipe_for(config).scheduler) in DECAYING_TO_THE_END
 
 
 def with_recipe(config: TrainConfig, train: Subset, trial: RateTrial | None = None) -> TrainConfig:
@@ -88,10 +94,8 @@ def with_recipe(config: TrainConfig, train: Subset, trial: RateTrial | None = No
             lr = min(lr, max(measured, trial.inherited))
         lr *= length_factor(config.epochs * math.ceil(len(train.rows) / batch_size))
         recipe = recipe._replace(lr=float(f"{lr:.2g}"), batch_size=default)
-    if config.step_size is not None:  # MatterSim's flag, for MatterSim's schedule
-        recipe = recipe._replace(scheduler="step")
-    if (config.scheduler or recipe.scheduler) not in DECAYING_TO_THE_END:
-        recipe = recipe._replace(energy_loss_growth=1.0)  # --epochs is only a limit there
+    if not _decays_to_the_end(config):
+        recipe = recipe._replace(energy_loss_growth=1.0)
     return filled_from(config, recipe._asdict() | {"optimizer": optimizer})
 
 
@@ -107,11 +111,10 @@ def large_batch(config: TrainConfig, train: Subset, odds: float = 1.0) -> LargeB
         return DEFAULT_BATCH
     default = default_batch_size(train, from_scratch=False)
     batch_size = min(config.batch_size or default, len(train.rows))
-    scheduler = config.scheduler or ("step" if config.step_size else recipe_for(config).scheduler)
     steps = config.epochs * math.ceil(len(train.rows) / batch_size)
-    is_planned = scheduler in DECAYING_TO_THE_END  # otherwise --epochs is only a limit
     # Replay data asks for the least forgetting, and a pull to one start would make members alike.
-    may_sharpen = is_planned and not config.replay_data_path and not config.population_mode
+    is_held_back = config.replay_data_path or config.population_mode
+    may_sharpen = _decays_to_the_end(config) and not is_held_back
     return LargeBatch(batch_size / default, round(odds, 1), steps if may_sharpen else math.inf)
 
 
