@@ -85,7 +85,8 @@ class Stepper:
                 self.planner.may_split = False
                 if self.exchange.group.is_root:
                     logger.warning(
-                        "A rank ran out of memory. From now on, each takes whole frames."
+                        "A step on divided frames failed, most likely for lack of memory, and was "
+                        "repeated. From now on, each rank takes whole frames."
                     )
         if not status.is_finite:
             self._skip(plan)

@@ -129,7 +129,7 @@ def test_a_rank_short_of_memory_makes_all_go_on_with_whole_structures(cli, large
     output = run_split(
         large, [*EXACT, "--batch_size", 2], 4, rank=1, fail_in_round=[round_, "memory"]
     )
-    assert output.count("each takes whole frames") == 1
+    assert output.count("each rank takes whole frames") == 1
     jobs.assert_same_run("results", "one")
     assert len(rounds_of(0)) <= 2 * 9  # the next step was planned already
 
