@@ -47,6 +47,8 @@ class Frame:
     level: int = -1  # of theory: an index into the reader's notes, if the file states its settings
     is_left_out: bool = False  # its file's labels are no labels, so training passes over it
     is_newly_read: bool = False  # release 0.1 skipped it, so its runs go on without it
+    is_new_since_0_2: bool = False  # release 0.2 gave no such frame, with or without labels
+    was_label_in_0_2: bool = False  # it is left out, but release 0.2 trained on it
     # The input's other per-frame keys and per-atom columns, read only on request.
     info: dict[str, Any] | None = None
     arrays: dict[str, NDArray[Any]] | None = None

@@ -4,36 +4,27 @@ import dataclasses
 import json
 import uuid
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from mpi_train.calibration.recording import with_rate, with_start
+from mpi_train.calibration.recording import with_rate
 from mpi_train.config.accept import Doubts
 from mpi_train.config.toml_file import storable_values
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
-from mpi_train.data.distributed_read import GraphBuilder
-from mpi_train.data.loading import DataLoader
 from mpi_train.devices.device import Device
-from mpi_train.errors import InputError
-from mpi_train.liveness import excused_wait
-from mpi_train.model.m3gnet import M3GNet
 from mpi_train.model.shape import ModelShape
-from mpi_train.model.stock_files import checkpoint_from_model, read_model, record_from
+from mpi_train.model.stock_files import checkpoint_from_model, record_from
 from mpi_train.parallel.world import World
 from mpi_train.run.checkpoint_layout import Checkpoint, RunIdentity
 from mpi_train.run.folder import LINEAGE, MEMBERS, SCHEDULE, SPLIT, TENSORBOARD, RunFolder
-from mpi_train.run.moved_models import find_starting_model
 from mpi_train.run.nep_files import prediction_files
 from mpi_train.startup import resume
+from mpi_train.startup.intake import review_data
 from mpi_train.startup.preparation import Prepared, prepare_fine_tuning
 from mpi_train.startup.recipe import unset_options, with_recipe
 from mpi_train.startup.review import Review
-from mpi_train.startup.splits import Splits, load_splits, require_seen_in_held_out
-from mpi_train.startup.starting_model import Calibration, shape_for
+from mpi_train.startup.splits import Splits, load_splits, loader_for, require_seen_in_held_out
 from mpi_train.startup.stored_settings import BY_RECIPE, ODDS
-
-FEWEST_NEIGHBOURS = 0.5  # per atom, under a --cutoff that the user has given
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +61,9 @@ class RunOpener:
         changes = self.world.from_root(lambda: resume.setting_changes(saved, self.config))
         if not changes:
             stored = Review(**saved.identity.review)
-            splits = self._splits(ModelShape(**saved.start["model_args"]), stored)
+            shape = ModelShape(**saved.start["model_args"])
+            loader = loader_for(self.world, self.config, shape, self.between_rounds)
+            splits = load_splits(loader, self.config, stored)
             changes = resume.data_changes(saved, splits.digests)
             if not changes:
                 splits = self._reviewed_as_before(splits, saved)
@@ -110,13 +103,7 @@ class RunOpener:
 
     def _new_run(self) -> tuple[Checkpoint, Splits]:
         world, config = self.world, self.config
-        loaded, digest = world.on_root(self._load_model) or (None, None)
-        shape = world.from_root(lambda: shape_for(config, loaded.shape if loaded else None))
-        splits = self._splits(shape)
-        world.on_root(lambda: _require_neighbours(splits.train, shape.cutoff, config))
-        calibration = Calibration(world, self.device, config, self.between_rounds)
-        doubts = Doubts(config.accept, splits.review.accepted, splits.review.warnings)
-        model, splits = calibration.starting_model(splits, shape, loaded, doubts)
+        model, splits, digest = review_data(world, self.device, config, self.between_rounds)
         digests = splits.digests | {"load_model_path": digest}
         start = checkpoint_from_model(model)
         if config.slow_link and world.host_count > 1:
@@ -134,24 +121,6 @@ class RunOpener:
         identity = world.broadcast(RunIdentity(uuid.uuid4().hex, settings, digests, review))
         return Checkpoint(identity, start, whitening, state=None, serial=0), splits
 
-    def _load_model(self) -> tuple[M3GNet, str] | None:
-        if self.config.load_model_path is None:
-            return None
-        with excused_wait():
-            path = find_starting_model(self.config.load_model_path, self.folder)
-        model, digest = read_model(path), resume.model_digest(path)
-        # The file's name alone does not tell one run's best model from another's.
-        name = str(Path(path.parent.name, path.name)) if model.record.compositions else path.name
-        model.record = with_start(model.record, name, digest)
-        return model, digest
-
-    def _splits(self, shape: ModelShape, stored: Review | None = None) -> Splits:
-        config = self.config
-        graphs = GraphBuilder(shape.cutoff, shape.max_z, True, config.skip_bad_frames)
-        loader = DataLoader(self.world, config, graphs, config.cache_path, self.between_rounds)
-        with excused_wait():
-            return load_splits(loader, config, stored)
-
 
 def _unused_names(config: TrainConfig, splits: Splits) -> set[str]:
     """Of a run folder's files, those that this run will not write."""
@@ -163,14 +132,3 @@ def _unused_names(config: TrainConfig, splits: Splits) -> set[str]:
         TENSORBOARD: config.tensorboard,
     } | dict.fromkeys(prediction_files("valid"), splits.valid is not None)
     return {name for name, written in is_written.items() if not written}
-
-
-def _require_neighbours(train: Subset, cutoff: float, config: TrainConfig) -> None:
-    data, rows = train
-    neighbours = data.edge_count[rows].sum() / data.atom_count[rows].sum()
-    if neighbours == 0 or (config.cutoff is not None and neighbours < FEWEST_NEIGHBOURS):
-        raise InputError(
-            f"Within the cutoff of {cutoff:g} Å, the training atoms have {neighbours:.2g} "
-            "neighbours on average, so no forces can be learned. Raise --cutoff (the usual one is "
-            "5 Å), and check that the positions are in Å."
-        )

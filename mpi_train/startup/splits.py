@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +14,16 @@ from mpi_train.config.reading import ReadOptions
 from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
+from mpi_train.data.distributed_read import GraphBuilder
 from mpi_train.data.loading import DataLoader, LoadedData
 from mpi_train.data.readers import Needs
 from mpi_train.data.readers.levels import conflict
 from mpi_train.data.summary import describe, name_frames, report_notes, report_overlap, symbols
 from mpi_train.errors import InputError
+from mpi_train.liveness import excused_wait
 from mpi_train.model.record import TrainingRecord, require_seen_elements
+from mpi_train.model.shape import ModelShape
+from mpi_train.parallel.world import World
 from mpi_train.records import LABELS
 from mpi_train.startup.holding_out import also_held_out, split_at_random
 from mpi_train.startup.review import Review
@@ -61,6 +66,14 @@ def trained_labels(config: TrainConfig) -> tuple[str, ...]:
     return tuple(label for label, ratio in zip(LABELS, config.loss_ratios, strict=True) if ratio)
 
 
+def loader_for(
+    world: World, config: TrainConfig, shape: ModelShape, between_rounds: Callable[[], None]
+) -> DataLoader:
+    graphs = GraphBuilder(shape.cutoff, shape.max_z, True, config.skip_bad_frames)
+    return DataLoader(world, config, graphs, config.cache_path, between_rounds)
+
+
+@excused_wait()
 def load_splits(loader: DataLoader, config: TrainConfig, stored: Review | None = None) -> Splits:
     """Collective. `stored` is a continued run's. The result's review is not yet applied."""
     world, is_old = loader.world, bool(stored and stored.is_from_format_1)

@@ -148,3 +148,8 @@ def _frame(data: dict[str, Any], numbers: Any, origin: Origin, labeller: Labelle
         if np.linalg.det(cell) < 0:
             report.drop(frame, "stress", "whose sign dpdata may turn in a left-handed cell")
     return frame
+
+
+def added_files(source: Path) -> list[Path]:
+    """The files that decide what `source` reads as, beyond those that release 0.2 looked at."""
+    return []

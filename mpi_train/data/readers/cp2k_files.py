@@ -73,3 +73,8 @@ def _is_of(path: Path, positions: Path) -> bool:
     project, match = re.search(names, first_text(path)), _TRAJECTORY.fullmatch(positions.name)
     # The output cuts a long name at its front.
     return not project or not match or match[1].endswith(Path(project[1]).name)
+
+
+def added_files(source: Path) -> list[Path]:
+    """The files that decide what `source` reads as, beyond those that release 0.2 looked at."""
+    return []

@@ -11,6 +11,7 @@ from mpi_train.data.readers.cp2k_output import read_cp2k_output
 from mpi_train.data.readers.cp2k_trajectory import read_cp2k_trajectory
 from mpi_train.data.readers.deepmd import read_deepmd
 from mpi_train.data.readers.deepmd_hdf5 import read_deepmd_hdf5
+from mpi_train.data.readers.espresso_output import read_espresso_output
 from mpi_train.data.readers.labels import Labeller
 from mpi_train.data.readers.mlab import read_mlab
 from mpi_train.data.readers.mtp import read_mtp
@@ -37,6 +38,7 @@ _NEW_READERS = {  # since release 0.1
     "pymatgen-json": read_pymatgen_json,
 }
 _OWN_READERS = _NEW_READERS | {
+    "espresso-out": read_espresso_output,
     "extxyz": read_xyz,
     "xyz": read_xyz,
     "vasp-out": read_outcar,

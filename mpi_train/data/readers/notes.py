@@ -29,6 +29,7 @@ class ReadNotes:
     doubts: dict[str, list[str]] = field(default_factory=dict)
     levels: list[dict[str, list[str]]] = field(default_factory=list)  # setting: value and file
     changes: dict[str, str] = field(default_factory=dict)  # since release 0.1: what, first place
+    corrections: dict[str, str] = field(default_factory=dict)  # likewise, since release 0.2
 
 
 class Fault(Exception):
@@ -79,6 +80,22 @@ class Report:
         )
         if not frame.is_newly_read:
             self.note_change(frame.origin, f"left out as no label: {reason}")
+
+    def note_correction(self, place: object, what: str) -> None:
+        """For a continued run of release 0.2 or 0.1, which read other values here."""
+        if what not in self.notes.corrections and len(self.notes.corrections) < _MAX_WARNINGS:
+            self.notes.corrections[what] = str(place)
+
+    def note_new_frame(self, frame: Frame) -> None:
+        """Release 0.2 gave no such frame, so its runs go on without it."""
+        frame.is_newly_read = frame.is_new_since_0_2 = True
+        self.note_correction(frame.origin, "a new run would read more frames")
+
+    def discard_former_label(self, frame: Frame, reason: str) -> None:
+        """As `discard`, for a frame that release 0.2 trained on."""
+        frame.was_label_in_0_2 = True
+        self.note_correction(frame.origin, f"left out as no label: {reason}")
+        self.discard(frame, reason)
 
     def drop(self, frame: Frame, label: str, reason: str) -> None:
         setattr(frame, label, None)

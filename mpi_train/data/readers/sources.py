@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mpi_train.data.readers import cp2k_files
+from mpi_train.data.readers import abacus, cp2k_files
 from mpi_train.data.readers.abacus import LOG_NAME, abacus_files
 from mpi_train.data.readers.deepmd import is_set, is_system, system_files
 from mpi_train.data.readers.notes import ReadNotes
@@ -93,6 +93,13 @@ def find_sources(
 
 def files_of(source: Path) -> list[Path]:
     """Every file whose content decides what `source` reads as."""
+    is_abacus = LOG_NAME.fullmatch(source.name)
+    added = abacus.added_files(source) if is_abacus else cp2k_files.added_files(source)
+    return [*files_in_0_2(source), *added]
+
+
+def files_in_0_2(source: Path) -> list[Path]:
+    """Those that release 0.2 looked at, whose digest its runs hold."""
     if source.is_dir():
         return system_files(source)
     if LOG_NAME.fullmatch(source.name):

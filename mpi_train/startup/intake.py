@@ -1,0 +1,69 @@
+"""The one review of a new run's data against its starting model, for every command that trains."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from mpi_train.calibration.recording import with_start
+from mpi_train.config.accept import Doubts
+from mpi_train.config.train import TrainConfig
+from mpi_train.data.dataset import Subset
+from mpi_train.devices.device import Device
+from mpi_train.errors import InputError
+from mpi_train.liveness import excused_wait
+from mpi_train.model.m3gnet import M3GNet
+from mpi_train.model.stock_files import read_model
+from mpi_train.parallel.world import World
+from mpi_train.run.folder import RunFolder
+from mpi_train.run.moved_models import find_starting_model
+from mpi_train.startup.resume import model_digest
+from mpi_train.startup.splits import Splits, load_splits, loader_for
+from mpi_train.startup.starting_model import Calibration, shape_for
+
+FEWEST_NEIGHBOURS = 0.5  # per atom, under a --cutoff that the user has given
+
+
+class Intake(NamedTuple):
+    model: M3GNet  # the start, fitted to the data's reference energies
+    splits: Splits  # reviewed
+    model_digest: str | None  # of the starting model's file, on rank 0
+
+
+def review_data(
+    world: World,
+    device: Device,
+    config: TrainConfig,
+    between_rounds: Callable[[], None] = lambda: None,
+) -> Intake:
+    """Collective. Refuses what a new run would refuse, and writes nothing but the data's cache."""
+    loaded, digest = world.on_root(lambda: _load_model(config)) or (None, None)
+    shape = world.from_root(lambda: shape_for(config, loaded.shape if loaded else None))
+    splits = load_splits(loader_for(world, config, shape, between_rounds), config)
+    world.on_root(lambda: _require_neighbours(splits.train, shape.cutoff, config))
+    calibration = Calibration(world, device, config, between_rounds)
+    doubts = Doubts(config.accept, splits.review.accepted, splits.review.warnings)
+    return Intake(*calibration.starting_model(splits, shape, loaded, doubts), digest)
+
+
+def _load_model(config: TrainConfig) -> tuple[M3GNet, str] | None:
+    if config.load_model_path is None:
+        return None
+    with excused_wait():
+        folder = RunFolder(Path(config.save_path).expanduser())
+        path = find_starting_model(config.load_model_path, folder)
+    model, digest = read_model(path), model_digest(path)
+    # The file's name alone does not tell one run's best model from another's.
+    name = str(Path(path.parent.name, path.name)) if model.record.compositions else path.name
+    model.record = with_start(model.record, name, digest)
+    return model, digest
+
+
+def _require_neighbours(train: Subset, cutoff: float, config: TrainConfig) -> None:
+    data, rows = train
+    neighbours = data.edge_count[rows].sum() / data.atom_count[rows].sum()
+    if neighbours == 0 or (config.cutoff is not None and neighbours < FEWEST_NEIGHBOURS):
+        raise InputError(
+            f"Within the cutoff of {cutoff:g} Å, the training atoms have {neighbours:.2g} "
+            "neighbours on average, so no forces can be learned. Raise --cutoff (the usual one is "
+            "5 Å), and check that the positions are in Å."
+        )
