@@ -1,10 +1,8 @@
 """The `example` command: copper-nickel cells labelled by ASE's EMT, a classical potential."""
 
-import io
 import shlex
 from pathlib import Path
 
-import ase.io
 import numpy as np
 from ase import Atoms
 from ase.build import bulk
@@ -13,6 +11,7 @@ from ase.calculators.emt import EMT
 from mpi_train.config.example import ExampleConfig
 from mpi_train.config.toml_file import DEFAULT_FILE
 from mpi_train.console import logger
+from mpi_train.data.xyz_output import as_extended_xyz
 from mpi_train.files import write_new_files
 
 # For these two EMT is close to MatterSim, so fine-tuning takes no label for one in a wrong unit.
@@ -45,8 +44,8 @@ def run(config: ExampleConfig) -> None:
     folder = Path(config.folder).expanduser()
     random = np.random.RandomState(0)
     files = {
-        "train.xyz": _as_xyz([_alloy(random) for _ in range(128)]),
-        "test.xyz": _as_xyz([_alloy(random) for _ in range(24)]),
+        "train.xyz": as_extended_xyz([_alloy(random) for _ in range(128)]),
+        "test.xyz": as_extended_xyz([_alloy(random) for _ in range(24)]),
         DEFAULT_FILE: SETTINGS.encode(),
         FINE_TUNING_FILE: FINE_TUNING_SETTINGS.encode(),
     }
@@ -72,9 +71,3 @@ def _alloy(random: np.random.RandomState) -> Atoms:
     labels = atoms.calc.results
     atoms.calc.results = {name: labels[name] for name in ("energy", "forces", "stress")}
     return atoms
-
-
-def _as_xyz(structures: list[Atoms]) -> bytes:
-    text = io.StringIO()
-    ase.io.write(text, structures, format="extxyz", parallel=False)
-    return text.getvalue().encode()

@@ -12,12 +12,12 @@ from mpi_train.config.predict import PredictConfig
 from mpi_train.console import logger
 from mpi_train.data.readers import Needs, ReadNotes, find_sources, read_frames
 from mpi_train.data.summary import report_notes
+from mpi_train.data.xyz_output import as_extended_xyz
 from mpi_train.devices.device import Device
 from mpi_train.errors import InputError
 from mpi_train.evaluation.committee import find_models, spread_factor
 from mpi_train.evaluation.output import PredictionFile
 from mpi_train.evaluation.prediction import NamedModel, Totals, load_models, predict
-from mpi_train.evaluation.prediction_file import as_extended_xyz
 from mpi_train.files import refuse_to_replace_inputs
 from mpi_train.parallel.world import World
 from mpi_train.records import Frame

@@ -6,12 +6,12 @@ import os
 from functools import partial
 
 from mpi_train.console import logger
+from mpi_train.data.xyz_output import as_extended_xyz
 from mpi_train.distillation.given_data import Sources
 from mpi_train.distillation.record import UNFINISHED, Record
 from mpi_train.distillation.teacher import Label
 from mpi_train.distillation.variation import BATCH, DEFORMED, Variation
 from mpi_train.errors import InputError, StoppedEarly
-from mpi_train.evaluation.prediction_file import as_extended_xyz
 from mpi_train.files import explaining_write_errors
 from mpi_train.progress_bar import ProgressBar
 from mpi_train.run.folder import MODEL_LABELLED, RunFolder

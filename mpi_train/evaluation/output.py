@@ -15,6 +15,7 @@ import ase.io
 import numpy as np
 from ase import Atoms
 
+from mpi_train.data.readers.units import LABEL_UNITS
 from mpi_train.errors import InputError
 from mpi_train.evaluation.prediction_file import OWN_KEYS, is_as_written
 from mpi_train.files import explaining_write_errors, move_aside, replacing
@@ -91,5 +92,5 @@ def _label_digests(atoms: Atoms) -> set[bytes]:
     return {
         hashlib.sha256(structure + repr((key, np.asarray(value).tolist())).encode()).digest()[:16]
         for key, value in (*atoms.info.items(), *atoms.arrays.items())
-        if key not in OWN_KEYS and LABEL_WORDS.search(key)
+        if key not in OWN_KEYS and key not in LABEL_UNITS and LABEL_WORDS.search(key)
     }

@@ -1,10 +1,8 @@
 """The frames that `predict` writes, and their errors."""
 
-import io
 from collections.abc import Sequence
 from typing import Any
 
-import ase.io
 import numpy as np
 from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
@@ -94,12 +92,6 @@ def is_as_written(atoms: Atoms) -> bool:
         and "free_energy" not in results
         and abs(_checksum(results) - atoms.info.get("predicted_checksum", np.inf)) <= rounding
     )
-
-
-def as_extended_xyz(annotated: list[Atoms]) -> bytes:
-    text = io.StringIO()
-    ase.io.write(text, annotated, format="extxyz", parallel=False)
-    return text.getvalue().encode(errors="replace")
 
 
 def error_sums(frames: Sequence[Frame], annotated: Sequence[Atoms]) -> tuple[Floats, Floats]:

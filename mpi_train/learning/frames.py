@@ -17,8 +17,8 @@ from mpi_train.config.predict import PredictOptions
 from mpi_train.data.neighbours import find_edges
 from mpi_train.data.readers import Needs, ReadNotes, files_of, find_sources, read_frames
 from mpi_train.data.summary import report_notes
+from mpi_train.data.xyz_output import as_extended_xyz
 from mpi_train.errors import InputError
-from mpi_train.evaluation.prediction_file import as_extended_xyz
 from mpi_train.learning.folder import write_file
 from mpi_train.records import Frame, Origin
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mpi_train.config.reading import ReadOptions
-from mpi_train.data.readers.units import unit_key_subject
+from mpi_train.data.readers.units import LABEL_UNITS, OWN_STAMP, unit_key_subject
 from mpi_train.errors import InputError
 
 # By the word in the flag's name. Keys match in any case.
@@ -66,6 +66,7 @@ class Choice:
     # Keys that may hold a label which is not read, with the flag's value that would read them.
     unread: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
     siblings: list[str] = field(default_factory=list)  # taken since a flag names their like
+    is_own: bool = False  # we wrote the labels, so the flags are meant for other files
 
 
 class KeyChooser:
@@ -76,6 +77,7 @@ class KeyChooser:
             if (flag := getattr(options, f"{kind}_key"))
         }
         self._found: set[str] = set()  # kinds whose flag has matched
+        self._has_only_own: bool | None = None  # None before the first frame
         self._seen: dict[str, None] = {}  # keys, in order, for the message if one has not
         self._choices: dict[tuple[tuple[str, ...], tuple[str, ...]], Choice] = {}
 
@@ -99,11 +101,12 @@ class KeyChooser:
     def offer(self, keys: dict[str, str]) -> None:
         """Note the labels of a format that has no keys to choose between."""
         self._remember(keys.values())
+        self._has_only_own = False
         self._found.update(kind for kind, key in keys.items() if self._named(kind, (key,)))
 
     def check_flags_matched(self, data: str) -> None:
         for kind in self._asked:
-            if kind in self._found:
+            if kind in self._found or self._has_only_own:
                 continue
             raise InputError(
                 f"{data}: no frame has the {'column' if kind == 'forces' else 'key'}"
@@ -135,6 +138,11 @@ class KeyChooser:
         present = {kind: columns if kind == "forces" else keys for kind in _PLAIN}
         named = {kind: self._named(kind, present[kind]) for kind in _PLAIN}
         self._found.update(kind for kind in _PLAIN if named[kind])
+        if OWN_STAMP in keys:
+            choice.is_own = all(is_usual(key) for found in named.values() for key in found)
+            if not choice.is_own:  # labels were added later, and our units are not theirs
+                choice.units = {name: key for name, key in units.items() if key not in LABEL_UNITS}
+        self._has_only_own = choice.is_own and self._has_only_own is not False
         # Asking for the predicted energy asks for the forces and stress that go with it.
         distil = predicted and named["energy"] == ["energy"]
         families = [key for found in named.values() for key in found if not predicted]
@@ -142,7 +150,7 @@ class KeyChooser:
         usual = {kind: _usual(kind, present[kind], predicted, distil) for kind in _PLAIN}
         has_tensor_sibling = bool(siblings["stress"] or siblings["virial"])
         for kind in _PLAIN:
-            if kind in self._asked:
+            if kind in self._asked and (named[kind] or not choice.is_own):
                 choice.keys[kind] = named[kind]
                 if not named[kind] and usual[kind]:
                     both = ",".join([*self._asked[kind], usual[kind][0]])

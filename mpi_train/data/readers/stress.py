@@ -41,7 +41,6 @@ def set_stress(
         # GPUMD's dumps call the pressure `stress`, and add the atoms' motion to it.
         keys = [(kind, key) for kind, key in keys if key != "stress"]
     volume, reason = volume_of(frame.cell), NO_VOLUME
-    is_given_order = not (choice.predicted or units.are_fixed)
     stresses: list[tuple[str, str, list[float]]] = []  # [9], eV/Å³, not yet symmetric
     for kind, key in keys:
         try:
@@ -54,7 +53,7 @@ def set_stress(
         if numbers.count(_NEP_MISSING) == len(numbers):
             reason = "which is NEP's -1e6 mark"
         elif volume:
-            order = options.stress_order if is_given_order else "voigt"
+            order = options.stress_order if units.takes_flags else "voigt"
             if len(numbers) == 6:
                 numbers = tensor_of(numbers, order).ravel().tolist()
             factor = -units.factor(kind, key) / volume if kind == "virial" else _factor(units, key)

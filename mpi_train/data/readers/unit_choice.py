@@ -41,8 +41,11 @@ class FrameUnits(NamedTuple):
 
     def flagged(self, quantity: str) -> float | None:
         unit = getattr(self.options, f"{quantity}_unit", None)
-        is_meant = unit and not (self.choice.predicted or self.are_fixed)
-        return unit_factor(quantity, unit) if is_meant else None
+        return unit_factor(quantity, unit) if unit and self.takes_flags else None
+
+    @property
+    def takes_flags(self) -> bool:
+        return not (self.choice.predicted or self.choice.is_own or self.are_fixed)
 
     def stated(self, quantity: str, key: str = "") -> float | None:
         units = self.choice.units

@@ -15,6 +15,17 @@ KNOWN_UNITS = {
     "stress": "eV/A^3, GPa, MPa, kbar, bar, vasp_kbar or lammps_bar",
     "length": "A, Bohr or nm",
 }
+# The keys of our own files. The stamp says that flags meant for other files do not apply.
+OWN_STAMP = "written_by_mpi_train"
+LENGTH_UNIT = {"length_unit": "Angstrom"}
+LABEL_UNITS = {
+    "energy_unit": "eV",
+    "forces_unit": "eV/Angstrom",
+    "stress_unit": "eV/Angstrom^3",
+    "stress_sign": "positive_when_stretched",
+    "stress_order": "voigt",
+    OWN_STAMP: True,
+}
 _ENERGIES = {
     "ev": 1.0,
     "mev": 1e-3,
