@@ -13,6 +13,7 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import ase.io
 import numpy as np
@@ -36,14 +37,39 @@ class Sample(NamedTuple):
 SAMPLES = {
     "soap": Sample(NEW | {"epochs": 5, "dtype": "float64", "valid_fraction": 0.3, "seed": 3}, 9),
     "soap_defaults": Sample(TUNED, 9),
-    "first_epoch": Sample(TUNED | {"batch_size": 1}, 2),
+    # With steps enough for the sharper settings of a large batch.
+    "large_batch": Sample(TUNED | {"batch_size": 2, "epochs": 40}, 100),
     "muon_replay": Sample(
         TUNED | {"optimizer": "muon", "batch_size": 2, "replay_data_path": "general.xyz"}, 4
     ),
-    "sync_every": Sample(NEW | {"sync_every": 2, "exchange_dtype": "bf16"}, 3, hosts=2),
-    "committee": Sample(NEW | {"population_mode": "committee", "population": 2}, 10),
+    "slow_link": Sample(TUNED | {"slow_link": True, "batch_size": 2}, 1, hosts=2),
+    "committee": Sample(
+        TUNED | {"batch_size": 2, "population_mode": "committee", "population": 2}, 10
+    ),
     "pbt": Sample(NEW | {"population_mode": "pbt", "population": 2, "optimizer": "adamw"}, 10),
     "snes": Sample(TUNED | {"optimizer": "snes", "population": 4, "batch_size": 2}, 4),
+}
+LABELLER = """\
+import ase.io
+from ase.calculators.emt import EMT
+
+atoms = ase.io.read("structure.xyz", parallel=False)
+atoms.calc = EMT()
+atoms.get_stress()
+ase.io.write("label.xyz", atoms, parallel=False)
+"""
+DISTILL = ["distill", "--load_model_path", "start.pth", "--structures", "48", "--units", "3"]
+DISTILL += ["--epochs", "2", "--batch_size", "12", "--temperature", "300"]
+LEARN = ["learn", "--load_model_path", "start.pth", "--structure_path", "test.xyz"]
+LEARN += ["--train_data_path", "train.xyz", "--label_command", 'python "$LEARN_DIR/label.py"']
+LEARN += ["--temperature", "600", "--md_steps", "12", "--md_runs", "2", "--target_error", "0"]
+LEARN += ["--rounds", "2", "--labels_per_round", "2", "--population", "2"]
+LEARN += ["--epochs", "2", "--final_epochs", "2"]
+# Each command is stopped as soon as its folder has this file.
+WORKFLOWS = {
+    "distill_labelling": (DISTILL, ".model_labelled.xyz.unfinished"),
+    "distill_training": (DISTILL, "history.jsonl"),
+    "learn": (LEARN, "rounds/1/training/history.jsonl"),
 }
 
 
@@ -71,8 +97,11 @@ def train_as_a_host(name: str) -> None:
     from mpi_train.launcher import start_mpi
 
     start_mpi()
+    from mpi_train.checks import link_choice
+    from mpi_train.parallel.link_model import Link
     from mpi_train.parallel.world import World
 
+    link_choice.measure_link = lambda world: Link(latency=1e-3, bandwidth=1e4)
     World._ranks_of_this_host = lambda world: world.comm.Split(world.rank)
     train_and_stop(name)
 
@@ -104,6 +133,24 @@ def store(name: str) -> None:
     (folder / "sample.json").write_text(json.dumps(record) + "\n")
 
 
+def store_workflow(name: str) -> None:
+    from mpi_train.cli.main import main as run_command
+    from mpi_train.stop_signals import StopRequest
+
+    (words, mark), folder = WORKFLOWS[name], Path(name)
+
+    def reason(request: StopRequest) -> str | None:
+        return "SIGTERM" if (folder / mark).exists() and (folder / mark).stat().st_size else None
+
+    with mock.patch.object(StopRequest, "reason", property(reason)):
+        if run_command([*words, "--save_path", name]) != 75:
+            sys.exit(f"{name} did not stop half-way.")
+    for pattern in ("*.log", "*.html", "*.out", "checkpoint.*.pt"):
+        for path in folder.rglob(pattern):
+            path.unlink()
+    (folder / "command.json").write_text(json.dumps(words) + "\n")
+
+
 def main(folder: Path) -> None:
     folder.mkdir(parents=True)
     os.chdir(folder)
@@ -115,6 +162,9 @@ def main(folder: Path) -> None:
     shutil.rmtree("start")
     for name in SAMPLES:
         store(name)
+    Path("label.py").write_text(LABELLER)
+    for name in WORKFLOWS:
+        store_workflow(name)
 
 
 if __name__ == "__main__":
