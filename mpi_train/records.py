@@ -45,6 +45,8 @@ class Frame:
     isolated_atom: bool = False  # serves the reference energies instead of being trained on
     masked: Flags | None = None  # [atoms]: their forces are no labels, as after a constraint
     level: int = -1  # of theory: an index into the reader's notes, if the file states its settings
+    settings: dict[str, str] | None = None  # those of that level which its own file states
+    state: dict[str, float] | None = None  # its charge and spin, as far as they are stated
     is_left_out: bool = False  # its file's labels are no labels, so training passes over it
     is_newly_read: bool = False  # release 0.1 skipped it, so its runs go on without it
     is_new_since_0_2: bool = False  # release 0.2 gave no such frame, with or without labels

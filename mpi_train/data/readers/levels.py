@@ -6,10 +6,13 @@ import numpy as np
 from ase.data import chemical_symbols
 
 from mpi_train.data.readers.notes import Report
+from mpi_train.data.readers.xyz_header import typed
 from mpi_train.records import Frame
 
 Level = dict[str, list[str]]  # setting: its value, and the first file that has it
 _MOST_LEVELS = 256
+# By these keys, our copy of a label keeps what the DFT code's own file stated.
+SETTINGS_KEY, STATE_KEY = "dft_settings", "dft_state"
 
 
 def conflict(level: Level, other: Level) -> str | None:
@@ -40,7 +43,16 @@ class Levels:
                 levels.append({})
             levels[index] = own | levels[index]
             self._latest = settings, index
-        frame.level = self._latest[1]
+        frame.settings, frame.level = self._latest
+
+    def restore(self, frame: Frame, info: dict[str, Any]) -> None:
+        """What SETTINGS_KEY and STATE_KEY hold, as the JSON that ASE makes of a dictionary."""
+        settings, state = (typed(info.get(key)) for key in (SETTINGS_KEY, STATE_KEY))
+        if isinstance(settings, dict):
+            self.assign(frame, {name: str(value) for name, value in settings.items()})
+        for quantity, value in state.items() if isinstance(state, dict) else ():
+            if isinstance(value, int | float):
+                self.note_state(frame, quantity, value)
 
     def note_parameter(self, frame: Frame, name: str, values: Any) -> None:
         """An input of another kind of model, such as DeePMD's electronic temperature."""
@@ -54,6 +66,7 @@ class Levels:
 
     def note_state(self, frame: Frame, quantity: str, value: float) -> None:
         """The model sees only atoms, so the same atoms must have one charge and one spin."""
+        frame.state = (frame.state or {}) | {quantity: float(value)}
         if frame.is_left_out or frame.isolated_atom or not self._report.needs.labels:
             return
         counts = np.bincount(frame.numbers)
