@@ -9,7 +9,7 @@ import numpy as np
 
 from mpi_train.config.reading import ReadOptions
 from mpi_train.data.readers.keys import Choice, KeyChooser, is_usual
-from mpi_train.data.readers.levels import Levels
+from mpi_train.data.readers.levels import SETTINGS_KEY, STATE_KEY, Levels
 from mpi_train.data.readers.notes import Fault, Report, quoted
 from mpi_train.data.readers.stress import set_stress
 from mpi_train.data.readers.unit_choice import FrameUnits, check_unit_flags
@@ -27,7 +27,7 @@ _STATE_KEYS = {
     "charge": ("charge", "total_charge", "net_charge", "tot_charge"),
     "spin": ("spin", "total_spin", "multiplicity", "spin_multiplicity", "mult", "uhf"),
 }
-_LEVEL_KEYS = frozenset(_SETTING_KEYS).union(*_STATE_KEYS.values())
+_LEVEL_KEYS = frozenset([*_SETTING_KEYS, SETTINGS_KEY, STATE_KEY]).union(*_STATE_KEYS.values())
 
 
 class Labeller:
@@ -219,6 +219,7 @@ class Labeller:
             self._heads[head] = None
             if self.options.head not in (None, head):
                 return self.report.discard(frame, f"frame of the head {quoted(head)}")
+        self.levels.restore(frame, info)
         stated = [(name, spelling[key]) for key, name in _SETTING_KEYS.items() if key in spelling]
         self.levels.assign(frame, {name: str(info[key])[:60] for name, key in stated})
         for quantity, names in _STATE_KEYS.items():
