@@ -2,15 +2,15 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from mpi_train.config.hardware import HardwareOptions
 from mpi_train.console import logger
 from mpi_train.devices.device import Device
-from mpi_train.errors import EXIT_FAILED, RunError
+from mpi_train.errors import EXIT_FAILED, RunError, StoppedEarly
 from mpi_train.evaluation.placement import place_ranks
-from mpi_train.parallel.group import RanksLost, as_run_error
-from mpi_train.parallel.watchdog import Watchdog
+from mpi_train.parallel.group import RanksLost
+from mpi_train.parallel.watchdog import Watchdog, cause_in_words
 from mpi_train.parallel.world import World
 from mpi_train.run.log import RunLog
 from mpi_train.stop_signals import StopRequest
@@ -31,6 +31,35 @@ class Session:
             self.devices[key] = place_ranks(self.world, options)
         self.watchdog.has_card = self.devices[key].is_accelerator
         return self.devices[key]
+
+    @contextlib.contextmanager
+    def recording_the_end(self, write: Callable[[str, str], None]) -> Iterator[None]:
+        """Collective. However the work within ends early, rank 0 calls `write(status, message)`.
+
+        That covers an error on any rank, a stall and a signal. The status is "stopped" or "failed".
+        `write` may be called from the watchdog's thread, so it must need no other rank.
+        """
+
+        def record(status: str, message: str) -> None:
+            if self.world.is_root:
+                self.log.append(f"{status.capitalize()}: {message}")
+                with contextlib.suppress(RunError):  # the disk may be what has failed
+                    write(status, message)
+
+        try:
+            with self.watchdog.reporting_to(lambda cause: record("failed", cause)):
+                yield
+        except RanksLost:
+            record("failed", "Ranks were lost. Repeat the command.")
+            raise
+        except BaseException as error:
+            if isinstance(error, RunError):  # so all ranks are here
+                with contextlib.suppress(RanksLost):
+                    self.log.relay_warnings()
+            record(
+                "stopped" if isinstance(error, StoppedEarly) else "failed", cause_in_words(error)
+            )
+            raise
 
 
 @contextlib.contextmanager
@@ -63,8 +92,6 @@ def _stopping_threads(session: Session) -> Iterator[None]:
 
 def end_the_others(world: World, error: BaseException) -> None:
     """They would wait for ever for a rank that has failed alone."""
-    if isinstance(error, Exception):
-        logger.error(f"On {world.name_of(world.rank)}: {as_run_error(error)}")
-    else:
-        logger.error("Interrupted.")
+    place = f"On {world.name_of(world.rank)}: " if isinstance(error, Exception) else ""
+    logger.error(place + cause_in_words(error))
     world.abort(EXIT_FAILED)

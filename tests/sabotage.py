@@ -2,6 +2,7 @@
 
 $SABOTAGE is JSON. "action" happens on "rank" while it computes the step numbered "step", from 0.
 "hang_in" names a function, as "module:Class.method", that "rank" never returns from.
+"fail_in" names one that raises MemoryError, and "warning" is logged at the start.
 "ranks_per_host" makes ranks on this machine behave as if they were spread over several.
 """
 
@@ -54,10 +55,22 @@ def sabotage_step(plan):
     Stepper.step = sabotaged
 
 
-def hang_in(target):
+def replace(target, work):
     module, _, path = target.partition(":")
     owner, name = path.split(".")
-    setattr(getattr(importlib.import_module(module), owner), name, lambda *_, **__: time.sleep(200))
+    setattr(getattr(importlib.import_module(module), owner), name, lambda *_, **__: work())
+
+
+def run_out_of_memory():
+    raise MemoryError("sabotage")
+
+
+def warn_at_the_start(text):
+    from mpi_train.console import logger
+    from mpi_train.session import Session
+
+    device_for = Session.device_for
+    Session.device_for = lambda *arguments: (logger.warning(text), device_for(*arguments))[1]
 
 
 def slow_down(seconds):
@@ -162,7 +175,11 @@ def sabotage(plan):
     if is_victim and "step" in plan:
         sabotage_step(plan)
     if is_victim and "hang_in" in plan:
-        hang_in(plan["hang_in"])
+        replace(plan["hang_in"], lambda: time.sleep(200))
+    if is_victim and "fail_in" in plan:
+        replace(plan["fail_in"], run_out_of_memory)
+    if is_victim and "warning" in plan:
+        warn_at_the_start(plan["warning"])
     if seconds := plan.get("seconds_a_step", {}).get(str(launched_as()[0])):
         slow_down(seconds)
     if is_victim and "early_signal" in plan:

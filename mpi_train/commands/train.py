@@ -1,5 +1,6 @@
 """The `train` command."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,14 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.data.readers import find_sources
 from mpi_train.devices.select import choose_precision
-from mpi_train.errors import StoppedEarly
+from mpi_train.errors import RunError, StoppedEarly
 from mpi_train.model.stock_files import model_from_checkpoint
 from mpi_train.parallel.buffers import uses_device_buffers
 from mpi_train.parallel.world import World
 from mpi_train.population.run import Population
 from mpi_train.population.spread import calibrate_spread
 from mpi_train.population.starts import members_to_continue
+from mpi_train.report.page import mark_the_end
 from mpi_train.run.folder import RunFolder
 from mpi_train.run.tracker import require_tracker
 from mpi_train.session import Session
@@ -35,13 +37,21 @@ def run(session: Session, config: TrainConfig) -> None:
     check_before_training(session.world, config)
     world, folder = session.world, RunFolder(Path(config.save_path).expanduser())
     session.stop.max_time = config.max_time
+    job: Job | None = None
+
+    def write_end(status: str, message: str) -> None:
+        with contextlib.suppress(RunError):
+            folder.require_in_place()  # so that nothing is written where it no longer is
+        if job is not None and job.writer.is_open:
+            job.write_end(status, message)
+        elif not config.overwrite:
+            mark_the_end(folder, status, message)
+
     try:
-        with world.freeing_groups():
+        with world.freeing_groups(), session.recording_the_end(write_end):
             world.on_root(lambda: _check_inputs_and_claim(config, folder))
             job, is_new = _open_job(session, config, folder)
             job.run(is_new)
-            if job.setup.settings.population_mode == "committee":
-                calibrate_spread(job.setup, folder.path)
     finally:
         folder.release()
         session.log.close()
@@ -97,7 +107,8 @@ def _open_job(session: Session, config: TrainConfig, folder: RunFolder) -> tuple
             raise StoppedEarly(f"Stopped by {reason} while reading the data.")
 
     watchdog.activity = "the reading of the checkpoint"
-    found = find_run(world, config, folder)
+    with session.log.warnings.about("run"):  # such as of a damaged checkpoint
+        found = find_run(world, config, folder)
     # The stored settings decide the kind of job, its arithmetic and how its data is read.
     config = settings_to_continue(config, found, folder)
     members = world.from_root(lambda: members_to_continue(config))
@@ -112,9 +123,16 @@ def _open_job(session: Session, config: TrainConfig, folder: RunFolder) -> tuple
 
     watchdog.activity = "the reading of the data and the model"
     opener = RunOpener(world, device, config, folder, stop_if_asked, fit_to_the_link)
-    origin, splits = opener.open(found)
+    # What is said of a new run's start is said only once.
+    with session.log.warnings.about("job" if found.checkpoint else "run"):
+        origin, splits = opener.open(found)
     setup = Setup(session, settings_in_force(config, origin), origin, splits, options)
     if origin.state is None and not config.from_scratch:
         setup.state.progress.start = setup.baseline.start_row()
     trainee = (Population if config.population_mode else SingleRun)(setup, origin.state)
-    return Job(setup, trainee, folder, found.mirror), origin.state is None
+
+    def last_check() -> None:
+        if setup.settings.population_mode == "committee":
+            calibrate_spread(setup, folder.path)
+
+    return Job(setup, trainee, folder, found.mirror, last_check), origin.state is None

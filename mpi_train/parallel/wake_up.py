@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from mpi4py import MPI
 
 from mpi_train.parallel.group import RanksLost
-from mpi_train.parallel.watchdog import NOTHING
 from mpi_train.parallel.world import World, is_fault_tolerant
 
 POLL_SECONDS = 1e-3
@@ -30,12 +29,12 @@ class WakeUp:
             arrival = comm.Ibarrier()
             while not _have_all_arrived(arrival):
                 if not calls and is_urgent():
-                    calls = [comm.Isend(NOTHING, rank) for rank in self._listeners]
+                    calls = [comm.Isend(b"", rank) for rank in self._listeners]
                 time.sleep(POLL_SECONDS)
             # A call that is left unread would summon the next meeting.
             for rank, has_called in enumerate(group.all_gather(bool(calls))):
                 if has_called and group.rank in self._listeners:
-                    comm.Recv(NOTHING, rank)
+                    comm.Recv(bytearray(), rank)
             MPI.Request.Waitall(calls)
 
 

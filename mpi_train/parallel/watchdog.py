@@ -2,7 +2,8 @@
 
 A thread on each rank exchanges heartbeats with rank 0's, whatever the rank is doing, so slow work
 is never mistaken for silence. A rank whose device hangs still has a heartbeat; it is noticed by its
-own thread instead, which sees that the rank stands still.
+own thread instead, which sees that the rank stands still. A rank that must end the job alone tells
+rank 0's thread why, so that the run's status says so.
 """
 
 import contextlib
@@ -17,20 +18,24 @@ from mpi_train.console import logger
 from mpi_train.errors import EXIT_FAILED, RunError
 from mpi_train.launcher import tell_launch_script
 from mpi_train.liveness import Position, position_of
+from mpi_train.parallel.group import RanksLost, as_run_error
 from mpi_train.parallel.world import World, is_fault_tolerant
 
-ALIVE, LEAVING = 1, 2  # tags of empty messages
+ALIVE, LEAVING, FAILING = 1, 2, 3  # tags of messages; the last has a text
 BEATS_PER_TIMEOUT = 10
 LONGEST_BEAT_SECONDS = 5.0
 LAST_WORDS_SECONDS = 5.0
-NOTHING = [None, 0, MPI.BYTE]
+
+
+def cause_in_words(error: BaseException) -> str:
+    return str(as_run_error(error)) if isinstance(error, Exception) else "Interrupted."
 
 
 class Watchdog:
     def __init__(self, world: World) -> None:
         self.world = world
         self.activity = "the start of the job"
-        self._report: Callable[[str], None] = logger.error
+        self._reports: list[Callable[[str], None]] = []
         # Without a card, a busy process shows that it advances. A driver may spin while stuck.
         self.has_card = True
         self._worker = threading.current_thread()
@@ -49,6 +54,10 @@ class Watchdog:
             yield
         except BaseException as error:
             self.stop(with_farewell=isinstance(error, RunError))  # which all ranks raise together
+            if not isinstance(error, RunError | RanksLost):
+                self._tell_root(
+                    f"On {self.world.name_of(self.world.rank)}: {cause_in_words(error)}"
+                )
             raise
         self.stop(with_farewell=True)
 
@@ -79,11 +88,12 @@ class Watchdog:
 
     @contextlib.contextmanager
     def reporting_to(self, report: Callable[[str], None]) -> Iterator[None]:
-        usual, self._report = self._report, report
+        """On rank 0, `report` gets the cause if the job ends without a turn of the main thread."""
+        self._reports.append(report)
         try:
             yield
         finally:
-            self._report = usual
+            self._reports.pop()
 
     def _watch(self) -> None:
         # Time is counted in beats, so a job that is suspended and woken as a whole sees no silence.
@@ -112,10 +122,12 @@ class Watchdog:
             self._give_up(
                 f"No answer from the disk or the device of {name}",
                 f"The rank stands still at {position}. Check its device and its disks",
+                is_own_fault=True,
             )
 
-    def _send(self, tag: int) -> None:
-        self._sends += [self._comm.Isend(NOTHING, rank, tag) for rank in self._peers]
+    def _send(self, tag: int, text: str = "") -> None:
+        content = text.encode(errors="backslashreplace")
+        self._sends += [self._comm.Isend(content, rank, tag) for rank in self._peers]
 
     def _listen(self) -> None:
         if not self._peers:  # then this thread may not be allowed to call MPI
@@ -125,21 +137,47 @@ class Watchdog:
         # A probe that finds nothing may be the one that moves a message in from the network.
         for _ in range(20):
             while self._comm.Iprobe(status=status):
-                self._comm.Recv(NOTHING, status.source, status.tag)
+                content = bytearray(status.Get_count())
+                self._comm.Recv(content, status.source, status.tag)
                 self._silence[status.source] = 0.0
                 if status.tag == LEAVING:
                     del self._silence[status.source]
+                elif status.tag == FAILING:
+                    self._report(content.decode())
+                    self._sends.append(self._comm.Isend(b"", status.source, LEAVING))
 
-    def _give_up(self, finding: str, advice: str) -> None:
+    def _tell_root(self, cause: str) -> None:
+        """Waits until rank 0 has recorded it, since the launcher is about to kill that rank."""
+        if self.world.is_root:
+            return
+        deadline = time.monotonic() + self._interval + LAST_WORDS_SECONDS
+        with contextlib.suppress(MPI.Exception):
+            self._send(FAILING, cause)
+            while self._silence and time.monotonic() < deadline:
+                self._listen()
+                time.sleep(0.01)
+
+    def _report(self, cause: str) -> None:
+        for report in self._reports[::-1]:
+            report(cause)
+
+    def _give_up(self, finding: str, advice: str, is_own_fault: bool = False) -> None:
         message = (
             f"{finding} for {self.timeout:g} s (--stall_timeout), while waiting in "
             f"{self.activity}. {advice}. Then repeat the command: a run continues from its last "
             "checkpoint."
         )
-        # The report writes to a disk that may be behind the same dead link.
-        last_words = threading.Thread(target=self._report, args=(message,), daemon=True)
+
+        def say() -> None:
+            logger.error(message)
+            self._report(message)
+
+        # The log and the report go to a disk that may be behind the same dead link.
+        last_words = threading.Thread(target=say, daemon=True)
         last_words.start()
         last_words.join(LAST_WORDS_SECONDS)
         if not is_fault_tolerant():  # where the others may go on
+            if is_own_fault:
+                self._tell_root(message)
             tell_launch_script(EXIT_FAILED)
         os._exit(EXIT_FAILED)  # the main thread is inside MPI or a driver, where nothing reaches it

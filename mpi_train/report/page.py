@@ -14,6 +14,7 @@ from mpi_train.report.rendering import write_page
 from mpi_train.run.folder import (
     BEST_MODEL,
     CONFIG,
+    FINDINGS,
     HISTORY,
     LINEAGE,
     MEMBERS,
@@ -85,6 +86,20 @@ def write_report(folder: RunFolder, contents: dict[str, Any]) -> None:
         distillation=distillation,
         speed_plots=figures.speed_against_error(distillation) if distillation else [],
     )
+
+
+def mark_the_end(folder: RunFolder, status: str, message: str) -> None:
+    """For a job that ends before it has taken up the folder's run. A finished run stays so."""
+    summary = folder.read_summary() if folder.is_claimed else {}
+    if summary.get("status") in ("running", "stopped", "failed"):
+        folder.write_summary(summary | {"status": status, "message": message})
+        redraw_report(folder)
+
+
+def redraw_report(folder: RunFolder) -> None:
+    """After a change to the summary."""
+    if findings := folder.read_json(FINDINGS):
+        write_report(folder, findings)
 
 
 def _groups(sets: dict[str, Row], key: str) -> list[Row]:

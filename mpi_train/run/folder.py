@@ -51,6 +51,10 @@ class RunFolder:
         self._is_new = False
         self._loss: RunError | None = None
 
+    @property
+    def is_claimed(self) -> bool:
+        return self._lock is not None
+
     def claim(self) -> None:
         try:
             self._is_new = not self.path.exists()

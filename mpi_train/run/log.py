@@ -1,4 +1,4 @@
-"""The log. Rank 0 writes it, and passes on the other ranks' warnings, each once."""
+"""The log. Rank 0 writes it, passes on the other ranks' warnings, and keeps all for the summary."""
 
 import contextlib
 import logging
@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import IO
 
 from mpi_train.console import listening, logger, text_of
-from mpi_train.parallel.world import World
+from mpi_train.parallel.world import World, is_fault_tolerant
+from mpi_train.run.warning_list import Scope, WarningList
 
 
 class RunLog:
@@ -17,14 +18,27 @@ class RunLog:
     def __init__(self, world: World) -> None:
         self.world = world
         self._held: list[str] = []
-        self._warnings: list[str] = []
-        self._already_said: set[str] = set()
+        self.warnings = WarningList()  # whole on rank 0
+        self._unsent: dict[str, Scope] = {}  # another rank's warnings
         self._stream: IO[bytes] | None = None
 
     @contextlib.contextmanager
     def recording(self) -> Iterator["RunLog"]:
         with listening(self._note, logging.DEBUG), contextlib.closing(self):
             yield self
+
+    @contextlib.contextmanager
+    def inner_job(self) -> Iterator[None]:
+        """Collective. A job within it has a log file and a list of warnings of its own."""
+        self.relay_warnings()
+        outer = self.warnings, self._stream
+        self.warnings, self._stream = WarningList(), None
+        try:
+            yield
+        finally:
+            self.close()
+            self.warnings, self._stream = outer
+            self._write_held()
 
     def close(self) -> None:
         """Later lines are held back for the next file."""
@@ -33,9 +47,9 @@ class RunLog:
             self._stream = None
 
     def open(self, path: Path) -> None:
+        self.close()
         self._stream = path.open("ab", buffering=0)
-        self._write("".join(self._held))
-        self._held.clear()
+        self._write_held()
 
     def append(self, text: str) -> None:
         """To the file alone, for what the caller is about to be told in another way."""
@@ -43,24 +57,29 @@ class RunLog:
 
     def relay_warnings(self) -> None:
         """Collective."""
-        own, self._warnings = self._warnings, []
-        ranks_by_warning: dict[str, list[int]] = {}
+        own, self._unsent = self._unsent, {}
+        ranks_by_warning: dict[tuple[str, Scope], list[int]] = {}
         for rank, warnings in enumerate(self.world.gather(own)):
-            for warning in warnings:
+            for warning in warnings.items():
                 ranks_by_warning.setdefault(warning, []).append(rank)
-        for warning, ranks in ranks_by_warning.items():
-            if warning not in self._already_said:
-                self._already_said.add(warning)
+        for (text, scope), ranks in ranks_by_warning.items():
+            if not any(said.endswith(text) for said in self.warnings.scopes):
                 others = f" and {len(ranks) - 1} more" if len(ranks) > 1 else ""
-                logger.warning(f"On {self.world.name_of(ranks[0])}{others}: {warning}")
+                with self.warnings.about(scope):
+                    logger.warning(f"On {self.world.name_of(ranks[0])}{others}: {text}")
+        if is_fault_tolerant():  # where any rank may become rank 0
+            self.warnings.scopes = self.world.broadcast(self.warnings.scopes)
 
     def _note(self, record: logging.LogRecord) -> None:
-        if record.levelno == logging.WARNING and self.world.is_root:
-            self._already_said.add(record.getMessage())
-        elif record.levelno == logging.WARNING:
-            self._warnings.append(record.getMessage())
+        if record.levelno == logging.WARNING:
+            keep = self.warnings.add if self.world.is_root else self._unsent.setdefault
+            keep(record.getMessage(), getattr(record, "scope", self.warnings.scope))
         if self.world.is_root:
             self.append(text_of(record))
+
+    def _write_held(self) -> None:
+        text, self._held = "".join(self._held), []
+        self._write(text)
 
     def _write(self, text: str) -> None:
         if self._stream is None:

@@ -28,6 +28,7 @@ from mpi_train.run.mirror_slots import (
     slots_at,
     slots_to_continue,
 )
+from mpi_train.run.warning_list import OF_THIS_JOB
 
 MOST_RUNS_NAMED = 3
 
@@ -81,7 +82,7 @@ class Mirror:
             try:
                 self._write(slot, content)
             except RunError as error:  # a spare copy is not worth the run
-                logger.warning(f"The mirror is not up to date. {error}")
+                logger.warning(f"The mirror is not up to date. {error}", extra=OF_THIS_JOB)
 
     def _next_slot(self, run_id: str) -> Slot:
         folder_id, path = assign_folder_id(self.folder.path), str(self.folder.path.resolve())

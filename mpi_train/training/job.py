@@ -1,5 +1,7 @@
 """A training job from its first log line to its summary. It goes on if ranks are lost."""
 
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,17 +31,22 @@ class Job:
     """All methods are collective."""
 
     def __init__(
-        self, setup: Setup, trainee: Trainee, folder: RunFolder, mirror: Mirror | None
+        self,
+        setup: Setup,
+        trainee: Trainee,
+        folder: RunFolder,
+        mirror: Mirror | None,
+        last_check: Callable[[], None],
     ) -> None:
-        self.setup, self.trainee, self.folder = setup, trainee, folder
+        """`last_check` is the caller's part in the checks of the finished model."""
+        self.setup, self.trainee, self.folder, self.last_check = setup, trainee, folder, last_check
         self.session, self.world = setup.session, setup.session.world
         self.writer = RunWriter(setup, trainee, folder, mirror)
         stop = self.session.stop
         self.report = ReportRefresh(self.world, setup.splits, setup.evaluator, folder, stop)
 
     def run(self, is_new: bool) -> None:
-        reporting_stalls = self.session.watchdog.reporting_to(self.writer.report_stall)
-        with reporting_stalls, self.report.showing_the_end(), self.writer.recording_the_end():
+        with contextlib.closing(self.writer), self.writer.keeping_the_best_model():
             self.writer.open()
             self.report.open()
             self._announce_settings()
@@ -47,15 +54,24 @@ class Job:
                 self.writer.save()  # so that a restart need not adapt the model again
             self._run_with_the_ranks_left()
 
+    def write_end(self, status: str, message: str) -> None:
+        """Not collective: for `Session.recording_the_end`."""
+        self.writer.write_summary(status, message=message)
+        self.report.show_the_end()
+
     def _run_with_the_ranks_left(self) -> None:
         has_lost_ranks = False
+        warnings = self.session.log.warnings
         while True:
             try:
                 if has_lost_ranks:
                     self._regroup()
                 self._announce_progress()
-                train_to_the_end(self.trainee, self.writer, self.report, self.setup.timer)
-                return self._finish()
+                with warnings.about("run"):
+                    train_to_the_end(self.trainee, self.writer, self.report, self.setup.timer)
+                warnings.forget("model")
+                with warnings.about("model"):
+                    return self._finish()
             except RanksLost:
                 has_lost_ranks = True
             except StoppedEarly as stopped:
@@ -76,7 +92,8 @@ class Job:
         self.writer.open()
         self.report.open()
         if world.is_root:
-            logger.warning(f"Lost {', '.join(lost)}. Going on with {world.size} ranks.")
+            with self.session.log.warnings.about("run"):
+                logger.warning(f"Lost {', '.join(lost)}. Going on with {world.size} ranks.")
         self.writer.save()
 
     def _announce_settings(self) -> None:
@@ -125,7 +142,7 @@ class Job:
         if has_start:
             watchdog.activity = "the comparison with the starting model"
             details |= setup.baseline.comparison(best, self._saved_best_model())
-        self.session.log.relay_warnings()
+        self.last_check()
         watchdog.activity = "the predictions for the report"
         self.report.examine(best, setup.baseline.predict_start if has_start else None)
         self.report.finish(best, setup.timer, details)
@@ -133,8 +150,11 @@ class Job:
         if world.is_root:
             for warning in verdict(best.progress, setup.settings):
                 logger.warning(warning)
+        self.session.log.relay_warnings()
         world.on_root(self.folder.require_in_place)
+        world.on_root(self.writer.close)  # a tracker may warn as it closes
         world.on_root(lambda: self.writer.write_summary("finished", **details))
+        self.report.show_the_end()
 
     def _saved_best_model(self) -> Evaluator:
         """From its file, since saving may adjust it to isolated atoms."""

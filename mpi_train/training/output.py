@@ -16,8 +16,7 @@ import torch
 
 from mpi_train import __version__
 from mpi_train.config.toml_file import to_toml
-from mpi_train.console import logger
-from mpi_train.errors import RunError, StoppedEarly
+from mpi_train.errors import RunError
 from mpi_train.files import explaining_write_errors, write_whole
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.model.stock_files import model_from_checkpoint
@@ -49,7 +48,7 @@ class RunWriter:
         self.world, self.log, self.config = setup.session.world, setup.session.log, setup.config
         self._latest = setup.origin
         self._began_as_root = self.world.is_root
-        self._is_open = False  # on this rank
+        self.is_open = False  # on this rank
         self._closing = contextlib.ExitStack()
         self._saving = TimeBudget(LARGEST_SAVING_PART)
         self._saved_best: object = None
@@ -62,18 +61,20 @@ class RunWriter:
 
     def _open(self) -> None:
         path, run_id = self.folder.path, self._latest.identity.run_id
-        if not self._is_open:
+        if not self.is_open:
             if not self._began_as_root:
                 self.folder.claim()
                 make_room_for(run_id, self.folder)
             self._earlier_summary = self.folder.read_summary()
+            self.log.warnings.take_over(self._earlier_summary, "run")
+            self.log.warnings.take_over(self._earlier_summary, "model")
             with explaining_write_errors(path / LOG):
                 self.log.open(path / LOG)
             write_whole(path / CONFIG, to_toml(self.config).encode(errors="replace"))
             self._tracked_epochs = self.trainee.position.epoch
             self._tracker = Tracker(self.config, run_id, self._tracked_epochs)
             self._closing.callback(self._tracker.close)
-            self._is_open = True
+            self.is_open = True
         self._write_records()
         self.write_summary("running")
 
@@ -173,7 +174,6 @@ class RunWriter:
 
     def write_summary(self, status: str, **details: Any) -> None:
         progress, settings = self.trainee.best().progress, self.setup.settings
-        review = self.setup.splits.review
         summary = {
             "status": status,
             "ranks": self.world.size,
@@ -184,51 +184,41 @@ class RunWriter:
             "start": progress.start or None,
             "final": progress.history[-1] if progress.history else None,
             "best": progress.best_row or None,
-            "accepted": review.accepted,
-            "warnings": [*verdict(progress, settings), *review.warnings],
+            "accepted": self.setup.splits.review.accepted,
         } | dict(self.trainee.records().summary)
         earlier = self._earlier_summary
-        if earlier.get("best") == summary["best"]:  # so the last scores still describe that model
+        if earlier.get("best") == summary["best"]:  # so the last checks still describe that model
             summary |= {key: earlier[key] for key in ("start", "test", "drift") if key in earlier}
+        elif earlier:
+            self._earlier_summary = {}
+            self.log.warnings.forget("model")
+        summary |= self.log.warnings.for_summary(verdict(progress, settings))
         self.folder.write_summary(summary | details | {"versions": _versions()})
 
-    def report_end(self, error: BaseException) -> None:
-        """On this rank alone, and as far as the disk allows: the others may be gone."""
-        if self._is_open:
-            status = "stopped" if isinstance(error, StoppedEarly) else "failed"
-            message = str(error) or type(error).__name__
-            self.log.append(f"{status.capitalize()}: {message}")
-            with contextlib.suppress(RunError):
-                self.write_summary(status, message=message)
-
-    def report_stall(self, message: str) -> None:
-        logger.error(message)
-        if self._is_open:
-            self.write_summary("failed", message=message)
-
     @contextlib.contextmanager
-    def recording_the_end(self) -> Iterator[None]:
+    def keeping_the_best_model(self) -> Iterator[None]:
+        """If the work within fails."""
         try:
             yield
-        except BaseException as raised:
-            error = self._cause_of(raised)
-            if self._is_open and isinstance(error, RunError):
+        except RunError:
+            loss = self._loss_of_the_folder()
+            if self.is_open:
                 with contextlib.suppress(Exception):  # the device may be what has failed
                     self._write_best_model(self.trainee.snapshot_alone())
-            self.report_end(error)
-            if error is raised:
-                raise
-            raise error from None
-        finally:
-            self._closing.close()
+            if loss is not None:
+                raise loss from None
+            raise
 
-    def _cause_of(self, error: BaseException) -> BaseException:
+    def close(self) -> None:
+        self._closing.close()
+
+    def _loss_of_the_folder(self) -> RunError | None:
         """A write also fails if the folder has just been moved."""
         try:
             self.folder.require_in_place()
         except RunError as loss:
-            return loss if isinstance(error, RunError) else error
-        return error
+            return loss
+        return None
 
 
 def _versions() -> dict[str, str]:

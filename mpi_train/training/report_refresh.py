@@ -1,6 +1,5 @@
 """Keeping report.html and NEP's prediction files in step with the best model, at little cost."""
 
-import contextlib
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +16,7 @@ from mpi_train.report.page import lines_that_load, write_report
 from mpi_train.report.predicted_sets import predict_set
 from mpi_train.run.folder import FINDINGS, REPORT, RunFolder
 from mpi_train.run.time_budget import TimeBudget
+from mpi_train.run.warning_list import OF_THIS_JOB
 from mpi_train.startup.splits import Splits
 from mpi_train.step.timer import StepTimer
 from mpi_train.stop_signals import StopRequest
@@ -29,7 +29,7 @@ LONGEST_DELAY_OF_A_STOP = 5.0  # seconds for each set; a scheduler does not wait
 
 
 class ReportRefresh:
-    """All methods are collective, but for `showing_the_end`. No failure here ends a run."""
+    """All methods are collective, but for `show_the_end`. No failure here ends a run."""
 
     def __init__(
         self,
@@ -124,14 +124,10 @@ class ReportRefresh:
                 f"To use it in ASE:\n  {loading}"
             )
 
-    @contextlib.contextmanager
-    def showing_the_end(self) -> Iterator[None]:
-        """Around `RunWriter.recording_the_end`. It needs no other rank, since they may be gone."""
-        try:
-            yield
-        finally:
-            if self._findings and self.folder.path.is_dir():
-                self._draw()
+    def show_the_end(self) -> None:
+        """Once the summary has the last status. It needs no other rank, since they may be gone."""
+        if self._findings and self.folder.path.is_dir():
+            self._draw()
 
     def _refresh(
         self,
@@ -185,5 +181,7 @@ class ReportRefresh:
 
     def _warn(self, error: Exception) -> None:
         if self.world.is_root and not self._has_warned and self.folder.path.is_dir():
-            logger.warning(f"The report or NEP's files are not up to date. {error}")
+            logger.warning(
+                f"The report or NEP's files are not up to date. {error}", extra=OF_THIS_JOB
+            )
         self._has_warned = True

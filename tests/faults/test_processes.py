@@ -89,6 +89,8 @@ def test_a_silent_rank_ends_the_job(workspace, action, finding):
         workspace, [*THREE_EPOCHS, "--stall_timeout", "4s"], ranks=2, status=1, **plan
     )
     assert finding in output and "waiting in step 2 of epoch 2" in output
+    assert jobs.summary("results")["status"] == "failed"
+    assert finding in jobs.summary("results")["message"]
 
 
 @pytest.mark.parametrize(

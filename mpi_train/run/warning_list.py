@@ -1,0 +1,46 @@
+"""The warnings that a summary lists, and for how long each of them stays true."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, get_args
+
+# What a warning is about, in the order in which they are listed:
+#   "model": the saved model, until it is checked again or another takes its place;
+#   "job": this job. A later one says it again if it is still true;
+#   "run": something that happened to the run, and so stays true.
+Scope = Literal["model", "job", "run"]
+OF_THIS_JOB = {"scope": "job"}  # as logger.warning's `extra`, for a fault that may be mended
+
+
+class WarningList:
+    def __init__(self) -> None:
+        self.scopes: dict[str, Scope] = {}  # by text, oldest first
+        self.scope: Scope = "job"  # of those that are logged now
+
+    @contextlib.contextmanager
+    def about(self, scope: Scope) -> Iterator[None]:
+        """Gives the warnings that are logged within it that scope."""
+        usual, self.scope = self.scope, scope
+        try:
+            yield
+        finally:
+            self.scope = usual
+
+    def add(self, text: str, scope: Scope) -> None:
+        self.scopes.setdefault(text, scope)
+
+    def take_over(self, summary: dict[str, Any], scope: Scope) -> None:
+        """An earlier job's warnings of that scope."""
+        pairs = zip(summary.get("warnings", ()), summary.get("warning_scopes", ()), strict=False)
+        earlier = {text: own for text, own in pairs if own == scope}
+        self.scopes = earlier | self.scopes | earlier  # in their old order, with their old scope
+
+    def forget(self, scope: Scope) -> None:
+        self.scopes = {text: own for text, own in self.scopes.items() if own != scope}
+
+    def for_summary(self, derived: Iterable[str] = ()) -> dict[str, list[str]]:
+        """`derived` are further ones, which the caller works out anew for each summary."""
+        scopes: dict[str, Scope] = dict.fromkeys(derived, "job")
+        scopes |= self.scopes
+        texts = sorted(scopes, key=lambda text: get_args(Scope).index(scopes[text]))
+        return {"warnings": texts, "warning_scopes": [scopes[text] for text in texts]}
