@@ -1,12 +1,207 @@
-"""The output of Quantum ESPRESSO's pw.x."""
+"""The output of Quantum ESPRESSO's pw.x. ASE's reader fails on ordinary files."""
 
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from mpi_train.data.readers.ase_files import read_with_ase
+import numpy as np
+from ase.units import create_units
+
+from mpi_train.data.readers.espresso_settings import PULLED
+from mpi_train.data.readers.espresso_steps import Step, Table, steps_of
 from mpi_train.data.readers.labels import Labeller
-from mpi_train.records import Frame
+from mpi_train.data.readers.notes import CUT_OFF, Fault, Report, quoted
+from mpi_train.data.readers.values import BAD_SHAPE, number_of, table_of
+from mpi_train.records import Floats, Frame, Origin
+
+_UNITS = create_units("2006")  # those of pw.x
+_BOHR, _RYDBERG = _UNITS["Bohr"], _UNITS["Ry"]
+_KEYS = {"energy": "energy", "forces": "forces", "stress": "stress"}
+_UNCONVERGED = "step whose SCF did not converge (raise electron_maxstep, or lower mixing_beta)"
+_UNFINISHED = "step at which the run was stopped or the file is cut off"
+_UNPLACED = (
+    "step whose geometry pw.x does not print, as after restart_mode = 'restart' (append the output"
+    " to that of the run before)"
+)
+_ENDS_EARLY = "The run was stopped or is still going, or the file is cut off."
+_AXIS = re.compile(r"a\(\d\) = \((?P<xyz>.*)\)")
+_SITE = re.compile(r"\S+ +(?P<name>\S+?) *tau\(.*?\) = \((?P<xyz>.*)\)")
+_VECTOR = re.compile(r"(?P<xyz>.*)")
+_POSITION = re.compile(r"(?P<name>\S+) +(?P<xyz>.*?)(?P<free>(?: +[01]){3})?$")
+_FORCE = re.compile(r"atom *\S+ type *\d+ +force =(?P<xyz>.*)")
+_STRESS = re.compile(r"(?P<xyz>(?: *(?:-?\d+\.\d{8}|NaN|\*{13})){3})")
+_MOMENT = re.compile(r"atom.* magn[:=] *(?P<moment>-?\d+\.\d+)")
 
 
 def read_espresso_output(path: Path, labeller: Labeller) -> Iterator[Frame]:
-    return read_with_ase(path, "espresso-out", labeller)
+    name, report, index, steps = str(path), labeller.report, 0, []
+    try:
+        steps.extend(steps_of(path))
+    except Fault as fault:
+        report.reject(Origin(name, len(steps)), fault)
+    # Release 0.2 stopped where ASE did, which expects the file's last k-points in every step.
+    k_points, is_new = next((s.k_points for s in reversed(steps) if s.k_points), 0), False
+    for step in steps:
+        if not (step.is_solved or step.energy or step.forces):
+            if step.is_begun:
+                report.leave_out(name, _UNFINISHED)
+            continue
+        is_new |= not step.suits_ase or (step.is_solved and step.k_points != k_points)
+        origin, index = Origin(name, index, step.line), index + 1
+        try:
+            frame = _frame(step, origin, labeller, is_new)
+        except Fault as fault:
+            report.reject(origin, fault)
+        else:
+            yield frame
+    if steps and not (run := steps[-1].run).is_done:
+        why = f"pw.x failed with {quoted(run.error)}." if run.error else _ENDS_EARLY
+        if not index:
+            raise Fault(CUT_OFF, f"the file has no whole step. {why} Repeat the run, or remove it.")
+        report.warn(name, f"the closing lines are missing. {why}", topic="pw.x ends early")
+    elif steps and not index and not steps[-1].is_begun:
+        report.leave_out(name, "run that computed nothing, as with nstep = 0")
+
+
+def _frame(step: Step, origin: Origin, labeller: Labeller, is_new: bool) -> Frame:
+    report, settings = labeller.report, step.run.settings
+    placed = _geometry_source(step)
+    cell, positions, rows = _geometry(placed or step)
+    kinds = settings.kinds_of([row["name"] for row in rows])
+    numbers = np.array([kind.number for kind in kinds])
+    frame = Frame(numbers, positions, cell, np.ones(3, dtype=bool), origin)
+    # ASE drops the steps whose geometry is not printed, unless they begin a run.
+    if is_new or (not step.is_placed and not step.previous):
+        report.note_new_frame(frame)
+    _read_labels(frame, step, report)
+    if reason := _why_no_label(frame, step) or (None if placed else _UNPLACED):
+        was_energy = step.energy and (step.is_refined or not step.is_refining)
+        if (was_energy or step.forces or step.stress) and not frame.is_new_since_0_2:
+            report.discard_former_label(frame, reason)
+        else:
+            frame.is_newly_read = True
+            report.discard(frame, reason)
+    elif step.run.is_slab and frame.stress is not None:
+        report.drop(frame, "stress", "which pw.x gives only in the plane (assume_isolated)")
+        report.note_correction(origin, "the stress of an isolated slab is left out")
+    if placed and placed is not step:
+        report.note_correction(origin, "a restart's first step has the geometry that was saved")
+    if any(kind.is_misnamed for kind in set(kinds)):
+        report.note_correction(origin, "a species is the element of its pseudopotential")
+    if step.is_refining:
+        report.note_change(origin.path, "a hybrid functional's last energy is read")
+    labeller.label_fixed(frame, _KEYS)
+    settings.account_for(frame, kinds, labeller)
+    if labeller.keep_extras:
+        frame.arrays = _extras(step, rows)
+    return frame
+
+
+def _geometry_source(step: Step) -> Step | None:
+    """The step itself, or the end of the run that it continues, if the count of steps goes on."""
+    if step.is_placed:
+        return step
+    last = step.previous
+    if last and last.positions and step.count == last.count + 1 > 1:
+        is_same = step.run.sites and last.run.sites and step.run.atoms == last.run.atoms
+        if is_same and step.run.settings.species == last.run.settings.species:
+            return last
+    return None
+
+
+def _geometry(step: Step) -> tuple[Floats, Floats, list[re.Match[str]]]:
+    """The cell [3, 3] and the positions [atoms, 3] in Å, and the rows of the positions."""
+    run = step.run
+    if not (run.alat and run.axes and run.sites):
+        problem = "the run's header lacks its cell or its atoms."
+        raise Fault("damaged header", f"{problem} Give the whole output of pw.x.")
+    alat = number_of(run.alat, "celldm(1)") * _BOHR
+    if step.cell and (stated := re.search(r"alat= *([^\s)]+)", step.cell[0][0])):
+        alat = number_of(stated[1], "alat", step.cell[1][0]) * _BOHR
+
+    def unit_of(table: Table | None) -> float:
+        title = table[0][0].lower() if table else ""
+        return _BOHR if "bohr" in title else 1.0 if "angstrom" in title else alat
+
+    rows = _rows(step.cell or run.axes, _VECTOR if step.cell else _AXIS, 3, "the cell")
+    cell = _vectors(rows, "the cell", step.line) * unit_of(step.cell)
+    pattern, what = _POSITION if step.positions else _SITE, "the table of positions"
+    rows = _rows(step.positions or run.sites, pattern, run.atoms, what)
+    positions = _vectors(rows, what, step.line)
+    if step.positions and "crystal" in step.positions[0][0]:
+        return cell, positions @ cell, rows
+    return cell, positions * unit_of(step.positions), rows
+
+
+def _rows(table: Table, pattern: re.Pattern[str], count: int, what: str) -> list[re.Match[str]]:
+    texts, numbers = table
+    rows = [row for text in texts[1:] if (row := pattern.match(text))]
+    if len(rows) != count:
+        problem = f"{what} needs {count} rows, but has {len(rows)}."
+        raise Fault(BAD_SHAPE, f"{problem} The file is damaged: copy it again.", numbers[0])
+    return rows
+
+
+def _vectors(rows: list[re.Match[str]], what: str, line: int) -> Floats:
+    """[rows, 3]. A wide negative number runs into the one before it."""
+    return table_of([re.sub(r"(?<=\d)-", " -", row["xyz"]) for row in rows], 3, what, line)
+
+
+def _read_labels(frame: Frame, step: Step, report: Report) -> None:
+    if step.energy:
+        with report.reading(frame, "energy"):
+            (text, *_), (line, *_) = step.energy
+            # With smearing this is the free energy, whose gradient the forces are.
+            value = text.partition("=")[2].removesuffix("Ry").strip()
+            frame.energy = number_of(value, "the total energy", line) * _RYDBERG
+    for label, table, pattern, count, factor in (
+        ("forces", step.forces, _FORCE, step.run.atoms, _RYDBERG / _BOHR),
+        ("stress", step.stress, _STRESS, 3, -_RYDBERG / _BOHR**3),
+    ):
+        if table and len(table[0]) <= count:
+            report.drop(frame, label, "inside which the file ends")
+            report.note_correction(frame.origin, "a table that is cut off is left out")
+        elif table:
+            with report.reading(frame, label):
+                rows = _rows(table, pattern, count, f"the table of the {label}")
+                setattr(frame, label, _vectors(rows, f"the {label}", table[1][0]) * factor)
+
+
+def _why_no_label(frame: Frame, step: Step) -> str | None:
+    run, settings = step.run, step.run.settings
+    if settings.bias:
+        return settings.bias
+    if step.has_failed or _misses_threshold(step):
+        return _UNCONVERGED
+    if not step.energy or ((settings.is_hybrid or step.is_refining) and not step.is_refined):
+        return _UNFINISHED
+    if run.moves_atoms or settings.is_hybrid:
+        # These runs do not list the terms of their energy. pw.x removes the net force of its own.
+        net = np.zeros(3) if frame.forces is None else frame.forces.sum(axis=0)
+        if settings.has_pulls or np.abs(net[: 2 if run.is_slab else 3]).max() > 1e-4 * run.atoms:
+            return PULLED
+    return None
+
+
+def _misses_threshold(step: Step) -> bool:
+    """With scf_must_converge = .false., pw.x reports convergence whatever it has reached."""
+    accuracy = re.search(r"scf accuracy +< *(\S+)", " ".join(step.energy[0] if step.energy else ()))
+    if not accuracy or not step.threshold:
+        return False
+    rounding = 0.0 if "E" in accuracy[1] else 5e-9  # and the threshold has only two digits
+    limit = 1.1 * number_of(step.threshold, "conv_thr") + rounding
+    return "*" in accuracy[1] or number_of(accuracy[1], "the SCF's accuracy") > limit
+
+
+def _extras(step: Step, rows: list[re.Match[str]]) -> dict[str, Floats]:
+    """Columns that a prediction passes on."""
+    extras = {}
+    if step.moments:
+        with suppress(Fault):
+            moments = _rows(step.moments, _MOMENT, len(rows), "the table of moments")
+            extras["magmoms"] = np.array([float(row["moment"]) for row in moments])
+    free = np.array([(row.groupdict().get("free") or "1 1 1").split() for row in rows]) == "1"
+    if not free.all():
+        extras["move_mask"] = free[:, 0] if (free == free[:, :1]).all() else free
+    return extras

@@ -1,0 +1,187 @@
+"""The output of pw.x, cut into ionic steps. Their numbers stay text until they are used."""
+
+import re
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from mpi_train.data.readers.espresso_settings import Settings
+from mpi_train.data.readers.text import Lines, first_text, read_text
+from mpi_train.data.readers.values import count_of
+
+Table = tuple[list[str], list[int]]  # lines, and their numbers
+
+_MARK = re.compile(
+    r"(?P<start>Program PWSCF)|number of atoms/cell += *(?P<atoms>\S+)"
+    r"|celldm\(1\)= *(?P<alat>\S+)|(?P<axes>crystal axes:)|(?P<sites>site n\..*\(a(?:lat|_0) units)"
+    r"|(?P<cell>CELL_PARAMETERS)|(?P<positions>ATOMIC_POSITIONS)|number of k points= *(?P<k>\d+)"
+    r"|(?:scf )?convergence threshold *= *(?P<threshold>\S+)"
+    r"|(?P<moving_cell>press convergence|cell mass =)|(?P<dynamics>nstep +=)"
+    r"|(?P<restart>Atomic positions and unit cell read)"
+    r"|(?P<replaced>Atomic positions (?:from file used|read from:))"
+    r"|(?:Entering Dynamics[:;] +it\w*|number of scf cycles) *= *(?P<count>\d+)"
+    r"|(?P<scf>Self-consistent Calculation)|(?P<solved>End of (?:self-consistent|band structure))"
+    r"|(?P<energy>!!? +total energy)|(?P<failed>convergence NOT achieved)"
+    r"|(?P<refining>EXX: now go back)|(?P<refined>EXX self-consistency reached)"
+    r"|(?P<forces>Forces acting on atoms)|(?P<stress>total +stress)"
+    r"|(?P<moments>Magnetic moment per site)|(?P<error>Error in routine)|(?P<done>JOB DONE)"
+    r"|(?P<slab>Boundary Conditions: Vacuum|The code is running with the 2D cutoff)"
+    r"|(?P<dipole>Dipole moment \(with)"
+)
+_BANDS = ("k =", "------ SPIN", "Number of k-points", "--- enter write_ns")
+
+
+@dataclass
+class Run:
+    settings: Settings
+    atoms: int = 0
+    alat: str = ""  # Bohr
+    axes: Table | None = None
+    sites: Table | None = None
+    threshold: str = ""  # Ry, of the SCF
+    k_points: int = 0
+    moves_atoms: bool = False
+    moves_cell: bool = False
+    is_slab: bool = False  # its electrostatics is cut off along z
+    is_done: bool = False
+    error: str = ""
+
+
+@dataclass
+class Step:
+    """A geometry, and what was computed for it. The tables begin with their titles."""
+
+    run: Run
+    line: int
+    cell: Table | None = None  # None: as in the header, and likewise the positions
+    positions: Table | None = None
+    is_placed: bool = True  # False where the output does not give the geometry
+    count: int = 0  # of the steps so far, which goes on after a restart
+    previous: "Step | None" = None  # for a restart: the geometry at which the run before it ended
+    is_begun: bool = False
+    is_solved: bool = False  # an SCF loop has ended
+    has_failed: bool = False
+    is_refining: bool = False  # a hybrid's outer loop has been entered, and has not converged
+    is_refined: bool = False
+    threshold: str = ""
+    energy: Table | None = None  # with the lines that follow it
+    forces: Table | None = None
+    stress: Table | None = None
+    moments: Table | None = None
+    k_points: int = 0
+    suits_ase: bool = True  # through which release 0.2 read it
+
+
+def input_of(output: Path) -> list[Path]:
+    """The run's input, if it lies beside the output."""
+    start = first_text(output)
+    if "Program PWSCF" not in start:
+        return []
+    named = [Path(name).name for name in re.findall(r"Reading input from (\S+)\s*\n", start)[:1]]
+    stem = output.name.rpartition(".out")[0] or output.stem
+    candidates = (output.parent / name[:200] for name in (*named, f"{stem}.in", f"{stem}.pwi"))
+    return [path for path in candidates if path.is_file()][:1]
+
+
+def steps_of(path: Path) -> Iterator[Step]:
+    """Also the last of each run, in which nothing may have been computed."""
+    input_text = "".join(text for file in input_of(path) for text in read_text(file))
+    step = Step(Run(Settings(input_text)), 1)
+    with closing(Lines(path)) as lines:
+        for text, line in lines:
+            run = step.run
+            if line == lines.unfinished_line and "JOB DONE" not in text:
+                break
+            if not (mark := _MARK.match(text)):
+                run.settings.note_line(text, line, lines)
+                if not run.sites:
+                    run.settings.note_header_line(text, line, lines)
+            elif mark["start"]:
+                if run.atoms:
+                    yield step
+                step.previous = None
+                step = Step(Run(Settings(input_text)), line, previous=step)
+            elif (mark["cell"] or mark["positions"]) and run.sites:
+                if step.is_begun or step.energy:
+                    yield step
+                    step = Step(run, line, step.cell, count=step.count)
+                step.is_placed = True
+                if mark["cell"]:
+                    step.cell = _table(text, line, lines, 3)
+                else:
+                    step.positions = _table(text, line, lines, run.atoms)
+            elif mark["scf"] and (step.forces or step.stress):
+                yield step
+                step = Step(run, line, step.cell, step.positions, is_placed=False, is_begun=True)
+            else:
+                _note_run(step, mark, line, lines)
+                _note_result(step, mark, line, lines)
+    yield step
+
+
+def _table(text: str, line: int, lines: Lines, rows: int) -> Table:
+    """With its title, and without a last line that is cut off."""
+    texts, numbers = lines.peek(rows)
+    whole = len(texts) - (numbers[-1:] == [lines.unfinished_line])
+    return [text, *texts[:whole]], [line, *numbers[:whole]]
+
+
+def _note_run(step: Step, mark: re.Match[str], line: int, lines: Lines) -> None:
+    run, text = step.run, mark.string
+    # The header is printed again when the plane waves are renewed, with fewer digits than a step's.
+    if mark["atoms"] and not run.sites:
+        run.atoms = count_of(mark["atoms"], line)
+    elif mark["alat"] and not run.sites:
+        run.alat = mark["alat"]
+    elif mark["axes"] and not run.sites:
+        run.axes = _table(text, line, lines, 3)
+    elif mark["sites"] and not run.sites:
+        run.sites = _table(text, line, lines, run.atoms)
+    elif mark["k"]:
+        run.k_points = int(mark["k"][:9])
+    elif mark["threshold"]:
+        run.threshold = mark["threshold"]
+    elif mark["restart"] and run.sites and run.moves_cell:
+        # A restart prints the input's geometry, and only then reads the one that it saved.
+        step.is_placed = any(text.startswith("Nothing found") for text in lines.peek(2)[0])
+    elif mark["replaced"] and run.sites:
+        step.is_placed = False
+    elif mark["error"]:
+        run.error = " ".join([text, *lines.peek(1)[0]])
+    run.moves_atoms |= bool(mark["dynamics"])
+    run.moves_cell |= bool(mark["moving_cell"])
+    run.is_slab |= bool(mark["slab"])
+    run.is_done |= bool(mark["done"])
+
+
+def _note_result(step: Step, mark: re.Match[str], line: int, lines: Lines) -> None:
+    run, text = step.run, mark.string
+    if mark["scf"]:
+        step.is_begun = True
+    elif mark["solved"]:
+        step.is_begun = step.is_solved = True
+        step.suits_ase &= "".join(lines.peek(1)[0]).startswith(_BANDS)
+        step.k_points = run.k_points
+    elif mark["dipole"] or mark["positions"]:  # Makov and Payne's, and an echo of the input
+        step.suits_ase = False
+    elif mark["failed"]:
+        step.has_failed = True
+    elif mark["energy"]:
+        step.energy, step.threshold = _table(text, line, lines, 3), run.threshold
+        step.is_refined = text.startswith("!!")
+    elif mark["refining"]:
+        step.is_refining = True
+    elif mark["refined"]:
+        step.is_refined = True
+    elif mark["forces"]:
+        for _ in range(4):  # old versions report a negative density here
+            if not "".join(lines.peek(1)[0]).startswith(("atom", "Total")):
+                lines.advance(1)
+        step.forces = _table(text, line, lines, run.atoms)
+    elif mark["stress"]:
+        step.stress = _table(text, line, lines, 3)
+    elif mark["moments"]:
+        step.moments = _table(text, line, lines, run.atoms)
+    elif mark["count"]:
+        step.count = int(mark["count"][:9])
