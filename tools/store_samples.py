@@ -59,7 +59,7 @@ atoms.get_stress()
 ase.io.write("label.xyz", atoms, parallel=False)
 """
 DISTILL = ["distill", "--load_model_path", "start.pth", "--structures", "48", "--units", "3"]
-DISTILL += ["--epochs", "2", "--batch_size", "12", "--temperature", "300"]
+DISTILL += ["--epochs", "2", "--batch_size", "2", "--temperature", "300"]
 LEARN = ["learn", "--load_model_path", "start.pth", "--structure_path", "test.xyz"]
 LEARN += ["--train_data_path", "train.xyz", "--label_command", 'python "$LEARN_DIR/label.py"']
 LEARN += ["--temperature", "600", "--md_steps", "12", "--md_runs", "2", "--target_error", "0"]
@@ -73,7 +73,9 @@ WORKFLOWS = {
 }
 
 
-def write_frames(name: str, count: int, elements: tuple[str, str], seed: int) -> None:
+def write_frames(
+    name: str, count: int, elements: tuple[str, str], seed: int, factor: float = 1.0
+) -> None:
     random, frames = np.random.RandomState(seed), []
     for index in range(count):
         atoms = bulk(elements[0], "fcc", a=3.7).repeat((2 + index % 2, 1, 1))
@@ -81,7 +83,7 @@ def write_frames(name: str, count: int, elements: tuple[str, str], seed: int) ->
         atoms.rattle(0.1, rng=random)
         atoms.calc = EMT()
         atoms.get_stress()
-        atoms.calc.results = {key: atoms.calc.results[key] for key in LABELS}
+        atoms.calc.results = {key: factor * atoms.calc.results[key] for key in LABELS}
         frames.append(atoms)
     ase.io.write(name, frames, parallel=False)
 
@@ -121,6 +123,12 @@ def store(name: str) -> None:
         command = [*launcher, sys.executable, __file__, "--host", name]
         # Without the variables that MPI has set in this process, which would mislead mpirun.
         subprocess.run(command, check=True, env=dict(os.environ))
+    ending = None
+    if sample.hosts == 1:
+        shutil.copytree(folder, "whole")
+        whole = mpi_train.train(mpi_train.TrainConfig(**sample.settings, save_path="whole"))
+        ending = json.loads(Path("whole/history.jsonl").read_text().splitlines()[-1])["train_loss"]
+        shutil.rmtree(whole.best_model.parent)
     # The other files follow from the checkpoint, and some of them name this machine.
     for path in list(folder.rglob("*")):
         if path.is_file() and path.name not in KEPT:
@@ -130,6 +138,7 @@ def store(name: str) -> None:
         for path in sorted(folder.rglob("*.pth"))
     }
     record = {"settings": sample.settings, "hosts": sample.hosts, "predictions": predictions}
+    record["last_train_loss"] = ending  # as the release itself goes on
     (folder / "sample.json").write_text(json.dumps(record) + "\n")
 
 
@@ -145,7 +154,7 @@ def store_workflow(name: str) -> None:
     with mock.patch.object(StopRequest, "reason", property(reason)):
         if run_command([*words, "--save_path", name]) != 75:
             sys.exit(f"{name} did not stop half-way.")
-    for pattern in ("*.log", "*.html", "*.out", "checkpoint.*.pt"):
+    for pattern in ("*.log", "*.html", "*.out", ".lock", "checkpoint.*.pt"):
         for path in folder.rglob(pattern):
             path.unlink()
     (folder / "command.json").write_text(json.dumps(words) + "\n")
@@ -157,7 +166,10 @@ def main(folder: Path) -> None:
     write_frames("train.xyz", 6, ("Cu", "Au"), seed=0)
     write_frames("test.xyz", 2, ("Cu", "Au"), seed=1)
     write_frames("general.xyz", 6, ("Ni", "Al"), seed=2)
-    start = mpi_train.train(mpi_train.TrainConfig(**NEW, save_path="start"))
+    write_frames("first.xyz", 24, ("Cu", "Au"), seed=3, factor=0.7)  # as from another functional
+    settings = NEW | {"epochs": 30, "train_data_path": "first.xyz"}
+    start = mpi_train.train(mpi_train.TrainConfig(**settings, save_path="start"))
+    Path("first.xyz").unlink()
     shutil.copy(start.best_model, "start.pth")
     shutil.rmtree("start")
     for name in SAMPLES:

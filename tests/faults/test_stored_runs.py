@@ -112,7 +112,7 @@ def test_it_restores_all_that_it_holds(cli, stored, run, monkeypatch):
     assert not [path for path in then if path not in now], "These were dropped."
     assert not [path for path in then if not is_same(path, now[path], then[path])]
     assert_predicts_as_before(run)
-    if not then["/state/progress/best_epoch"]:
+    if "best_model.pth" not in record_of(run)["predictions"]:
         assert not (run / "best_model.pth").exists()
 
 
