@@ -22,6 +22,7 @@ DOUBTS = {
     "isolated_atoms": "goes on without the isolated atoms",
     "label_scale": "uses the labels as they are",
     "large_forces": "gives them their full weight",
+    "masses": "runs LAMMPS with these masses",
     "mixed_settings": "uses the energies as they are",
     "nep_prediction": "trains all the same",
     "periodicity": "uses the structure as it was read",

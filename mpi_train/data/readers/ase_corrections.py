@@ -7,10 +7,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from ase.data import atomic_masses, chemical_symbols
+from ase.data import atomic_masses
 from ase.units import Bohr, Hartree
 
-from mpi_train.data.readers import espresso
 from mpi_train.data.readers.labels import Labeller
 from mpi_train.data.readers.notes import Fault
 from mpi_train.data.readers.text import Lines, count_marks, first_text, read_text
@@ -23,7 +22,6 @@ OPEN_UNITS = ("traj", "db", "json", "aselmdb", PICKLE, DUMP, N2P2)
 _DUMP_UNITS = {"metal": ("A", "eV/A"), "real": ("A", "kcal/mol/A"), "electron": ("Bohr", "Ha/Bohr")}
 # In a DFT code's output: settings that shift its energies, and the charge and spin.
 _SETTINGS = {
-    "espresso-out": re.compile(r"Exchange-correlation ?= *(?P<functional>[\w+-]+)"),
     "gaussian-out": re.compile(
         r"SCF Done: +E\((?:RO|R|U)?(?P<functional>[^)]+)\)"
         r"|Standard basis: (?P<basis>\S+)"
@@ -37,7 +35,6 @@ _SETTINGS = {
     ),
 }
 _GAUSSIAN_SUMMARY = re.compile(r"\n ?1[\\|]1[\\|](?:GINC|UNPC).*(?:\n.+)*")
-_ESPRESSO_POTENTIAL = re.compile(r"PseudoPot\. # ?\d+ for +(\w+) +read from file")
 
 
 class Corrections:
@@ -52,10 +49,6 @@ class Corrections:
             marks = (b"Input orientation:", b"Z-Matrix orientation:", b"-- run terminated")
             *orientations, failures = count_marks(path, marks)
             self._has_other_axes, self._has_failed = not any(orientations), failures > 0
-        self._is_hybrid, self._hubbard = False, {}
-        if kind == "espresso-out":
-            self._is_hybrid = all(count_marks(path, (espresso.EXACT_EXCHANGE,)))
-            self._hubbard = espresso.hubbard_parameters(path)
         if kind == "lammps-dump-binary":
             problem = "a binary LAMMPS dump does not say what its columns are."
             raise Fault(None, f"{problem} Write a text dump with the column element.")
@@ -82,9 +75,6 @@ class Corrections:
             # ASE stops at the first job's summary, though the forces may come from a later job.
             jobs = _GAUSSIAN_SUMMARY.split("".join(read_text(path)))
             parts = (read(io.StringIO(job)) for job in jobs if " orientation:" in job)
-        elif self._is_hybrid:
-            self._labeller.report.note_change(path, "a hybrid functional's last energy is read")
-            parts = [read(io.StringIO(espresso.with_hybrid_energies(path)))]
         else:
             parts = [read(str(path.absolute()))]
         for part in parts:
@@ -143,11 +133,6 @@ class Corrections:
             report.discard(frame, "step with no self-consistent energy, such as a band run's")
         states = {key: self._settings.get(key) for key in ("charge", "multiplicity")}
         level = {f"the {k}": value for k, value in self._settings.items() if k not in states}
-        if kind == "espresso-out":
-            level |= {
-                f"the Hubbard U of {chemical_symbols[number]}": self._hubbard.get(number, "0.00 eV")
-                for number in sorted(set(frame.numbers.tolist()))
-            }
         labeller.levels.assign(frame, level)
         for quantity, value in states.items():
             if value is not None:
@@ -186,6 +171,4 @@ def _settings(path: Path, kind: str) -> dict[str, str]:
             if match := _SETTINGS[kind].match(text):
                 for name, value in match.groupdict().items():
                     found.setdefault(name, set()).update([value[:60]] if value else [])
-            elif (match := _ESPRESSO_POTENTIAL.match(text)) and (file := lines.peek(1)[0]):
-                found.setdefault(f"pseudopotential of {match[1]}", set()).add(Path(file[0]).name)
     return {name: values.pop() for name, values in found.items() if len(values) == 1}
