@@ -32,6 +32,7 @@ class LoopOptions:
         0.01, "A frame is doubtful if an atom's calibrated spread is larger, in eV/Å.", at_least=0
     )
     valid_fraction: float = option(0.1, "Of the labels.", above=0, at_most=0.5)
+    offset_per_file: bool = option(False, "As in `train`. Each round counts as one file.")
     population: int | None = option(
         None,
         f"Members. Default: {DEFAULT_LEARNING_MEMBERS}, or the first committee's.",
@@ -109,6 +110,20 @@ class LearnConfig(
         _ = self.pressures
         if not self.include_forces:
             raise InputError("learn judges a model by its forces. Leave out --no-include_forces.")
+        if self.valid_data_path and not self.train_data_path:
+            raise InputError(
+                "--valid_data_path needs --train_data_path. Without either, learn holds out a part "
+                "of its own labels."
+            )
+        unfit = {"--slow_link": self.slow_link, "--optimizer snes": self.optimizer == "snes"}
+        for flag, is_given in unfit.items():
+            if is_given:
+                raise InputError(f"learn trains a committee, which {flag} cannot. Leave it out.")
+        if self.offset_per_file and self.labels_per_round == 1:
+            raise InputError(
+                "--offset_per_file gives each round an offset, which would fit the energy of a "
+                "single label away. Raise --labels_per_round."
+            )
 
 
 def _numbers(words: tuple[str, ...], flag: str, unit: str) -> list[float]:

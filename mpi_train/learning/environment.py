@@ -13,6 +13,8 @@ OF_LAUNCHERS = re.compile(
     r"|PALS_|HWLOC_(XMLFILE|THISSYSTEM)|MPI4PY_RC_|TORCHELASTIC_|MASTER_(ADDR|PORT)$"
     r"|UCX_(TLS|NET_DEVICES|MEMTYPE_CACHE)$|(LOCAL_)?(RANK|WORLD_SIZE)$)\w*"
 )
+# A job that the labeller submits would inherit these, and its srun refuse them beside its own.
+OF_A_SLURM_REQUEST = re.compile(r"SLURM_(TRES_PER_TASK|MEM_PER_(CPU|GPU|NODE))")
 # Those of the allocation stay, so that srun and mpirun still find its nodes.
 OF_A_SLURM_STEP = re.compile(
     r"SLURM_(STEP|PROCID|LOCALID|NODEID|GTIDS|TASK_PID|CPU_BIND|MEM_BIND|SRUN_COMM|LAUNCH_NODE|PMI"
@@ -28,10 +30,13 @@ def is_launched() -> bool:
 
 def labeller_environment() -> dict[str, str]:
     """`os.environ` is from before MPI started, so it lacks what MPI itself has added since."""
-    dropped = [ALWAYS, *[OF_LAUNCHERS] * is_launched()]
-    dropped += [OF_A_SLURM_STEP] * ("SLURM_STEP_ID" in os.environ)
-    return {
+    is_step = "SLURM_STEP_ID" in os.environ
+    dropped = [ALWAYS, OF_A_SLURM_REQUEST, *[OF_LAUNCHERS] * is_launched()]
+    dropped += [OF_A_SLURM_STEP] * is_step
+    kept = {
         name: value
         for name, value in os.environ.items()
         if not any(pattern.fullmatch(name) for pattern in dropped)
     }
+    # Our own step holds the job's cores while it sleeps, so another would wait for them for ever.
+    return kept | ({"SLURM_OVERLAP": "1"} if is_step else {})

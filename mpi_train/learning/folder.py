@@ -19,7 +19,7 @@ READING = "reading.json"  # the options with which labels were last read
 COMMITTEE = "committee"  # a link to the latest round's training
 # In a round's folder, in the order in which they are written.
 SELECTED, MD_ENDS, SELECTION = "selected.xyz", "md_ends.xyz", "selection.json"
-LABELS, LABELLING = "labels", "labelling.json"
+LABELS, REVIEW, LABELLING = "labels", "review", "labelling.json"
 TRAINING, TRAINED, FINAL = LEARN_TRAINING, "trained.json", "final"
 SIDES = ("train", "valid")
 
@@ -37,6 +37,37 @@ class LearnFolder(RunFolder):
         while (self.round(number + 1) / SELECTION).exists():
             number += 1
         return number
+
+    def closed_rounds(self) -> list[int]:
+        """Those that have their labels."""
+        numbers = range(self.rounds_begun() + 1)
+        return [number for number in numbers if (self.round(number) / LABELLING).exists()]
+
+    def labelling(self, number: int) -> Row:
+        """Empty for a round that is not closed."""
+        return self.record(number, LABELLING) or {}
+
+    def accepted(self) -> list[str]:
+        """The names of --accept that have come up."""
+        lists = (self.labelling(number).get("accepted", ()) for number in self.closed_rounds())
+        return list(dict.fromkeys(itertools.chain.from_iterable(lists)))
+
+    def has_training_labels(self, number: int) -> bool:
+        """In the rounds up to `number`. Only corrections to stored labels can leave none."""
+        records = [self.labelling(own) for own in range(number + 1)]
+        rows = (row for record in records for row in record.get("labels", ()))
+        is_trained = (row.get("split") == "train" and not row["failure"] for row in rows)
+        return bool(records[0].get("given")) or any(is_trained)
+
+    def trainings(self) -> list[RunFolder]:
+        """The latest first. Only the last round's final training gives a model that is used."""
+        numbers = self.closed_rounds()[::-1]
+        paths = [self.round(number) / FINAL for number in numbers[:1]]
+        return list(map(RunFolder, paths + [self.round(number) / TRAINING for number in numbers]))
+
+    def latest_committee(self) -> str | None:
+        trained = [number for number in self.closed_rounds() if self.record(number, TRAINED)]
+        return str(self.round(trained[-1]) / TRAINING) if trained else None
 
     def require_same_start(self, identity: Row) -> None:
         """`identity` has a value for each option that cannot change once a label is asked for."""
@@ -58,34 +89,45 @@ class LearnFolder(RunFolder):
         if (self.path / CHECKPOINT).exists():  # `train` has used the folder since
             self.move_aside()
 
-    def follow_reading_options(self, options: Row) -> None:
+    def follow_reading_options(self, options: Row) -> Row:
         """Labels on which training has failed are read again if `options` have changed.
 
-        Others stay as they are, since the options may be meant for a new labeller.
+        Others in use stay as they are, since the options may be meant for a new labeller. Returns
+        the options of the job before.
         """
-        stored, options = read_record(self.path / READING), json.loads(json.dumps(options))
-        if changed := [name for name in options if stored and stored.get(name) != options[name]]:
+        stored = options | (read_record(self.path / READING) or {})
+        if changed := [name for name in options if stored[name] != options[name]]:
             last = self.rounds_begun()
             is_open = self.record(last, LABELLING) and self.record(last, TRAINED) is None
             if is_open and self.read_summary().get("status") == "failed":
-                self._reopen(last)
-            if any(self.record(number, LABELLING) for number in range(last + 1)):
+                aside = self._set_aside(last, (TRAINING, LABELLING, LABELLED), "failed")
+                logger.info(
+                    f"The labels of {self.round(last)} are read again. The failed attempt is kept "
+                    f"in {aside}"
+                )
+            if self.closed_rounds() and changed[0] != "label_file":
                 logger.warning(
-                    f"--{changed[0]} has changed. That does not act on the labels that are in "
-                    "use, nor on the results that their rounds left out."
+                    f"--{changed[0]} has changed. That does not act on the labels that are in use."
                 )
         write_record(self.path / READING, options)
+        return {name: stored[name] for name in options}
 
-    def _reopen(self, number: int) -> None:
+    def set_aside_trainings(self, number: int) -> None:
+        """Before the labels that they have seen are changed."""
+        if (self.round(number) / TRAINING).exists():
+            aside = self._set_aside(number, (FINAL, TRAINED, TRAINING), "superseded")
+            logger.info(f"Round {number} is trained again. Its earlier models are kept in {aside}")
+
+    def _set_aside(self, number: int, names: tuple[str, ...], word: str) -> Path:
         folder = self.round(number)
-        names = (folder / f"failed-{n}" for n in itertools.count(1))
-        aside = next(name for name in names if not name.exists())
+        places = (folder / f"{word}-{n}" for n in itertools.count(1))
+        aside = next(place for place in places if not place.exists())
         with explaining_write_errors(aside):
             aside.mkdir()
-            for name in (TRAINING, LABELLING, LABELLED):
+            for name in names:
                 if (folder / name).exists():
                     (folder / name).rename(aside / name)
-        logger.info(f"The labels of {folder} are read again. The failed attempt is kept in {aside}")
+        return aside
 
 
 def read_record(path: Path) -> Any:

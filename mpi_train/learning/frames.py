@@ -5,21 +5,25 @@ import io
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import ase.io
 import numpy as np
 from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
-from ase.stress import full_3x3_to_voigt_6_stress
+from ase.stress import full_3x3_to_voigt_6_stress, voigt_6_to_full_3x3_stress
 
 from mpi_train.config.accept import Doubts
 from mpi_train.config.predict import PredictOptions
+from mpi_train.data.distributed_read import GraphBuilder
 from mpi_train.data.neighbours import find_edges
-from mpi_train.data.readers import Needs, ReadNotes, files_of, find_sources, read_frames
+from mpi_train.data.readers import Needs, ReadNotes, find_sources, read_frames
+from mpi_train.data.readers.levels import SETTINGS_KEY, STATE_KEY
+from mpi_train.data.readers.sources import files_in_0_2
 from mpi_train.data.summary import report_notes
 from mpi_train.data.xyz_output import as_extended_xyz
 from mpi_train.errors import InputError
-from mpi_train.learning.folder import write_file
+from mpi_train.learning.folder import LABELLED, LearnFolder, write_file
 from mpi_train.records import Frame, Origin
 
 MOST_STRUCTURES = 1000
@@ -31,7 +35,7 @@ WEIGHT_KEYS = ("config_energy_weight", "config_forces_weight", "config_stress_we
 
 def read_structures(patterns: Sequence[str], options: PredictOptions) -> list[Atoms]:
     structures = []
-    for frame in _checked_frames(patterns, options, Needs(())):
+    for frame in _checked_frames(patterns, options):
         find_edges(frame, VACUUM)  # refuses overlapping atoms and impossible cells
         structures.append(_structure_of(frame))
         if len(structures) > MOST_STRUCTURES:
@@ -44,23 +48,33 @@ def read_structures(patterns: Sequence[str], options: PredictOptions) -> list[At
     return structures
 
 
-def read_given_labels(patterns: Sequence[str], options: PredictOptions) -> Iterator[Atoms]:
-    for frame in _checked_frames(patterns, options, Needs(accept=options.accept)):
-        if frame.has_labels:
+def read_given_labels(
+    patterns: Sequence[str], options: PredictOptions, needs: Needs, graphs: GraphBuilder
+) -> Iterator[Atoms]:
+    """Of files that have passed the review, which has said all that there is to say of them."""
+    sources = find_sources(patterns)
+    for frame in read_frames(sources, options, ReadNotes(), require_keys=False, needs=needs):
+        if frame.has_labels and (not options.skip_bad_frames or len(graphs([frame])[0])):
             atoms = labelled_atoms(frame)
             atoms.info |= {"source_file": frame.origin.path, "source_frame": frame.origin.frame}
             yield atoms
-        elif not (frame.is_left_out or options.skip_bad_frames):
-            raise InputError(
-                f"{frame.origin}: no labels were found. If they have other names, give them with "
-                "--energy_key and --forces_key. Structures to explore belong in --structure_path."
-            )
+
+
+def labels_in_use(folder: LearnFolder, numbers: Iterable[int]) -> list[Atoms]:
+    """Of those rounds. A round's record decides, since it is written after its labels."""
+    frames = []
+    for number in numbers:
+        if record := folder.labelling(number):
+            left_out = {row["folder"] for row in record["labels"] if row["failure"]}
+            stored = read_atoms(folder.round(number) / LABELLED)
+            frames += [atoms for atoms in stored if atoms.info.get("label_folder") not in left_out]
+    return frames
 
 
 def digest_of(patterns: Sequence[str]) -> str:
     digest = hashlib.sha256()
     for source in find_sources(patterns):
-        for path in files_of(source):
+        for path in files_in_0_2(source):
             with path.open("rb") as stream:
                 while piece := stream.read(1 << 20):
                     digest.update(piece)
@@ -80,11 +94,41 @@ def labelled_atoms(frame: Frame) -> Atoms:
         atoms.info["config_type"] = frame.config_type
     if frame.weights != (1.0, 1.0, 1.0):
         atoms.info |= dict(zip(WEIGHT_KEYS, frame.weights, strict=True))
+    atoms.info |= stated_keys(frame)
     return atoms
+
+
+def stated_keys(frame: Frame) -> dict[str, Any]:
+    """What its file said of the calculation, by which labels of other settings are refused."""
+    stated: dict[str, Any] = {SETTINGS_KEY: frame.settings, STATE_KEY: frame.state}
+    return {key: values for key, values in stated.items() if values}
+
+
+def has_same_labels(one: Atoms, other: Atoms) -> bool:
+    """And the same structure, up to the digits that our files have."""
+
+    def numbers(atoms: Atoms) -> np.ndarray:
+        results = [value for _, value in sorted(atoms.calc.results.items())]
+        parts = [atoms.numbers, atoms.positions, atoms.cell.array, *results]
+        return np.concatenate([np.ravel(part) for part in parts])
+
+    ours, theirs = numbers(one), numbers(other)
+    return ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=0, atol=1e-7)
 
 
 def frame_of(atoms: Atoms, name: str) -> Frame:
     return Frame(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, Origin(name, 0))
+
+
+def label_of(atoms: Atoms) -> Frame:
+    """The reverse of `labelled_atoms`, for comparing with predictions."""
+    frame, results = frame_of(atoms, LABELLED), atoms.calc.results
+    frame.energy, frame.forces = results.get("energy"), results.get("forces")
+    if "stress" in results:
+        frame.stress = voigt_6_to_full_3x3_stress(results["stress"])
+    if "selective_dynamics" in atoms.arrays:
+        frame.masked = ~atoms.arrays["selective_dynamics"]
+    return frame
 
 
 def for_the_labeller(atoms: Atoms) -> Atoms:
@@ -100,9 +144,12 @@ def for_the_labeller(atoms: Atoms) -> Atoms:
     return plain
 
 
-def poscar_of(atoms: Atoms) -> bytes:
-    text = io.StringIO()
-    ase.io.write(text, atoms, format="vasp", direct=True, parallel=False)
+def input_for_the_labeller(atoms: Atoms, kind: str) -> bytes:
+    """In one of ASE's formats. It states no unit, which a result would inherit with the keys."""
+    plain, text = atoms.copy(), io.StringIO()
+    plain.info = {}
+    options = {"direct": True} if kind == "vasp" else {}
+    ase.io.write(text, plain, format=kind, parallel=False, **options)
     return text.getvalue().encode()
 
 
@@ -131,13 +178,11 @@ def assign_sides(new: Iterable[Atoms], earlier: Iterable[Atoms], valid_fraction:
         trained |= {formula} if side == "train" else set()
 
 
-def _checked_frames(
-    patterns: Sequence[str], options: PredictOptions, needs: Needs
-) -> Iterator[Frame]:
+def _checked_frames(patterns: Sequence[str], options: PredictOptions) -> Iterator[Frame]:
     notes, doubts = ReadNotes(), Doubts(options.accept)
     sources = find_sources(patterns, notes)
     yield from read_frames(
-        sources, options, notes, keep_extras=not needs.labels, require_keys=False, needs=needs
+        sources, options, notes, keep_extras=True, require_keys=False, needs=Needs(())
     )
     for name, (cause, mend) in notes.doubts.items():
         doubts.refuse(name, cause, mend)

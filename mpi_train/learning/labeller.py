@@ -22,9 +22,10 @@ from mpi_train.errors import InputError, RunError
 from mpi_train.files import explaining_write_errors
 from mpi_train.learning import supervisor
 from mpi_train.learning.environment import is_launched, labeller_environment
-from mpi_train.learning.folder import read_record, write_file
-from mpi_train.learning.frames import poscar_of, write_atoms
-from mpi_train.learning.results import STRUCTURE, NoLabel, read_label
+from mpi_train.learning.folder import write_file
+from mpi_train.learning.frames import input_for_the_labeller
+from mpi_train.learning.outcomes import left_out_warning, result_in
+from mpi_train.learning.results import STRUCTURE, NoLabel, Pending
 from mpi_train.learning.supervisor import OUTCOME, OUTPUT, STARTED
 from mpi_train.records import Frame
 from mpi_train.run.lock import LOCK
@@ -58,10 +59,12 @@ class Labeller:
         self._began: dict[int, float] = {}
         self._longest = 0.0  # seconds
         is_retry = (folder / RETRY).exists()
+        is_changed = is_retry and (folder / RETRY).read_bytes() != self._identity()
         for index, own in enumerate(self.folders):
             if (own / OUTCOME).exists():
                 result = self._result_of(index)
-                if is_retry and isinstance(result, NoLabel):
+                may_be_paid = isinstance(result, Pending) and not is_changed
+                if is_retry and isinstance(result, NoLabel) and not may_be_paid:
                     self._move_aside(index, "failed")
                 else:
                     self._keep(index, result)
@@ -83,7 +86,11 @@ class Labeller:
         return not self._running
 
     def allow_retry(self) -> None:
-        write_file(self._folder / RETRY, b"")
+        write_file(self._folder / RETRY, self._identity())
+
+    def _identity(self) -> bytes:
+        """With another, a result that is still awaited or cannot be read is asked for anew."""
+        return json.dumps([self._config.label_command, self._config.label_timeout]).encode()
 
     def left_running(self) -> str:
         owners = ", ".join(map(self._supervisor_of, self._running))
@@ -113,8 +120,8 @@ class Labeller:
         if (folder / STARTED).exists():
             logger.info(f"{folder} was begun before. Waiting for its labeller, if that still runs")
         elif not (folder / "POSCAR").exists():  # an earlier job's command may be about to read it
-            write_atoms(folder / STRUCTURE, [atoms])
-            write_file(folder / "POSCAR", poscar_of(atoms))
+            write_file(folder / STRUCTURE, input_for_the_labeller(atoms, "extxyz"))
+            write_file(folder / "POSCAR", input_for_the_labeller(atoms, "vasp"))
         environment = labeller_environment()
         order = {
             "folder": str(folder.absolute()),
@@ -166,24 +173,12 @@ class Labeller:
     def _keep(self, index: int, result: Frame | NoLabel) -> None:
         folder, self.results[index] = self.folders[index], result
         if isinstance(result, NoLabel):
-            logger.warning(f"{folder} is left out. {result}")
+            logger.warning(left_out_warning(folder, str(result)))
         else:
             logger.info(f"Labelled {folder} ({len(self.results)} of {len(self.folders)} done)")
 
     def _result_of(self, index: int) -> Frame | NoLabel:
-        """Without an outcome, the labeller was killed, but perhaps only after it had finished."""
-        folder = self.folders[index]
-        outcome = read_record(folder / OUTCOME) or {}
-        if outcome.get("timed_out"):
-            return NoLabel(f"It took longer than --label_timeout, {outcome['seconds']:g} s.")
-        if outcome.get("status"):
-            return NoLabel(
-                f"The command failed with status {outcome['status']}.{_last_line(folder)}"
-            )
-        try:
-            return read_label(folder, self._structures[index], self._config)
-        except NoLabel as failure:
-            return failure
+        return result_in(self.folders[index], self._structures[index], self._config)
 
     def _move_aside(self, index: int, word: str) -> None:
         folder = self.folders[index]
@@ -192,11 +187,3 @@ class Labeller:
         with explaining_write_errors(aside):
             folder.rename(aside)
         logger.info(f"{folder} is labelled again. The {word} attempt is kept in {aside}")
-
-
-def _last_line(folder: Path) -> str:
-    with contextlib.suppress(OSError, IndexError), (folder / OUTPUT).open("rb") as stream:
-        stream.seek(max(stream.seek(0, os.SEEK_END) - 1000, 0))
-        line = stream.read().decode(errors="replace").strip().splitlines()[-1]
-        return f" {OUTPUT} ends with {line[-200:]!r}"
-    return ""

@@ -11,9 +11,11 @@ from mpi_train import __version__
 from mpi_train.files import BEST_MODEL, explaining_write_errors, write_whole
 from mpi_train.learning import folder as files
 from mpi_train.learning.folder import LearnFolder
+from mpi_train.learning.outcomes import left_out_warning
 from mpi_train.report.figures import COLOURS, GUIDE, Figure, figure_of
 from mpi_train.report.rendering import write_page
 from mpi_train.run.folder import REPORT, SMALL_REFERENCES_MODEL
+from mpi_train.run.warning_list import WarningList
 from mpi_train.tables import Row, format_table
 
 COLUMNS = {
@@ -25,6 +27,8 @@ COLUMNS = {
     "expected_rmse_f": "expected",
     "new_rmse_f": "new frames",
     "valid_rmse_f": "validation",
+    "new_rmse_e": "new frames",
+    "valid_rmse_e": "validation",
 }
 CURVES = {
     "new_rmse_f": "new frames, before training",
@@ -33,7 +37,7 @@ CURVES = {
 }
 
 
-def publish(folder: LearnFolder, status: str, **details: Any) -> None:
+def publish(folder: LearnFolder, said: WarningList, status: str, **details: Any) -> None:
     folder.require_in_place()
     rows, frames = _rounds(folder)
     paths = [folder.round(row["round"]) / files.LABELLED for row in rows]
@@ -49,11 +53,9 @@ def publish(folder: LearnFolder, status: str, **details: Any) -> None:
         "status": status,
         "rounds": rows[-1]["round"] if rows else 0,
         "labels": rows[-1]["total_labels"] if rows else 0,
-        "warnings": [
-            f"{own['folder']} is left out. {own['failure']}" for own in frames if own["failure"]
-        ],
+        "accepted": folder.accepted(),
     }
-    summary |= details | {"versions": {"mpi_train": __version__}}
+    summary |= _warnings(folder, frames, said) | details | {"versions": {"mpi_train": __version__}}
     folder.write_summary(summary)
     write_page(
         folder.path / REPORT,
@@ -80,12 +82,32 @@ def publish_models(folder: LearnFolder, best: Path, committee: Path) -> None:
 def summary_text(folder: LearnFolder) -> str:
     rows, frames = _rounds(folder)
     failed = sum(bool(own["failure"]) for own in frames)
+    warnings = len(folder.read_summary()["warnings"])
     return (
-        f"Frames per round, and force RMSEs in meV/Å:\n"
+        "Frames per round, RMSEs of forces in meV/Å, and in the last two columns, of energies in "
+        "meV/atom:\n"
         f"{format_table(list(COLUMNS.values()), _table(rows))}\n"
-        + f"Results left out: {failed}. The report names them.\n" * bool(failed)
+        + f"Results left out: {failed}. Mend the cause, and repeat the command.\n" * bool(failed)
+        + f"Warnings: {warnings}. The report begins with them.\n" * bool(warnings)
         + f"The model is {folder.path / BEST_MODEL}, and the report {folder.path / REPORT}"
     )
+
+
+def _warnings(folder: LearnFolder, frames: list[Row], said: WarningList) -> Row:
+    """The trainings' own, of which those on the latest model come first, and then the loop's."""
+    places: dict[str, list[str]] = {}
+    for run in folder.trainings():
+        for text in run.read_summary().get("warnings", ()):
+            places.setdefault(text, []).append(str(run.path.relative_to(folder.path)))
+    of_trainings = [
+        f"In {', '.join(own)}: {text}" for text, own in places.items() if text not in said.scopes
+    ]
+    left_out = [
+        left_out_warning(folder.path / own["folder"], own["failure"])
+        for own in frames
+        if own["failure"]
+    ]
+    return said.for_summary([*of_trainings, *left_out])
 
 
 def _rounds(folder: LearnFolder) -> tuple[list[Row], list[Row]]:
@@ -98,6 +120,7 @@ def _rounds(folder: LearnFolder) -> tuple[list[Row], list[Row]]:
         pairs = zip(selection.pop("frames"), labelling.pop("labels"), strict=True)
         frames = [chosen | label | {"round": number} for chosen, label in pairs]
         used = [own for own in frames if not own["failure"]]
+        labelling.pop("accepted", None)
         count = labelling.pop("given", len(used))
         total += count
         row = {"round": number, "selected": len(frames), "labelled": count, "total_labels": total}
@@ -116,7 +139,7 @@ def _table(rows: list[Row]) -> list[list[str]]:
             return "-"
         if key == "round":
             return str(row[key] or "given")
-        return f"{1e3 * row[key]:.1f}" if key in CURVES else str(row[key])
+        return f"{1e3 * row[key]:.1f}" if "rmse" in key else str(row[key])
 
     return [[cell(row, key) for key in COLUMNS] for row in rows]
 
@@ -144,6 +167,7 @@ def _error_curves(rows: list[Row]) -> list[Figure]:
 
 def _calibration_plot(frames: list[Row]) -> list[Figure]:
     frames = [own for own in frames if own["calibrated_force_spread"] and not own["failure"]]
+    frames = [own for own in frames if own["force_rmse"] is not None]
     if not frames:
         return []
     x, y = ([1e3 * own[key] for own in frames] for key in ("calibrated_force_spread", "force_rmse"))

@@ -1,6 +1,8 @@
 """Finding the label that a labeller has left, and whether it can be the one that was asked for."""
 
+import dataclasses
 import glob
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -13,14 +15,18 @@ from scipy.spatial.distance import cdist
 
 from mpi_train.config.accept import Doubts
 from mpi_train.config.learn import LearnConfig
+from mpi_train.config.reading import ReadOptions
 from mpi_train.data.readers import Needs, ReadNotes, find_sources, read_frames
 from mpi_train.data.readers.sources import XYZ_SUFFIXES
 from mpi_train.errors import InputError
 from mpi_train.properties.relaxation import pair_distances
 from mpi_train.records import Frame
+from mpi_train.tables import Row
 
 STRUCTURE = "structure.xyz"
+USUAL_READING = dataclasses.asdict(ReadOptions()) | {"type_map": [], "label_file": None}
 SILENT_ON_CONVERGENCE = (*XYZ_SUFFIXES, ".traj", ".db", ".aselmdb")
+UNCONVERGED = "did not converge"  # part of every reader's reason for leaving out such a step
 SAME_PLACE = 2e-3  # Å, which allows for the digits that codes print
 SAME_ENERGY, SAME_FORCE = 1e-3, 1e-2  # eV/atom and eV/Å, between two files of one calculation
 # Of a frame's median force, the part that its median error is. Predicting zero would give 1.
@@ -36,6 +42,10 @@ class NoLabel(Exception):
     """The message says why, in whole sentences."""
 
 
+class Pending(NoLabel):
+    """The label may be there, or on its way, so asking for it again could mean paying twice."""
+
+
 class Surprise(NamedTuple):
     """A label against the prediction of the model that asked for it."""
 
@@ -47,47 +57,81 @@ class Surprise(NamedTuple):
     has_collision: bool
 
 
-def read_label(folder: Path, asked: Atoms, config: LearnConfig) -> Frame:
-    """Raises NoLabel. One damaged or foreign file does not hide a good one beside it."""
+def reading_of(config: LearnConfig) -> Row:
+    """The flags by which results are read, as JSON values, where they are not the defaults."""
+    values = json.loads(json.dumps({name: getattr(config, name) for name in USUAL_READING}))
+    return {name: value for name, value in values.items() if value != USUAL_READING[name]}
+
+
+def with_reading(config: LearnConfig, reading: Row) -> LearnConfig:
+    return dataclasses.replace(config, **USUAL_READING | reading)
+
+
+def read_label(
+    folder: Path, asked: Atoms, config: LearnConfig, notes: ReadNotes | None = None
+) -> Frame:
+    """Raises NoLabel. One damaged or foreign file does not hide a good one beside it.
+
+    `notes` gets the readers' corrections, and their warnings about the label's own file.
+    """
     pattern = folder if config.label_file is None else folder / config.label_file
     if config.label_file and not pattern.exists():
         pattern = Path(glob.escape(str(folder)), config.label_file)
     try:
         sources = find_sources([str(pattern)])
     except InputError as error:
-        raise NoLabel(str(error)) from None
-    labels, reasons, is_converged = [], [], False
+        raise _without_the_named_file(str(error), folder, asked, config) from None
+    labels, failures, notes = list[Frame](), list[Exception](), notes or ReadNotes()
+    unconverged, is_converged = "", False
     for source in sources:
+        own = ReadNotes()
         try:
-            found = _label_in(source, asked, config)
+            found = _label_in(source, asked, config, own)
         except (NoLabel, InputError) as error:
-            reasons.append(str(error))
+            failures.append(error)
+            if any(UNCONVERGED in reason for reason in own.left_out):
+                unconverged = unconverged or str(error)
         else:
             labels += found
+            notes.warnings += own.warnings if found else []
             is_converged |= bool(found) and source.suffix not in SILENT_ON_CONVERGENCE
+        notes.corrections |= own.corrections
     if not labels:
+        kind = Pending if any(isinstance(own, Pending) for own in failures) else NoLabel
         nothing = "The command left no file with an energy and forces that can be read."
-        raise NoLabel(" ".join(reasons[:3]) or nothing)
+        raise kind(" ".join(map(str, failures[:3])) or nothing)
     # ASE's calculators return the numbers of an unconverged run, and a script then saves them.
-    unconverged = [reason for reason in reasons if "did not converge" in reason]
     if unconverged and not is_converged:
         raise NoLabel(
-            f"{unconverged[0]} If {labels[0].origin.path} is from another calculation, name it "
+            f"{unconverged} If {labels[0].origin.path} is from another calculation, name it "
             "with --label_file."
         )
     label = max(labels, key=lambda frame: frame.stress is not None)
     for other in labels:
         if not _agree(label, other):
-            raise NoLabel(
+            raise Pending(
                 f"{label.origin.path} and {other.origin.path} hold different labels. Choose one "
                 "with --label_file."
             )
     return label
 
 
-def _label_in(source: Path, asked: Atoms, config: LearnConfig) -> list[Frame]:
+def _without_the_named_file(
+    message: str, folder: Path, asked: Atoms, config: LearnConfig
+) -> NoLabel:
+    """A slip in --label_file must not pass for a failed calculation."""
+    if config.label_file:
+        try:
+            other = read_label(folder, asked, dataclasses.replace(config, label_file=None))
+        except NoLabel as failure:
+            return type(failure)(message)
+        return Pending(f"{message} But {other.origin.path} has a label. Correct --label_file.")
+    return NoLabel(message)
+
+
+def _label_in(source: Path, asked: Atoms, config: LearnConfig, notes: ReadNotes) -> list[Frame]:
     """The first for that structure, since a relaxation moves on from it; or none without labels."""
-    notes, trained = ReadNotes(), ("energy", "forces", "stress")
+    trained = ("energy", "forces", "stress")
     needs = Needs(trained[: 3 - (config.include_stresses is False)], config.accept)
     frames = read_frames([source], config, notes, require_keys=False, needs=needs)
     labelled = [frame for frame in frames if frame.has_labels]
@@ -95,19 +139,21 @@ def _label_in(source: Path, asked: Atoms, config: LearnConfig) -> list[Frame]:
         if notes.left_out:
             raise NoLabel(f"{next(iter(notes.left_out))}.")
         if notes.doubts:
-            raise NoLabel(" ".join(next(iter(notes.doubts.values()))))
+            raise Pending(" ".join(next(iter(notes.doubts.values()))))
         return []
     differences = [difference(asked, frame) for frame in labelled]
+    left_out = "".join(f" Left out: {reason}." for reason in list(notes.left_out)[:1])
     if all(differences):
-        left_out = "".join(f" Left out: {reason}." for reason in list(notes.left_out)[:1])
         raise NoLabel(f"{source} is for the wrong structure: {differences[0]}.{left_out}")
-    for name, (cause, mend) in notes.doubts.items():
-        Doubts(config.accept).refuse(name, cause, mend)
+    try:
+        for name, (cause, mend) in notes.doubts.items():
+            Doubts(config.accept).refuse(name, cause, mend)
+    except InputError as error:
+        raise Pending(str(error)) from None
     frame = labelled[differences.index("")]
     for label in trained[not config.include_energy : 2 + bool(config.include_stresses)]:
         if getattr(frame, label) is None:
-            dropped = "".join(f" Left out: {reason}." for reason in list(notes.left_out)[:1])
-            raise NoLabel(f"{source} has no {label}.{dropped}")
+            raise NoLabel(f"{source} has no {label}.{left_out}")
     return [frame]
 
 
@@ -180,7 +226,10 @@ def absurdities(
     usual_part = float(np.quantile(parts, 0.5, method="lower")) if parts else 0.0
     for own, part in zip(new, parts, strict=False):
         alike = [other.energy_error for other in everyone if other.formula == own.formula]
-        offset = abs(own.energy_error - np.median(alike)) if len(alike) > 2 else 0.0
+        # An offset that the round shares is the labeller's, for which the whole round is refused.
+        in_round = [other.energy_error for other in new if other.formula == own.formula]
+        usual = np.array([np.median(alike), np.median(in_round)])
+        offset = np.abs(own.energy_error - usual).min() if len(alike) > 2 else 0.0
         limit = ABSURD_PART if usual_part < SKILLED_PART else TIMES_THE_USUAL * usual_part
         if part > limit and not own.has_collision and "large_forces" not in accept:
             reasons.append(
@@ -197,6 +246,21 @@ def absurdities(
         else:
             reasons.append("")
     return reasons
+
+
+def absurd_offset(new: Sequence[Surprise], earlier: Sequence[Surprise]) -> str:
+    """In words, one that the new labels share and that no change of structure explains; or ""."""
+    for formula in dict.fromkeys(own.formula for own in new):
+        now, then = ([own for own in each if own.formula == formula] for each in (new, earlier))
+        if then:
+            ours, theirs = (np.median([own.energy_error for own in each]) for each in (now, then))
+            reach = REACH * np.median([own.force_rmse for own in now])
+            if abs(ours - theirs) > max(ABSURD_ENERGY_ERROR, reach):
+                return (
+                    f"The new {formula} energies lie {ours - theirs:+.3g} eV/atom from what the "
+                    "earlier labels imply, as with another DFT code."
+                )
+    return ""
 
 
 def surprise_of(label: Frame, predicted: Atoms) -> Surprise:

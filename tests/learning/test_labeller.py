@@ -19,6 +19,7 @@ from mpi_train.learning.frames import for_the_labeller, frame_of
 from mpi_train.learning.labeller import Labeller
 from mpi_train.learning.results import NoLabel, absurdities, difference, read_label, surprise_of
 from mpi_train.records import Frame
+from tests import jobs
 from tests.conftest import require
 from tests.structures import SHARED_DATA
 
@@ -91,6 +92,47 @@ def test_a_labeller_that_hangs_is_ended_with_its_children(home, is_continued):
     assert not state.exists() or state.read_text().split()[2] == "Z"
 
 
+def test_a_job_that_outlives_its_time_limit_is_awaited_and_not_asked_for_again(home):
+    settings = config("sleep 1000", label_timeout=0.1)
+
+    def repeated():
+        labeller = Labeller(home / "labels", [cell()], settings)
+        wait_until(labeller.poll)
+        labeller.allow_retry()
+        return labeller.results[0]
+
+    assert "longer than --label_timeout" in str(repeated())
+    assert "longer than --label_timeout" in str(repeated())
+    early = shutil.copy("good.xyz", "labels/0")
+    os.utime(early, (0, 0))
+    assert "early stage" in str(repeated())
+    Path(early).touch()
+    assert isinstance(repeated(), Frame)
+    assert sorted(path.name for path in Path("labels").iterdir()) == [".retry", "0"]
+
+
+@pytest.mark.parametrize(
+    ("command", "options", "calls"),
+    [
+        ("exit 1", {}, 2),
+        ("echo junk > junk.xyz", {}, 2),
+        ('cp "$LEARN_DIR/good.xyz" .; exit 1', {}, 1),
+        ('cp "$LEARN_DIR/good.xyz" .', {"label_file": "god.xyz"}, 1),
+        ("""sed 's/ energy=/ dft_energy=/; s/ free_energy=/ f=/' ../../good.xyz > a.xyz""", {}, 1),
+    ],
+)
+def test_a_round_without_a_label_asks_again_only_for_what_is_not_there(
+    home, command, options, calls
+):
+    settings = config(f'echo >> "$LEARN_DIR/calls"; {command}', **options)
+    for _ in range(2):
+        labeller = Labeller(home / "labels", [cell()], settings)
+        wait_until(labeller.poll)
+        assert isinstance(labeller.results[0], NoLabel)
+        labeller.allow_retry()
+    assert Path("calls").read_text().count("\n") == calls
+
+
 def continued_after_killing(home, victims, ending="", **options):
     copy = 'cp "$LEARN_DIR/good.xyz" .'
     wait = 'echo $$ $PPID >> "$LEARN_DIR/calls"; until [ -e "$LEARN_DIR/go" ]; do sleep 0.05; done'
@@ -133,10 +175,25 @@ def test_a_failure_is_seen_even_if_the_supervisor_was_killed(home):
 def test_the_launchers_variables_go_and_the_allocations_stay(monkeypatch):
     gone = ["OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "OMPI_MCA_orte_hnp_uri", "PMI_FD", "SLURM_STEP_ID"]
     gone += ["UCX_TLS", "UCX_NET_DEVICES"]  # which the launch scripts set
+    gone += ["SLURM_TRES_PER_TASK", "SLURM_MEM_PER_NODE"]  # which a submitted job would inherit
     kept = ["SLURM_JOB_ID", "SLURM_JOB_NODELIST", "OMPI_ALLOW_RUN_AS_ROOT", "VASP_PP_PATH"]
     for name in (*gone, *kept, "SLURM_CPU_BIND"):
         monkeypatch.setenv(name, "1")
     assert labeller_environment().keys() & {*gone, *kept, "SLURM_CPU_BIND"} == set(kept)
+    assert labeller_environment()["SLURM_OVERLAP"] == "1"
+    monkeypatch.delenv("SLURM_STEP_ID")
+    assert "SLURM_OVERLAP" not in labeller_environment()
+
+
+def test_the_template_for_vasp_takes_no_mpirun_from_the_path(home):
+    for name in ("INCAR", "KPOINTS", "POTCAR.Au", "POTCAR.Cu"):
+        Path(name).write_text(name)
+    script = f"bash {jobs.REPOSITORY}/scripts/labellers/vasp.sh"
+    for prefix, ending in (("", "VASP was built with"), ("VASP_MPIRUN=echo", "-np 16 vasp_std")):
+        labeller = Labeller(home / f"labels{len(prefix)}", [cell()], config(f"{prefix} {script}"))
+        wait_until(labeller.poll)
+        assert (labeller.folders[0] / "label.log").read_text().strip().endswith(ending)
+    assert (labeller.folders[0] / "POTCAR").read_text() == "POTCAR.AuPOTCAR.Cu"
 
 
 def test_a_code_may_turn_shift_and_reorder_a_structure_but_not_change_it():
@@ -202,5 +259,7 @@ def test_a_wrong_sign_or_unit_is_nonsense_and_a_collision_is_not():
     new += [surprise(cell(), -1), surprise(cell(), 1 / 51.4), surprise(cell(), energy_shift=0)]
     assert list(map(bool, absurdities(new, [], ()))) == [False] * 6 + [True] * 3
     assert not any(absurdities(new, [], ("large_forces", "energy_outliers")))
+    other_code = [surprise(cell(seed), energy_shift=-2) for seed in range(2)]
+    assert not any(absurdities(other_code, new[:5], ()))  # which is for the review to refuse
     unskilled = [surprise(cell(seed), factor) for seed, factor in enumerate((3, 3, 5, 1000))]
     assert list(map(bool, absurdities(unskilled, [], ()))) == [False, False, False, True]
