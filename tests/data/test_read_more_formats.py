@@ -42,7 +42,6 @@ def test_every_file_of_a_run_decides_its_store(tmp_path, name):
     [
         ("aselmdb", "ase_db_backends", "ase-db-backends"),
         ("DeePMD HDF5", "h5py", "h5py"),
-        ("ABACUS", "dpdata.format", "dpdata"),
     ],
 )
 def test_a_missing_extra_is_named(tmp_path, monkeypatch, name, module, package):

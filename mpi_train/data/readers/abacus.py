@@ -1,155 +1,189 @@
-"""ABACUS runs, read by dpdata. The log in OUT.* stands for the run."""
+"""ABACUS runs. The log in OUT.* stands for the run, and outranks an INPUT or STRU beside it."""
 
-import contextlib
-import io
 import re
-import tempfile
-import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from mpi_train.data import limits
+from mpi_train.data.readers import abacus_files as files
+from mpi_train.data.readers.abacus_files import LOG_NAME, Snapshot, Structure
+from mpi_train.data.readers.abacus_files import abacus_files as abacus_files
+from mpi_train.data.readers.abacus_files import added_files as added_files
+from mpi_train.data.readers.abacus_in_0_2 import FormerReading
+from mpi_train.data.readers.abacus_log import Run, Step, read_log
+from mpi_train.data.readers.abacus_settings import Settings
 from mpi_train.data.readers.labels import Labeller
-from mpi_train.data.readers.notes import Fault, missing_extra, quoted
-from mpi_train.data.readers.text import count_marks, first_text
-from mpi_train.data.readers.values import check_atom_count, element_of_kind, floats_of, volume_of
+from mpi_train.data.readers.notes import Fault, Report
 from mpi_train.records import Frame, Origin
 
-LOG_NAME = re.compile(r"running_([\w-]+)\.log")
-_FORMATS = {"scf": "scf", "md": "md", "relax": "relax", "cell-relax": "relax"}
-_KEYS = {"energy": "final etot", "forces": "TOTAL-FORCE", "stress": "TOTAL-STRESS"}
-_OLD_MARK, _NEW_MARK = b"!! convergence has not been achieved", b"!!SCF IS NOT CONVERGED!!"
-_UNCONVERGED = (b"convergence has not been achieved", b"convergence has NOT been", _NEW_MARK)
-_SETTINGS = {"dft_functional": "default", "vdw_method": "none", "basis_type": "pw", "lspinorb": "0"}
+_CALCULATIONS = ("scf", "relax", "cell-relax", "md")
+_SAME_FORCES = 1e-3  # eV/Å, between the log and MD_dump
+_UNCONVERGED = "ABACUS step whose SCF loop did not converge"
+_NOT_PRINTED = "ABACUS step whose positions were not written; out_stru 1 writes them"
+_NOT_DUMPED = "ABACUS step that MD_dump lacks; md_dumpfreq 1 writes every step"
+_NOT_LOGGED = "step of MD_dump whose energy is not in the log"
+_STALE = "ABACUS step whose STRU_ION file is left from an earlier run, as this one had out_stru 0"
+_NO_STRUCTURE = (
+    "incomplete run",
+    "this ABACUS log does not show its structure, so it needs the INPUT and STRU of its own run in"
+    " the folder above. Restore them.",
+)
 
 
-def abacus_files(log: Path) -> list[Path]:
-    run = _run_of(log)
-    structure = run / _parameters(run).get("stru_file", ["STRU"])[0]
-    paths = [log, run / "INPUT", structure, log.with_name("MD_dump")]
-    return [path for path in paths + sorted(log.parent.glob("STRU_ION*_D")) if path.is_file()]
+class _Found(NamedTuple):
+    """A step, joined with its structure."""
+
+    run: int  # counted from 0
+    step: Step
+    structure: Structure
+    objection: str | None = None  # why it is no label
 
 
 def read_abacus(log: Path, labeller: Labeller) -> Iterator[Frame]:
     name, report, match = str(log), labeller.report, LOG_NAME.fullmatch(log.name)
-    if match and match[1] not in _FORMATS:
-        return report.leave_out(name, f"non-self-consistent ABACUS run (calculation {match[1]})")
-    parameters = _parameters(_run_of(log))
-    data = _load(log, match[1] if match else "", parameters)
-    if unconverged := sum(count_marks(log, _UNCONVERGED)):
-        report.leave_out(name, "ABACUS step whose SCF loop did not converge", unconverged)
-    if not len(data["energies"]):
-        if unconverged:
-            return
-        raise Fault("no ionic step", "the ABACUS run has no energy. Check that it has finished.")
-    check_atom_count(len(data["atom_types"]))
-    elements = np.array([element_of_kind(kind, "STRU") for kind in data["atom_names"]])
-    level = {key: parameters.get(key, [usual])[0] for key, usual in _SETTINGS.items()}
-    is_hubbard = parameters.get("dft_plus_u", ["0"])[0].lower() not in ("0", "false", "f")
-    hubbard = parameters.get("hubbard_u", []) if is_hubbard else []
-    for index, (kind, file) in enumerate(
-        zip(data["atom_names"], data.get("pp_files", []), strict=False)
-    ):
-        level[f"the pseudopotential of {kind}"] = Path(file).name
-        level[f"the hubbard_u of {kind}"] = re.sub(r"\.0*$", "", [*hubbard[index:], "0"][0])
-    for index in range(len(data["energies"])):
-        origin = Origin(name, index)
-        try:
-            frame = _frame(data, elements[data["atom_types"]], origin, labeller)
-        except Fault as fault:
-            report.reject(origin, fault)
-            continue
-        labeller.label_fixed(frame, _KEYS)
-        labeller.levels.assign(frame, level)
-        for key in ("nelec", "nelec_delta", "nupdown"):
-            with contextlib.suppress(ValueError):
-                labeller.levels.note_state(frame, key, float(parameters.get(key, ["0"])[0]))
+    # With out_alllog, each process numbers its log. A renamed log is read by itself.
+    calculation, process = re.fullmatch(r"(.*?)(?:_(\d+))?", match[1] if match else "").groups()
+    if process not in (None, "1"):
+        return report.leave_out(name, "ABACUS log of a further process (out_alllog)")
+    if match and calculation not in _CALCULATIONS:
+        return report.leave_out(name, f"non-self-consistent ABACUS run (calculation {calculation})")
+    _check_size(files.abacus_files(log) if match else [log])
+    parameters = files.own_input(log, calculation) if match else {}
+    stru = files.read_stru(files.stru_of(log)) if match else None
+    given = stru.structure if stru else None
+    runs = read_log(log, given.kinds if given else ())
+    if not all(run.is_self_consistent for run in runs):
+        return report.leave_out(name, "non-self-consistent ABACUS run (calculation nscf)")
+    if not runs:
+        problem = "the ABACUS run has no energy. Check that it has finished"
+        raise Fault("no ionic step", f"{problem}, and that this is the running_*.log in OUT.*.")
+    if not (runs[0].steps[0].structure or (parameters and given)):
+        raise Fault(*_NO_STRUCTURE)
+    _warn_of_gaps(log, runs[-1], parameters, report)
+    settings = [Settings(run, parameters, stru) for run in runs]
+    former = FormerReading(log, runs, given)
+    if calculation == "md" and log.with_name("MD_dump").is_file():
+        steps = _dynamics(log, runs, report)
+    elif calculation == "scf":
+        steps = _single_point(runs, given)
+    else:
+        is_written = settings[0].is_on("out_stru") if parameters else None
+        steps = _relaxation(log, runs, calculation, is_written, report)
+    if failed := sum(step.energy is None for run in runs for step in run.steps):
+        report.leave_out(name, _UNCONVERGED, failed)
+    for index, found in enumerate(found for found in steps if found.step.energy is not None):
+        frame = _frame(found, settings[found.run], Origin(name, index))
+        was_read = former.compare(frame, found.step, found.structure, report)
+        if fault := found.step.damage:
+            report.warn(frame.origin._replace(line=fault.line), f"left out: {fault}", name)
+        damage = fault and f"bad frame ({fault.reason})"
+        if reason := settings[found.run].why_no_label() or found.objection or damage:
+            (report.discard_former_label if was_read else report.discard)(frame, reason)
+        settings[found.run].account_for(frame, found.structure.kinds, labeller)
         yield frame
 
 
-def _run_of(log: Path) -> Path:
-    return log.resolve().parent.parent
-
-
-def _parameters(run: Path) -> dict[str, list[str]]:
-    text = first_text(run / "INPUT") if (run / "INPUT").is_file() else ""
-    rows = (line.partition("#")[0].split() for line in text.splitlines())
-    return {row[0].lower(): row[1:] for row in rows if len(row) > 1}
-
-
-def _load(log: Path, calculation: str, parameters: dict[str, list[str]]) -> dict[str, Any]:
-    suffix = parameters.get("suffix", ["ABACUS"])[0]
-    asked = parameters.get("calculation", ["scf"])[0]
-    # A band structure's INPUT often replaces that of the SCF run before it.
-    is_of_input = calculation == {"nscf": "scf"}.get(asked, asked)
-    if not (parameters and is_of_input and log.resolve().parent.name == f"OUT.{suffix}"):
-        raise Fault(
-            "incomplete run",
-            "an ABACUS log is read as OUT.SUFFIX/running_CALCULATION.log, with the INPUT and STRU"
-            " of its own run in the folder above. Restore them, or convert it to extended XYZ.",
-        )
-    if sum(path.stat().st_size for path in abacus_files(log)) > limits.MAX_WHOLE_FILE:
+def _check_size(paths: list[Path]) -> None:
+    if sum(path.stat().st_size for path in paths) > limits.MAX_WHOLE_FILE:
         limit = limits.MAX_WHOLE_FILE // limits.MIB
         problem = f"the ABACUS run is larger than the limit of {limit} MiB."
         raise Fault(None, f"{problem} Convert it to deepmd/npy with dpdata.")
-    try:
-        from dpdata.format import Format
-    except ImportError:
-        raise missing_extra("An ABACUS run", "dpdata", "abacus") from None
-    reader = Format.get_formats()[f"abacus/{_FORMATS[calculation]}"]()
-    try:
-        with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
-            warnings.simplefilter("ignore")  # what they say is counted here
-            with _run_for_dpdata(log) as run:
-                return reader.from_labeled_system(str(run))
-    except Exception as error:  # dpdata has no error type of its own
-        problem = f"dpdata cannot read this ABACUS run ({type(error).__name__}: {quoted(error)})."
-        raise Fault("unreadable run", f"{problem} Check that it has finished.") from None
 
 
-@contextlib.contextmanager
-def _run_for_dpdata(log: Path) -> Iterator[Path]:
-    """dpdata knows only the old mark of a failed MD step, and would shift the later energies."""
-    if log.name != "running_md.log" or not any(count_marks(log, (_NEW_MARK,))):
-        yield _run_of(log)
-        return
-    output = log.resolve().parent
-    with tempfile.TemporaryDirectory() as folder:
-        run = Path(folder)
-        for path in set(output.parent.iterdir()) - {output}:
-            (run / path.name).symlink_to(path)
-        (run / output.name).mkdir()
-        (run / output.name / "MD_dump").symlink_to(output / "MD_dump")
-        (run / output.name / log.name).write_bytes(log.read_bytes().replace(_NEW_MARK, _OLD_MARK))
-        yield run
+def _warn_of_gaps(log: Path, run: Run, parameters: dict[str, list[str]], report: Report) -> None:
+    if run.facts["kind"] and not run.has_ended:
+        report.warn(log, "the ABACUS run was stopped or is still going, or its log is cut off.")
+    if not parameters and report.needs.labels:
+        problem = "the INPUT of this ABACUS run is missing, or a later run has replaced it."
+        report.warn(log, f"{problem} Its Hubbard U, charge and spin may go unchecked.")
 
 
-def _frame(data: dict[str, Any], numbers: Any, origin: Origin, labeller: Labeller) -> Frame:
-    index, report = origin.frame, labeller.report
-    cell = floats_of(data["cells"][index], "the cell")
-    positions = floats_of(data["coords"][index], "the positions")
-    frame = Frame(numbers, positions, cell, np.ones(3, dtype=bool), origin)
-    with report.reading(frame, "energy"):
-        frame.energy = float(floats_of(data["energies"][index], "the energy"))
-    if index < len(data.get("forces", ())):
-        with report.reading(frame, "forces"):
-            frame.forces = floats_of(data["forces"][index], "the forces")
-            if frame.forces.shape != positions.shape:
-                raise Fault(
-                    "incomplete step", "ABACUS's forces do not fit STRU. Restore that file."
-                )
-    if index < len(data.get("virials", ())) and (volume := volume_of(cell)):
-        with report.reading(frame, "stress"):
-            virial = floats_of(data["virials"][index], "the stress")
-            frame.stress = -(virial + virial.T) / (2 * volume)
-        if np.linalg.det(cell) < 0:
-            report.drop(frame, "stress", "whose sign dpdata may turn in a left-handed cell")
-    return frame
+def _single_point(runs: list[Run], given: Structure | None) -> Iterator[_Found]:
+    """Each of them, if logs have been joined."""
+    for place, run in enumerate(runs):
+        shown = run.steps[0].structure
+        # STRU has more digits, and atoms that are not wrapped. But it may be a later one.
+        if given and given.kinds == run.kinds and (not shown or given.is_close_to(shown)):
+            yield _Found(place, run.steps[-1], given)
+        elif shown:
+            yield _Found(place, run.steps[-1], shown)
+        else:
+            raise Fault(*_NO_STRUCTURE)
 
 
-def added_files(source: Path) -> list[Path]:
-    """The files that decide what `source` reads as, beyond those that release 0.2 looked at."""
-    return []
+def _relaxation(
+    log: Path, runs: list[Run], calculation: str, is_written: bool | None, report: Report
+) -> Iterator[_Found]:
+    """`is_written` is out_stru, if that is known. Only bfgs_trad does not log its positions."""
+    for place, run in enumerate(runs):
+        for index, step in enumerate(run.steps):
+            structure, objection = step.structure, None
+            if not structure and calculation.endswith("relax"):
+                stru = files.read_stru(log.with_name(f"STRU_ION{index}_D"))
+                if stru and stru.structure.kinds == run.kinds:
+                    structure, objection = stru.structure, _STALE if is_written is False else None
+            if step.energy is None:
+                continue
+            if not structure:
+                is_md = run.first_number is not None
+                report.leave_out(str(log), _NOT_DUMPED if is_md else _NOT_PRINTED)
+            elif step is run.steps[-1] and _lacks_labels(step, run.steps[0]):
+                report.leave_out(str(log), "last step, inside which the ABACUS log ends")
+            else:
+                yield _Found(place, step, structure, objection)
+
+
+def _lacks_labels(step: Step, first: Step) -> bool:
+    pairs = ((step.forces, first.forces), (step.stress, first.stress))
+    return not step.damage and any(own is None and usual is not None for own, usual in pairs)
+
+
+def _dynamics(log: Path, runs: list[Run], report: Report) -> Iterator[_Found]:
+    """Joins by the step's number and forces. A restart repeats numbers, in both files."""
+    steps = [(place, step) for place, run in enumerate(runs) for step in run.steps]
+    numbers = ((run.first_number or 0) + index for run in runs for index in range(len(run.steps)))
+    by_number = defaultdict(list)
+    for position, number in enumerate(numbers):
+        by_number[number].append(position)
+    latest, unjoined = -1, sum(step.energy is not None for _, step in steps)
+    for snapshot in files.read_dump(log.with_name("MD_dump")):
+        if isinstance(snapshot, Fault):
+            report.warn(log, f"left out: {snapshot}", topic=f"{log} MD_dump")
+            continue
+        later = (position for position in by_number[snapshot.number] if position > latest)
+        position = next((at for at in later if _belong(snapshot, runs, *steps[at])), -1)
+        if position < 0:
+            if len(snapshot.structure.kinds) >= len(runs[0].kinds):  # else the file is cut off
+                yield _Found(0, Step(np.nan, None), snapshot.structure, _NOT_LOGGED)
+            continue
+        latest, (place, step) = position, steps[position]
+        unjoined -= step.energy is not None
+        step.forces = snapshot.forces if step.forces is None else step.forces
+        step.stress = snapshot.stress if step.stress is None else step.stress
+        yield _Found(place, step, snapshot.structure)
+    if unjoined:
+        report.leave_out(str(log), _NOT_DUMPED, unjoined)
+
+
+def _belong(snapshot: Snapshot, runs: list[Run], place: int, step: Step) -> bool:
+    if runs[place].kinds != snapshot.structure.kinds:
+        return False
+    if snapshot.forces is None or step.forces is None:
+        return True
+    return bool(np.allclose(snapshot.forces, step.forces, rtol=1e-5, atol=_SAME_FORCES))
+
+
+def _frame(found: _Found, settings: Settings, origin: Origin) -> Frame:
+    kinds, cell, positions = found.structure
+    numbers, step = settings.elements_of(kinds), found.step
+    if not (is_real := numbers > 0).any():
+        raise Fault("atom count", "the ABACUS run has only empty atoms. Remove it from the data.")
+    forces = None if step.forces is None else step.forces[is_real]
+    pbc = np.ones(3, dtype=bool)
+    return Frame(
+        numbers[is_real], positions[is_real], cell, pbc, origin, step.energy, forces, step.stress
+    )
