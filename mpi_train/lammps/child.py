@@ -18,15 +18,18 @@ from mpi_train.lammps.installation import flush_output
 from mpi_train.lammps.messages import Reply, Request
 from mpi_train.lammps.rules import FIX_ID
 
+CLOSED = (EOFError, ConnectionError)
+
 
 class Child:
     def __init__(self, connection: Connection, lammps: Any) -> None:
         self.connection, self.lammps = connection, lammps
-        self.has_model = False
+        self.factor: str | None = None  # the model's, a number or v_NAME; None without a model
 
     def serve(self) -> None:
-        while message := self.connection.recv():
-            method, arguments = message
+        """Until the parent closes the connection, which raises one of CLOSED."""
+        while True:
+            method, arguments = self.connection.recv()
             try:
                 result = getattr(self if method in vars(Child) else self.lammps, method)(*arguments)
                 reply = Reply(result, None)
@@ -54,8 +57,8 @@ class Child:
         self.lammps.command(f"fix_modify {FIX_ID} energy yes virial yes")
         self.lammps.set_fix_external_callback(FIX_ID, self._call_back, self)
 
-    def use_model(self, has_model: bool) -> None:
-        self.has_model = has_model
+    def use_model(self, factor: str | None) -> None:
+        self.factor = factor
 
     def _printed(self, text: str) -> str:
         with tempfile.TemporaryDirectory() as folder:
@@ -69,7 +72,7 @@ class Child:
             self._set_forces(atoms, ids, positions, forces)
         except BaseException as error:
             # ctypes would swallow it, and LAMMPS would go on with the forces of the step before.
-            if not isinstance(error, EOFError | ConnectionError | KeyboardInterrupt):
+            if not isinstance(error, CLOSED):
                 traceback.print_exc()
             flush_output()
             os._exit(1)
@@ -78,12 +81,12 @@ class Child:
         lammps, energy, virial = self.lammps, 0.0, np.zeros(6)
         if atoms:
             forces[:] = 0
-        rows = self._present(ids) if atoms and self.has_model else np.zeros(0, np.int64)
-        if len(rows):
+        if atoms and self.factor and len(rows := self._present(ids)):
             low, high, xy, yz, xz, pbc, _ = lammps.extract_box()
             cell = np.diag(np.subtract(high, low)) + np.array([[0, 0, 0], [xy, 0, 0], [xz, yz, 0]])
             types = lammps.numpy.extract_atom("type", nelem=atoms).ravel()[rows]
-            self.connection.send(Request(types, positions[rows], cell, np.array(pbc, bool)))
+            factor = self._value_of(self.factor)
+            self.connection.send(Request(types, positions[rows], cell, np.array(pbc, bool), factor))
             forces[rows], energies, virial, atom_virials = self.connection.recv()
             energy = energies.sum()
             if atom_virials is not None:
@@ -93,6 +96,13 @@ class Child:
                 lammps.fix_external_set_virial_peratom(FIX_ID, by_row[:, 1:].tolist())
         lammps.fix_external_set_energy_global(FIX_ID, energy)
         lammps.fix_external_set_virial_global(FIX_ID, virial.tolist())
+
+    def _value_of(self, factor: str) -> float | None:
+        """None for an atom-style variable."""
+        if not factor.startswith("v_"):
+            return float(factor)
+        value = self.lammps.extract_variable(factor.removeprefix("v_"), "all")
+        return value if isinstance(value, float) else None
 
     def _present(self, ids: Any) -> Any:
         """Rows by atom ID, an order that LAMMPS's sorting leaves alone.

@@ -5,10 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from mpi_train.data.moving_neighbours import SKIN, MovingNeighbours
 from mpi_train.errors import RunError
 from mpi_train.evaluation.pieces import DomainPredictor
+from mpi_train.lammps.pair_style import SubStyle
 from mpi_train.parallel.group import Group
-from mpi_train.records import Floats, Integers
+from mpi_train.records import Floats, Integers, Origin
+
+ORIGIN = Origin("LAMMPS's structure", 0)
 
 
 class LammpsError(RunError):
@@ -40,24 +44,30 @@ class Engine(ABC):
     def masses(self) -> list[float]:
         """By atom type, in u. Empty if each atom has its own."""
 
-    @abstractmethod
-    def style(self, cutoff: float) -> list[str]:
-        """The words of `pair_style` that stand for the model."""
+    def styles(self, cutoff: float) -> list[SubStyle]:
+        """Those that stand for the model. `zero` gives LAMMPS its ghosts and neighbour lists."""
+        return [SubStyle("zero", [repr(cutoff), "nocoeff"], [])]
 
     @abstractmethod
-    def coefficients(self, types: int) -> list[str]:
-        """The words that follow `pair_coeff * *` for that style."""
-
-    @abstractmethod
-    def use(self, predictor: DomainPredictor | None, numbers: Integers) -> None:
-        """`numbers` are atomic numbers by LAMMPS's atom type. None takes the model away."""
+    def use(self, predictor: DomainPredictor | None, numbers: Integers, factor: str = "1") -> None:
+        """None takes the model away. `numbers` are atomic numbers by LAMMPS's atom type, and
+        `factor` is the model's in `hybrid/scaled`."""
 
     def prepare(self, words: list[str]) -> list[str]:
         """Comes before each command that `Translator` reads, and may change it."""
         return words
 
+    def is_prepared_for(self, words: list[str]) -> bool:
+        """Whether LAMMPS may carry out the command by itself, and so without `prepare`."""
+        return True
+
     def command(self, text: str) -> None:
         self.call("command", text)
+
+
+def neighbours_for(predictor: DomainPredictor) -> MovingNeighbours:
+    """Monte Carlo tries places that overlap, so those are not refused."""
+    return MovingNeighbours(predictor.cutoff, SKIN, min_distance=0)
 
 
 def require_finite(energies: Floats, slopes: Floats) -> None:

@@ -1,6 +1,5 @@
 """Any build of LAMMPS, in one process beside rank 0, while all ranks share the model's work."""
 
-import contextlib
 import os
 import socket
 import subprocess
@@ -11,24 +10,31 @@ from typing import Any
 
 import numpy as np
 
-from mpi_train.data.moving_neighbours import SKIN, MovingNeighbours
 from mpi_train.errors import InputError
 from mpi_train.evaluation.distributed import FramePredictor
 from mpi_train.evaluation.domain_results import AtomResults
 from mpi_train.evaluation.pieces import DomainPredictor
-from mpi_train.lammps.engine import Engine, LammpsError, Quit, require_finite
+from mpi_train.lammps.engine import (
+    ORIGIN,
+    Engine,
+    LammpsError,
+    Quit,
+    neighbours_for,
+    require_finite,
+)
 from mpi_train.lammps.messages import Reply, Request
-from mpi_train.lammps.rules import FIX_ID, RUNS
+from mpi_train.lammps.rules import AS_A_FIX, FIX_ID, RUNS
 from mpi_train.lammps.syntax import words_of
 from mpi_train.liveness import excused_wait
 from mpi_train.parallel.group import Group
-from mpi_train.records import Frame, Integers, Origin
+from mpi_train.records import Frame, Integers
 
 # By these, the child's MPI would take itself for a rank of our job.
 LAUNCHER_PREFIXES = ("OMPI_", "OPAL_", "ORTE_", "PRTE_", "PMI", "MV2_", "HYDRA_", "SLURM_STEP")
 ALONE = {"OMPI_MCA_ess_singleton_isolated": "1", "OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self"}
 FROM_VOIGT = [0, 1, 2, 5, 4, 3]  # to LAMMPS's xx yy zz xy xz yz
 THERMO = "thermo_style custom step temp pe emol etotal press vol"  # LAMMPS's own has epair
+PER_ATOM = ("pe/atom", "stress/atom")
 ENDING_SECONDS = 20
 
 
@@ -45,9 +51,7 @@ class FixEngine(Engine):
 
     def close(self) -> None:
         if self.group.is_root:
-            # Within a run, the closed connection makes the child end.
-            with contextlib.suppress(OSError), self._connection:
-                self._connection.send(None)
+            self._connection.close()  # which makes the child end, also within a run
             try:
                 self._child.wait(ENDING_SECONDS)
             except subprocess.TimeoutExpired:
@@ -81,20 +85,11 @@ class FixEngine(Engine):
     def masses(self) -> list[float]:
         return self.call("masses")
 
-    def style(self, cutoff: float) -> list[str]:
-        """It gives LAMMPS the ghosts and neighbour lists that its other commands expect."""
-        return ["zero", repr(cutoff), "nocoeff"]
-
-    def coefficients(self, types: int) -> list[str]:
-        return []
-
-    def use(self, predictor: DomainPredictor | None, numbers: Integers) -> None:
+    def use(self, predictor: DomainPredictor | None, numbers: Integers, factor: str = "1") -> None:
         self._predict, self._numbers = None, numbers
         if predictor is not None:
-            # Monte Carlo tries places that overlap.
-            neighbours = MovingNeighbours(predictor.cutoff, SKIN, min_distance=0)
-            self._predict = FramePredictor(self.group, predictor, neighbours)
-        self.call("use_model", predictor is not None)
+            self._predict = FramePredictor(self.group, predictor, neighbours_for(predictor))
+        self.call("use_model", None if predictor is None else factor)
 
     def prepare(self, words: list[str]) -> list[str]:
         name, style = words[0], next(iter(words[3:4]), "")
@@ -106,21 +101,39 @@ class FixEngine(Engine):
             self._thermo_changes = [] if words[1:] == ["one"] else None
         elif name == "thermo_modify" and self._thermo_changes is not None:
             self._thermo_changes.append(" ".join(words))
-        elif name == "compute" and style in ("pe/atom", "stress/atom"):
-            self._is_per_atom = True
+        elif name == "compute" and style in PER_ATOM:
+            self._per_atom[words[1]] = style
+        elif name == "uncompute" and len(words) > 1:
+            self._per_atom.pop(words[1], None)
         elif name == "write_data" and self._predict and "nocoeff" not in words:
             return [*words, "nocoeff"]
         elif name == "fix":
             self._add_fix()
-            if style == "gcmc" and "full_energy" not in words:
+            if _lacks_full_energy(words):
                 return [*words, "full_energy"]  # as LAMMPS does for any many-body pair style
         elif name in RUNS and self._predict:
             self._add_fix()
             self._replace_thermo()
+            if self._needs_run_before(name):
+                self.command("run 0 post no")
         return words
 
+    def is_prepared_for(self, words: list[str]) -> bool:
+        name, style = words[0], next(iter(words[3:4]), "")
+        if name == "compute" and style in PER_ATOM:
+            self.prepare(words)  # which only notes it, and may do so early
+        return not self._predict or not (_lacks_full_energy(words) or self._needs_run_before(name))
+
+    def _needs_run_before(self, name: str) -> bool:
+        """`fix external` takes per-atom energies only if the last step of a `run` asked for them.
+
+        A run's first step does so for every compute. `minimize` never tells the fix.
+        """
+        return name == "minimize" and "pe/atom" in self._per_atom.values()
+
     def _forget(self) -> None:
-        self._has_fix = self._is_per_atom = False
+        self._has_fix = False
+        self._per_atom: dict[str, str] = {}  # the styles of such computes, by ID
         self._fixes_before: set[str] = set()
         self._thermo_changes = []
 
@@ -171,18 +184,23 @@ class FixEngine(Engine):
     def _answer_to(self, request: Any) -> Any:
         """Only the root has the request, and the answer."""
         assert self._predict is not None
-        frame = None
-        if request is not None:
-            types, positions, cell, pbc = request
-            origin = Origin("LAMMPS's structure", 0)
-            frame = Frame(self._numbers[types], positions, cell, pbc, origin)
-        found = self._predict(frame, self._is_per_atom)
-        return self.group.each(lambda: found and _in_lammps_terms(found))
+        frame = request and Frame(
+            self._numbers[request.types], request.positions, request.cell, request.pbc, ORIGIN
+        )
+        found = self._predict(frame, bool(self._per_atom))
+        return self.group.each(lambda: found and _in_lammps_terms(found, request.factor))
 
 
-def _in_lammps_terms(found: AtomResults) -> tuple[Any, ...]:
+def _lacks_full_energy(words: list[str]) -> bool:
+    return words[0] == "fix" and words[3:4] == ["gcmc"] and "full_energy" not in words
+
+
+def _in_lammps_terms(found: AtomResults, factor: float | None) -> tuple[Any, ...]:
     """LAMMPS's virial has the sign of a pressure."""
+    if factor is None:
+        raise InputError(AS_A_FIX.format("takes no atom-style variable as its factor"))
     require_finite(found.energies, found.forces)
     virial = -found.virial[[0, 1, 2, 0, 0, 1], [0, 1, 2, 1, 2, 2]]
     atom_virials = None if found.atom_virials is None else -found.atom_virials[:, FROM_VOIGT]
-    return found.forces, found.energies, virial, atom_virials
+    parts = (found.forces, found.energies, virial, atom_virials)
+    return tuple(None if part is None else factor * part for part in parts)

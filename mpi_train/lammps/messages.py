@@ -12,6 +12,7 @@ class Request(NamedTuple):
     positions: Floats  # [atoms, 3], Å
     cell: Floats  # [3, 3], Å
     pbc: Flags  # [3]
+    factor: float | None  # of the model in `hybrid/scaled`; None if each atom has its own
 
 
 class Reply(NamedTuple):

@@ -3,27 +3,26 @@
 from collections.abc import Callable
 
 import numpy as np
-from ase.data import atomic_masses, atomic_numbers, chemical_symbols
+from ase.data import atomic_numbers, chemical_symbols
 
 from mpi_train.config.accept import Doubts
 from mpi_train.errors import InputError
 from mpi_train.evaluation.pieces import DomainPredictor
 from mpi_train.lammps.engine import Engine
+from mpi_train.lammps.masses import check_masses
+from mpi_train.lammps.pair_style import STYLE, PairStyle
 from mpi_train.lammps.rules import EXCLUDES, RUNS, SETTINGS, Rules
 from mpi_train.lammps.syntax import Command, unquoted, without_comment, words_of
 from mpi_train.model.record import require_seen_elements
 from mpi_train.records import Integers
 
-STYLE = "mpi_train"
 USUAL_CUTOFF = 5.0  # Å, until pair_coeff names the model
 MARK = "mpi_train"  # an empty group, by which a restart file shows that it needs the model
-MASS_TOLERANCE = 0.002  # relative; less than lies between Co and Ni
 PAIR_COMMANDS = frozenset({"pair_style", "pair_coeff", "pair_modify"})
 # The commands whose words are read here, and so must have their variables filled in.
 READ_COMMANDS = RUNS | SETTINGS | PAIR_COMMANDS
 READ_COMMANDS |= {"clear", "read_restart", "replicate", "thermo_modify", "write_data"}
 NOT_WITHIN_A_RUN = PAIR_COMMANDS | {"jump", "include", "clear"}
-USAGE = "Write `pair_coeff * * {}MODEL El1 El2 ...`, with an element for each atom type."
 
 
 class Translator:
@@ -34,7 +33,7 @@ class Translator:
     ) -> None:
         self.engine, self.load, self.doubts = engine, load, doubts
         self.rules = Rules(engine.is_pair_style)
-        self._style: list[str] = []  # the words of the pair_style in force, if it names the model
+        self._style: PairStyle | None = None  # the one in force, if it names the model
         self._other_lines: list[str] = []  # pair_coeff and pair_modify since then
         self._has_model = False
         self._numbers: Integers = np.zeros(0, np.int64)  # by atom type, which counts from 1
@@ -49,21 +48,22 @@ class Translator:
         name = words[0]
         if name == "pair_style":
             return self._pair_style(words)
-        if name == "pair_coeff" and self._is_for_the_model(words):
-            return self._pair_coeff(words)
+        if name == "pair_coeff" and self._style and _is_for_the_model(self._style, words):
+            return self._pair_coeff(self._style, words)
         if name in RUNS:
             self._check_run(words, command.place)
         if name in ("clear", "read_restart"):
             self._drop_model(keep_style=name == "read_restart")
-        if self._style and name in ("pair_modify", "compute") and "pair" in words:
-            own_name = self.engine.style(USUAL_CUTOFF)[0]
-            words = [own_name if word == STYLE else word for word in words]
+        if self._style and (place := _place_of_sub_style(words)):
+            words = self._style.renamed(words, place, self.engine.styles(USUAL_CUTOFF))
         text = " ".join(self.engine.prepare(words))
         self.engine.command(text)
         if self._style and name in PAIR_COMMANDS:
             self._other_lines.append(text)
         if name in ("clear", "read_restart"):
             self._lacks_pair_lines = self._has_mark()
+            if self._lacks_pair_lines and self.engine.is_pair_style:
+                self.engine.command("pair_style none")  # the file has only the names of ours
 
     def check_formulas(self, command: Command) -> None:
         """Before their values take their place."""
@@ -77,44 +77,31 @@ class Translator:
             self.engine.command(f"group {MARK} delete")
         if STYLE not in words:
             return self.engine.command(" ".join(words))
-        if words[1] == STYLE and len(words) > 2:
-            raise InputError(f"pair_style {STYLE} takes no arguments. {USAGE.format('')}")
-        if words[1] not in (STYLE, "hybrid/overlay") or words.count(STYLE) > 1:
-            raise InputError(
-                f"`pair_style {' '.join(words[1:])}` cannot be used: the model acts once, on all "
-                f"atoms. To add other terms to it, write `pair_style hybrid/overlay {STYLE} ...`."
-            )
+        style = PairStyle(words, lambda name: self.engine.call("has_style", "pair", name))
         self.rules.require_no_obstacle()
-        self._style = words
-        self._declare(USUAL_CUTOFF)
+        self._style = style
+        self._declare(style, USUAL_CUTOFF)
 
-    def _declare(self, cutoff: float) -> None:
-        own = " ".join(self.engine.style(cutoff))
+    def _declare(self, style: PairStyle, cutoff: float) -> None:
         # LAMMPS would keep a style of the same name, with its old cutoff.
         self.engine.command("pair_style none")
-        self.engine.command(" ".join(own if word == STYLE else word for word in self._style))
+        self.engine.command(" ".join(style.declaration(self.engine.styles(cutoff))))
         for line in self._other_lines:
             self.engine.command(line)
 
-    def _is_for_the_model(self, words: list[str]) -> bool:
-        if self._style and words[3:4] == ["none"] and self._style[1] != STYLE:
-            raise InputError(f"`pair_coeff ... none` cannot be used with {STYLE}. {EXCLUDES}")
-        return bool(self._style) and (self._style[1] == STYLE or words[3:4] == [STYLE])
-
-    def _pair_coeff(self, words: list[str]) -> None:
-        engine, is_overlay = self.engine, self._style[1] != STYLE
+    def _pair_coeff(self, style: PairStyle, words: list[str]) -> None:
+        engine = self.engine
         self._check_box()
         types = engine.call("extract_setting", "ntypes")
-        given = [unquoted(word) for word in words[3 + is_overlay :]]
+        given = [unquoted(word) for word in words[4 if style.hybrid else 3 :]]
         if words[1:3] != ["*", "*"] or len(given) != 1 + types:
-            usage = USAGE.format(f"{STYLE} " if is_overlay else "")
-            raise InputError(f"{usage} There are {types} types.")
+            raise InputError(f"{style.usage} There are {types} types.")
         predictor = self.load(given[0])
         self._numbers = self._numbers_of(given[1:], predictor)
-        self._declare(predictor.cutoff)
-        own_name = engine.style(predictor.cutoff)[:1] if is_overlay else []
-        engine.command(" ".join([*words[:3], *own_name, *engine.coefficients(types)]))
-        engine.use(predictor, self._numbers)
+        self._declare(style, predictor.cutoff)
+        for line in style.coefficients(engine.styles(predictor.cutoff), types):
+            engine.command(" ".join(line))
+        engine.use(predictor, self._numbers, style.factor)
         engine.command(f"group {MARK} empty")
         self._has_model, self._lacks_pair_lines = True, False
 
@@ -154,22 +141,21 @@ class Translator:
                 "Repeat the pair_style and pair_coeff lines after read_restart."
             )
         if self._style and not self._has_model:
-            usage = USAGE.format("" if self._style[1] == STYLE else f"{STYLE} ")
-            raise InputError(f"pair_style {STYLE} has no model yet. {usage}")
+            raise InputError(f"pair_style {STYLE} has no model yet. {self._style.usage}")
         if self._style and not self.rules.keeps_bonded_pairs and self._has_bond_types():
             raise InputError(
                 f"With bond types, pair_style {STYLE} needs `special_bonds lj/coul 1 1 1`, after "
                 f"any read_restart. {EXCLUDES}"
             )
         if self._has_model:
-            _check_order(self._numbers[1:], self.engine.masses())
+            check_masses(self._numbers[1:], self.engine.masses(), self.doubts)
         if words[0] == "run" and "every" in words:
             for text in words[words.index("every") + 2 :]:
                 self._check_within_run(words_of(unquoted(text)), place)
 
     def _check_within_run(self, words: list[str], place: str) -> None:
         """LAMMPS carries these commands out by itself."""
-        if words and words[0] in NOT_WITHIN_A_RUN:
+        if words and (words[0] in NOT_WITHIN_A_RUN or not self.engine.is_prepared_for(words)):
             raise InputError(f"`run ... every` cannot carry out `{words[0]}` here. Write a loop.")
         if words[:1] == ["if"]:
             for text in words[3:]:
@@ -179,7 +165,7 @@ class Translator:
 
     def _drop_model(self, keep_style: bool) -> None:
         if not keep_style:
-            self._style, self._other_lines = [], []
+            self._style, self._other_lines = None, []
         self._has_model = False
         self.engine.use(None, np.zeros(0, np.int64))
 
@@ -191,15 +177,22 @@ class Translator:
         return self.engine.call("extract_setting", "nbondtypes") > 0
 
 
-def _check_order(numbers: Integers, masses: list[float]) -> None:
-    """Refuses masses (by type, in u) that are exactly those of the elements in another order."""
-    is_near = np.isclose(np.array(masses)[:, None], atomic_masses[numbers], rtol=MASS_TOLERANCE)
-    if not masses or not is_near.any(axis=1).all() or is_near.diagonal().all():
-        return
-    meant = numbers[is_near.argmax(axis=1)]
-    if sorted(meant) == sorted(numbers):
-        named, weighed = (" ".join(chemical_symbols[z] for z in own) for own in (numbers, meant))
-        raise InputError(
-            f"pair_coeff names the atom types {named}, but their masses are those of {weighed}. "
-            "Give the elements in the order of the types, or correct the masses with `mass`."
-        )
+def _is_for_the_model(style: PairStyle, words: list[str]) -> bool:
+    """Of a `pair_coeff` line."""
+    if style.hybrid and words[3:4] == ["none"]:
+        raise InputError(f"`pair_coeff ... none` cannot be used with {STYLE}. {EXCLUDES}")
+    return not style.hybrid or words[3:4] == [STYLE]
+
+
+def _place_of_sub_style(words: list[str]) -> int | None:
+    """Of the word by which a command names one."""
+    match words:
+        case ["pair_modify", "pair", _, *_]:
+            return 2
+        case ["pair_coeff", _, _, _, *_]:
+            return 3
+        case ["compute", _, _, "pair", _, *_]:
+            return 4
+        case ["compute", _, _, "pressure", _, *terms] if "pair/hybrid" in terms[:-1]:
+            return words.index("pair/hybrid") + 1
+    return None

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from ase import Atoms
+from ase import Atom, Atoms
 from ase.build import bulk
 from numpy.testing import assert_allclose
 
@@ -70,7 +70,8 @@ def box_of(atoms, elements=ELEMENTS):
     shape = f"prism 0 {x} 0 {y} 0 {z} {xy} {xz} {yz}" if xy else f"block 0 {x} 0 {y} 0 {z}"
     lines = ["clear", "units metal", f"boundary {' '.join('fp'[int(p)] for p in atoms.pbc)}"]
     lines += ["atom_modify map array", f"region box {shape} units box"]
-    lines += [f"create_box {len(elements)} box", "mass * 28.085"]
+    masses = (f"mass {kind} {Atom(element).mass}" for kind, element in enumerate(elements, 1))
+    lines += [f"create_box {len(elements)} box", *masses]
     for symbol, position in zip(atoms.symbols, atoms.get_positions(wrap=True), strict=True):
         place = " ".join(map(repr, position.tolist()))
         lines.append(f"create_atoms {elements.index(symbol) + 1} single {place} units box")
@@ -127,3 +128,16 @@ def assert_as_stock(found, calculator):
     assert_allclose(found.stress, stress, atol=1e-4 * np.abs(stress).max())
     assert_allclose(found.energies.sum(), found.energy, rtol=1e-10)
     assert_allclose(found.stresses.sum(axis=0), found.stress, atol=1e-6 * np.abs(stress).max())
+
+
+def assert_dump_is_right(path, like, calculator):
+    """Its columns are id, type, x, y, z, the energy, and the stress's xx, yy and zz."""
+    frames = path.read_text().split("ITEM: TIMESTEP")[1:]
+    assert len(frames) > 1
+    for frame in frames:
+        rows = np.loadtxt(frame.splitlines()[9:])
+        symbols = [ELEMENTS[int(kind) - 1] for kind in rows[:, 1]]
+        atoms = Atoms(symbols, rows[:, 2:5], cell=like.cell, pbc=like.pbc)
+        assert_allclose(rows[:, 5], calculator.get_potential_energies(atoms), atol=1e-3)
+        stresses = calculator.get_stresses(atoms)[:, :3] * BAR_PER_EV_A3 * like.get_volume()
+        assert_allclose(rows[:, 6:], stresses, atol=1e-4 * np.abs(stresses).max())

@@ -78,8 +78,8 @@ REFUSALS = {
     "no file absent.pth": BOX + PAIR.replace("model", "absent"),
     "has no model yet": BOX + "pair_style mpi_train\nrun 0",
     "hybrid mpi_train zbl 1 2` cannot": BOX + "pair_style hybrid mpi_train zbl 1 2",
-    "`neigh_modify exclude` (in.test, line 24)": BOX + "neigh_modify exclude type 1 2\n" + PAIR,
-    "line 27: `compute heat/flux`": BOX + PAIR + "variable s string heat/flux\ncompute 1 all $s",
+    "`neigh_modify exclude` (in.test, line 25)": BOX + "neigh_modify exclude type 1 2\n" + PAIR,
+    "line 28: `compute heat/flux`": BOX + PAIR + "variable s string heat/flux\ncompute 1 all $s",
     "`epair` cannot": BOX + PAIR + 'run 0\nif "$(exp(abs(pe))+epair) > 1" then quit',
     "Repeat the pair_style": BOX + PAIR + "write_restart r\nclear\nread_restart r\nrun 0",
     "cannot carry out `pair_coeff`": BOX + PAIR + 'run 2 every 1 "pair_coeff * * model.pth Na Na"',
@@ -90,7 +90,17 @@ REFUSALS = {
     + "write_restart r\nclear\nspecial_bonds lj/coul 1 1 1\nread_restart r\n"
     + PAIR
     + "run 0",
-    "masses are those of Cl Na": BOX + PAIR + "mass 1 35.45\nmass 2 23\nrun 0",
+    "type 1 is named Na (22.99 u), but its mass of 35.45 u is that of Cl": BOX
+    + PAIR
+    + "mass 1 35.45\nmass 2 23\nrun 0",
+    "write `pair_style hybrid/scaled FACTOR": BOX
+    + "pair_style hybrid/scaled 1 mpi_train 2 mpi_train",
+    "needs a number or v_NAME": BOX + "pair_style hybrid/scaled mpi_train",
+    "takes no arguments": BOX + "pair_style hybrid/overlay zbl 1 2 mpi_train model.pth",
+    "cannot carry out `minimize`": BOX
+    + PAIR
+    + 'run 2 every 1 "compute e all pe/atom" "minimize 0 0 1 1" "uncompute e"',
+    "cannot carry out `fix`": BOX + PAIR + 'run 2 every 1 "fix 1 all gcmc 1 1 1 1 1 300 0 0"',
     "no `label nowhere`": "jump SELF nowhere",
     "Cannot read the input absent": "include absent",
     "more than 16 deep": "include in.test",
@@ -118,6 +128,14 @@ def test_usual_spellings_are_not_refused(lammps, folder):
     text += 'variable n equal 1\nfix 1 all print $n """a $(step)\nb""" file steps title ""\nrun 1'
     lammps(text, status=0)
     assert (folder / "steps").read_text().split()[-3:] == ["a", "1", "b"]
+
+
+def test_masses_of_a_data_file_or_a_restart_are_refused_unless_accepted(lammps, folder):
+    swapped = BOX + "mass 1 35\nmass 2 23\nwrite_data data\nwrite_restart saved\nclear\n"
+    for source in ("units metal\nread_data data\n", "read_restart saved\n"):
+        text = swapped + source + PAIR + "run 0\nrun 0"
+        assert "--accept masses" in lammps(text)
+    assert lammps(text, "--accept", "masses", status=0).count("Accepted as masses") == 1
 
 
 def test_the_pair_style_refuses_a_restart_without_its_lines_too(folder):

@@ -25,6 +25,7 @@ def test_single_points_are_stocks(folder, model, oracle, build, ranks, flags):
 
     is_pair_style = build == "conda" and "fix" not in flags
     assert ("takes the model as a fix" not in output) == is_pair_style
+    assert "Segmentation" not in output and "Traceback" not in output
     assert f"on {ranks if is_pair_style else 1} procs" in output
     calculator = Calculator(model)
     for name, atoms in STRUCTURES.items():
@@ -42,7 +43,7 @@ def test_each_partition_has_a_simulation_of_its_own(folder, oracle):
     text = "variable shift world 0.1 0.3\n" + box_of(salt()) + PAIR
     text += "group one id 1\ndisplace_atoms one move ${shift} 0 0 units box\n"
     text += "partition yes 2 pair_coeff * * model.pth Na Na\n" + report("${shift}")
-    inputs.run(folder, text, "conda", 2, ["-partition", "2x1"])
+    inputs.run(folder, text, "conda", 2, ["-partition", "2x1", "--accept", "masses"])
 
     first, second = (Report(folder, shift, salt()) for shift in ("0.1", "0.3"))
     assert_as_stock(first, oracle)
@@ -56,6 +57,7 @@ def test_an_exception_on_one_rank_ends_all(folder, build):
     output = inputs.run(folder, text, build, 2, module="tests.lammps.failing", status=1)
 
     assert output.count("ZeroDivisionError: sabotage") == 1 and "On rank 1" in output
+    assert output.count("Traceback") == 1  # and none of LAMMPS's own process
     assert not (folder / "after").exists()
 
 

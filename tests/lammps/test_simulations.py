@@ -21,9 +21,16 @@ OVERLAYS = {
     "zbl": ("zbl 2.5 3.5", "* * zbl 11 11"),
     "d3": ("dispersion/d3 bj pbe 9 7", "* * dispersion/d3 Na Cl"),
 }
+QUANTITIES = ("energy", "forces", "stress", "energies", "stresses")
 SITE = [1.4, 1.3, 7.9]  # Å, above the slab
 KELVIN, MARGIN = 150, 0.15  # the margin of the chemical potential, in eV, is 12 kT
 NVE_STEPS = 60
+PER_ATOM = {
+    "cg": "minimize 0 0 2 20",
+    "fire": "min_style fire\nminimize 0 0 2 20",
+    "swap": "fix swap all atom/swap 1 2 1 1e6 types 1 2\nrun 2\nunfix swap",
+    "rerun": "rerun cg.dump dump x y z",
+}
 
 
 def stages():
@@ -79,6 +86,46 @@ pair_coeff {coefficients}
 """
 
 
+def scaled():
+    """The user's own `zero` shares its name with a sub-style of ours."""
+    return f"""{box_of(salt())}
+pair_style hybrid/scaled 0.5 mpi_train
+pair_coeff * * mpi_train model.pth Na Cl
+{report("half")}
+variable growing equal 0.25+step/4
+pair_style hybrid/scaled 1 zero 6 v_growing mpi_train 2 zbl {OVERLAYS["zbl"][0][4:]}
+pair_coeff * * zero
+pair_coeff * * mpi_train model.pth Na Cl
+pair_coeff {OVERLAYS["zbl"][1]}
+fix energies all print 1 "$(step) $(pe)" file growing screen no
+run 2
+unfix energies
+{report("grown")}
+"""
+
+
+def per_atom():
+    """Each dump is made inside its command, by computes that no earlier `run` has seen."""
+    text = f"{box_of(salt())}{PAIR}"
+    for name, command in PER_ATOM.items():
+        text += f"""run 1
+compute energies all pe/atom
+compute stresses all stress/atom NULL virial
+compute sum all reduce sum c_energies
+thermo_style custom step pe c_sum
+dump inside all custom 1 {name}.dump id type x y z c_energies c_stresses[1*3]
+dump_modify inside sort id format float %.15g
+{command}
+print "$(pe) $(c_sum)" append sums screen no
+undump inside
+thermo_style custom step pe
+uncompute sum
+uncompute energies
+uncompute stresses
+"""
+    return text
+
+
 def monte_carlo(oracle, released):
     """At each side of the chemical potential at which an atom is as often at SITE as not."""
     bare = inputs.slab()
@@ -87,7 +134,7 @@ def monte_carlo(oracle, released):
     covered = bare + Atom("Cl", SITE)
     energy = oracle.get_potential_energy(covered) - oracle.get_potential_energy(bare)
     thermal = units.kB * KELVIN
-    wavelength = np.sqrt(2 * np.pi / (28.085 * thermal)) * units._hbar * units.J * units.s
+    wavelength = np.sqrt(2 * np.pi / (Atom("Cl").mass * thermal)) * units._hbar * units.J * units.s
     balance = energy + thermal * np.log(wavelength**3 / 0.002**3)
     region = " ".join(f"{middle - 0.001} {middle + 0.001}" for middle in SITE)
     text = ""
@@ -136,7 +183,8 @@ def folder(request, model, release, released_model, tmp_path_factory):
     other = amplified_model(ModelShape(units=8, num_blocks=1, cutoff=6.0))
     torch.save(checkpoint_from_model(other), folder / "other.pth")
     overlays = overlay("zbl") + (overlay("d3") if build == "conda" else "")
-    text = stages() + overlays + monte_carlo(release, released_model) + dynamics(released_model)
+    text = stages() + overlays + scaled() + per_atom()
+    text += monte_carlo(release, released_model) + dynamics(released_model)
     inputs.run(folder, text, build, ranks)
     return folder
 
@@ -181,9 +229,27 @@ def test_overlays_add_to_the_model(folder, oracle):
     for name in OVERLAYS if "conda" in folder.name else ["zbl"]:
         both, alone = (Report(folder, f"{kind}_{name}", salt()) for kind in ("with", "only"))
         assert abs(alone.energy) > 0.1
-        for quantity in ("energy", "forces", "stress", "energies", "stresses"):
+        for quantity in QUANTITIES:
             setattr(both, quantity, getattr(both, quantity) - getattr(alone, quantity))
         assert_as_stock(both, oracle)
+
+
+def test_a_constant_or_a_variable_scales_the_model(folder, oracle):
+    half, grown, zbl = (Report(folder, name, salt()) for name in ("half", "grown", "only_zbl"))
+    for quantity in QUANTITIES:
+        setattr(half, quantity, getattr(half, quantity) / 0.5)
+        setattr(grown, quantity, (getattr(grown, quantity) - 2 * getattr(zbl, quantity)) / 0.75)
+    assert_as_stock(half, oracle)
+    assert_as_stock(grown, oracle)
+    steps, energies = np.loadtxt(folder / "growing").T
+    assert_allclose(energies, (0.25 + steps / 4) * half.energy + 2 * zbl.energy, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", PER_ATOM)
+def test_per_atom_values_are_right_inside_and_after(folder, model, name):
+    inputs.assert_dump_is_right(folder / f"{name}.dump", salt(), Calculator(model))
+    total, summed = np.loadtxt(folder / "sums")[list(PER_ATOM).index(name)]
+    assert summed == pytest.approx(total, rel=1e-10)
 
 
 def test_gcmc_inserts_and_deletes_at_the_models_energy(folder):
