@@ -1,219 +1,125 @@
-"""CP2K's main output. dpdata's reader of MD stops at version 7, and keeps unconverged steps."""
+"""CP2K's single points, from its main output."""
 
-import re
 from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from ase.units import Bohr, Hartree
 
+from mpi_train.data.readers import cp2k_files
+from mpi_train.data.readers.cp2k_cells import exact_cell
+from mpi_train.data.readers.cp2k_header import SINGLE_POINTS, periodic_directions
+from mpi_train.data.readers.cp2k_input import Cp2kInput
+from mpi_train.data.readers.cp2k_labels import UNCONVERGED, StepLabeller
+from mpi_train.data.readers.cp2k_log import LoggedRun, logged_runs, tables_in
+from mpi_train.data.readers.cp2k_units import factor_of
 from mpi_train.data.readers.labels import Labeller
 from mpi_train.data.readers.notes import CUT_OFF, Fault, Report
-from mpi_train.data.readers.stress import NOT_A_NUMBER, is_filler
-from mpi_train.data.readers.text import Lines
-from mpi_train.data.readers.units import unit_factor
-from mpi_train.data.readers.values import (
-    BAD_SHAPE,
-    check_atom_count,
-    elements_of,
-    number_of,
-    table_of,
-)
-from mpi_train.records import Flags, Floats, Frame, Origin
+from mpi_train.records import Frame, Origin
 
-CP2K_KEYS = {"energy": "E", "forces": "forces", "stress": "stress"}
-UNCONVERGED = "CP2K step whose SCF run did not converge"
-SINGLE_POINTS = ("ENERGY", "ENERGY_FORCE", "NONE", "")
-_MARK = re.compile(
-    r"(?P<header>CP2K\| version string)"
-    r"|GLOBAL\| Run type\s+(?P<run_type>\S+)"
-    r"|CELL\| Vector (?P<vector>[abc]) \[angstrom\]:"
-    r"|(?:CELL|POISSON)\| Periodicity\s+(?P<periodicity>\w+)"
-    r"|DFT\| (?P<state>Charge|Multiplicity)\s"
-    r"|FUNCTIONAL\| (?P<functional>[\w-]+):$"
-    r"|vdW POTENTIAL\|\s+(?P<dispersion>DFT-?D\d)"
-    r"|\d+\. Atomic kind:\s+(?P<kind>[A-Za-z]+)"
-    r"|(?:Orbital Basis Set|\w* ?Potential information for)\s+(?P<basis>\S+)$"
-    r"|(?P<coordinates>MODULE QUICKSTEP: +ATOMIC COORDINATES IN (?i:angstrom))"
-    r"|(?P<converged>(?:\*\*\* |outer )SCF (?:run|loop) converged)"
-    r"|(?P<unconverged>.{0,60}SCF run NOT converged|outer SCF loop FAILED|Leaving inner SCF loop)"
-    r"|(?P<energy>ENERGY\| Total FORCE_EVAL)"
-    r"|(?P<forces>ATOMIC FORCES in \[a\.u\.\]|FORCES\| Atomic forces \[hartree/bohr\])"
-    r"|(?P<lengths>(?:MD\| Cell lengths |CELL LNTHS)\[bohr\])"
-    r"|(?P<angles>MD\| Cell angles|CELL ANGLS)"
-    r"|(?:STRESS TENSOR|STRESS\| \w+ stress tensor) \[(?P<stress>\w+)\]"
-)
-_ROW = re.compile(r"(?:FORCES\|\s+)?\d+\s")
-
-
-@dataclass
-class Cp2kRun:
-    """What the header says."""
-
-    run_type: str = ""
-    vectors: dict[str, str] = field(default_factory=dict)  # Å, as text
-    periodicity: str = "XYZ"
-    states: dict[str, float] = field(default_factory=dict)
-    settings: dict[str, set[str]] = field(default_factory=dict)
-    kind: str = ""  # the one that is being described
-    coordinates: list[str] = field(default_factory=list)  # not yet used by an evaluation
-
-    def cell(self) -> Floats | None:
-        rows = [self.vectors.get(name, "") for name in "abc"]
-        return table_of(rows, 3, "the cell") if self.vectors else None
-
-    def account_for(self, frame: Frame, labeller: Labeller) -> None:
-        level = {name: " and ".join(sorted(values)) for name, values in self.settings.items()}
-        labeller.levels.assign(frame, level)
-        for quantity, value in self.states.items():
-            labeller.levels.note_state(frame, quantity, value)
-
-
-@dataclass
-class Evaluation:
-    """One energy with what follows it. Numbers stay text until they are used."""
-
-    run: Cp2kRun
-    line: int
-    energy: str  # Hartree
-    is_converged: bool
-    coordinates: list[str]
-    forces: list[str] = field(default_factory=list)  # Hartree/Bohr
-    stress: list[str] = field(default_factory=list)  # positive when compressed
-    stress_unit: str = ""
-    cell_lengths: str = ""  # Bohr, of an MD step in which the cell keeps its shape
-
-    def set_forces(self, frame: Frame, report: Report) -> None:
-        with report.reading(frame, "forces"):
-            if self.forces and len(self.forces) != len(frame.numbers):
-                problem = f"the output has forces on {len(self.forces)} of the atoms."
-                raise Fault(BAD_SHAPE, f"{problem} It is cut off, or of another run.")
-            if self.forces:
-                frame.forces = table_of(self.forces, 3, "the forces") * (Hartree / Bohr)
-
-    def set_stress(self, frame: Frame, report: Report) -> None:
-        if not self.stress or not frame.pbc.any():
-            return
-        if is_filler(" ".join(self.stress)):
-            return report.drop(frame, "stress", NOT_A_NUMBER)
-        with report.reading(frame, "stress"):
-            pressure = table_of(self.stress, 3, "the stress")
-            if not (factor := unit_factor("stress", self.stress_unit)):
-                raise Fault(None, f"the stress is in {self.stress_unit}. Print it in GPa or bar.")
-            frame.stress = -factor * (pressure + pressure.T) / 2
-
-
-def periodic_directions(periodicity: str) -> Flags:
-    return np.array([axis in periodicity.upper() for axis in "XYZ"])
-
-
-def evaluations(path: Path) -> Iterator[Evaluation]:
-    run, latest, is_converged = Cp2kRun(), None, True
-    with closing(Lines(path)) as lines:
-        for text, line in lines:
-            if not (mark := _MARK.match(text)):
-                continue
-            name = str(mark.lastgroup)
-            if name == "header":
-                run, is_converged = Cp2kRun(), True
-            elif name in ("converged", "unconverged"):
-                is_converged = name == "converged"
-            elif name == "energy":
-                if latest:
-                    yield latest
-                latest = Evaluation(run, line, text.split()[-1], is_converged, run.coordinates)
-                run.coordinates = []
-            elif name == "coordinates":
-                run.coordinates = _rows(lines)
-            elif name == "forces" and latest:
-                columns = slice(2, 5) if text.startswith("FORCES") else slice(3, 6)
-                latest.forces = [" ".join(row.split()[columns]) for row in _rows(lines)]
-            elif name == "stress" and latest:
-                rows = lines.take(4, "the stress")[0][1:]
-                latest.stress = [" ".join(row.split()[-3:]) for row in rows]
-                latest.stress_unit = mark[name]
-            elif name == "lengths" and latest:
-                latest.cell_lengths = " ".join(text.split()[-3:])
-            elif name == "angles" and latest:  # a flexible cell turns too, which is not printed
-                latest.cell_lengths = ""
-            else:
-                _note_setting(run, name, mark[name], text)
-    if latest:
-        yield latest
-
-
-def _note_setting(run: Cp2kRun, name: str, value: str, text: str) -> None:
-    if name == "run_type":
-        run.run_type = value
-    elif name == "vector":
-        run.vectors[value] = text.partition(":")[2].partition("|")[0]
-    elif name == "periodicity":
-        run.periodicity = value
-    elif name == "state":
-        run.states[value.lower()] = number_of(text.split()[-1], value)
-    elif name == "kind":
-        run.kind = value
-    elif name == "basis":
-        what = "basis set" if text.startswith("Orbital") else "pseudopotential"
-        run.settings.setdefault(f"the {what} of {run.kind}", set()).add(value[:60])
-    elif name in ("functional", "dispersion"):
-        run.settings.setdefault("the functional", set()).add(value[:60])
-
-
-def _rows(lines: Lines) -> list[str]:
-    """The numbered lines under a table's heading."""
-    lines.advance(1)
-    rows: list[str] = []
-    while (ahead := lines.peek(1)[0]) and _ROW.match(ahead[0]):
-        rows.append(ahead[0][:400])
-        check_atom_count(len(rows))
-        lines.advance(1)
-    return rows
+VISIBLE_SHIFT = 2e-4  # Å. A cell that differs by less from release 0.2's is not worth a warning.
+_WITH_TRAJECTORY = ("MD", "GEO_OPT", "CELL_OPT")
 
 
 def read_cp2k_output(path: Path, labeller: Labeller) -> Iterator[Frame]:
-    """Single points. A run that moves its atoms is read from its trajectory."""
-    report, index = labeller.report, -1
-    for index, step in enumerate(evaluations(path)):
-        origin = Origin(str(path), index, step.line)
-        if step.run.run_type not in SINGLE_POINTS:
-            raise Fault(
-                None,
-                f"this is CP2K's output of a run of the type {step.run.run_type[:40]}, whose"
-                " positions are in PROJECT-pos-1.xyz. Put that file beside it.",
-            )
-        if index and not step.coordinates:
-            report.leave_out(origin.path, "CP2K step whose positions are not printed")
+    """A run that moves its atoms is read from its trajectory."""
+    runs = logged_runs(path)
+    for run in runs:
+        if (run_type := run.header.run_type[:40]) not in SINGLE_POINTS and (
+            run.evaluations or len(runs) == 1
+        ):
+            problem = f"this is CP2K's output of a run of the type {run_type}"
+            if run_type in _WITH_TRAJECTORY:
+                mend = "Put that file beside it, in FORMAT XYZ."
+                raise Fault(None, f"{problem}, whose positions are in PROJECT-pos-1.xyz. {mend}")
+            mend = "Compute the structures with RUN_TYPE ENERGY_FORCE."
+            raise Fault(None, f"{problem}, which is not read. {mend}")
+    if not any(run.evaluations or not run.is_converged for run in runs):
+        raise Fault(CUT_OFF, "CP2K's output has no energy. Check that the run has finished.")
+    yield from single_points(path, runs, labeller)
+
+
+def single_points(
+    path: Path, runs: list[LoggedRun], labeller: Labeller, are_new: bool = False
+) -> Iterator[Frame]:
+    """`are_new` since release 0.2."""
+    report, stated, index = labeller.report, cp2k_files.input_of(path), -1
+    runs = [run for run in runs if run.header.run_type in SINGLE_POINTS]
+    _join_tables(path, runs, stated, report)
+    for run in runs:
+        has_failed = not run.is_converged and run is runs[-1]  # CP2K aborts by default
+        if not run.evaluations and not (has_failed and run.header.rows):
+            cause = UNCONVERGED if has_failed else "CP2K run that stopped before its energy"
+            report.leave_out(str(path), cause)
             continue
+        step = next(iter(run.evaluations), None)
+        index += 1
+        origin = Origin(str(path), index, step.line if step else 0)
+        if len(run.evaluations) > 1:
+            reason = "CP2K step whose positions are not printed"
+            report.leave_out(origin.path, reason, len(run.evaluations) - 1)
         try:
-            frame = _frame(step, origin, report)
+            own = cp2k_files.input_of(path, run.header.input_name) if index else stated
+            frame = _structure(run, origin, own, report)
+            if are_new or not step or not _was_read_in_0_2(run):
+                report.note_new_frame(frame)
+            if step:
+                steps = StepLabeller(run.header, own, labeller)
+                steps.set_printed(frame, step)
+                steps.finish(frame, step)
+            else:
+                report.discard(frame, UNCONVERGED)
+                labeller.label_fixed(frame, {})
         except Fault as fault:
             report.reject(origin, fault)
-            continue
-        if not step.is_converged:
-            report.discard(frame, UNCONVERGED)
-        labeller.label_fixed(frame, CP2K_KEYS)
-        step.run.account_for(frame, labeller)
-        yield frame
-    if index < 0:
-        raise Fault(CUT_OFF, "CP2K's output has no energy. Check that the run has finished.")
+        else:
+            _note_corrections(run, origin, report)
+            yield frame
 
 
-def _frame(step: Evaluation, origin: Origin, report: Report) -> Frame:
-    cell, rows = step.run.cell(), [row.split() for row in step.coordinates]
-    if cell is None or not rows or min(map(len, rows)) < 7:
+def _structure(run: LoggedRun, origin: Origin, stated: Cp2kInput, report: Report) -> Frame:
+    printed, atoms = run.header.cell, run.header.atoms
+    if not printed or not atoms:
         raise Fault(
             "incomplete step",
             "CP2K's output lacks the cell or the atomic coordinates. Run it with PRINT_LEVEL"
             " MEDIUM, or convert its input and output to extended XYZ.",
         )
-    positions = table_of([" ".join(row[4:7]) for row in rows], 3, "the coordinates")
-    pbc = periodic_directions(step.run.periodicity)
-    frame = Frame(elements_of([row[3] for row in rows]), positions, cell, pbc, origin)
-    with report.reading(frame, "energy"):
-        frame.energy = number_of(step.energy, "the energy") * Hartree
-    step.set_forces(frame, report)
-    step.set_stress(frame, report)
-    return frame
+    cell = exact_cell(printed, stated.cell())
+    if np.abs(cell - printed.rounded).max() > VISIBLE_SHIFT:
+        report.note_correction(origin, "CP2K's cell has more digits")
+    pbc = periodic_directions(run.header.periodicity or "XYZ")
+    return Frame(atoms.numbers, atoms.positions, cell, pbc, origin)
+
+
+def _join_tables(path: Path, runs: list[LoggedRun], stated: Cp2kInput, report: Report) -> None:
+    """Those that FILENAME sent elsewhere. Each run appends one, as it does to the output."""
+    steps = [run.evaluations[0] for run in runs if run.evaluations]
+    for label in ("forces", "stress"):
+        lacking = [s for s in steps if label not in s.tables and s.run.run_type != "ENERGY"]
+        if not lacking or not (file := cp2k_files.table_files(path, stated, label).get(0)):
+            continue
+        tables = tables_in(file)
+        if len(tables) < len(lacking) or cp2k_files.is_shared(file, label, path):
+            cause = f"{file.name} has the {label} of CP2K runs, but does not say of which."
+            mend = "Give each run its own PROJECT or folder."
+            report.doubt_training("unread_labels", path, cause, mend)
+            continue
+        report.note_correction(path, "CP2K's tables in files of their own are read")
+        for step, table in zip(lacking, tables[-len(lacking) :], strict=True):
+            step.tables[label] = table
+
+
+def _was_read_in_0_2(run: LoggedRun) -> bool:
+    units = run.header.length_unit.lower(), run.header.cell and run.header.cell.unit
+    return units == ("angstrom", "angstrom")
+
+
+def _note_corrections(run: LoggedRun, origin: Origin, report: Report) -> None:
+    for step in run.evaluations[:1]:
+        units = {"energy": step.energy_unit}
+        if "forces" in step.tables:
+            units["forces"] = step.tables["forces"].unit
+        if any(factor_of(label, unit) != factor_of(label, "a.u.") for label, unit in units.items()):
+            report.note_correction(origin, "CP2K's stated units are applied")
+    if run.header.has_numerical_stress:
+        report.note_correction(origin, "CP2K's strained copies are passed over")

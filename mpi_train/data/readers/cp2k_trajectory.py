@@ -1,218 +1,274 @@
 """CP2K's MD and optimisations: positions, with the forces, cells and output beside them."""
 
-import re
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-from ase.units import Bohr, Hartree
+from ase.units import Hartree
 
 from mpi_train.data.readers import cp2k_files
-from mpi_train.data.readers.cp2k_output import (
-    CP2K_KEYS,
-    UNCONVERGED,
-    Evaluation,
-    evaluations,
-    periodic_directions,
-)
+from mpi_train.data.readers.cp2k_cells import StepCells
+from mpi_train.data.readers.cp2k_header import SINGLE_POINTS, Cp2kRun, periodic_directions
+from mpi_train.data.readers.cp2k_labels import StepLabeller
+from mpi_train.data.readers.cp2k_log import Evaluation, logged_runs, tables_in
+from mpi_train.data.readers.cp2k_output import VISIBLE_SHIFT, single_points
+from mpi_train.data.readers.cp2k_scales import TrajectoryUnits
+from mpi_train.data.readers.cp2k_units import factor_of
+from mpi_train.data.readers.cp2k_xyz import Step, WrittenForces, steps_in
 from mpi_train.data.readers.labels import Labeller
-from mpi_train.data.readers.notes import CUT_OFF, Fault, quoted
-from mpi_train.data.readers.signatures import CP2K_COMMENT
-from mpi_train.data.readers.text import Lines
-from mpi_train.data.readers.units import unit_factor
+from mpi_train.data.readers.notes import Fault
 from mpi_train.data.readers.values import (
     BAD_SHAPE,
-    count_of,
     element_of_kind,
     number_of,
     numbers_of,
     table_of,
 )
-from mpi_train.records import Floats, Frame, Origin
+from mpi_train.records import Floats, Frame, Integers, Origin
 
-_SAME_ENERGY = 1e-9  # Hartree. The trajectory's comment has ten decimals.
-_CHANGING_CELL = re.compile(r"(?i)(?:ENSEMBLE\s+(?:NP|MSST)|RUN_TYPE\s+CELL_OPT)")
+_SAME_ENERGY = 1e-9  # Hartree. The trajectory's comment has ten decimals,
+_SUMMARY_DIGITS = 1e-11  # and an MD step's summary has twelve digits.
+_SAME_STRUCTURE = 1e-6  # Hartree between two SCF runs, as at a restart or at a minimum
 _PRINT_CELLS = "Put PROJECT-1.cell beside it (MOTION/PRINT/CELL)"
-
-
-class _Step(NamedTuple):
-    number: int
-    energy: float  # Hartree
-    names: list[str]
-    rows: list[str]  # three numbers each
-    line: int
-
-
-class _Box(NamedTuple):
-    cell: Floats | None  # [3, 3], Å
-    periodicity: str
-    is_changing: bool
 
 
 def read_cp2k_trajectory(path: Path, labeller: Labeller) -> Iterator[Frame]:
     if (content := cp2k_files.content_of(path)) in ("frc", "vel"):
         what = "forces" if content == "frc" else "velocities"
         raise Fault(None, f"these are CP2K's {what}. Put the run's -pos- file beside them.")
-    files, report, index = cp2k_files.companions_of(path), labeller.report, 0
-    printed = {
-        round(number_of(step.energy, f"the energy in {output.name}") / _SAME_ENERGY): step
-        for output in files.outputs
-        for step in evaluations(output)
-    }
-    box, cells = _box(files, next(iter(printed.values()), None)), _cells(files.cells)
-    with ExitStack() as stack:
-        positions = stack.enter_context(closing(_steps(path)))
-        forces = stack.enter_context(closing(_steps(files.forces)))
-        ahead = None  # of the forces, which may be written more or less often
-        try:
-            for step in positions:
-                origin, index = Origin(str(path), index, step.line), index + 1
-                while ahead is None or ahead.number < step.number:
-                    if (ahead := next(forces, None)) is None:
-                        break
-                key = round(step.energy / _SAME_ENERGY)
-                output = printed.get(key) or printed.get(key - 1) or printed.get(key + 1)
-                try:
-                    frame = _structure(step, box, cells, output, origin, labeller)
-                    _label(frame, step, ahead, output, files, labeller)
-                except Fault as fault:
-                    report.reject(origin, fault)
-                else:
-                    yield frame
-                if ahead and ahead.number == step.number:
-                    ahead = None
-        except Fault as fault:
-            report.reject(Origin(str(path), index), fault)
+    with closing(_Trajectory(path, labeller)) as trajectory:
+        yield from trajectory.frames()
 
 
-def _steps(path: Path | None) -> Generator[_Step, None, None]:
-    if path is None:
-        return
-    with closing(Lines(path)) as lines:
-        for text, line in lines:
-            (comment, *rows), numbers = lines.take(
-                count_of(text, line) + 1, f"a step of {path.name}"
-            )
-            if numbers[-1] == lines.unfinished_line:
-                raise Fault(CUT_OFF, f"{path.name} ends inside a line. Copy it again.", numbers[-1])
-            if not (match := CP2K_COMMENT.fullmatch(comment)):
-                problem = f"{quoted(comment)} in {path.name} is not CP2K's 'i = ..., E = ...'."
-                raise Fault("bad comment", f"{problem} Correct it.", line + 1)
-            parts = [[*row.split(None, 1), ""] for row in rows]
-            names, rows = [part[0] for part in parts], [part[1] for part in parts]
-            yield _Step(int(match[1]), number_of(match[2], "E", line + 1), names, rows, line)
+class _PrintedSteps:
+    """The outputs' steps by their energy, since each file may hold other steps and runs."""
+
+    def __init__(self, steps: list[Evaluation]) -> None:
+        energies = {step: list(_energies_of(step)) for step in steps}
+        largest = max((abs(e) for some in energies.values() for e in some), default=0.0)
+        self._width = max(_SAME_ENERGY, _SUMMARY_DIGITS * largest)
+        self._ranked: dict[tuple[int, int | None], tuple[tuple[int, ...], Evaluation]] = {}
+        runs = {run: order for order, run in enumerate(dict.fromkeys(s.run for s in steps))}
+        for step, own in energies.items():
+            # A repeated run replaces the trajectory, so the later run is the likelier.
+            rank = runs[step.run], bool(step.step_energy), len(step.tables), step.index
+            for key in ((round(e / self._width), n) for e in own for n in (None, step.number)):
+                if key not in self._ranked or self._ranked[key][0] < rank:
+                    self._ranked[key] = rank, step
+
+    def find(self, written: Step) -> Evaluation | None:
+        key = round(written.energy / self._width)
+        for number in (written.number, None):
+            near = filter(None, (self._ranked.get((key + d, number)) for d in (0, -1, 1)))
+            if best := max(near, key=lambda entry: entry[0], default=None):
+                return best[1]
+        return None
 
 
-def _cells(path: Path | None) -> dict[int, str]:
-    """By step: nine numbers in Å."""
-    if path is None:
-        return {}
-    with closing(Lines(path)) as lines:
-        rows = (text.split()[:11] for text, _ in lines)
-        return {int(row[0]): " ".join(row[2:]) for row in rows if re.fullmatch(r"\d{1,12}", row[0])}
-
-
-def _box(files: cp2k_files.Companions, output: Evaluation | None) -> _Box:
-    stated = next(filter(None, map(_input_box, files.inputs)), _Box(None, "XYZ", False))
-    if output is None or (cell := output.run.cell()) is None:
-        return stated
-    # The output has three decimals, and the input may have been edited since.
-    if stated.cell is not None and np.abs(stated.cell - cell).max() < 1e-3:
-        cell = stated.cell
-    is_changing = stated.is_changing or any(map(_has_changing_cell, files.outputs))
-    return _Box(cell, output.run.periodicity, is_changing)
-
-
-def _has_changing_cell(output: Path) -> bool:
-    mark = re.compile(r"(?i)GLOBAL\| Run type +CELL_OPT|MD\w*\| Ensemble type +(?:NP|MSST)")
-    with closing(Lines(output)) as lines:
-        return any(mark.match(text) for text, _ in lines)
-
-
-def _input_box(path: Path) -> _Box | None:
-    """From a plain &CELL section. Variables and included files are not followed."""
-    from ase.geometry import cellpar_to_cell
-
-    values: dict[str, list[str]] = {}
-    section, is_changing = "", False
-    with closing(Lines(path)) as lines:
-        for text, _ in lines:
-            keyword, *words = re.split("[#!]", text[:400])[0].upper().split() or [""]
-            is_changing |= bool(_CHANGING_CELL.match(text))
-            if keyword.startswith("&"):
-                section = keyword
-            elif section == "&CELL" and words:
-                values.setdefault(keyword, words)
-
-    def lengths(keyword: str) -> Floats:
-        *unit, x, y, z = values[keyword]
-        factor = unit_factor("length", "".join(unit).strip("[]") or "A") or np.nan
-        return factor * np.array([x, y, z], dtype=float)
-
+def _energies_of(step: Evaluation) -> Iterable[float]:
+    """Hartree. The summary's has the bias of metadynamics, or the lowest of a line search."""
+    with suppress(Fault):  # a number that has overflowed its field matches none
+        if step.step_energy:
+            yield number_of(step.step_energy, "the energy")
     try:
-        if "ABC" in values:
-            angles = np.array(values.get("ALPHA_BETA_GAMMA", [90] * 3), dtype=float)
-            cell = cellpar_to_cell([*lengths("ABC"), *angles])
-        else:
-            cell = np.array([lengths(keyword) for keyword in "ABC"])
-        cell *= np.array(values.get("MULTIPLE_UNIT_CELL", [1] * 3), dtype=float).reshape(3, 1)
-    except (KeyError, ValueError, AssertionError):
-        return _Box(None, "XYZ", is_changing) if is_changing else None
-    periodicity = values.get("PERIODIC", ["XYZ"])[0]
-    return _Box(cell, periodicity, is_changing) if np.isfinite(cell).all() else None
+        yield step.energy / Hartree
+    except Fault as fault:
+        if fault.reason is None:
+            raise
 
 
-def _structure(
-    step: _Step,
-    box: _Box,
-    cells: dict[int, str],
-    output: Evaluation | None,
-    origin: Origin,
-    labeller: Labeller,
-) -> Frame:
-    elements = {name: element_of_kind(name, "the trajectory") for name in set(step.names)}
-    numbers = np.array([elements[name] for name in step.names])
-    cell, pbc = box.cell, periodic_directions(box.periodicity)
-    if step.number in cells:
-        cell = np.reshape(numbers_of(cells[step.number], "the .cell file", (9,)), (3, 3))
-    elif output and output.cell_lengths and cell is not None:
-        lengths = np.array(numbers_of(output.cell_lengths, "the cell's lengths", (3,))) * Bohr
-        cell = cell * (lengths / np.linalg.norm(cell, axis=1))[:, None]
-    elif (box.is_changing and step.number) or (cells and cell is None):
-        raise Fault("no cell", f"CP2K's cell at step {step.number} is not known. {_PRINT_CELLS}.")
-    if cell is None:
-        cell, pbc = np.zeros((3, 3)), np.zeros(3, dtype=bool)
-        cause = "CP2K's trajectory has no cell, so it is read as a molecule."
-        mend = f"{_PRINT_CELLS}, or the run's input or output."
-        labeller.report.doubt_training("periodicity", origin.path, cause, mend)
-    return Frame(numbers, table_of(step.rows, 3, "CP2K's positions"), cell, pbc, origin)
+class _Trajectory:
+    def __init__(self, path: Path, labeller: Labeller) -> None:
+        self._path, self._labeller, self._report = path, labeller, labeller.report
+        self._files, self._stated = cp2k_files.run_of(path)
+        self._logs = {output: logged_runs(output) for output in self._files.outputs}
+        self._moving = [
+            run
+            for runs in self._logs.values()
+            for run in runs
+            if run.header.run_type not in SINGLE_POINTS[:2]
+        ]
+        self._steps = [step for run in self._moving for step in run.evaluations]
+        self._printed = _PrintedSteps(self._steps)
+        self._used: set[Evaluation] = set()
+        known = cp2k_files.companions_of(path).outputs
+        self._runs_in_0_2 = {run.header for output in known for run in self._logs[output]}
+        # For a step that no output has: the run of the step before it, or else the last.
+        self._run: Cp2kRun | None = self._moving[-1].header if self._moving else None
+        self._labellers: dict[Cp2kRun | None, StepLabeller] = {}
+        self._cells = StepCells(self._files.cells, self._stated)
+        self._units = TrajectoryUnits(self._stated)
+        self._tables = {
+            label: cp2k_files.table_files(output, self._stated, label)
+            for output in self._files.outputs[:1]
+            for label in ("forces", "stress")
+        }
+        self._forces = WrittenForces(self._files.forces)
+
+    def close(self) -> None:
+        self._forces.close()
+
+    def frames(self) -> Iterator[Frame]:
+        report, index = self._report, 0
+        try:
+            with closing(steps_in(self._path)) as positions:
+                for written in positions:
+                    origin, index = Origin(str(self._path), index, written.line), index + 1
+                    forces = self._forces.of(written)
+                    try:
+                        frame = self._frame(written, forces, origin)
+                    except Fault as fault:
+                        report.reject(origin, fault)
+                    else:
+                        if frame:
+                            yield frame
+        except Fault as fault:
+            report.reject(Origin(str(self._path), index), fault)
+        self._units.check_work(self._path, report)
+        yield from self._rest_of_outputs()
+
+    def _rest_of_outputs(self) -> Iterator[Frame]:
+        """Single points that were appended to them, and a count of the steps without positions."""
+        for output, runs in self._logs.items():
+            if cp2k_files.trajectories_of(output) != [self._path]:
+                continue
+            yield from single_points(output, runs, self._labeller, are_new=True)
+            moving = (run for run in runs if run.header.run_type not in SINGLE_POINTS)
+            steps = [step for run in moving for step in run.evaluations]
+            energies = [np.inf, *(next(iter(_energies_of(step)), np.nan) for step in steps)]
+            repeats = np.abs(np.diff(energies)) < _SAME_STRUCTURE
+            pairs = zip(steps, repeats.tolist(), strict=True)
+            if count := sum(not (is_repeat or step in self._used) for step, is_repeat in pairs):
+                reason = "CP2K step whose positions are not in the trajectory"
+                self._report.leave_out(str(output), reason, count)
+
+    def _frame(self, written: Step, forces: Step | None, origin: Origin) -> Frame | None:
+        if step := self._printed.find(written):
+            self._used.add(step)
+            self._run = step.run
+        run = self._run
+        if run not in self._labellers:
+            self._labellers[run] = StepLabeller(run, self._stated, self._labeller)
+        if not (frame := self._structure(written, step, origin)):
+            return None
+        frame.energy = written.energy * Hartree
+        if step:
+            self._join_tables(step, origin)
+            self._labellers[run].set_printed(frame, step)
+
+        with self._report.reading(frame, "forces"):
+            self._set_forces(frame, written, forces)
+        if not self._units.are_default:
+            self._report.note_correction(origin, "CP2K's stated units are applied")
+        if not step and not self._cells.has_file and origin.frame < self._start_of_last_run:
+            reason = "CP2K step of an earlier run in the folder, whose output and cell are gone"
+            self._report.discard_former_label(frame, reason)
+        was_seen = bool(step and self._was_seen_in_0_2(step, written, origin))
+        self._labellers[run].finish(frame, step, was_seen)
+        self._units.follow(frame)
+        return frame
+
+    @cached_property
+    def _start_of_last_run(self) -> int:
+        """A repeated optimization appends to the trajectory, whereas dynamics replaces it."""
+        start = 0
+        if (self._run.run_type if self._run else self._stated.run_type).endswith("_OPT"):
+            with suppress(Fault), closing(steps_in(self._path)) as steps:
+                for index, step in enumerate(steps):
+                    if not index:
+                        first = step.number
+                    elif step.number <= min(first, 1) and not step.lattice:
+                        start = index
+        return start
+
+    def _was_seen_in_0_2(self, step: Evaluation, written: Step, origin: Origin) -> bool:
+        """It knew a step by the energy's line alone, and took the trajectory's labels."""
+        gap = min((abs(e - written.energy) for e in list(_energies_of(step))[-1:]), default=0.0)
+        is_same = gap < 2 * _SAME_ENERGY and factor_of("energy", step.energy_unit) == Hartree
+        if is_same and step.number in (None, written.number) and step.run in self._runs_in_0_2:
+            return True
+        self._report.note_correction(origin, "CP2K's labels are those of the step's output")
+        return False
+
+    def _structure(self, written: Step, step: Evaluation | None, origin: Origin) -> Frame | None:
+        positions, run = table_of(written.rows, 3, "CP2K's positions"), self._run
+        if step:
+            self._units.compare_positions(positions, step)
+        cell = self._cells.cell_of(written.number, run, step)
+        pbc = periodic_directions((run and run.periodicity) or self._stated.periodicity)
+        if written.lattice and written.pbc:
+            cell = np.reshape(numbers_of(written.lattice, "Lattice", (9,)), (3, 3))
+            pbc &= np.array(written.pbc.split()) == "T"
+        if cell is None and self._cells.has_file:
+            self._report.leave_out(origin.path, "CP2K step whose cell the .cell file lacks")
+            return None
+        if cell is None and self._cells.is_changing(run):
+            problem = f"CP2K's cell at step {written.number} is not known."
+            raise Fault("no cell", f"{problem} {_PRINT_CELLS}.")
+        if cell is None:
+            cell, pbc = np.zeros((3, 3)), np.zeros(3, dtype=bool)
+            cause = "CP2K's trajectory has no cell, so it is read as a molecule."
+            mend = f"{_PRINT_CELLS}, or the run's input or output."
+            self._report.doubt_training("periodicity", origin.path, cause, mend)
+        frame = Frame(self._elements(written), positions * self._units.length, cell, pbc, origin)
+        self._compare_with_0_2(frame, written, step)
+        return frame
+
+    def _compare_with_0_2(self, frame: Frame, written: Step, step: Evaluation | None) -> None:
+        try:
+            if not np.array_equal(frame.numbers, _numbers_of(written.names, {})):
+                self._report.note_correction(frame.origin, "CP2K's kinds have their own elements")
+        except Fault:
+            return self._report.note_new_frame(frame)
+        number = written.number
+        former = self._cells.as_in_0_2(number, self._steps[0].cell if self._steps else None)
+        if not self._cells.has_file and self._run and self._run.run_type == "CELL_OPT":
+            return self._report.note_new_frame(frame)
+        if former is not None and step and step.cell_lengths and step.number:  # it scaled them too
+            former = frame.cell if self._cells.lacks(number) else former
+        if former is not None and np.abs(former - frame.cell).max() > VISIBLE_SHIFT:
+            self._report.note_correction(frame.origin, "CP2K's cell is that of the step's own run")
+
+    def _elements(self, written: Step) -> Integers:
+        """With PRINT_ATOM_KIND the names are those of kinds, which ELEMENT may give any element."""
+        listed = self._run.atoms if self._run and self._used else None
+        if listed and len(listed.numbers) == len(written.names):
+            return listed.numbers
+        is_by_kind = self._stated.root.at("MOTION/PRINT/TRAJECTORY").is_on("PRINT_ATOM_KIND")
+        kinds = self._stated.kinds() if is_by_kind else {}
+        return _numbers_of(written.names, {n: kind.text("ELEMENT") for n, kind in kinds.items()})
+
+    def _join_tables(self, step: Evaluation, origin: Origin) -> None:
+        """Dynamics writes a file for each step. It has several tables if runs were repeated."""
+        number = step.number or (None if step.index else 0)
+        for label, files in self._tables.items():
+            file = None if number is None or step.run.run_type != "MD" else files.get(number)
+            if file and label not in step.tables and len(tables := tables_in(file)) == 1:
+                self._report.note_correction(origin, "CP2K's tables in files of their own are read")
+                step.tables[label] = tables[0]
+
+    def _set_forces(self, frame: Frame, written: Step, forces: Step | None) -> None:
+        """The output's come first, since they state their unit and have no hills."""
+        printed: Floats | None = frame.forces
+        if forces and forces.names == written.names:
+            values = table_of(forces.rows, 3, "CP2K's forces")
+            if printed is None:
+                frame.forces = values * self._units.force
+            else:
+                self._units.compare_forces(values, printed)
+        elif printed is None and written.number in self._forces.numbers:
+            place = f"step {written.number} of {self._files.forces}"
+            problem = f"{place} has other atoms or another energy."
+            raise Fault(BAD_SHAPE, f"{problem} Use the two files of one CP2K run.")
+        elif printed is None and self._files.forces:
+            self._report.leave_out(
+                frame.origin.path, "only the forces, which CP2K's -frc- file lacks"
+            )
 
 
-def _label(
-    frame: Frame,
-    step: _Step,
-    forces: _Step | None,
-    output: Evaluation | None,
-    files: cp2k_files.Companions,
-    labeller: Labeller,
-) -> None:
-    report = labeller.report
-    frame.energy = step.energy * Hartree
-    if forces and forces.number == step.number:
-        with report.reading(frame, "forces"):
-            if forces.names != step.names or abs(forces.energy - step.energy) > _SAME_ENERGY:
-                problem = f"step {step.number} of {files.forces} has other atoms or another energy."
-                raise Fault(BAD_SHAPE, f"{problem} Use the two files of one CP2K run.")
-            frame.forces = table_of(forces.rows, 3, "CP2K's forces") * (Hartree / Bohr)
-    elif output and output.forces:
-        output.set_forces(frame, report)
-    elif files.forces:
-        report.leave_out(frame.origin.path, "only the forces, which CP2K's -frc- file lacks")
-    if output:
-        output.set_stress(frame, report)
-        if not output.is_converged:
-            report.discard(frame, UNCONVERGED)
-        output.run.account_for(frame, labeller)
-    labeller.label_fixed(frame, CP2K_KEYS)
+def _numbers_of(names: list[str], elements: dict[str, str]) -> Integers:
+    """`elements` are by the name of a kind, in capitals."""
+    known = {n: element_of_kind(elements.get(n.upper()) or n, "the trajectory") for n in set(names)}
+    return np.array([known[name] for name in names])

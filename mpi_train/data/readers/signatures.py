@@ -5,9 +5,14 @@ from pathlib import Path
 
 from mpi_train.data.readers.text import count_marks, first_text, plain_name
 
+# Of its trajectories, in FORMAT XYZ or EXTXYZ. The energy is in Hartree in both.
 CP2K_COMMENT = re.compile(
-    r"i =\s*(\d{1,12}),(?:\s*time =\s*\S+,)?\s*E =\s*(\S+)"  # of its trajectories
+    r'(?:i =\s*|Lattice="(?P<lattice>[^"]*)" Properties=species:S:1:(?:pos|force|velo):R:3'
+    r' pbc="(?P<pbc>[TF] [TF] [TF])" Step=)(?P<step>\d{1,12})'
+    r"(?:,(?:\s*time =\s*\S+,)?\s*E =\s*| Time=\S+ Energy=)(?P<energy>\S+)"
 )
+CP2K_FORCES = "a table of CP2K's forces"
+CP2K_FORCES_START = r"\A\s*(?:ATOMIC FORCES in|FORCES\| Atomic forces) \["
 # Format: what its start matches. Those that ASE reads have ASE's names.
 _SIGNATURES = {
     "cp2k-xyz": rf"\A\s*\d+[ \t]*\n\s*{CP2K_COMMENT.pattern}[ \t]*\n",
@@ -36,7 +41,9 @@ _SIGNATURES = {
 _WITH_DPDATA = "Convert it with `dpdata -i {} -o deepmd/npy -O converted PATH`."
 _WITH_PYTHON = "Load it in Python, and write its structures with ase.io.write as extended XYZ."
 # Formats that have labels, but are not read: what their start matches, and how to convert them.
+_BESIDE_CP2K = "It has no positions: put the output and input of its run beside it, or remove it."
 _UNREAD = {
+    CP2K_FORCES: (CP2K_FORCES_START, _BESIDE_CP2K),
     "SIESTA's output": (
         r"(?i)WELCOME TO SIESTA|^Siesta Version",
         _WITH_DPDATA.format("siesta/output"),

@@ -12,6 +12,7 @@ from mpi_train.data.readers.abacus import LOG_NAME, abacus_files
 from mpi_train.data.readers.deepmd import is_set, is_system, system_files
 from mpi_train.data.readers.notes import ReadNotes
 from mpi_train.data.readers.signatures import (
+    CP2K_FORCES,
     PICKLE_SUFFIXES,
     conversion_of,
     identify,
@@ -46,6 +47,7 @@ class _Search:
     named: set[Path] = field(default_factory=set)
     passed_over: dict[Path, str] = field(default_factory=dict)  # with the reason
     unread: dict[Path, str] = field(default_factory=dict)  # with labels, in this format
+    cp2k_runs: dict[Path, list[Path]] = field(default_factory=dict)  # of its tables of forces
 
 
 def find_sources(
@@ -61,7 +63,7 @@ def find_sources(
     for pattern in patterns:
         try:
             paths = list(_expand(str(pattern), search))
-            found = paths if by_name_only else [s for path in paths for s in _runs_of(path)]
+            found = paths if by_name_only else [s for path in paths for s in _runs_of(path, search)]
         except OSError as error:
             problem = f"{error.filename or pattern}: cannot be read ({error.strerror})."
             raise InputError(f"{problem} Check the path and its permissions.") from None
@@ -113,10 +115,15 @@ def is_mlab(path: Path) -> bool:
     return "ml_ab" in path.name.lower()
 
 
-def _runs_of(path: Path) -> list[Path]:
+def _runs_of(path: Path, search: _Search) -> list[Path]:
     """The sources that stand for a file: CP2K's positions do for the rest of their run."""
     if cp2k_files.content_of(path):
         return [cp2k_files.sibling(path, "pos") or path]
+    if not vasp_run_of(path) and cp2k_files.is_force_table(path):
+        if (family := cp2k_files.table_family(path)) not in search.cp2k_runs:
+            outputs = cp2k_files.outputs_of(path)
+            search.cp2k_runs[family] = [run for p in outputs for run in _runs_of(p, search)]
+        return search.cp2k_runs[family] or [path]
     is_other = path.is_dir() or plain_name(path).endswith(_DATA_SUFFIXES) or vasp_run_of(path)
     if not is_other and identify(path) == "cp2k-out":
         return cp2k_files.trajectories_of(path) or [path]
@@ -220,7 +227,8 @@ def _is_wanted(path: Path, take_all: bool, search: _Search) -> bool:
             raise InputError(f"{path}: a broken link, or not a regular file. Mend or remove it.")
         return True
     if kind := _labelled_format(path, name):
-        if not (conversion_of(kind) or search.by_name_only):
+        is_read = not conversion_of(kind) or (kind == CP2K_FORCES and cp2k_files.outputs_of(path))
+        if is_read and not search.by_name_only:
             return True
         search.unread[path] = kind
     elif _MAYBE_DATA.search(name):
