@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mpi_train.data.readers import abacus, cp2k_files
-from mpi_train.data.readers.abacus import LOG_NAME, abacus_files
+from mpi_train.data.readers import abacus_files, cp2k_files, espresso_steps
+from mpi_train.data.readers.abacus_files import LOG_NAME
 from mpi_train.data.readers.deepmd import is_set, is_system, system_files
 from mpi_train.data.readers.notes import ReadNotes
 from mpi_train.data.readers.signatures import (
@@ -95,9 +95,12 @@ def find_sources(
 
 def files_of(source: Path) -> list[Path]:
     """Every file whose content decides what `source` reads as."""
-    is_abacus = LOG_NAME.fullmatch(source.name)
-    added = abacus.added_files(source) if is_abacus else cp2k_files.added_files(source)
-    return [*files_in_0_2(source), *added]
+    files = files_in_0_2(source)
+    if LOG_NAME.fullmatch(source.name):
+        return files + abacus_files.added_files(source)
+    if source.is_dir():
+        return files
+    return [*files, *cp2k_files.added_files(source), *espresso_steps.input_of(source)]
 
 
 def files_in_0_2(source: Path) -> list[Path]:
@@ -105,7 +108,7 @@ def files_in_0_2(source: Path) -> list[Path]:
     if source.is_dir():
         return system_files(source)
     if LOG_NAME.fullmatch(source.name):
-        return abacus_files(source)
+        return abacus_files.abacus_files(source)
     if cp2k_files.content_of(source) == "pos":
         return [source, *cp2k_files.companions_of(source).paths()]
     return [source]
