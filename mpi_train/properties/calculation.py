@@ -28,7 +28,7 @@ from mpi_train.properties.phonons import phonons
 from mpi_train.properties.relaxation import NoValue, describe_relaxed, relax_structure
 from mpi_train.properties.results import committee_result, empty_result
 from mpi_train.properties.structures import Structure
-from mpi_train.properties.vacancies import pure_element, remove_atom
+from mpi_train.properties.vacancies import pure_element, remove_atom, reservoirs
 from mpi_train.tables import Row
 
 EXTRA = ("phonopy", "spglib")
@@ -144,10 +144,17 @@ def _calculators(
 
 
 def _pure_elements(structures: Sequence[Structure], config: PropertiesConfig) -> list[Structure]:
-    """Those that the compounds' vacancies need, unless the user has given them."""
-    given = {s.elements[0] for s in structures if len(s.elements) == 1}
-    with_vacancies = (s for s in structures if not _why_not("vacancies", s, config))
-    needed = sorted({element for s in with_vacancies for element in s.elements} - given)
+    """Those that the vacancies need, unless the user has given them."""
+    needed = sorted(
+        {
+            element
+            for index, structure in enumerate(structures)
+            for element in structure.elements
+            if not (
+                _why_not("vacancies", structure, config) or reservoirs(index, element, structures)
+            )
+        }
+    )
     return [structure for structure in map(pure_element, needed) if structure is not None]
 
 
@@ -243,11 +250,10 @@ def _add_vacancies(
     elements, reasons = structures[index].elements, []
     result |= {"vacancy_energy": dict.fromkeys(elements), "vacancies": {}}
     for element in elements:
-        # The atom goes to the crystal itself, or for a compound to the best form of its element.
-        forms = [other for other, own in enumerate(structures) if own.elements == [element]]
+        forms = reservoirs(index, element, structures)
         potentials = {
             structures[form].name: relaxation.values["energy_per_atom"]
-            for form in ([index] if index in forms else forms)
+            for form in forms
             if isinstance(relaxation := outcomes[Task(member, form)], Relaxed)
         }
         removal = outcomes[Task(member, index, "vacancies", element)]
@@ -256,7 +262,7 @@ def _add_vacancies(
         elif not potentials:
             problem = "could not be relaxed" if forms else "is not known"
             reasons.append(
-                f"The structure of pure {element} {problem}. Add it to --structure_path."
+                f"The structure of pure {element} {problem}. Add its crystal to --structure_path."
             )
         else:
             source = min(potentials, key=potentials.__getitem__)

@@ -13,7 +13,8 @@ from mpi_train.records import Floats
 from mpi_train.tables import Row
 
 HEATING_PART = 0.25  # of the steps; the rest are at constant energy
-RESCALE_EVERY = SAMPLE_EVERY = 5  # steps
+CORRECTIONS = 2  # of the total energy, in that part
+SAMPLE_EVERY = 5  # steps
 RDF_EDGES = np.linspace(0, 6, 121)  # Å
 LARGEST_ENERGY_CHANGE = 0.1  # eV/atom, at what should be constant energy
 LARGEST_HEATING = 5  # times the temperature that was asked for
@@ -27,7 +28,9 @@ def hot_run(
     if len(atoms) == 1:
         raise NoValue("A single atom has no temperature.")
     atoms.calc = calculator
-    _draw_momenta(atoms, options.temperature, options.seed)
+    # From a minimum, half of the energy becomes potential.
+    _draw_momenta(atoms, 2 * options.temperature, options.seed)
+    sites, expected = atoms.get_positions(), []
     time_step, heating = time_step_for(atoms), int(HEATING_PART * options.md_steps)
     dynamics = VelocityVerlet(atoms, time_step * units.fs)
     energies, temperatures, counts, closest = [], [], [], []
@@ -36,8 +39,11 @@ def hot_run(
             require_finite(atoms)
             require_apart(atoms)
             if dynamics.nsteps < heating:
-                if dynamics.nsteps % RESCALE_EVERY == 0:
-                    force_temperature(atoms, options.temperature)
+                expected.append(_expected_temperature(atoms, sites))
+                if len(expected) == heating // CORRECTIONS:
+                    now, lack = atoms.get_temperature(), options.temperature - np.mean(expected)
+                    force_temperature(atoms, max(now + 2 * lack, now / 4))
+                    expected.clear()
                 continue
             energies.append(atoms.get_total_energy() / len(atoms))
             temperatures.append(atoms.get_temperature())
@@ -79,6 +85,21 @@ def _draw_momenta(atoms: Atoms, temperature: float, seed: int) -> None:
     widths = np.sqrt(atoms.get_masses() * units.kB * temperature)[:, None]
     atoms.set_momenta(widths * np.random.default_rng(seed).standard_normal((len(atoms), 3)))
     Stationary(atoms)
+    if not atoms.pbc.any():  # a molecule's rotation would keep its energy to itself
+        arms, masses = atoms.positions - atoms.get_center_of_mass(), atoms.get_masses()[:, None]
+        inertia = np.vdot(masses * arms, arms) * np.eye(3) - (masses * arms).T @ arms
+        spin = np.linalg.lstsq(inertia, atoms.get_angular_momentum(), rcond=1e-6)[0]
+        atoms.set_velocities(atoms.get_velocities() - np.cross(spin, arms))
+    force_temperature(atoms, temperature)
+
+
+def _expected_temperature(atoms: Atoms, sites: Floats) -> float:
+    """K: the mean that this total energy will give, by the virial theorem.
+
+    The kinetic energy alone swings too much for a short run. Its sum with the virial hardly does.
+    """
+    virial = -np.vdot(atoms.get_forces(), atoms.positions - sites) / 2
+    return float(atoms.get_kinetic_energy() + virial) / (3 * len(atoms) * units.kB)
 
 
 def _require_calm(energy_change: float, temperature: float, target: float) -> None:

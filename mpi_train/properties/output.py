@@ -53,6 +53,8 @@ def summary_text(results: list[Row], references: References) -> str:
             ]
         parts.append(f"{own[0]['formula']}, from {own[0]['structure']}:")
         parts += [format_table(header, rows)] if rows else []
+        if taken_by := _reservoirs_of(own):
+            parts.append(f"  A vacancy's atom goes to: {'; '.join(taken_by)}")
         parts += [f"  {problem}" for problem in problems(own)]
     return "\n".join(parts)
 
@@ -65,6 +67,13 @@ def _by_structure(
         yield own, table_lines(own, references.get(name, {}))
 
 
+def _reservoirs_of(results: list[Row]) -> list[str]:
+    """The structures that take the atoms of vacancies. That a crystal does so itself is usual."""
+    members = [member for result in results for member in members_of(result)]
+    names = {own["pure_element"] for m in members for own in (m["vacancies"] or {}).values()}
+    return sorted(names - {results[0]["structure"]} if results[0]["kind"] == "crystal" else names)
+
+
 def _section(results: list[Row], lines: list[Line]) -> Row:
     constants = [line for line in lines if line.quantity.place[0] == "elastic_tensor"]
     vacancies = [line for line in lines if line.quantity.calculation == "vacancies"]
@@ -72,16 +81,12 @@ def _section(results: list[Row], lines: list[Line]) -> Row:
     time, change = ("times", "time, ps"), ("energies", "change of total energy, meV/atom")
     distribution = "g(r)" if results[0]["kind"] == "crystal" else "neighbours per Å"
     radial = ("distances", "distance in the hot run, Å"), ("radial_distribution", distribution)
-    members = [member for result in results for member in members_of(result)]
     return {
         "results": results,
         "lines": lines,
         "problems": list(problems(results)),
         "headlines": [_headlines(lines, index) for index in range(len(results))],
-        "pure_elements": sorted(
-            {own["pure_element"] for m in members for own in (m["vacancies"] or {}).values()}
-            - {results[0]["structure"]}
-        ),
+        "pure_elements": _reservoirs_of(results),
         "first_plots": figures.bar_chart(results, constants, "elastic constant, GPa")
         + figures.phonon_plots(results),
         "plots": figures.curves(results, "equation_of_state", volume, energy)

@@ -27,7 +27,7 @@ def phonons(structure: Atoms, calculator: Calculator, repeats: list[int]) -> Row
         try:
             phonopy = _with_displacements(structure, repeats)
             segments = _band_path(Cell(phonopy.primitive.cell), structure.pbc)
-        except (RuntimeError, ValueError) as error:
+        except Exception as error:  # spglib's own errors have no narrower base
             raise NoValue(f"The structure's symmetry could not be used: {error}") from None
         phonopy.forces = [
             _forces(cell, structure.pbc, calculator)

@@ -75,7 +75,10 @@ def symmetry_of(atoms: Atoms) -> Any:
     import spglib
 
     cell = (atoms.cell.array, atoms.get_scaled_positions(), atoms.numbers)
-    dataset = spglib.get_symmetry_dataset(cell, SYMMETRY_TOLERANCE)  # type: ignore[arg-type]
+    try:
+        dataset = spglib.get_symmetry_dataset(cell, SYMMETRY_TOLERANCE)  # type: ignore[arg-type]
+    except Exception:  # by its version and what else is imported, spglib raises or returns None
+        dataset = None
     if dataset is None:
         raise NoValue("spglib could not find the symmetry of the relaxed structure.")
     return dataset

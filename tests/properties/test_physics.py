@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from ase import Atoms
-from ase.build import bulk, fcc111, molecule
+from ase.build import bulk, diamond100, fcc111, graphene, molecule
 from ase.calculators.emt import EMT
 from ase.calculators.lj import LennardJones
 
@@ -14,7 +14,7 @@ from mpi_train.properties.phonons import phonons
 from mpi_train.properties.relaxation import NoValue, describe_relaxed, relax_structure
 from mpi_train.properties.results import committee_result, empty_result
 from mpi_train.properties.structures import structure_from
-from mpi_train.properties.vacancies import pure_element, remove_atom
+from mpi_train.properties.vacancies import pure_element, remove_atom, reservoirs
 
 OPTIONS = CalculationOptions(md_steps=60, temperature=600)
 
@@ -83,10 +83,35 @@ def test_the_easiest_of_several_sites_is_taken():
 
 def test_a_hot_run_keeps_its_energy_and_counts_twelve_neighbours(copper):
     found = hot_run(copper, EMT(), [3, 3, 3], OPTIONS)
-    assert abs(found["energy_drift"]) < 1 and 300 < found["mean_temperature"] < 900
+    assert abs(found["energy_drift"]) < 1
     r, g = (np.array(found["hot_run"][key]) for key in ("distances", "radial_distribution"))
     neighbours = (4 * np.pi * r**2 * 0.05 * g / copper.get_volume())[r < 3.1].sum()
     assert neighbours == pytest.approx(12, abs=0.3)
+
+
+@pytest.mark.parametrize("element", ["Cu", "Au"])
+def test_a_hot_run_has_the_temperature_that_was_asked_for(element):
+    crystal = relax_structure(bulk(element), EMT(), OPTIONS)
+    found = hot_run(crystal, EMT(), [2, 2, 3], CalculationOptions(temperature=600))
+    assert found["mean_temperature"] == pytest.approx(600, rel=0.06)
+
+
+def test_a_failed_search_for_symmetry_costs_one_value(copper, monkeypatch):
+    def fail(*_, **__):
+        raise Exception("too close distance between atoms")
+
+    monkeypatch.setattr("spglib.get_symmetry_dataset", fail)
+    with pytest.raises(NoValue, match="symmetry"):
+        describe_relaxed(relax_structure(copper, EMT(), OPTIONS))
+    with pytest.raises(NoValue, match="symmetry"):
+        phonons(copper, EMT(), [2, 2, 2])
+
+
+def test_a_sheet_takes_its_own_atom_and_a_slab_does_not():
+    given = [graphene(vacuum=8), bulk("C"), diamond100("C", (1, 1, 6), vacuum=8), molecule("C2H2")]
+    given = [structure_from("", atoms) for atoms in given]
+    assert [reservoirs(index, "C", given) for index in range(4)] == [[0], [1], [1], [0, 1]]
+    assert reservoirs(0, "C", given[2:]) == reservoirs(1, "C", given[2:]) == []
 
 
 def test_what_goes_wrong_has_a_reason_and_no_number(copper):
