@@ -1,10 +1,9 @@
 """The `check` command: all that can be known before a long job, as text for a bug report."""
 
 import platform
+from pathlib import Path
 
 from mpi_train import __version__
-from mpi_train.calibration.initial_weights import new_model
-from mpi_train.calibration.sample import draw_sample
 from mpi_train.checks.batch_advice import MORE_EPOCHS, advised_batch_size
 from mpi_train.checks.device_optimizer import require_working_rule
 from mpi_train.checks.device_step import SelfTest
@@ -13,25 +12,28 @@ from mpi_train.checks.link_choice import best_settings
 from mpi_train.commands.train import check_before_training, step_options
 from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
-from mpi_train.data.distributed_read import GraphBuilder
-from mpi_train.data.loading import DataLoader
+from mpi_train.data.dataset import Subset
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import FULL_PRECISION
 from mpi_train.devices.select import choose_precision
 from mpi_train.errors import InputError
-from mpi_train.evaluation.distributed import broadcast_model
 from mpi_train.evaluation.placement import log_kernels
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.model.pretrained import find_model
 from mpi_train.model.shape import ModelShape
-from mpi_train.model.stock_files import read_model
+from mpi_train.model.stock_files import model_from_checkpoint, read_model
 from mpi_train.optim.optimizer import RULES
 from mpi_train.parallel.link_model import Link, LinkSettings
 from mpi_train.parallel.link_probe import measure_link
 from mpi_train.parallel.world import World
+from mpi_train.population.starts import members_to_continue
+from mpi_train.run.folder import RunFolder
+from mpi_train.run.tracker import require_tracker
 from mpi_train.session import Session
+from mpi_train.startup.intake import review_data
+from mpi_train.startup.open_run import RunOpener
 from mpi_train.startup.recipe import DEFAULT_OPTIMIZER
-from mpi_train.startup.splits import load_splits
+from mpi_train.startup.resume import find_run, settings_in_force, settings_to_continue
 from mpi_train.startup.starting_model import shape_for
 from mpi_train.step.build import StepOptions
 from mpi_train.tables import format_table
@@ -39,17 +41,26 @@ from mpi_train.tables import format_table
 POOR_EFFICIENCY = 0.6
 
 
+class _UntouchedFolder(RunFolder):
+    def decide_overwrite(self, is_asked: bool, is_restart: bool) -> bool:
+        return is_asked  # and leaves no mark for a restart
+
+
 def run(session: Session, config: TrainConfig) -> None:
     world, log = session.world, session.log
     check_before_training(world, config)
-    config = config.with_starting_model()
     logger.info(
         f"mpi_train {__version__}, Python {platform.python_version()}, {platform.platform()}"
     )
+    model = train = None
+    if config.train_data_path:
+        config, model, train = _open_as_train_would(session, config)
+        shape = model.shape
+    else:
+        config = config.with_starting_model()
+        shape = world.from_root(lambda: _shape_without_data(config))
     device = session.device_for(config)
     options = step_options(session, config)
-    loaded = world.on_root(lambda: _load_model(config))
-    shape = world.from_root(lambda: _shape(config, loaded))
     test = world.each(lambda: SelfTest(shape, device))
     _report_self_tests(world, test, config)
     log.relay_warnings()
@@ -66,26 +77,45 @@ def run(session: Session, config: TrainConfig) -> None:
     if (rule := config.optimizer or DEFAULT_OPTIMIZER) in RULES:
         error = max(world.all_gather(world.each(lambda: require_working_rule(rule, device))))
         logger.info(f"Updates with {rule} against the CPU's in float64: relative error {error:.0e}")
-    if config.train_data_path:
-        _check_data_and_speed(world, config, device, options, shape, loaded, link)
+    if model is None or train is None:
+        logger.info("Give --train_data_path for the data's review and the expected step time")
+    elif config.optimizer == "snes" or config.population_mode:
+        logger.info("A population hardly uses the link, so no step time is forecast")
     else:
-        logger.info("Give --train_data_path for the data's summary and the expected step time")
+        _report_speed(world, config, device, options, model, train, link)
     log.relay_warnings()
 
 
-def _load_model(config: TrainConfig) -> M3GNet | None:
+def _open_as_train_would(
+    session: Session, config: TrainConfig
+) -> tuple[TrainConfig, M3GNet, Subset]:
+    """Collective. The settings in force, the start and the training frames. It writes no run."""
+    world, folder = session.world, _UntouchedFolder(Path(config.save_path).expanduser())
+    world.on_root(lambda: require_tracker(config))
+    found = find_run(world, config, folder)
+    config = settings_to_continue(config, found, folder)
+    members = world.from_root(lambda: members_to_continue(config))
+    config = config.with_population(members).with_starting_model()
+    device = session.device_for(config)
+    opener = RunOpener(world, device, config, folder, lambda: None, lambda config, *_: config)
+    if found.checkpoint and (opened := opener._saved_run(found.checkpoint)):
+        logger.info(f"`train` would continue the run in {folder.path}")
+        saved, splits = opened
+        model = world.each(lambda: model_from_checkpoint(saved.start, "the starting model"))
+        return settings_in_force(config, saved), model, splits.train
+    model, splits, _ = review_data(world, device, config)
+    return config, model, splits.train
+
+
+def _shape_without_data(config: TrainConfig) -> ModelShape:
+    """Devices and links can be checked before there is a model."""
     if config.load_model_path is None:
-        return None
+        return shape_for(config, None)
     try:
-        return read_model(find_model(config.load_model_path))
+        loaded = read_model(find_model(config.load_model_path))
     except InputError as error:
         logger.warning(f"{error} `train` will stop at this. The check goes on with the 1M shape.")
-        return None
-
-
-def _shape(config: TrainConfig, loaded: M3GNet | None) -> ModelShape:
-    if loaded is None:
-        return ModelShape() if config.load_model_path else shape_for(config, None)
+        return ModelShape()
     return shape_for(config, loaded.shape)
 
 
@@ -109,26 +139,15 @@ def _report_self_tests(world: World, test: SelfTest, config: TrainConfig) -> Non
     )
 
 
-def _check_data_and_speed(
+def _report_speed(
     world: World,
     config: TrainConfig,
     device: Device,
     options: StepOptions,
-    shape: ModelShape,
-    loaded: M3GNet | None,
+    model: M3GNet,
+    train: Subset,
     link: Link | None,
 ) -> None:
-    config = config.with_population()
-    graphs = GraphBuilder(shape.cutoff, shape.max_z, True, config.skip_bad_frames)
-    splits = load_splits(DataLoader(world, config, graphs, config.cache_path), config)
-    if config.optimizer == "snes" or config.population_mode:
-        logger.info("A population hardly uses the link, so no step time is forecast")
-        return
-    train = splits.train
-    model = broadcast_model(
-        world, lambda: loaded or new_model(shape, draw_sample(train), config.seed)
-    )
-
     forecaster = Forecaster(world, device, config, options, model, train)
     own_size = forecaster.state.settings.batch_size
     advised = max(own_size, advised_batch_size(world, device, train, config))

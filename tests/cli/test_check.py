@@ -5,11 +5,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from ase.calculators.emt import EMT
 
 from mpi_train.devices.precision import Precision
 from mpi_train.model.backends import choice, predictor
 from mpi_train.optim import soap
 from tests import jobs, sabotage
+from tests.calibration.cells import cells, isolated, write
 from tests.devices.stand_in import stand_in_device
 
 
@@ -88,3 +90,50 @@ def test_check_names_the_options_for_a_slow_link_and_for_no_other(cli, workspace
         link = SimpleNamespace(latency=0, bandwidth=1, exchange_seconds=partial(per_byte, seconds))
         monkeypatch.setattr("mpi_train.commands.check.measure_link", lambda _, own=link: own)
         assert ("--exchange_dtype int4 --sync_every" in cli("check", *jobs.TINY)) == is_advised
+
+
+def _of_two_codes():
+    shifted = cells("Cu4", seed=1, offsets={"Cu": -0.3})
+    return ["--train_data_path", write("a.xyz", cells("Cu4")), write("b.xyz", shifted)]
+
+
+def _with_an_impossible_atom():
+    return ["--train_data_path", write("a.xyz", [*cells("Cu4"), isolated("Cu", 900)])]
+
+
+@pytest.mark.parametrize(
+    ("flags", "part"),
+    [
+        (lambda: [*jobs.TINY, *_of_two_codes()], "energy_offsets"),
+        (lambda: [*jobs.TINY, *_with_an_impossible_atom()], "isolated_atoms"),
+        (lambda: [*jobs.TINY, "--cutoff", 0.5], "Raise --cutoff"),
+        (lambda: ["--load_model_path", "absent.pth"], "absent.pth"),
+    ],
+)
+def test_check_refuses_what_train_refuses_and_before_its_timings(cli, workspace, flags, part):
+    checked, trained = (cli(command, *flags(), status=2) for command in ("check", "train"))
+    assert part in checked and "A training step" not in checked
+    assert checked.partition("Error: ")[2] == trained.partition("Error: ")[2]
+
+
+def test_check_refuses_a_stress_of_the_wrong_sign(cli, workspace, released_model):
+    frames = cells("Cu4")
+    for index, atoms in enumerate(frames):
+        atoms.set_cell(atoms.cell * (0.96 + 0.01 * index), scale_atoms=True)
+        atoms.calc = EMT()
+        atoms.calc.results["stress"] = -atoms.get_stress()
+    assert "wrong sign" in cli("check", "--train_data_path", write("a.xyz", frames), status=2)
+
+
+def test_check_judges_a_stored_run_by_its_own_settings(cli, workspace):
+    data = _of_two_codes()
+    cli(*jobs.TINY, *data, "--epochs", 1, "--accept", "energy_offsets")
+
+    def content():
+        return {path: path.read_bytes() for path in Path("results").iterdir()}
+
+    before = content()
+    assert "would continue the run in results" in cli("check", *data)
+    assert "cannot be continued" in cli("check", *data, "--seed", 1, status=2)
+    assert "energy_offsets" in cli("check", *jobs.TINY, *data, "--overwrite", status=2)
+    assert content() == before
