@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from mpi_train.cli.borrowed_units import TrainingFile, refuse_borrowed_units
 from mpi_train.config.bench import BenchConfig
 from mpi_train.config.default_data import with_default_data
 from mpi_train.config.distill import DistillConfig
@@ -33,13 +34,13 @@ def read_settings(command: str, words: list[str]) -> Any:
         flags = split_flags(with_lmp_flags_joined(words))
         return LammpsConfig(**values_from_flags(LammpsConfig, flags))
     file, flags = settings_file(split_flags(words))
+    is_named = any(flag.name == "config" for flag in split_flags(words))
     if command == "predict":
-        return _predict_settings(file, values_from_flags(PredictConfig, flags))
+        return _predict_settings(file, is_named, values_from_flags(PredictConfig, flags))
     if command == "distill":
-        return _distill_settings(file, words, values_from_flags(DistillConfig, flags))
+        return _distill_settings(file, is_named, values_from_flags(DistillConfig, flags))
     if own := {"properties": PropertiesConfig, "learn": LearnConfig}.get(command):
         # Only a file that is named: mpi_train.toml is a training's.
-        is_named = any(flag.name == "config" for flag in split_flags(words))
         stored = values_from_toml(own, file) if file and is_named else {}
         return own(**stored | values_from_flags(own, flags))
     given = values_from_flags(TrainConfig, flags)
@@ -66,7 +67,7 @@ def settings_file(flags: list[Flag]) -> tuple[Path | None, list[Flag]]:
     return readable_path(named[0][0], "--config"), others
 
 
-def _predict_settings(file: Path | None, given: dict[str, Any]) -> PredictConfig:
+def _predict_settings(file: Path | None, is_named: bool, given: dict[str, Any]) -> PredictConfig:
     owner, of_training = values_by_owner(file, _owner_of) if file else (TrainConfig, {})
     if owner is PredictConfig:
         logger.info(f"Settings from {file}")
@@ -81,13 +82,21 @@ def _predict_settings(file: Path | None, given: dict[str, Any]) -> PredictConfig
     if taken:
         listed = ", ".join(f"{name} = {value!r}" for name, value in taken.items())
         logger.info(f"Settings from {file}: {listed}")
-    return with_fallbacks(config, taken)
+    config = with_fallbacks(config, taken)
+    # A file that is named, and has nothing but options of `predict`, is meant for this data.
+    if file and not (is_named and of_training.keys() <= fields_of(PredictConfig).keys()):
+        runs = config.load_model_path
+        refuse_borrowed_units(
+            config.data_path, config, taken, TrainingFile(file, of_training, runs)
+        )
+    return config
 
 
-def _distill_settings(file: Path | None, words: list[str], given: dict[str, Any]) -> DistillConfig:
+def _distill_settings(file: Path | None, is_named: bool, given: dict[str, Any]) -> DistillConfig:
     """mpi_train.toml is the teacher's, so it says only which data there is and how to read it."""
     values: dict[str, Any] = {}
-    if file and any(flag.name == "config" for flag in split_flags(words)):
+    of_training: dict[str, Any] = {}
+    if file and is_named:
         values = values_from_toml(DistillConfig, file)
     elif file:
         shared = {*fields_of(ReadOptions), "accept", "train_data_path"}
@@ -96,11 +105,14 @@ def _distill_settings(file: Path | None, words: list[str], given: dict[str, Any]
     if taken := [name for name in values if name not in given]:
         logger.info(f"Settings from {file}: {', '.join(taken)}")
     config = DistillConfig(**values | given)
-    if config.train_data_path:
-        return config
-    if not os.path.lexists("train.xyz"):
-        raise InputError("distill needs --train_data_path, a few structures of your material.")
-    return with_fallbacks(config, {"train_data_path": ("train.xyz",)})
+    if not config.train_data_path:
+        if not os.path.lexists("train.xyz"):
+            raise InputError("distill needs --train_data_path, a few structures of your material.")
+        config = with_fallbacks(config, {"train_data_path": ("train.xyz",)})
+    if file and of_training:
+        data = (*config.train_data_path, *config.valid_data_path, *config.test_data_path)
+        refuse_borrowed_units(data, config, taken, TrainingFile(file, of_training, ()))
+    return config
 
 
 def _owner_of(keys: set[str]) -> type:
