@@ -12,8 +12,8 @@ from mpi_train import __version__
 from mpi_train.evaluation.committee import CALIBRATED, frame_spreads
 from mpi_train.evaluation.domain_results import AtomResults, per_volume
 from mpi_train.evaluation.evaluator import Predicted
-from mpi_train.loss import ABSOLUTE, SQUARED, SUMS_SHAPE
-from mpi_train.records import GPA_PER_EV_A3, Floats, Frame
+from mpi_train.loss import ABSOLUTE, SQUARED, SQUARED_VIRIAL, SUMS_SHAPE
+from mpi_train.records import GPA_PER_EV_A3, SIX_COMPONENTS, Floats, Frame
 
 STAMP_KEYS = ("predicted_by", "predicted_with", "predicted_energy", "predicted_checksum")
 # An earlier prediction's keys give way to this one's.
@@ -105,7 +105,10 @@ def error_sums(frames: Sequence[Frame], annotated: Sequence[Atoms]) -> tuple[Flo
             errors[1] = results["forces"] - frame.forces
             errors[1] = errors[1] if frame.masked is None else errors[1][~frame.masked]
         if frame.stress is not None:
-            errors[2] = (atoms.get_stress(voigt=False) - frame.stress) * GPA_PER_EV_A3
+            difference = atoms.get_stress(voigt=False) - frame.stress
+            errors[2] = difference * GPA_PER_EV_A3
+            virial = difference.ravel()[SIX_COMPONENTS] * atoms.cell.volume / len(atoms)
+            sums[SQUARED_VIRIAL, 2] += np.square(virial).sum()
         for kind, error in errors.items():
             sums[ABSOLUTE, kind] += np.abs(error).sum()
             sums[SQUARED, kind] += np.square(error).sum()
