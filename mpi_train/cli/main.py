@@ -22,7 +22,7 @@ from mpi_train.config.predict import PredictConfig
 from mpi_train.config.properties import PropertiesConfig
 from mpi_train.config.selftest import SelftestConfig
 from mpi_train.config.train import TrainConfig
-from mpi_train.config.values import nearest
+from mpi_train.config.values import suggestion
 from mpi_train.devices.allocator import keeping_freed_memory
 from mpi_train.devices.environment import prepare_environment
 from mpi_train.errors import EXIT_FAILED, EXIT_FINISHED, InputError, RunError
@@ -110,7 +110,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         name = words.pop(0) if words and not words[0].startswith("-") else "train"
         if name not in COMMANDS:
-            raise InputError(f"Unknown command {name!r}. The nearest is {nearest(name, COMMANDS)}.")
+            raise InputError(f"Unknown command {name!r}. {suggestion(name, COMMANDS, 'one')}")
         if {"-h", "--help", "--version"} & set(words):
             if is_first_rank:
                 signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # so `--help | head` ends quietly
@@ -178,5 +178,6 @@ def _help(name: str) -> str:
             "",
             "Keys, units and the other options that `train` has too, except --load_model_path,",
             "are also taken from mpi_train.toml (or the file of --config FILE). A flag beats it.",
+            "Its units are for the training's own files. Other files need them as flags.",
         ]
     return "\n".join([*lines, describe_flags(COMMANDS[name].config_class)])

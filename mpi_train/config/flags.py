@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from mpi_train.config.values import Field, convert, fields_of, kind_of, nearest, option_of
+from mpi_train.config.values import Field, convert, fields_of, kind_of, option_of, suggestion
 from mpi_train.errors import InputError
 
 HELP_WIDTH = 100
@@ -38,8 +38,8 @@ def values_from_flags(config_class: type, flags: list[Flag]) -> dict[str, Any]:
     for flag, words in flags:
         field = fields.get(negations.get(flag, flag))
         if field is None:
-            suggestion = nearest(flag, [*fields, *negations]).replace("no_", "no-", 1)
-            raise InputError(f"Unknown flag --{flag}. The nearest known one is --{suggestion}.")
+            known = [f"--{name}" for name in fields] + [f"--no-{n}" for n in negations.values()]
+            raise InputError(f"Unknown flag --{flag}. {suggestion(f'--{flag}', known)}")
         kind = kind_of(field)
         given: Any = words if kind is tuple else next(iter(words), True)
         if not words and kind is not bool:

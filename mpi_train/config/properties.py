@@ -6,7 +6,7 @@ from mpi_train.config.accept import checked_names
 from mpi_train.config.option import option
 from mpi_train.config.predict import PredictOptions
 from mpi_train.config.train import DEFAULT_MODEL
-from mpi_train.config.values import check_values, nearest
+from mpi_train.config.values import check_values, suggestion
 from mpi_train.errors import InputError
 
 # What follows the relaxation, the longest first.
@@ -79,6 +79,5 @@ class PropertiesConfig(PropertiesFiles, CalculationOptions, PredictOptions):
         for name in skipped:
             if name not in CALCULATIONS:
                 raise InputError(
-                    f"--skip has the unknown name {name!r}. The nearest known one is "
-                    f"{nearest(name, CALCULATIONS)}."
+                    f"--skip has the unknown name {name!r}. {suggestion(name, CALCULATIONS)}"
                 )

@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote_to_bytes
 
 import tomli_w
 
-from mpi_train.config.values import convert, fields_of, nearest, option_of
+from mpi_train.config.values import convert, fields_of, option_of, suggestion
 from mpi_train.decoding import decoded
 from mpi_train.errors import InputError
 
@@ -44,9 +44,7 @@ def _values(config_class: type, content: dict[str, Any], path: Path) -> dict[str
         if isinstance(given, dict):
             raise InputError(f"{path}: [{key}] starts a table. Remove it: all keys are top-level.")
         if name not in fields:
-            raise InputError(
-                f"{path}: unknown key {key!r}. The nearest known one is {nearest(name, fields)}."
-            )
+            raise InputError(f"{path}: unknown key {key!r}. {suggestion(name, fields)}")
         if name in values:
             raise InputError(f"{path}: {name} is set twice, in two spellings. Remove one.")
         if option_of(fields[name]).command_line_only:

@@ -12,10 +12,18 @@ from mpi_train.config.references import reference_choice
 from mpi_train.config.run import RunOptions
 from mpi_train.config.updates import ForgettingOptions, LossOptions, UpdateOptions
 from mpi_train.config.values import check_values
+from mpi_train.console import logger
 from mpi_train.errors import InputError
 
 DEFAULT_MODEL = "mattersim-v1.0.0-1m"
 LONGEST_CUTOFF = 100  # Å
+RE_NORMALIZING_OPTIONS = ("scale_key", "shift_key", "init_scale", "init_shift")
+SPARED_OPTIONS = (
+    *RE_NORMALIZING_OPTIONS,
+    *("force_loss_ratio", "stress_loss_ratio", "ckpt_interval", "run_name", "wandb_project"),
+)
+# A run's config.toml has these whether or not they act, and may be given to a new run.
+RECIPE_VALUES = {"step_size": (10,), "energy_loss_growth": (1, 20)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -228,16 +236,31 @@ class TrainConfig(
         return self.use_amp if self.dtype == "float32" and self.optimizer != "snes" else False
 
     def refuse_options_without_effect(self) -> None:
-        """For a new run. MatterSim's own flags are spared, so that its command lines carry over."""
+        """For a new run. MatterSim's own flags only warn, so that its command lines carry over."""
+        steps_apart = self.sync_every > 1 or self.slow_link
+        has_steps = self.scheduler in (None, "step", "plateau")
         needs = {
-            "outer_lr": ("--sync_every", self.sync_every > 1 or self.slow_link),
-            "outer_momentum": ("--sync_every", self.sync_every > 1 or self.slow_link),
-            "replay_ratio": ("--replay_data_path", bool(self.replay_data_path)),
-            "replay_loss_ratio": ("--replay_data_path", bool(self.replay_data_path)),
+            "--sync_every": (steps_apart, ["outer_lr", "outer_momentum"]),
+            "--replay_data_path": (self.replay_data_path, ["replay_ratio", "replay_loss_ratio"]),
+            "--scheduler step or plateau": (has_steps, ["step_size"]),
+            "--include_energy": (self.include_energy, ["energy_loss_growth", "offset_per_file"]),
+            "--include_forces": (self.include_forces, ["force_loss_ratio"]),
+            "--include_stresses": (self.include_stresses is not False, ["stress_loss_ratio"]),
+            "mixed precision": (self.wants_amp is not False, ["amp_dtype"]),
+            "--re_normalize": (self.re_normalize, list(RE_NORMALIZING_OPTIONS)),
+            "--save_checkpoint": (self.save_checkpoint, ["ckpt_interval"]),
+            "--enable_profiling": (self.enable_profiling, ["profiler_output_dir"]),
+            "--wandb": (self.wandb, ["run_name", "wandb_project"]),
         }
-        for name, (needed, is_met) in needs.items():
-            if not is_met and getattr(self, name) != getattr(TrainConfig, name):
-                raise InputError(f"--{name} has no effect without {needed}. Leave it out.")
+        for needed, (is_met, names) in needs.items():
+            for name in names:
+                usual = (getattr(TrainConfig, name), *RECIPE_VALUES.get(name, ()))
+                if is_met or getattr(self, name) in usual:
+                    continue
+                message = f"--{name} has no effect without {needed}. Leave it out."
+                if name not in SPARED_OPTIONS:
+                    raise InputError(message)
+                logger.warning(message)
 
     def with_population(self, members_of_the_start: int = 0) -> "TrainConfig":
         """Once the default data has been looked for."""

@@ -16,6 +16,8 @@ SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 BOOLEAN_WORDS = {"true": True, "false": False, "1": True, "0": False}
 # Beyond any real use, and finite in the int64 or float32 that a value may become.
 LARGEST = {int: 10**12, float: 1e30}
+LEAST_LIKENESS = 0.7  # of a slip to the name that was meant, as difflib measures it
+MOST_NAMES_LISTED = 50
 Field = dataclasses.Field[Any]
 
 
@@ -36,6 +38,18 @@ def kind_of(field: Field) -> type:
 
 def nearest(word: str, known: Iterable[str]) -> str:
     return difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0)[0]
+
+
+def suggestion(word: str, known: Iterable[str], noun: str = "known one") -> str:
+    """A sentence for an unknown word: the name that it may be a slip for, or else all of them."""
+    names, word = {name.lower(): name for name in known}, word.lower()
+    likely = difflib.get_close_matches(word, names, n=1, cutoff=LEAST_LIKENESS)
+    likely += [name for name in names if word.lstrip("-") and name.startswith(word)]
+    if likely:
+        return f"The nearest {noun} is {names[likely[0]]}."
+    if len(names) > MOST_NAMES_LISTED:
+        return "--help lists the known ones."
+    return f"The known ones are {', '.join(names.values())}."
 
 
 def check_values(config: Any) -> None:

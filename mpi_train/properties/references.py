@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from mpi_train.config.values import nearest
+from mpi_train.config.values import suggestion
 from mpi_train.errors import InputError
 from mpi_train.properties.quantities import quantities
 from mpi_train.properties.structures import Structure
@@ -62,7 +62,7 @@ def _quantity_named(given: str, structure: Structure) -> str:
         key = "c" + "".join(sorted(key[1:]))
     if key not in known:
         raise InputError(
-            f"--reference has {given!r}, which is no property of {structure.name}. The nearest "
-            f"one is {known[nearest(key, known)]}."
+            f"--reference has {given!r}, which is no property of {structure.name}. "
+            + suggestion(key, known.values(), "one")
         )
     return known[key]

@@ -26,7 +26,6 @@ from mpi_train.calibration.slopes import check_label_scales
 from mpi_train.config.accept import Doubts
 from mpi_train.config.references import reference_choice
 from mpi_train.config.train import TrainConfig
-from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
 from mpi_train.devices.device import Device
 from mpi_train.errors import InputError
@@ -249,10 +248,6 @@ class Calibration(NamedTuple):
             if model.record.fitted_compositions and not config.include_energy:
                 choice = choice._replace(refits=False)  # unused labels must not undo a round
             adapt_references(model, evidence, choice, config.from_scratch, doubts)
-            if (config.init_scale, config.init_shift) != (None, None):
-                logger.warning(
-                    "--init_scale and --init_shift have no effect without --re_normalize."
-                )
         change = model.reference_energies - before
         model.record = with_round(model.record, splits.train, change, config.include_energy)
 

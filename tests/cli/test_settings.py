@@ -64,6 +64,8 @@ def test_files_from_windows(workspace, encoding):
     ("flags", "toml", "expected"),
     [
         ("--no-use_ampp", None, "nearest known one is --no-use_amp"),
+        ("--epocs 3", None, "nearest known one is --epochs"),
+        ("--relax", None, "--help lists the known ones"),
         ("--epochs", None, "--epochs needs a value"),
         ("--epochs 2.5", None, "a whole number"),
         ("--epochs 1 2", None, "takes one value"),
@@ -137,3 +139,36 @@ def test_help_needs_neither_mpi_nor_torch():
     )
     output = subprocess.check_output([sys.executable, "-c", script], cwd=REPOSITORY, text=True)
     assert all(name in output for name in fields_of(TrainConfig))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--step_size 3 --scheduler linear",
+        "--step_size 3 --scheduler cosine",
+        "--energy_loss_growth 100 --no-include_energy",
+        "--offset_per_file --no-include_energy",
+        "--amp_dtype fp16 --no-use_amp",
+        "--profiler_output_dir traces",
+    ],
+)
+def test_an_option_without_effect_is_refused(workspace, flags):
+    with pytest.raises(InputError, match=f"{flags.split()[0]} has no effect"):
+        settings(flags).refuse_options_without_effect()
+
+
+def test_mattersims_flags_without_effect_are_only_named(workspace, logged_warnings):
+    settings("--ckpt_interval 5 --step_size 3").refuse_options_without_effect()
+    (warning,) = logged_warnings
+    assert "--ckpt_interval has no effect without --save_checkpoint" in warning
+
+
+def test_a_runs_settings_file_starts_another_run(reference, workspace, logged_warnings):
+    flags = f"--config {reference}/results/config.toml --scheduler linear"
+    settings(flags).refuse_options_without_effect()
+    assert not logged_warnings
+
+
+def test_a_word_like_no_command_gets_no_suggestion(cli):
+    assert "The known ones are train, predict" in cli("relax", status=2)
+    assert "The nearest one is predict" in cli("perdict", status=2)

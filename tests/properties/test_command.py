@@ -7,7 +7,8 @@ from pathlib import Path
 import ase.io
 import numpy as np
 import pytest
-from ase.build import bulk, molecule
+from ase.build import bulk, fcc111, molecule
+from ase.calculators.emt import EMT
 
 from mpi_train.properties import calculation
 from mpi_train.properties.models import load_models
@@ -72,6 +73,19 @@ def test_a_start_is_known_by_its_content(cli, folder):
     assert alone.start is None and "was not found" in alone.notes[0]
 
 
+@pytest.mark.parametrize("crystal", ["Cu.cif", None])
+def test_a_slabs_atom_goes_to_the_crystal(cli, folder, monkeypatch, crystal):
+    monkeypatch.setattr(calculation, "calculator_with", lambda *_: EMT())
+    fcc111("Cu", (1, 1, 3), vacuum=8, periodic=True).write("slab.vasp", parallel=False)
+    skip = ["--skip", "hot_run", "equation_of_state", "elastic_tensor", "phonons"]
+    files = ["--structure_path", "slab.vasp", *filter(None, [crystal])]
+    output = cli(*QUICK, *skip, *files, "--load_model_path", "first")
+    slab, in_crystal = results()[0], EMT().get_potential_energy(bulk("Cu", a=3.59))
+    expected = slab["vacancies"]["Cu"]["removal_energy"] + in_crystal
+    assert slab["vacancy_energy"]["Cu"] == pytest.approx(expected, abs=1e-3)
+    assert f"atom goes to: {crystal or 'Cu in Fm-3m'}" in output
+
+
 def test_what_has_no_value_is_said(cli, folder):
     dimer = molecule("H2", cell=[12] * 3, pbc=True)
     dimer.symbols[:], dimer.positions = "Cu", 3.2 * dimer.positions
@@ -93,6 +107,7 @@ def test_what_has_no_value_is_said(cli, folder):
     [
         (["Cu.cif", "--reference", "C44=109GPa"], "without a unit"),
         (["Cu.cif", "--reference", "vacancy_Mo=1"], "nearest one is vacancy_Cu"),
+        (["Cu.cif", "--reference", "surface_110=1"], "The known ones are a, b"),
         (["Cu.cif", "Si.xyz", "--reference", "a=1"], "fits 2 of the structures"),
         (["Cu.cif", "--skip", "phonon"], "nearest known one is phonons"),
         (["Cu.cif", "--output", "Si.xyz"], "it is a file"),

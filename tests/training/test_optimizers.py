@@ -11,7 +11,8 @@ from tests import jobs, sabotage
     ("rule", "scheduler"), [("adamw", "cosine"), ("muon", "plateau"), ("soap", "linear")]
 )
 def test_a_run_stopped_after_every_step_equals_the_unbroken_one(cli, workspace, rule, scheduler):
-    arguments = [*jobs.TINY, "--optimizer", rule, "--scheduler", scheduler, "--step_size", 1]
+    arguments = [*jobs.TINY, "--optimizer", rule, "--scheduler", scheduler]
+    arguments += ["--step_size", 1] * (scheduler == "plateau")
     arguments += ["--epochs", 2, "--use_amp", "--amp_dtype", "fp16"]
     cli(*arguments, "--save_path", "whole")
     for _ in range(6):
