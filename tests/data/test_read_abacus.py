@@ -168,7 +168,12 @@ def test_only_the_first_log_of_out_alllog_is_read(copy):
 
 @pytest.mark.parametrize(
     ("name", "keyword"),
-    [("field", "efield_amp"), ("gate", "gate_flag"), ("lennard_jones", "esolver_type lj")],
+    [
+        ("field", "efield_amp"),
+        ("gate", "gate_flag"),
+        ("solvent", "imp_sol"),
+        ("lennard_jones", "esolver_type lj"),
+    ],
 )
 def test_energies_that_the_atoms_alone_do_not_decide_are_no_labels(name, keyword):
     frames, notes = read(SAMPLES / name)

@@ -103,7 +103,7 @@ TURNED.rotate(40, (1, 2, 3), rotate_cell=True)
 BOX.set_cell(TURNED.cell.standard_form()[0], scale_atoms=True)  # npt needs a triangular cell
 WITH_GHOST = SILICON + Atoms("H", [FCC.sum(axis=0) / 2])
 SLAB = Atoms("SiH", [[0, 0, 2], [0.3, 0.2, 3.6]], cell=[3, 3, 9], pbc=True)
-FIELD = {"kinds": ("Si", "H"), "efield_flag": 1, "efield_pos_max": 0.75, "ecutwfc": 15}
+FIELD = {"kinds": ("Si", "H"), "efield_flag": 1, "efield_pos_max": 0.75}
 OLD_RELAX = {"relax_new": 0, "force_thr_ev": 5, "stress_thr": 0.1}  # so that the cell moves
 
 KINDS = {
@@ -123,8 +123,7 @@ KINDS = {
     "d2": point(LEFT, vdw_method="d2"),
     "d3": point(LEFT, dft_functional="pbe", vdw_method="d3_bj"),
     "hot_electrons": point(smearing_method="fd", smearing_sigma=0.06, nbands=16),
-    "dipole_correction": point(SLAB, stress=False, dip_cor_flag=1, **FIELD),
-    "solvent": point(SLAB, stress=False, kinds=("Si", "H"), imp_sol=1, ecutwfc=15, scf_thr=1e-7),
+    "dipole_correction": point(SLAB, dip_cor_flag=1, **FIELD),
     "relax_cg": path("relax", LEFT),
     "relax_bfgs": path("relax", relax_method="bfgs", relax_new=0),
     "relax_bfgs_trad": path("relax", LEFT, relax_method="bfgs_trad", relax_new=0, out_stru=1),
@@ -137,13 +136,14 @@ KINDS = {
     "restart": path("md", md_dumpfreq=2, md_restartfreq=3, after={"md_restart": 1, "md_nstep": 6}),
 }
 if ORBITALS:
-    LCAO = {"basis_type": "lcao", "orbital_dir": "/", "scf_thr": 1e-7}
+    LCAO = {"basis_type": "lcao", "orbital_dir": "/", "scf_thr": 1e-6}
     KINDS["lcao"] = point(LEFT, **LCAO)
-    KINDS["hubbard"] = point(dft_plus_u=1, orbital_corr=1, hubbard_u=2, nspin=2, **LCAO)
+    KINDS["hubbard"] = point(dft_plus_u=1, orbital_corr=1, hubbard_u=2, smearing_sigma=0.04, **LCAO)
 REFUSED = {
     "unconverged": point(scf_nmax=2),
     "field": point(SLAB, efield_amp=0.01, **FIELD),
     "gate": point(SLAB, gate_flag=1, zgate=0.7, nelec=4.9, dip_cor_flag=1, **FIELD),
+    "solvent": point(SLAB, kinds=("Si", "H"), imp_sol=1, ecutwfc=15, scf_thr=1e-7),
     "lennard_jones": point(esolver_type="lj", lj_rcut=5, lj_epsilon=0.01, lj_sigma=2),
 }
 

@@ -75,7 +75,7 @@ def by_differences(run: Run, atoms: Atoms, folder: Path, stress: bool = True) ->
     direction = _unit(random.normal(size=(len(atoms), 3)))
     if len(centre.numbers) == len(atoms):  # else the reader has dropped ghosts
         gaps.append(Gap("distances", _shape_gap(atoms, atoms_of(centre)), "Å"))
-        direction = direction / 2 + _unit(centre.forces)  # so that the slope is not near zero
+    direction[: len(centre.numbers)] += 2 * _unit(centre.forces)  # or the slope may be near zero
     direction = _unit(direction - direction.mean(axis=0))  # codes remove the net force
     ends = []
     for sign in (1, -1):

@@ -50,6 +50,8 @@ class Settings:
                 return f"ABACUS run with {_NOT_GROUND_STATE[word]} (esolver_type {word})"
         if self._has("E_gatefield", "gate_flag"):
             return "ABACUS run beside a charged plate (gate_flag)"
+        if self._has("E_sol_el", "imp_sol"):  # 4 to 27% off in 3.10.1, by finite differences
+            return "ABACUS run in implicit solvent (imp_sol), whose forces do not fit its energy"
         if self._has("E_efield", "efield_flag"):
             if self._value("efield_amp"):
                 return "ABACUS run under an electric field (efield_amp)"
@@ -109,7 +111,6 @@ class Settings:
         level["the dispersion correction (vdw_method)"] = dispersion
         if dispersion.lower() == "d3" and method.startswith("d3"):
             level["the form of D3"] = method + " with vdw_abc" * self.is_on("vdw_abc")
-        level["the implicit solvent (imp_sol)"] = _on(self._has("E_sol_el", "imp_sol"))
         level["DeePKS (deepks_scf)"] = _on(self._has("E_DeePKS", "deepks_scf"))
         level["orbital-free DFT (esolver_type)"] = _on(self._solver == "ofdft")
         if self._parameters or self._solver.startswith("ksdft_"):
