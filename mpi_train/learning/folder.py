@@ -60,14 +60,15 @@ class LearnFolder(RunFolder):
         return bool(records[0].get("given")) or any(is_trained)
 
     def trainings(self) -> list[RunFolder]:
-        """The latest first. Only the last round's final training gives a model that is used."""
-        numbers = self.closed_rounds()[::-1]
-        paths = [self.round(number) / FINAL for number in numbers[:1]]
-        return list(map(RunFolder, paths + [self.round(number) / TRAINING for number in numbers]))
+        """The latest first. Of the final ones, only that which can have given the present model."""
+        paths = [self.round(number) / TRAINING for number in reversed(self.closed_rounds())]
+        if committee := self.latest_committee():
+            paths.insert(paths.index(committee), committee.with_name(FINAL))
+        return list(map(RunFolder, paths))
 
-    def latest_committee(self) -> str | None:
+    def latest_committee(self) -> Path | None:
         trained = [number for number in self.closed_rounds() if self.record(number, TRAINED)]
-        return str(self.round(trained[-1]) / TRAINING) if trained else None
+        return self.round(trained[-1]) / TRAINING if trained else None
 
     def require_same_start(self, identity: Row) -> None:
         """`identity` has a value for each option that cannot change once a label is asked for."""

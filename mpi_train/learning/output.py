@@ -100,7 +100,9 @@ def _warnings(folder: LearnFolder, frames: list[Row], said: WarningList) -> Row:
         for text in run.read_summary().get("warnings", ()):
             places.setdefault(text, []).append(str(run.path.relative_to(folder.path)))
     of_trainings = [
-        f"In {', '.join(own)}: {text}" for text, own in places.items() if text not in said.scopes
+        f"In the training of {', '.join(own)}: {text}"
+        for text, own in places.items()
+        if text not in said.scopes
     ]
     left_out = [
         left_out_warning(folder.path / own["folder"], own["failure"])

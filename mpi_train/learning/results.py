@@ -26,7 +26,6 @@ from mpi_train.tables import Row
 STRUCTURE = "structure.xyz"
 USUAL_READING = dataclasses.asdict(ReadOptions()) | {"type_map": [], "label_file": None}
 SILENT_ON_CONVERGENCE = (*XYZ_SUFFIXES, ".traj", ".db", ".aselmdb")
-UNCONVERGED = "did not converge"  # part of every reader's reason for leaving out such a step
 SAME_PLACE = 2e-3  # Å, which allows for the digits that codes print
 SAME_ENERGY, SAME_FORCE = 1e-3, 1e-2  # eV/atom and eV/Å, between two files of one calculation
 # Of a frame's median force, the part that its median error is. Predicting zero would give 1.
@@ -82,28 +81,28 @@ def read_label(
     except InputError as error:
         raise _without_the_named_file(str(error), folder, asked, config) from None
     labels, failures, notes = list[Frame](), list[Exception](), notes or ReadNotes()
-    unconverged, is_converged = "", False
+    objection, is_vouched_for = "", False  # of the DFT code's own output
     for source in sources:
-        own = ReadNotes()
+        own, is_of_the_code = ReadNotes(), source.suffix not in SILENT_ON_CONVERGENCE
         try:
             found = _label_in(source, asked, config, own)
         except (NoLabel, InputError) as error:
             failures.append(error)
-            if any(UNCONVERGED in reason for reason in own.left_out):
-                unconverged = unconverged or str(error)
+            if is_of_the_code and own.left_out and isinstance(error, NoLabel):
+                objection = objection or str(error)
         else:
             labels += found
             notes.warnings += own.warnings if found else []
-            is_converged |= bool(found) and source.suffix not in SILENT_ON_CONVERGENCE
+            is_vouched_for |= bool(found) and is_of_the_code
         notes.corrections |= own.corrections
     if not labels:
         kind = Pending if any(isinstance(own, Pending) for own in failures) else NoLabel
         nothing = "The command left no file with an energy and forces that can be read."
         raise kind(" ".join(map(str, failures[:3])) or nothing)
-    # ASE's calculators return the numbers of an unconverged run, and a script then saves them.
-    if unconverged and not is_converged:
+    # ASE's calculators return the numbers of an unconverged or biased run, which a script saves.
+    if objection and not is_vouched_for:
         raise NoLabel(
-            f"{unconverged} If {labels[0].origin.path} is from another calculation, name it "
+            f"{objection} If {labels[0].origin.path} is from another calculation, name it "
             "with --label_file."
         )
     label = max(labels, key=lambda frame: frame.stress is not None)

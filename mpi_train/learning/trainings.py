@@ -109,4 +109,4 @@ class Trainings:
         finally:
             if session.world.is_root:
                 for warning in run.read_summary().get("warnings", ()):
-                    session.log.append(f"Warning: In {save_path}: {warning}")
+                    session.log.append(f"Warning: In the training of {save_path}: {warning}")

@@ -46,7 +46,7 @@ def upgrade(trainings: Trainings, reading: Row) -> None:
             world.on_root(partial(_read_again, folder, number, as_then))
     accepted = []
     if world.from_root(lambda: folder.has_training_labels(numbers[-1])):
-        start = world.from_root(folder.latest_committee) or config.load_model_path
+        start = str(world.from_root(folder.latest_committee) or config.load_model_path)
         accept = (*config.accept, *TOLERATED)
         accepted = trainings.review_round(numbers[-1], start, [], accept=accept)
 
