@@ -51,6 +51,12 @@ def upgrade(trainings: Trainings, reading: Row) -> None:
         accepted = trainings.review_round(numbers[-1], start, [], accept=accept)
 
     def mark() -> None:
+        if tolerated := [name for name in accepted if name not in config.accept]:
+            with session.log.warnings.about("run"):
+                logger.warning(
+                    f"A new loop would refuse these labels ({', '.join(tolerated)}). This one goes "
+                    "on as if that were accepted, since an earlier release began it."
+                )
         for number in numbers:
             record = folder.labelling(number) | {"accepted": accepted}
             record.pop("new_rmse_v", None)  # which was always 0

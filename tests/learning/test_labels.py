@@ -263,4 +263,4 @@ def test_a_stored_loop_with_mixed_settings_goes_on_with_a_warning(stored):
         path.write_text(path.read_text().replace(" energy=", f" xc={functional} energy="))
     shutil.rmtree("results/rounds/1/training")
     stored()
-    assert "mixes levels of theory" in warnings()
+    assert "mixes levels of theory" in warnings() and "A new loop would refuse" in warnings()
