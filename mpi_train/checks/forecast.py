@@ -23,7 +23,7 @@ from mpi_train.parallel.allreduce import length_of
 from mpi_train.parallel.link_model import Link, LinkSettings, step_seconds
 from mpi_train.parallel.world import LoneWorld, World
 from mpi_train.records import Floats, Integers
-from mpi_train.startup.recipe import large_batch, with_recipe
+from mpi_train.startup.recipe import large_batch, soap_settings, with_recipe
 from mpi_train.step.build import StepOptions, build_step, pass_costs_on
 from mpi_train.step.owners import choose_owners
 from mpi_train.step.planning import divide_batch
@@ -181,7 +181,8 @@ def settled_state(
     is_whitened = config.keep_general or config.replay_data_path
     whitening = unit_whitening(FlatParameters(model)) if is_whitened else {}
     settings = settings if lr is None else dataclasses.replace(settings, lr=lr)
-    return TrainingState(model, settings, train, whitening, large_batch(config, train))
+    soap = soap_settings(config, train, bool(whitening))
+    return TrainingState(model, settings, train, whitening, soap)
 
 
 def search_seconds(optimizer: Optimizer, device: Device) -> float:

@@ -66,11 +66,15 @@ class Doubts:
     accept: tuple[str, ...]  # the names that the user gave
     accepted: list[str] = field(default_factory=list)  # those of them that came up
     warnings: list[str] = field(default_factory=list)
+    only_warns: bool = False  # for a run that began before its data was read as it is now
 
     def refuse(self, name: str, cause: str, mend: str) -> None:
         """Returns only if the doubt is accepted. `cause` and `mend` are whole sentences."""
-        if not self._accepts(name, cause):
+        if self._accepts(name, cause):
+            return
+        if not self.only_warns:
             raise InputError(f"{cause} {mend} Otherwise, {setting('accept', name)} {DOUBTS[name]}.")
+        self.warn(f"{cause} {mend} This run goes on, but a new one would be refused.")
 
     def should_mend(self, name: str, cause: str, mend: str) -> bool:
         """For a doubt that the program mends by itself, as `mend` says, unless it is accepted."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields
 
 from mpi_train.config.train import TrainConfig
+from mpi_train.config.tuning import TODAYS_TUNING, Tuning
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,8 +47,10 @@ class Settings:
     snes_sigma: float
     save_checkpoint: bool
 
+    tuning: Tuning
 
-def resolve(config: TrainConfig, frames: int) -> Settings:
+
+def resolve(config: TrainConfig, frames: int, tuning: Tuning = TODAYS_TUNING) -> Settings:
     """`config` has its recipe filled in."""
     batch_size = min(config.batch_size or frames, frames)
     derived = {
@@ -59,6 +62,7 @@ def resolve(config: TrainConfig, frames: int) -> Settings:
         "pbt_interval": config.pbt_interval or 0,
         "pbt_lr_range": config.pbt_lr_range or 0.0,
         "resample": not config.from_scratch if config.resample is None else config.resample,
+        "tuning": tuning,
     }
     names = (field.name for field in fields(Settings))
     return Settings(**{name: derived.get(name, getattr(config, name, None)) for name in names})  # type: ignore[arg-type]

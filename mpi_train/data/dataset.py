@@ -26,9 +26,12 @@ COLUMNS: dict[str, tuple[str, tuple[int, ...]]] = {
     "masked_count": ("<i8", ()),
     "level": ("<i8", ()),
     "is_newly_read": ("?", ()),
+    "is_new_since_0_2": ("?", ()),
+    "was_label_in_0_2": ("?", ()),
     "place": ("<i8", (3,)),
     "config_type": ("<i8", ()),
     "fingerprint": ("<u8", ()),
+    "label_checksum": ("<u8", ()),
     "numbers": ("u1", ()),
     "positions": ("<f8", (3,)),
     "forces": ("<f8", (3,)),
@@ -57,9 +60,12 @@ class Dataset:
     masked_count: Integers  # [structures]
     level: Integers  # [structures], as in Frame
     is_newly_read: Flags  # [structures], as in Frame
+    is_new_since_0_2: Flags  # [structures], as in Frame
+    was_label_in_0_2: Flags  # [structures], as in Frame
     place: Integers  # [structures, 3]: index into `texts` of the file's path, frame, line
     config_type: Integers  # [structures], index into `texts`
     fingerprint: Integers  # [structures], equal for equal geometries
+    label_checksum: Integers  # [structures], of the labels as they were read
     numbers: Integers  # [atoms]
     positions: Floats  # [atoms, 3], wrapped
     forces: Floats  # [atoms, 3]
@@ -175,8 +181,11 @@ def columns_from(
         "masked_count": list(map(np.count_nonzero, masks)),
         "level": [frame.level for frame in frames],
         "is_newly_read": [frame.is_newly_read for frame in frames],
+        "is_new_since_0_2": [frame.is_new_since_0_2 for frame in frames],
+        "was_label_in_0_2": [frame.was_label_in_0_2 for frame in frames],
         "place": [(text_index(frame.origin.path), *frame.origin[1:]) for frame in frames],
         "fingerprint": [_fingerprint(frame) for frame in frames],
+        "label_checksum": [_label_checksum(frame) for frame in frames],
         "config_type": [text_index(frame.config_type) for frame in frames],
     }
     pieces: dict[str, list[Any]] = {
@@ -197,9 +206,17 @@ def columns_from(
 
 def _fingerprint(frame: Frame) -> int:
     """Of the atoms in their order, to the 1e-4 Å that any file format keeps."""
-    geometry = np.concatenate([frame.numbers, frame.positions.ravel(), frame.cell.ravel()])
+    return _checksum(np.concatenate([frame.numbers, frame.positions.ravel(), frame.cell.ravel()]))
+
+
+def _label_checksum(frame: Frame) -> int:
+    labels = (frame.energy, frame.forces, frame.stress)
+    return _checksum(np.concatenate([[], *(np.ravel(own) for own in labels if own is not None)]))
+
+
+def _checksum(values: Floats) -> int:
     # The offset keeps decimal input off the boundaries, where the last bit would decide.
-    rounded = np.floor(geometry * 1e4 + 0.49731).astype(np.int64)
+    rounded = np.floor(values.clip(-1e14, 1e14) * 1e4 + 0.49731).astype(np.int64)
     return int.from_bytes(hashlib.blake2b(rounded.tobytes(), digest_size=8).digest(), "little")
 
 

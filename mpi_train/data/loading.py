@@ -24,6 +24,7 @@ from mpi_train.data.readers import (
     find_sources,
     read_frames,
 )
+from mpi_train.data.readers.sources import files_in_0_2
 from mpi_train.data.store import (
     READ_BYTES,
     STORE_FORMAT,
@@ -50,7 +51,8 @@ class _Survey(NamedTuple):
     sources: list[Path]
     passed_over: ReadNotes
     versions: dict[Path, tuple[int, int]]  # of each file: its inode, and when that last changed
-    digest: str
+    # Of the files by which runs know their data, and of the others that the readers consult.
+    digests: tuple[str, str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,8 +73,8 @@ class DataLoader:
         """With `require_keys`, a key that a flag names must be in some frame."""
         world = self.world
         survey = world.from_root(lambda: _survey(patterns, self.by_name_only))
-        passed_over, digest = survey.passed_over, survey.digest
-        name = STORE_PREFIX + self._key(survey.sources, [digest, require_keys, self.needs])
+        passed_over, digests = survey.passed_over, survey.digests
+        name = STORE_PREFIX + self._key(survey.sources, [digests, require_keys, self.needs])
         is_leader = world.host.is_root
         folder = world.each(lambda: cache_folder(self.cache_path) if is_leader else Path())
         store = world.host.broadcast(folder) / name
@@ -91,7 +93,8 @@ class DataLoader:
         notes.remarks += passed_over.remarks
         notes.doubts |= passed_over.doubts
         notes.changes |= passed_over.changes
-        return LoadedData(dataset, notes, digest)
+        notes.corrections |= passed_over.corrections
+        return LoadedData(dataset, notes, digests[0])
 
     def _key(self, sources: list[Path], reading: list[object]) -> str:
         options = {name: getattr(self.options, name) for name in fields_of(ReadOptions)}
@@ -165,36 +168,38 @@ class DataLoader:
 def _survey(patterns: Sequence[str], by_name_only: bool) -> _Survey:
     notes = ReadNotes()
     sources = find_sources(patterns, notes, by_name_only)
-    return _Survey(sources, notes, *_versions_and_digest(sources, by_name_only))
+    return _Survey(sources, notes, *_versions_and_digests(sources, by_name_only))
 
 
-def _versions_and_digest(
+def _versions_and_digests(
     sources: list[Path], by_name_only: bool
-) -> tuple[dict[Path, tuple[int, int]], str]:
-    versions, digest = {}, hashlib.sha256()
-    parts = ([s] if by_name_only and s.is_file() else files_of(s) for s in sources)
-    for path in (path for files in parts for path in files):
-        try:
-            with path.open("rb") as stream:
-                status = os.fstat(stream.fileno())
-                versions[path] = status.st_ino, status.st_ctime_ns
-                while piece := stream.read(READ_BYTES):
-                    digest.update(piece)
-                digest.update(b"%d" % stream.tell())
-        except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    return versions, digest.hexdigest()
+) -> tuple[dict[Path, tuple[int, int]], tuple[str, str]]:
+    versions, main, added = {}, hashlib.sha256(), hashlib.sha256()
+    for source in sources:
+        stored = {source} if by_name_only and source.is_file() else set(files_in_0_2(source))
+        for path in dict.fromkeys(files_of(source)):
+            digest = main if path in stored else added
+            try:
+                with path.open("rb") as stream:
+                    status = os.fstat(stream.fileno())
+                    versions[path] = status.st_ino, status.st_ctime_ns
+                    while piece := stream.read(READ_BYTES):
+                        digest.update(piece)
+                    digest.update(b"%d" % stream.tell())
+            except OSError as error:
+                raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    return versions, (main.hexdigest(), added.hexdigest())
 
 
 def _require_unchanged(survey: _Survey, by_name_only: bool) -> None:
-    """A store is named after the digest, so it must not hold other content.
+    """A store is named after the digests, so it must not hold other content.
 
-    The versions show a file that was changed and put back, and the digest a change within one tick
+    The versions show a file that was changed and put back, and the digests a change within one tick
     of a coarse clock.
     """
-    versions, digest = _versions_and_digest(survey.sources, by_name_only)
+    versions, digests = _versions_and_digests(survey.sources, by_name_only)
     changed = sorted(path for path, _ in versions.items() ^ survey.versions.items())
-    if changed or digest != survey.digest:
+    if changed or digests != survey.digests:
         raise InputError(
             f"{changed[0] if changed else 'The data'} changed while it was being read. Repeat the "
             "command when nothing writes to it any more, or give a copy."

@@ -7,8 +7,7 @@ hosts that step apart (DiLoCo, arXiv:2311.08105) and a single sequence (SNOO, ar
 import torch
 from torch import Tensor
 
-# For a single sequence. Twice this rate learns faster, but has blown up a new model.
-OUTER_INTERVAL, OUTER_LR, OUTER_MOMENTUM = 8, 0.35, 0.75
+from mpi_train.config.tuning import Tuning
 
 
 class OuterOptimizer:
@@ -30,8 +29,8 @@ class OuterOptimizer:
         if len(self._anchor):
             self._anchor.copy_(self._weights)
 
-    def outer_step(self) -> None:
+    def outer_step(self, tuning: Tuning) -> None:
         """Replaces the steps since the last outer one by an outer step."""
         change = self._anchor - self._weights
         self._weights.copy_(self._anchor)
-        self.step(change, OUTER_LR, OUTER_MOMENTUM)
+        self.step(change, tuning.outer_lr, tuning.outer_momentum)

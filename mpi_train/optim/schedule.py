@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from mpi_train.config.tuning import TODAYS_TUNING, Tuning
+
 STEP_DECAY = 0.95  # MatterSim's
 PLATEAU_DECAY = 0.5
-WARM_UP_PART = 0.1
-LONGEST_WARM_UP = 500  # steps
 PLATEAU_WARM_UP = 100  # steps; it must not depend on --epochs, which may change
 DECAYING_TO_THE_END = ("linear", "cosine")
 
@@ -23,6 +23,7 @@ class Schedule:
     first_step: int = 0
     first_factor: float = 0.0
     plateaus: int = 0  # so far
+    tuning: Tuning = TODAYS_TUNING
 
     def rate(self, step: int) -> float:
         """`step` counts from 0, over the whole run."""
@@ -31,7 +32,7 @@ class Schedule:
         if self.kind == "plateau":
             return self.peak * min(1, (step + 1) / PLATEAU_WARM_UP) * PLATEAU_DECAY**self.plateaus
         done, total = step - self.first_step, self.epochs * self.steps_per_epoch - self.first_step
-        warm_up = min(int(WARM_UP_PART * total), LONGEST_WARM_UP)
+        warm_up = min(int(self.tuning.warm_up_part * total), self.tuning.longest_warm_up)
         if done < warm_up:
             rise = (done + 1) / (warm_up + 1)
             return self.peak * (self.first_factor + (1 - self.first_factor) * rise)

@@ -1,7 +1,8 @@
 """What a checkpoint holds, and how an older one is brought to the present format.
 
 The keys below and the fields of Progress, PopulationProgress and LossScale are stored by name, so
-they change only with an upgrade. No other module knows of formats.
+they change only with an upgrade. What an upgrade needs the data for is in
+startup/earlier_releases.py.
 """
 
 import json
@@ -12,12 +13,12 @@ from torch import Tensor
 
 from mpi_train.errors import InputError
 
-FORMAT = 2
+FORMAT = 3
 POPULATION_FORMAT = 1
 
 
 class RunIdentity(NamedTuple):
-    """What a run was started with. It is the same in all of the run's checkpoints."""
+    """What a run was started with. Only another release changes it, when it first opens the run."""
 
     run_id: str
     settings: dict[str, Any]
@@ -51,6 +52,8 @@ class Checkpoint(NamedTuple):
     identity: RunIdentity
     start: dict[str, Any]  # the model before the first step, as a MatterSim checkpoint
     whitening: dict[str, Any]  # the coordinates in which a fine-tuning steps; or empty
+    # By option, the columns of startup's FrameList, as int64 [5, frames]. Empty before format 3.
+    frames: dict[str, Tensor]
     state: Snapshot | None  # None until a new run is first saved
     serial: int  # grows with each checkpoint of a run
 
@@ -133,12 +136,34 @@ def _progress_from_format_1(progress: dict[str, Any]) -> dict[str, Any]:
     return progress | PROGRESS_SINCE_FORMAT_1
 
 
-UPGRADES = {1: _from_format_1}  # each leads to the next format
+# The Tuning of all runs until format 3.
+TUNING_OF_FORMAT_2 = {
+    "warm_up_part": 0.1,
+    "longest_warm_up": 500,
+    "outer_interval": 8,
+    "outer_lr": 0.35,
+    "outer_momentum": 0.75,
+}
 
 
-def _change_progress(
-    state: dict[str, Any], changed: Callable[[dict[str, Any]], dict[str, Any]]
-) -> None:
+def _from_format_2(stored: Stored) -> None:
+    """Its frames and SOAP's settings follow from the data: see startup/earlier_releases.py."""
+    stored["identity"]["settings"]["tuning"] = dict(TUNING_OF_FORMAT_2)
+    stored["frames"] = {}
+
+
+UPGRADES = {1: _from_format_1, 2: _from_format_2}  # each leads to the next format
+
+
+def follow_corrected_labels(state: Any, shift: Tensor) -> None:
+    """In place. `shift` [max_z + 1] is the change of the start's reference energies, in eV."""
+    _change_progress(state, lambda own: own | {"first_comparable_epoch": len(own["history"]) + 1})
+    for owner in (state, *state.get("population", {}).get("members", ())):
+        if "reference_energies" in owner:
+            owner["reference_energies"] = owner["reference_energies"] + shift
+
+
+def _change_progress(state: Any, changed: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
     """The run's own record, and in a population, both of each member's."""
     population = state.get("population")
     for owner in (state, *(population["members"] if population else ())):

@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.errors import InputError
 from mpi_train.records import Integers
+from mpi_train.startup.frame_list import TRAINING, UNUSED, VALIDATION
 
 
 def also_held_out(train: Subset, held_out: list[Subset]) -> Integers:
@@ -17,6 +19,22 @@ def also_held_out(train: Subset, held_out: list[Subset]) -> Integers:
         with_these = is_held | np.isin(fingerprints, data.fingerprint[rows])
         is_held = is_held if with_these.all() else with_these
     return train.rows[is_held]
+
+
+def draw_uses(
+    labelled: dict[str, Subset], held_out: Integers, config: TrainConfig, keeps_elements: bool
+) -> dict[str, Integers]:
+    """By option, a FrameList's `use`. `held_out` are the rows that `also_held_out` gives."""
+    uses = {name: np.full(len(data), UNUSED) for name, (data, _) in labelled.items()}
+    if valid := labelled.get("valid_data_path"):
+        uses["valid_data_path"][valid.rows] = VALIDATION
+    data, rows = labelled["train_data_path"]
+    train = Subset(data, np.setdiff1d(rows, held_out))
+    if config.valid_fraction:
+        train, drawn = split_at_random(train, config.valid_fraction, config.seed, keeps_elements)
+        uses["train_data_path"][drawn.rows] = VALIDATION
+    uses["train_data_path"][train.rows] = TRAINING
+    return uses
 
 
 def split_at_random(

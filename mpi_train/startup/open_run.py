@@ -7,24 +7,32 @@ from collections.abc import Callable
 from typing import Any
 
 from mpi_train.calibration.recording import with_rate
-from mpi_train.config.accept import Doubts
+from mpi_train.config.resolved import resolve
 from mpi_train.config.toml_file import storable_values
 from mpi_train.config.train import TrainConfig
+from mpi_train.config.tuning import TODAYS_TUNING
+from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
+from mpi_train.data.loading import LoadedData
+from mpi_train.data.readers import READER_VERSION
 from mpi_train.devices.device import Device
 from mpi_train.model.shape import ModelShape
-from mpi_train.model.stock_files import checkpoint_from_model, record_from
+from mpi_train.model.stock_files import checkpoint_from_model
 from mpi_train.parallel.world import World
 from mpi_train.run.checkpoint_layout import Checkpoint, RunIdentity
 from mpi_train.run.folder import LINEAGE, MEMBERS, SCHEDULE, SPLIT, TENSORBOARD, RunFolder
 from mpi_train.run.nep_files import prediction_files
 from mpi_train.startup import resume
+from mpi_train.startup.earlier_releases import soap_settings_then
+from mpi_train.startup.frame_list import as_tensors
 from mpi_train.startup.intake import review_data
 from mpi_train.startup.preparation import Prepared, prepare_fine_tuning
-from mpi_train.startup.recipe import unset_options, with_recipe
+from mpi_train.startup.recipe import rate_of_a_short_run, soap_settings, unset_options, with_recipe
 from mpi_train.startup.review import Review
-from mpi_train.startup.splits import Splits, load_splits, loader_for, require_seen_in_held_out
-from mpi_train.startup.stored_settings import BY_RECIPE, ODDS
+from mpi_train.startup.splits import Splits, digests_of, load_data, loader_for
+from mpi_train.startup.starting_model import Calibration
+from mpi_train.startup.stored_frames import split_as_before
+from mpi_train.startup.stored_settings import BY_RECIPE, SOAP, TUNING
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +55,11 @@ class RunOpener:
         if opened is None:
             opened, owns_folder = self._new_run(), False
         origin, splits = opened
+        if splits.valid is None and world.is_root:
+            logger.warning(
+                "No validation data, so the best model follows the training loss. "
+                "Set --valid_data_path or --valid_fraction."
+            )
         world.on_root(folder.require_in_place)
         unused = _unused_names(config, splits)
         if not owns_folder:
@@ -58,24 +71,34 @@ class RunOpener:
         return origin, splits
 
     def _saved_run(self, saved: Checkpoint) -> tuple[Checkpoint, Splits] | None:
-        changes = self.world.from_root(lambda: resume.setting_changes(saved, self.config))
+        world, config = self.world, self.config
+        changes = world.from_root(lambda: resume.setting_changes(saved, config))
         if not changes:
-            stored = Review(**saved.identity.review)
             shape = ModelShape(**saved.start["model_args"])
-            loader = loader_for(self.world, self.config, shape, self.between_rounds)
-            splits = load_splits(loader, self.config, stored)
-            changes = resume.data_changes(saved, splits.digests)
+            loader = loader_for(world, config, shape, self.between_rounds)
+            loaded = load_data(loader, config, Review(**saved.identity.review).is_from_format_1)
+            changes = resume.data_changes(saved, digests_of(loaded))
             if not changes:
-                splits = self._reviewed_as_before(splits, saved)
-                for name in resume.open_reading_options(saved):
-                    saved.identity.settings[name] = json.loads(
-                        json.dumps(getattr(self.config, name))
-                    )
-                resume.report_lowered_epochs(saved, self.config)
-                return self._with_whitening(saved, splits), splits
+                return self._continued(saved, loaded)
         if saved.has_stepped:
             raise resume.refusal(changes, self.folder)
         return None  # a run that never took a step has nothing to lose
+
+    def _continued(
+        self, saved: Checkpoint, loaded: dict[str, LoadedData]
+    ) -> tuple[Checkpoint, Splits]:
+        """The checkpoint gains what its release did not store."""
+        calibration = Calibration(self.world, self.device, self.config, self.between_rounds)
+        saved, splits = split_as_before(calibration, loaded, saved)
+        settings = saved.identity.settings
+        for name in resume.open_reading_options(saved):
+            settings[name] = json.loads(json.dumps(getattr(self.config, name)))
+        resume.report_lowered_epochs(saved, self.config)
+        saved = self._with_whitening(saved, splits)
+        if SOAP not in settings:
+            soap = soap_settings_then(settings, splits.train, bool(saved.whitening))
+            settings[SOAP] = soap._asdict()
+        return saved, splits
 
     def _with_whitening(self, saved: Checkpoint, splits: Splits) -> Checkpoint:
         """A checkpoint that is upgraded from format 1 has none for its replay data."""
@@ -89,18 +112,6 @@ class RunOpener:
         world, device = self.world, self.device
         return prepare_fine_tuning(world, device, config, start, splits, self.between_rounds)
 
-    def _reviewed_as_before(self, splits: Splits, saved: Checkpoint) -> Splits:
-        def review() -> Review:
-            stored, accepted = splits.review, splits.review.accepted
-            doubts = Doubts((*self.config.accept, *accepted), accepted, stored.warnings)
-            for warning in saved.identity.review.get("warnings", ()):
-                doubts.warn(warning)
-            # The test data may have changed since.
-            require_seen_in_held_out(splits, record_from(saved.start, "the checkpoint"), doubts)
-            return dataclasses.replace(stored, accepted=doubts.accepted, warnings=doubts.warnings)
-
-        return splits.reviewed(self.world.from_root(review))
-
     def _new_run(self) -> tuple[Checkpoint, Splits]:
         world, config = self.world, self.config
         model, splits, digest = review_data(world, self.device, config, self.between_rounds)
@@ -109,17 +120,21 @@ class RunOpener:
         if config.slow_link and world.host_count > 1:
             config = self.fit_to_the_link(config, start, splits.train)
         whitening, trial = self._prepare(config, start, splits)  # which follow from --sync_every
-        settings = storable_values(with_recipe(config, splits.train, trial))
-        settings[BY_RECIPE] = unset_options(config)
-        if trial is not None:
-            settings[ODDS] = trial.odds
+        filled, odds = with_recipe(config, splits.train, trial), trial.odds if trial else 1.0
+        settings: dict[str, Any] = storable_values(filled) | {
+            BY_RECIPE: unset_options(config),
+            SOAP: soap_settings(filled, splits.train, bool(whitening), odds)._asdict(),
+            TUNING: TODAYS_TUNING._asdict(),
+        }
+        rate = rate_of_a_short_run(resolve(filled, len(splits.train.rows)))
         model.record = world.from_root(
-            lambda: with_rate(model.record, splits.train, settings["optimizer"], settings["lr"])
+            lambda: with_rate(model.record, splits.train, settings["optimizer"], rate)
         )
         start = checkpoint_from_model(model)
-        review = dataclasses.asdict(splits.review)
+        review = dataclasses.asdict(splits.review) | {"reader_version": READER_VERSION}
         identity = world.broadcast(RunIdentity(uuid.uuid4().hex, settings, digests, review))
-        return Checkpoint(identity, start, whitening, state=None, serial=0), splits
+        frames = as_tensors(splits.frame_lists)
+        return Checkpoint(identity, start, whitening, frames, None, serial=0), splits
 
 
 def _unused_names(config: TrainConfig, splits: Splits) -> set[str]:

@@ -8,12 +8,14 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
+from mpi_train.config.resolved import Settings
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.data.shards import cost_of
 from mpi_train.model.shape import ModelShape
 from mpi_train.optim.large_batches import DEFAULT_BATCH, LargeBatch
 from mpi_train.optim.schedule import DECAYING_TO_THE_END
+from mpi_train.optim.soap_settings import SoapSettings
 from mpi_train.startup.rate_trial import RateTrial
 
 DEFAULT_OPTIMIZER = "soap"
@@ -116,6 +118,20 @@ def large_batch(config: TrainConfig, train: Subset, odds: float = 1.0) -> LargeB
     is_held_back = config.replay_data_path or config.population_mode
     may_sharpen = _decays_to_the_end(config) and not is_held_back
     return LargeBatch(batch_size / default, round(odds, 1), steps if may_sharpen else math.inf)
+
+
+def soap_settings(
+    config: TrainConfig, train: Subset, is_whitened: bool, odds: float = 1.0
+) -> SoapSettings:
+    """`config` has its recipe filled in."""
+    if not is_whitened:
+        return SoapSettings()
+    return large_batch(config, train, odds).soap_settings(config.lr or 0.0)
+
+
+def rate_of_a_short_run(settings: Settings) -> float:
+    """What a later round inherits, since it applies the factor of its own length."""
+    return settings.lr / length_factor(settings.epochs * settings.steps_per_epoch)
 
 
 def _factor_for_new_weights(config: TrainConfig, train: Subset, batch_size: int) -> float:

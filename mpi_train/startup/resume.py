@@ -5,12 +5,16 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from mpi_train.config.given import is_given, with_fallbacks
 from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
 from mpi_train.errors import InputError
 from mpi_train.launcher import is_automatic_restart
+from mpi_train.model.m3gnet import is_matrix
 from mpi_train.model.shape import ModelShape
+from mpi_train.model.stock_files import model_from_checkpoint, read_model
 from mpi_train.optim.schedule import DECAYING_TO_THE_END
 from mpi_train.parallel.link_model import LinkSettings
 from mpi_train.parallel.world import World
@@ -175,7 +179,14 @@ def _is_another_model(checkpoint: Checkpoint, config: TrainConfig) -> bool:
     is_run_output = folder == run_folder or folder.parent == run_folder / MEMBERS
     if not path.is_file() or (is_same_name and is_run_output and any(map(path.match, MODEL_FILES))):
         return not is_same_name
-    return model_digest(path) != identity.digests["load_model_path"]
+    if model_digest(path) == identity.digests["load_model_path"]:
+        return False
+    # A later release may have written the same model again, with other bytes.
+    then, now = model_from_checkpoint(checkpoint.start, "the checkpoint"), read_model(path)
+    pairs = zip(then.named_parameters(), now.parameters(), strict=False)
+    return then.shape != now.shape or not all(
+        torch.equal(own, other) for (name, own), other in pairs if is_matrix(name)
+    )
 
 
 def data_changes(checkpoint: Checkpoint, digests: dict[str, str | None]) -> list[str]:

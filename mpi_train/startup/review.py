@@ -8,7 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mpi_train.calibration.compositions import Compositions, fractions_of, is_determined
-from mpi_train.calibration.offsets import Errors, fit_offsets, nearest_offsets, shifted_energies
+from mpi_train.calibration.offsets import (
+    Errors,
+    fit_offsets,
+    groups_of,
+    nearest_offsets,
+    shifted_energies,
+)
 from mpi_train.calibration.outliers import (
     FAR_FROM_A_GENERAL_MODEL,
     FAR_FROM_THE_OTHERS,
@@ -24,7 +30,7 @@ from mpi_train.console import logger
 from mpi_train.data.dataset import Dataset, Subset
 from mpi_train.data.summary import name_frames, symbols
 from mpi_train.model.m3gnet import M3GNet
-from mpi_train.records import Flags
+from mpi_train.records import Flags, Integers
 
 
 @dataclasses.dataclass
@@ -39,8 +45,33 @@ class Review:
     offsets: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
     also_held_out: list[int] = dataclasses.field(default_factory=list)  # rows of the training files
     is_from_format_1: bool = False  # so it keeps the files and the split that it began with
+    reader_version: int = 0  # when the run began; 0 where that was not stored
     accepted: list[str] = dataclasses.field(default_factory=list)  # names of --accept that came up
     warnings: list[str] = dataclasses.field(default_factory=list)
+
+    def renumbered(self, option: str, rows: Integers, dataset: Dataset) -> "Review":
+        """`rows` has the row in `dataset`, or -1, for each that the option's files had before."""
+
+        def moved(old: list[int]) -> list[int]:
+            return [row for row in rows[old].tolist() if row >= 0]
+
+        def moved_entries(name: str, new: Integers) -> dict[str, list[Any]]:
+            entries = getattr(self, name)
+            own = [
+                [int(new[row]), *rest] for row, *rest in entries.get(option, ()) if rows[row] >= 0
+            ]
+            return entries | {option: own} if option in entries else entries
+
+        changed: dict[str, Any] = {
+            "large_forces": moved_entries("large_forces", rows),
+            "offsets": moved_entries("offsets", groups_of(dataset)[rows]),
+        }
+        if old := self.energy_outliers.get(option):
+            changed["energy_outliers"] = self.energy_outliers | {option: moved(old)}
+        if option == "train_data_path":
+            changed["isolated_atoms"] = moved(self.isolated_atoms)
+            changed["also_held_out"] = moved(self.also_held_out)
+        return dataclasses.replace(self, **changed)
 
     def applied_to(self, dataset: Dataset, option: str) -> Dataset:
         """The store is shared and read-only, so the columns that change are copied."""

@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -24,9 +25,12 @@ from mpi_train.liveness import excused_wait
 from mpi_train.model.record import TrainingRecord, require_seen_elements
 from mpi_train.model.shape import ModelShape
 from mpi_train.parallel.world import World
-from mpi_train.records import LABELS
-from mpi_train.startup.holding_out import also_held_out, split_at_random
+from mpi_train.records import LABELS, Flags, Integers
+from mpi_train.startup.frame_list import TRAINING, VALIDATION, FrameList
+from mpi_train.startup.holding_out import also_held_out, draw_uses
 from mpi_train.startup.review import Review
+
+FITTED = ("train_data_path", "valid_data_path")
 
 
 class Splits(NamedTuple):
@@ -37,6 +41,7 @@ class Splits(NamedTuple):
     digests: dict[str, str | None]  # by option, of the files that decide the run's result
     replay: Subset | None = None
     review: Review = Review()  # with what the summary lists as accepted, and its warnings
+    frame_lists: Mapping[str, FrameList] = MappingProxyType({})  # by option
 
     def by_option(self) -> list[tuple[str, Subset]]:
         """The training and validation frames, each with the option whose files have them."""
@@ -73,11 +78,27 @@ def loader_for(
     return DataLoader(world, config, graphs, config.cache_path, between_rounds)
 
 
+def load_splits(loader: DataLoader, config: TrainConfig) -> Splits:
+    """Collective. A new run's. The result's review is not yet applied."""
+    world, loaded, doubts = loader.world, load_data(loader, config), Doubts(config.accept)
+    world.on_root(lambda: judge_reading(loaded, config, doubts))
+    sets = {name: _labelled(loaded, name) for name in (*FITTED, "test_data_path") if name in loaded}
+    train, *others = sets.values()
+    held_out = also_held_out(train, others)
+    fitted = {name: sets[name] for name in FITTED if name in sets}
+    uses = draw_uses(fitted, held_out, config, keeps_elements=True)
+    return splits_by_use(
+        world, loaded, config, uses, Review(also_held_out=held_out.tolist()), doubts
+    )
+
+
 @excused_wait()
-def load_splits(loader: DataLoader, config: TrainConfig, stored: Review | None = None) -> Splits:
-    """Collective. `stored` is a continued run's. The result's review is not yet applied."""
-    world, is_old = loader.world, bool(stored and stored.is_from_format_1)
-    loader = dataclasses.replace(loader, needs=Needs(trained_labels(config)), by_name_only=is_old)
+def load_data(
+    loader: DataLoader, config: TrainConfig, by_name_only: bool = False
+) -> dict[str, LoadedData]:
+    """Collective. By option."""
+    needs = Needs(trained_labels(config))
+    loader = dataclasses.replace(loader, needs=needs, by_name_only=by_name_only)
     loaded = {
         name: loader.load(patterns, require_keys=name == "train_data_path")
         for name in ("train_data_path", "valid_data_path", "test_data_path")
@@ -89,47 +110,51 @@ def load_splits(loader: DataLoader, config: TrainConfig, stored: Review | None =
         usual = ReadOptions(skip_bad_frames=config.skip_bad_frames)
         for_replay = dataclasses.replace(loader, options=usual, graphs=graphs, needs=Needs(()))
         loaded["replay_data_path"] = for_replay.load(config.replay_data_path, require_keys=False)
-    review = stored or Review()
-    doubts = Doubts((*config.accept, *review.accepted), list(review.accepted))
-    world.on_root(lambda: _judge_reading(loaded, config, is_old, doubts))
-    splits = _split(loaded, config, stored, world.is_root)
+    return loaded
+
+
+def digests_of(loaded: dict[str, LoadedData]) -> dict[str, str | None]:
+    """The test data may change."""
+    names = (*FITTED, "replay_data_path")
+    return {name: loaded[name].digest if name in loaded else None for name in names}
+
+
+@excused_wait()
+def splits_by_use(
+    world: World,
+    loaded: dict[str, LoadedData],
+    config: TrainConfig,
+    uses: dict[str, Integers],
+    review: Review,
+    doubts: Doubts,
+) -> Splits:
+    """Collective. `uses` are by option, as in a FrameList."""
+
+    def chosen(option: str, use: int, name: str) -> Subset:
+        frames = _labelled(loaded, option, uses[option] == use)
+        if config.max_force is None:
+            return frames
+        return _within_force_limit(frames, config.max_force, name, world.is_root)
+
+    data, valid = loaded["train_data_path"].dataset, None
+    train = chosen("train_data_path", TRAINING, "training")
+    if config.valid_fraction or "valid_data_path" in loaded:
+        option = "train_data_path" if config.valid_fraction else "valid_data_path"
+        valid = chosen(option, VALIDATION, "validation")
+    splits = Splits(
+        train,
+        Subset(data, np.flatnonzero(data.isolated_atom & data.has_label.any(axis=1))),
+        valid,
+        _labelled(loaded, "test_data_path") if "test_data_path" in loaded else None,
+        digests_of(loaded),
+        _replay(loaded["replay_data_path"]) if "replay_data_path" in loaded else None,
+        review,
+        {name: FrameList.of(loaded[name].dataset, use) for name, use in uses.items()},
+    )
     require_scores(splits, config)
     world.on_root(lambda: _report(splits, loaded, doubts))
     accepted, warnings = world.broadcast((doubts.accepted, doubts.warnings))
-    review = dataclasses.replace(splits.review, accepted=accepted, warnings=warnings)
-    return splits._replace(review=review)
-
-
-def _split(
-    loaded: dict[str, LoadedData], config: TrainConfig, stored: Review | None, is_root: bool
-) -> Splits:
-    is_old, own = bool(stored and stored.is_from_format_1), loaded["train_data_path"]
-    valid, test = (
-        _labelled(_candidates(loaded[name], is_old), loaded[name], name) if name in loaded else None
-        for name in ("valid_data_path", "test_data_path")
-    )
-    train = _candidates(own, is_old)
-    _labelled(train, own, "train_data_path")
-    # The test data may change, but the training frames must not.
-    held_out = [subset for subset in (valid, test) if subset is not None]
-    review = stored or Review(also_held_out=also_held_out(train, held_out).tolist())
-    train = Subset(own.dataset, np.setdiff1d(train.rows, np.array(review.also_held_out, int)))
-    if config.valid_fraction:
-        train, drawn = split_at_random(train, config.valid_fraction, config.seed, not is_old)
-        valid = _labelled(drawn, own, "valid_fraction")
-    train = _labelled(train, own, "train_data_path")
-    if config.max_force is not None:
-        train = _within_force_limit(train, config.max_force, "training", is_root)
-        if valid is not None:
-            valid = _within_force_limit(valid, config.max_force, "validation", is_root)
-
-    lone = np.flatnonzero(own.dataset.isolated_atom & own.dataset.has_label.any(axis=1))
-    digests = {
-        name: loaded[name].digest if name in loaded else None
-        for name in ("train_data_path", "valid_data_path", "replay_data_path")
-    }
-    replay = _replay(loaded["replay_data_path"]) if "replay_data_path" in loaded else None
-    return Splits(train, Subset(own.dataset, lone), valid, test, digests, replay, review)
+    return splits._replace(review=dataclasses.replace(review, accepted=accepted, warnings=warnings))
 
 
 def _replay(data: LoadedData) -> Subset:
@@ -161,13 +186,11 @@ def require_seen_in_held_out(splits: Splits, start: TrainingRecord, doubts: Doub
             require_seen_elements(record, numbers, str(data.origin(first)), doubts)
 
 
-def _judge_reading(
-    loaded: dict[str, LoadedData], config: TrainConfig, is_old: bool, doubts: Doubts
-) -> None:
+def judge_reading(loaded: dict[str, LoadedData], config: TrainConfig, doubts: Doubts) -> None:
     found = [
         (name, *doubt) for data in loaded.values() for name, doubt in data.notes.doubts.items()
     ]
-    fitted = [loaded[name] for name in ("train_data_path", "valid_data_path") if name in loaded]
+    fitted = [loaded[name] for name in FITTED if name in loaded]
     pairs = itertools.combinations([level for data in fitted for level in data.notes.levels], 2)
     mixed = next(filter(None, itertools.starmap(conflict, pairs)), None)
     if mixed and not config.offset_per_file:
@@ -180,25 +203,14 @@ def _judge_reading(
             found.append(("mixed_settings", f"The data mixes levels of theory: {mixed}.", mend))
     for data in loaded.values():
         report_notes(data.notes, doubts)
-        for what, place in data.notes.changes.items() if is_old else ():
-            doubts.warn(f"{place}: read differently than when the run began: {what}.")
     for name, cause, mend in found:
-        if is_old and name not in doubts.accept:
-            doubts.warn(f"{cause} {mend} This run goes on, but a new one would be refused.")
-        else:
-            doubts.refuse(name, cause, mend)
+        doubts.refuse(name, cause, mend)
 
 
-def _candidates(data: LoadedData, is_old: bool) -> Subset:
-    """A run of format 1 has the frames that it began with, so that it draws the same split."""
+def _labelled(loaded: dict[str, LoadedData], option: str, among: Flags | bool = True) -> Subset:
+    data = loaded[option]
     dataset = data.dataset
-    is_known = ~dataset.is_newly_read if is_old else dataset.has_label.any(axis=1)
-    return Subset(dataset, np.flatnonzero(is_known & ~dataset.isolated_atom))
-
-
-def _labelled(subset: Subset, data: LoadedData, option: str) -> Subset:
-    dataset, rows = subset
-    rows = rows[dataset.has_label[rows].any(axis=1)]
+    rows = np.flatnonzero(among & dataset.has_label.any(axis=1) & ~dataset.isolated_atom)
     if not len(rows):
         is_lone = len(dataset) and dataset.isolated_atom.all()
         left = "isolated atoms alone" if is_lone else "no labels, so no frame that can be used"
@@ -275,8 +287,3 @@ def _report(splits: Splits, loaded: dict[str, LoadedData], doubts: Doubts) -> No
             logger.info(f"The {name} data's isolated atoms are not scored.")
     if splits.replay is not None:
         logger.info(describe("Replay data", splits.replay, loaded["replay_data_path"].notes))
-    if splits.valid is None:
-        logger.warning(
-            "No validation data, so the best model follows the training loss. "
-            "Set --valid_data_path or --valid_fraction."
-        )

@@ -10,7 +10,7 @@ from mpi_train.run.checkpoint_layout import Checkpoint
 from mpi_train.startup.starting_model import SHAPE_OPTIONS
 
 BY_RECIPE = "by_recipe"  # among a run's stored settings: those that the user left unset
-ODDS = "odds"  # also among them, if it was measured: see LargeBatch
+SOAP, TUNING = "soap", "tuning"  # also among them: the fields of SoapSettings and of Tuning
 RESULT_OPTIONS = tuple(
     name for name, field in fields_of(TrainConfig).items() if option_of(field).changes_result
 )

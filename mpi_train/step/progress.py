@@ -21,6 +21,7 @@ class Progress:
     # The starting model's errors, as the row of epoch 0. Empty where the start does not compete.
     start: dict[str, Any] = field(default_factory=dict)
     best_epoch: int = 0  # counts from 1, as in `history`
+    first_comparable_epoch: int = 0  # earlier ones were scored on labels that are since corrected
     # Of the epoch under way.
     step: int = 0
     seconds: float = 0.0
@@ -77,6 +78,7 @@ class Progress:
             self.raised_at_step,
             self.raised_at_factor,
             plateaus,
+            settings.tuning,
         )
 
     def plan_for(self, settings: Settings) -> None:

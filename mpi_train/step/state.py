@@ -14,11 +14,11 @@ from mpi_train.data.dataset import Subset
 from mpi_train.loss import Loss
 from mpi_train.model.m3gnet import M3GNet
 from mpi_train.optim.flat import FlatParameters, StateTensors
-from mpi_train.optim.large_batches import DEFAULT_BATCH, LargeBatch
 from mpi_train.optim.loss_scale import LossScale
 from mpi_train.optim.optimizer import Optimizer
 from mpi_train.optim.outer import OuterOptimizer
 from mpi_train.optim.schedule import count_plateaus
+from mpi_train.optim.soap_settings import SoapSettings
 from mpi_train.parallel.group import Group
 from mpi_train.parallel.world import World
 from mpi_train.run.checkpoint_layout import SavedTensors, Snapshot
@@ -33,13 +33,16 @@ def choose_trained(model: M3GNet, config: TrainConfig | Settings) -> None:
 
 
 def _new_optimizer(
-    model: M3GNet, settings: Settings, train: Subset, whitening: StateTensors, batch: LargeBatch
+    model: M3GNet,
+    settings: Settings,
+    train: Subset,
+    whitening: StateTensors,
+    soap: SoapSettings | None,
 ) -> Optimizer:
     if settings.optimizer == "snes":
         return snes_optimizer(model, settings, train.elements())
     choose_trained(model, settings)
     flat, clip, decay = FlatParameters(model), settings.max_gradient_norm, settings.weight_decay
-    soap = batch.soap_settings(settings.lr) if whitening else None
     return Optimizer(flat, clip, settings.ema_decay, settings.optimizer, decay, whitening, soap)
 
 
@@ -58,11 +61,11 @@ class TrainingState:
         settings: Settings,
         train: Subset,
         whitening: StateTensors,
-        batch: LargeBatch = DEFAULT_BATCH,
+        soap: SoapSettings | None = None,
     ) -> None:
         """`whitening` may be empty."""
         self.model, self.settings = model, settings
-        self.optimizer = _new_optimizer(model, settings, train, whitening, batch)
+        self.optimizer = _new_optimizer(model, settings, train, whitening, soap)
         self.flat = self.optimizer.flat
         weights = self.flat.weights
         self.start_weights = weights.clone()  # a restored state overwrites the others
@@ -101,7 +104,9 @@ class TrainingState:
         progress = self.progress
         progress.close_epoch(row)
         score = progress.metrics_of(progress.epoch)["loss"]
-        if score < progress.metrics_of(progress.best_epoch).get("loss", math.inf):
+        if is_void := progress.best_epoch < progress.first_comparable_epoch:
+            progress.start = {}
+        if is_void or score < progress.metrics_of(progress.best_epoch).get("loss", math.inf):
             progress.best_epoch = progress.epoch
             self.best_weights.copy_(self.optimizer.averaged_weights)
 

@@ -12,7 +12,6 @@ from mpi_train.console import logger
 from mpi_train.devices.device import Device
 from mpi_train.devices.failures import DeviceLost
 from mpi_train.errors import Diverged
-from mpi_train.optim.outer import OUTER_INTERVAL
 from mpi_train.parallel.exchange import Exchange
 from mpi_train.parallel.group import as_run_error
 from mpi_train.parallel.replicas import Replicas
@@ -68,9 +67,13 @@ class Stepper:
             seconds = self._seconds_for_gradients - before
             self.replay.note_step(plan.shard.batcher, seconds, plan.division.costs.sum())
             self.speeds.note_step(plan.division.costs, status.seconds)
-            if self.state.settings.outer_steps and self.state.steps_taken % OUTER_INTERVAL == 0:
+            tuning = self.state.settings.tuning
+            if (
+                self.state.settings.outer_steps
+                and not self.state.steps_taken % tuning.outer_interval
+            ):
                 with self.timer("optimizer"):
-                    self.state.outer.outer_step()
+                    self.state.outer.outer_step(tuning)
                     self.device.mark_step()
             yield Requests.of_any(status.requests)
 

@@ -1,6 +1,5 @@
 """A run's model, data and optimizer, put on this rank's device."""
 
-import dataclasses
 from pathlib import Path
 
 from mpi_train.checks.batch_advice import advise_on_the_batch
@@ -9,17 +8,18 @@ from mpi_train.checks.device_step import SelfTest
 from mpi_train.checks.precision_trial import precision_after_trial
 from mpi_train.config.resolved import resolve
 from mpi_train.config.train import TrainConfig
+from mpi_train.config.tuning import Tuning
 from mpi_train.console import logger
 from mpi_train.evaluation.placement import evaluator_on, log_kernels
 from mpi_train.model.backends.choice import make_predictor
 from mpi_train.model.stock_files import model_from_checkpoint
 from mpi_train.optim.optimizer import RULES
+from mpi_train.optim.soap_settings import SoapSettings
 from mpi_train.parallel.world import World
 from mpi_train.run.checkpoint_layout import Checkpoint
 from mpi_train.session import Session
-from mpi_train.startup.recipe import large_batch
 from mpi_train.startup.splits import Splits
-from mpi_train.startup.stored_settings import ODDS
+from mpi_train.startup.stored_settings import SOAP, TUNING
 from mpi_train.step.build import StepOptions, build_step
 from mpi_train.step.state import TrainingState
 from mpi_train.step.timer import StepTimer
@@ -41,10 +41,9 @@ class Setup:
         """`config` has its recipe filled in. The state is that before the run's first step."""
         self.session, self.config, self.splits = session, config, splits
         self.origin, self.options = origin._replace(state=None), options
-        self.settings = resolve(config, len(splits.train.rows))
-        stored = origin.identity.settings  # the whitening and the rate were made for its epochs
-        as_begun = dataclasses.replace(config, epochs=stored["epochs"])
-        self.batch = large_batch(as_begun, splits.train, stored.get(ODDS, 1.0))
+        stored = origin.identity.settings
+        self.settings = resolve(config, len(splits.train.rows), Tuning(**stored[TUNING]))
+        self.batch = SoapSettings(**stored[SOAP])
         self.device = session.device_for(config)
         traces = Path(config.profiler_output_dir).expanduser() if config.enable_profiling else None
         self.timer = StepTimer(self.device, traces)

@@ -78,6 +78,7 @@ def assert_predicts_as_before(folder):
 
 def test_each_kind_of_run_has_a_sample():
     kinds = {"soap", "muon_replay", "sync_every", "committee", "pbt", "snes", "first_epoch"}
+    kinds |= {"soap_defaults", "large_batch", "slow_link"}
     assert kinds <= {path.name for path in SAMPLES}
 
 
@@ -117,8 +118,10 @@ def test_it_restores_all_that_it_holds(cli, stored, run, monkeypatch):
 
 
 @every_sample
-def test_its_config_toml_trains_it_to_its_end(cli, stored, run):
-    """The file has the --max_time that stopped the run."""
+def test_its_config_toml_trains_it_to_its_end(cli, stored, run, monkeypatch):
+    """The file has the --max_time that stopped the run. Today's recipe has no say in it."""
+    monkeypatch.setattr("mpi_train.startup.recipe.BATCH_COST_FACTOR", 100)
+    monkeypatch.setattr("mpi_train.optim.large_batches.DAMPING", 1.0)
     assert "Continuing after" in cli("--config", run / "config.toml", "--max_time", "1h")
     summary, rows = jobs.summary(run), jobs.history(run)
     assert summary["status"] == "finished" and (run / "best_model.pth").exists()
@@ -128,6 +131,14 @@ def test_its_config_toml_trains_it_to_its_end(cli, stored, run):
     if "population" not in state:  # where another member may end as the best
         earlier = json.loads(state["progress"])["history"]
         assert rows[: len(earlier)] == earlier
+        if as_its_release_ended := record_of(run).get("last_train_loss"):
+            assert rows[-1]["train_loss"] == pytest.approx(as_its_release_ended, rel=2e-3)
+    assert not any("read differently" in warning for warning in summary["warnings"])
+    models = {path: path.read_bytes() for path in run.rglob("*.pth")}
+    assert "already finished" in cli("--config", run / "config.toml")
+    assert jobs.history(run) == rows and all(
+        own == path.read_bytes() for path, own in models.items()
+    )
 
 
 @every_sample
@@ -135,6 +146,16 @@ def test_the_command_that_began_it_is_accepted(cli, run, monkeypatch):
     monkeypatch.setattr(Job, "_announce_progress", sabotage.save_and_stop)
     flags = [f"--{name}={value}" for name, value in record_of(run)["settings"].items()]
     cli(*flags, "--save_path", run, status=75)
+
+
+def test_a_start_that_was_written_again_with_other_bytes_is_the_same_model(
+    cli, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(shutil.copytree(STORED / "0.1.0", tmp_path / "copy"))
+    torch.save(torch.load("start.pth") | {"training_record": None}, "start.pth")
+    command = ["--save_path", "soap_defaults", "--load_model_path"]
+    assert "is not the model" in cli(*command, "snes/last_model.pth", status=2)
+    assert "Continuing after" in cli(*command, "start.pth")
 
 
 def test_an_upgrade_reaches_the_settings_and_every_record_of_progress(monkeypatch):

@@ -9,7 +9,6 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from mpi_train import Calculator
 from mpi_train.config.train import TrainConfig
 from mpi_train.optim import large_batches
-from mpi_train.optim.large_batches import LargeBatch
 from mpi_train.optim.soap_settings import IN_WHITENED_COORDINATES
 from mpi_train.run.checkpoints import read_checkpoint
 from mpi_train.startup.recipe import large_batch
@@ -80,19 +79,14 @@ def test_a_stopped_run_and_its_config_file_keep_the_adapted_settings(
 ):
     monkeypatch.setattr(large_batches, "FEWEST_STEPS", 1)
     cli(*stiffer_water, "--save_path", "whole")
-    assert read_checkpoint(workspace / "whole").identity.settings["odds"] > 3
+    soap = read_checkpoint(workspace / "whole").identity.settings["soap"]
+    assert soap["pull"] > 0
     cli(
         "--config", "whole/config.toml", "--save_path", "results", "--max_time", "0.001s", status=75
     )
+    monkeypatch.setattr(large_batches, "PULL_IN_A_RUN", 0.1)
+    monkeypatch.setattr("mpi_train.startup.recipe.BATCH_COST_FACTOR", 100)
     cli("--config", "whole/config.toml", "--save_path", "results")
     jobs.assert_same_run("results", "whole", tolerance=0)
-
-    settings, adapt = [], LargeBatch.soap_settings
-    monkeypatch.setattr(
-        LargeBatch, "soap_settings", lambda *given: settings.append(adapt(*given)) or settings[-1]
-    )
-    for epochs in (2, 5000):
-        cli(
-            *stiffer_water[:2], "--epochs", epochs, "--max_time", "0.001s", status=75 * (epochs > 2)
-        )
-    assert settings[0] == settings[-1] and settings[0].pull > 0
+    cli(*stiffer_water[:2], "--epochs", 5000, "--max_time", "0.001s", status=75)
+    assert read_checkpoint(workspace / "results").identity.settings["soap"] == soap

@@ -9,7 +9,9 @@ import pytest
 from mpi_train.checks.batch_advice import advised_batch_size
 from mpi_train.config.toml_file import values_from_toml
 from mpi_train.config.train import TrainConfig
+from mpi_train.config.tuning import Tuning
 from mpi_train.data.dataset import Subset
+from mpi_train.optim.soap_settings import SoapSettings
 from mpi_train.startup import recipe
 from mpi_train.startup.rate_trial import RateTrial
 from tests import jobs
@@ -94,9 +96,21 @@ def test_a_run_keeps_the_defaults_that_it_began_with(cli, workspace, monkeypatch
     cli(*NEW, "--max_time", "0.001s", status=75)
     monkeypatch.setattr(recipe, "DEFAULT_OPTIMIZER", "muon")
     monkeypatch.setattr(recipe, "BATCH_COST_FACTOR", 100)
+    monkeypatch.setattr(recipe, "SoapSettings", lambda: SoapSettings(momentum=0.5))
+    monkeypatch.setattr("mpi_train.startup.open_run.TODAYS_TUNING", Tuning(0.5, outer_interval=1))
     assert "--optimizer was soap and is now muon" in cli(*NEW, "--optimizer", "muon", status=2)
     cli(*NEW)
     jobs.assert_same_run("results", "whole", tolerance=0)
+
+
+def test_a_rate_is_handed_from_round_to_round_without_shrinking(cli, workspace, monkeypatch):
+    monkeypatch.setattr(recipe, "SHORT_RUN_STEPS", 1)
+    monkeypatch.setattr(RateTrial, "rate_that_mends", lambda *_: 1e-9)
+    start = jobs.REPOSITORY / "tests/stored/0.2.0/start.pth"
+    for name, flags in {"first": ["--lr", 1e-4], "second": [], "third": []}.items():
+        cli("--load_model_path", start, "--save_path", name, "--epochs", 1, *flags)
+        start = name
+        assert values_from_toml(TrainConfig, workspace / name / "config.toml")["lr"] == 1e-4
 
 
 def test_stocks_step_size_brings_stocks_schedule(cli, workspace):

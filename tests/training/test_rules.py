@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+from mpi_train.config.tuning import Tuning
 from mpi_train.optim import soap
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.optim.optimizer import Optimizer
@@ -65,7 +66,7 @@ def test_the_outer_optimizer_is_torchs_nesterov_on_the_steps_change():
     oracle = torch.optim.SGD([expected], lr=0.35, momentum=0.75, nesterov=True)
     for change in changes:
         weights -= change
-        outer.outer_step()
+        outer.outer_step(Tuning(outer_lr=0.35, outer_momentum=0.75))
         expected.grad = change.clone()
         oracle.step()
         torch.testing.assert_close(weights, expected.detach())

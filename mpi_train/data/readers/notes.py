@@ -8,6 +8,7 @@ from mpi_train.records import LABELS, Frame, Origin
 
 _MAX_WARNINGS = 100
 CUT_OFF = "cut off"
+NEW_FRAMES = "a new run would read more frames"
 
 
 class Needs(NamedTuple):
@@ -89,7 +90,7 @@ class Report:
     def note_new_frame(self, frame: Frame) -> None:
         """Release 0.2 gave no such frame, so its runs go on without it."""
         frame.is_newly_read = frame.is_new_since_0_2 = True
-        self.note_correction(frame.origin, "a new run would read more frames")
+        self.note_correction(frame.origin, NEW_FRAMES)
 
     def discard_former_label(self, frame: Frame, reason: str) -> None:
         """As `discard`, for a frame that release 0.2 trained on."""

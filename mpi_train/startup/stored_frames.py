@@ -1,0 +1,103 @@
+"""A continued run's frames: the same ones in the same sets, with the labels as read today."""
+
+import copy
+import dataclasses
+
+import torch
+
+from mpi_train.config.accept import Doubts
+from mpi_train.data.loading import LoadedData
+from mpi_train.data.readers import READER_VERSION
+from mpi_train.model.stock_files import checkpoint_from_model, model_from_checkpoint, record_from
+from mpi_train.run.checkpoint_layout import Checkpoint, follow_corrected_labels
+from mpi_train.startup.earlier_releases import frames_then
+from mpi_train.startup.frame_list import FrameList, Refound, as_tensors, find_again
+from mpi_train.startup.review import Review
+from mpi_train.startup.splits import (
+    Splits,
+    judge_reading,
+    require_seen_in_held_out,
+    splits_by_use,
+)
+from mpi_train.startup.starting_model import Calibration
+
+KEPT = "The run keeps its frames and its split."
+CORRECTED = (
+    "The run keeps its frames and its split, and goes on with the corrected labels. Its earlier "
+    "epochs learned the old ones, so a new run may give a better model."
+)
+
+
+def split_as_before(
+    calibration: Calibration, loaded: dict[str, LoadedData], saved: Checkpoint
+) -> tuple[Checkpoint, Splits]:
+    """Collective. The files are the run's own. The checkpoint follows a change in their reading."""
+    world, config, review = calibration.world, calibration.config, Review(**saved.identity.review)
+    found = {
+        name: find_again(FrameList(*stored.numpy()), loaded[name].dataset)
+        for name, stored in saved.frames.items()
+    } or frames_then(loaded, config, review)
+    for name, own in found.items():
+        review = review.renumbered(name, own.rows, loaded[name].dataset)
+    changes, is_corrected = _changes(found), any(own.corrected for own in found.values())
+    # A finished run stays as it was validated, until it is given more epochs.
+    calibrates = is_corrected and saved.finished_epochs < config.epochs
+    doubts = Doubts((*config.accept, *review.accepted), list(review.accepted))
+    doubts.only_warns = is_corrected or review.reader_version != READER_VERSION
+
+    def judge() -> None:
+        for warning in changes if calibrates else [*changes, *review.warnings]:
+            doubts.warn(warning)
+        judge_reading(loaded, config, doubts)
+
+    world.on_root(judge)
+    uses = {name: own.use for name, own in found.items()}
+    splits = splits_by_use(world, loaded, config, uses, review, doubts)
+    if calibrates:
+        saved, splits = _calibrated_again(calibration, saved, splits, doubts)
+    else:
+        record = record_from(saved.start, "the checkpoint")
+        world.on_root(lambda: require_seen_in_held_out(splits, record, doubts))  # new test data
+        splits = splits.reviewed(splits.review)
+    accepted, warnings = world.broadcast((doubts.accepted, doubts.warnings))
+    review = dataclasses.replace(
+        splits.review,
+        is_from_format_1=review.is_from_format_1,
+        reader_version=review.reader_version,
+        accepted=accepted,
+        warnings=warnings,
+    )
+    if calibrates or (not is_corrected and (changes or not saved.frames)):
+        identity = saved.identity._replace(review=dataclasses.asdict(review))
+        saved = saved._replace(identity=identity, frames=as_tensors(splits.frame_lists))
+    return saved, splits._replace(review=review)
+
+
+def _changes(found: dict[str, Refound]) -> list[str]:
+    return [
+        f"{change}. This is read differently than when the run began. {outcome}"
+        for own in found.values()
+        for changes, outcome in ((own.corrected, CORRECTED), (own.passed_over, KEPT))
+        for change in changes
+    ]
+
+
+def _calibrated_again(
+    calibration: Calibration, saved: Checkpoint, splits: Splits, doubts: Doubts
+) -> tuple[Checkpoint, Splits]:
+    """The outliers, the reference energies and the best epoch followed from the old labels."""
+    start = model_from_checkpoint(saved.start, "the checkpoint")
+    # Otherwise the energies that it was fitted to would be held, as an earlier round's are.
+    unfitted = copy.deepcopy(start)
+    unfitted.record = dataclasses.replace(start.record, fitted_compositions=())
+    fitted, splits = calibration.starting_model(splits, start.shape, unfitted, doubts)
+    if calibration.config.re_normalize:  # whose shifts go with the scale that was trained with
+        fitted.reference_energies = start.reference_energies
+    if saved.state is not None:
+        shift = torch.from_numpy(fitted.reference_energies - start.reference_energies)
+        follow_corrected_labels(saved.state, shift)
+    start.reference_energies = fitted.reference_energies
+    start.record = dataclasses.replace(
+        fitted.record, fitted_compositions=start.record.fitted_compositions
+    )
+    return saved._replace(start=checkpoint_from_model(start)), splits
