@@ -98,7 +98,7 @@ def _open_as_train_would(
     config = config.with_population(members).with_starting_model()
     device = session.device_for(config)
     opener = RunOpener(world, device, config, folder, lambda: None, lambda config, *_: config)
-    if found.checkpoint and (opened := opener._saved_run(found.checkpoint)):
+    if found.checkpoint and (opened := opener.saved_run(found.checkpoint)):
         logger.info(f"`train` would continue the run in {folder.path}")
         saved, splits = opened
         model = world.each(lambda: model_from_checkpoint(saved.start, "the starting model"))

@@ -29,6 +29,7 @@ DOUBTS = {
     "re_normalize": "goes on all the same",
     "reference_energies": "uses the given values all the same",
     "stress_order": "uses the stresses as they are",
+    "uncertain_offsets": "shifts them by that estimate",
     "units": "goes on with that unit",
     "unread_files": "goes on without such files",
     "unread_labels": "goes on without that label",

@@ -51,7 +51,7 @@ class RunOpener:
         """A new run's checkpoint has no state."""
         world, config, folder = self.world, self.config, self.folder
         saved, owns_folder = found.checkpoint, found.owns_folder
-        opened = self._saved_run(saved) if saved else None
+        opened = self.saved_run(saved) if saved else None
         if opened is None:
             opened, owns_folder = self._new_run(), False
         origin, splits = opened
@@ -70,7 +70,7 @@ class RunOpener:
             found.mirror.begin(origin)
         return origin, splits
 
-    def _saved_run(self, saved: Checkpoint) -> tuple[Checkpoint, Splits] | None:
+    def saved_run(self, saved: Checkpoint) -> tuple[Checkpoint, Splits] | None:
         world, config = self.world, self.config
         changes = world.from_root(lambda: resume.setting_changes(saved, config))
         if not changes:
