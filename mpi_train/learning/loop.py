@@ -23,9 +23,10 @@ from mpi_train.learning.frames import (
     read_structures,
     write_atoms,
 )
+from mpi_train.learning.labelling import Labelling
 from mpi_train.learning.output import publish, publish_models, summary_text
 from mpi_train.learning.results import USUAL_READING, reading_of
-from mpi_train.learning.round import Round
+from mpi_train.learning.selecting import Selecting
 from mpi_train.learning.trainings import Trainings
 from mpi_train.learning.upgrade import upgrade
 from mpi_train.liveness import excused_wait
@@ -67,8 +68,8 @@ class Loop:
         world, config, folder = self.session.world, self.config, self.folder
         starts = {1: config.load_model_path}  # the model that each round begins with
 
-        def round_of(number: int) -> Round:
-            return Round(self.session, config, folder, self.trainings, number, starts[number])
+        def labelling(number: int) -> Labelling:
+            return Labelling(self.session, config, folder, number, starts[number], self.trainings)
 
         if config.train_data_path:
             if self._lacks(0, files.LABELLING):
@@ -76,15 +77,15 @@ class Loop:
             starts[1] = self._train_round(0, config.load_model_path)
         last = max(config.rounds, world.from_root(folder.rounds_begun))
         for number in range(1, last + 1):
-            this = round_of(number)
-            if self._lacks(number, files.SELECTION) and not this.select(runs):
+            selecting = Selecting(self.session, config, folder, number, starts[number])
+            if self._lacks(number, files.SELECTION) and not selecting.select(runs):
                 return number - 1, True
             if self._lacks(number, files.LABELLING):
-                this.label()
+                labelling(number).label()
                 for earlier in range(1, number):  # their late results had that long to come
-                    round_of(earlier).read_again()
+                    labelling(earlier).read_again()
             else:
-                this.read_again()
+                labelling(number).read_again()
             starts[number + 1] = self._train_round(number, starts[number])
         return last, False
 

@@ -24,7 +24,7 @@ from mpi_train.records import Frame
 from mpi_train.tables import Row
 
 STRUCTURE = "structure.xyz"
-USUAL_READING = dataclasses.asdict(ReadOptions()) | {"type_map": [], "label_file": None}
+USUAL_READING: Row = dataclasses.asdict(ReadOptions()) | {"type_map": [], "label_file": None}
 SILENT_ON_CONVERGENCE = (*XYZ_SUFFIXES, ".traj", ".db", ".aselmdb")
 SAME_PLACE = 2e-3  # Å, which allows for the digits that codes print
 SAME_ENERGY, SAME_FORCE = 1e-3, 1e-2  # eV/atom and eV/Å, between two files of one calculation
@@ -223,21 +223,19 @@ def absurdities(
     everyone, reasons = [*new, *earlier], []
     parts = [own.median_error / max(own.median_force, LEAST_FORCE) for own in everyone]
     usual_part = float(np.quantile(parts, 0.5, method="lower")) if parts else 0.0
-    for own, part in zip(new, parts, strict=False):
-        alike = [other.energy_error for other in everyone if other.formula == own.formula]
-        # An offset that the round shares is the labeller's, for which the whole round is refused.
-        in_round = [other.energy_error for other in new if other.formula == own.formula]
-        usual = np.array([np.median(alike), np.median(in_round)])
-        offset = np.abs(own.energy_error - usual).min() if len(alike) > 2 else 0.0
+    offsets = [_offset(own, everyone) for own in new]
+    if sum(map(bool, offsets)) > len(new) / 2:  # the labeller's, for which the round is refused
+        offsets = [
+            offset and _offset(own, new, fewest=1) for own, offset in zip(new, offsets, strict=True)
+        ]
+    for own, part, offset in zip(new, parts, offsets, strict=False):
         limit = ABSURD_PART if usual_part < SKILLED_PART else TIMES_THE_USUAL * usual_part
         if part > limit and not own.has_collision and "large_forces" not in accept:
             reasons.append(
                 f"Most of its forces are {part:.0%} or more from the model's, against "
                 f"{usual_part:.0%} in other labels. --accept large_forces uses such labels."
             )
-        elif offset > max(ABSURD_ENERGY_ERROR, own.force_rmse * REACH) and (
-            "energy_outliers" not in accept
-        ):
+        elif offset and "energy_outliers" not in accept:
             reasons.append(
                 f"Its energy is {offset:.3g} eV/atom from what the other labels imply. "
                 "--accept energy_outliers uses such labels."
@@ -245,6 +243,13 @@ def absurdities(
         else:
             reasons.append("")
     return reasons
+
+
+def _offset(own: Surprise, others: Sequence[Surprise], fewest: int = 3) -> float:
+    """eV/atom from the `others` of its composition, itself among them. 0 unless it is absurd."""
+    alike = [other.energy_error for other in others if other.formula == own.formula]
+    offset = float(abs(own.energy_error - np.median(alike))) if len(alike) >= fewest else 0.0
+    return offset if offset > max(ABSURD_ENERGY_ERROR, own.force_rmse * REACH) else 0.0
 
 
 def absurd_offset(new: Sequence[Surprise], earlier: Sequence[Surprise]) -> str:

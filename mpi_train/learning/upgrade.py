@@ -58,7 +58,7 @@ def upgrade(trainings: Trainings, reading: Row) -> None:
                     "on as if that were accepted, since an earlier release began it."
                 )
         for number in numbers:
-            record = folder.labelling(number) | {"accepted": accepted}
+            record: Row = folder.labelling(number) | {"accepted": accepted}
             record.pop("new_rmse_v", None)  # which was always 0
             for row in record["labels"]:
                 row["reading"] = reading_of(as_then)

@@ -189,6 +189,9 @@ def test_a_late_result_joins_the_next_training_in_the_units_of_its_own_round(lea
         assert atoms.get_potential_energy() == pytest.approx(right.get_potential_energy())
         np.testing.assert_allclose(atoms.get_stress(), right.get_stress(), atol=1e-7)
 
+    learn(*flags)
+    assert [path.name for path in Path("results").glob("rounds/*/super*")] == ["superseded-1"]
+
     shutil.move("results", "first")
     learn(*flags, "--train_data_path", "first/labelled.xyz", "--target_error", 1e3)
     for ours, theirs in zip(*map(loops.labelled, ("results", "first")), strict=True):
