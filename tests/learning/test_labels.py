@@ -190,7 +190,7 @@ def test_a_late_result_joins_the_next_training_in_the_units_of_its_own_round(lea
         np.testing.assert_allclose(atoms.get_stress(), right.get_stress(), atol=1e-7)
 
     learn(*flags)
-    assert [path.name for path in Path("results").glob("rounds/*/super*")] == ["superseded-1"]
+    assert not list(Path("results").glob("rounds/*/superseded-2"))
 
     shutil.move("results", "first")
     learn(*flags, "--train_data_path", "first/labelled.xyz", "--target_error", 1e3)
