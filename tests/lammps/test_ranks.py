@@ -32,7 +32,8 @@ def test_single_points_are_stocks(folder, model, oracle, build, ranks, flags):
         found = Report(folder, name, atoms)
         assert len(found.atoms) == len(atoms)
         assert_as_stock(found, oracle)
-        assert_allclose(found.energies, calculator.get_potential_energies(found.atoms), atol=1e-4)
+        energies = calculator.get_potential_energies(found.atoms)  # in fp32, and up to 100 eV
+        assert_allclose(found.energies, energies, rtol=1e-5, atol=1e-4)
         stresses = calculator.get_stresses(found.atoms)
         errors = abs(found.stresses - stresses) / abs(stresses).max()
         # ML-IAP takes xy where the others take the mean of xy and yx.
