@@ -19,7 +19,7 @@ from mpi_train.parallel.buffers import uses_device_buffers
 from mpi_train.parallel.world import World
 from mpi_train.population.run import Population
 from mpi_train.population.spread import calibrate_spread
-from mpi_train.population.starts import members_to_continue
+from mpi_train.population.starts import members_to_continue, with_true_start
 from mpi_train.report.page import mark_the_end
 from mpi_train.run.folder import RunFolder
 from mpi_train.run.tracker import require_tracker
@@ -126,6 +126,7 @@ def _open_job(session: Session, config: TrainConfig, folder: RunFolder) -> tuple
     # What is said of a new run's start is said only once.
     with session.log.warnings.about("job" if found.checkpoint else "run"):
         origin, splits = opener.open(found)
+    origin = with_true_start(origin, config, world)
     setup = Setup(session, settings_in_force(config, origin), origin, splits, options)
     if origin.state is None and not config.from_scratch:
         setup.state.progress.start = setup.baseline.start_row()

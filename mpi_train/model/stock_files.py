@@ -63,7 +63,8 @@ def model_from_checkpoint(checkpoint: Any, name: str) -> M3GNet:
         stored = _take(unread, key, (*views[0].shape[:-1], sum(widths)), name)
         for view, part in zip(views, stored.split(widths, dim=-1), strict=True):
             view.copy_(part)
-    model.reference_energies = _take(unread, SHIFT, model.scale.shape, name).double().numpy()
+    references = _take(unread, SHIFT, model.scale.shape, name).double().numpy()
+    model.reference_energies = references.copy()  # a committee writes its members' into it
     model.record = record_from(checkpoint, name)
     if surplus := [key for key in unread if str(key).startswith(LEARNED_MODULES)]:
         raise InputError(

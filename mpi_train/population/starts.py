@@ -17,8 +17,10 @@ from mpi_train.evaluation.evaluator import Evaluator
 from mpi_train.evaluation.placement import evaluator_on
 from mpi_train.files import BEST_MODEL
 from mpi_train.model.m3gnet import M3GNet
-from mpi_train.model.stock_files import read_model
+from mpi_train.model.stock_files import SHIFT, read_model
+from mpi_train.parallel.world import World
 from mpi_train.records import Floats
+from mpi_train.run.checkpoint_layout import Checkpoint
 from mpi_train.run.folder import RunFolder
 from mpi_train.startup.general import sample_within
 from mpi_train.step.state import choose_trained
@@ -28,6 +30,7 @@ from mpi_train.training.setup import Setup
 
 SAMPLE_EDGES, FEWEST_FRAMES = 10_000, 2
 TRIAL_NOISE, LARGEST_NOISE = 0.01, 0.3  # relative to a weight matrix's RMS
+ROUNDING = 1e-9  # eV, of a reference energy
 LEAST_ERROR = 0.02  # eV/Å. A start that fits the data already must still give unlike members.
 
 
@@ -38,13 +41,49 @@ def members_to_continue(config: TrainConfig) -> int:
     return committee_size(Path(config.load_model_path).expanduser())
 
 
+def with_true_start(origin: Checkpoint, config: TrainConfig, world: World) -> Checkpoint:
+    """Collective. Up to release 0.2, a committee stored some member's references as its start's.
+
+    Member 0 has the start's, but for the offset that `take_own_weights` gave it.
+    """
+    if config.population_mode != "committee" or origin.state is None:
+        return origin
+    members = [own["reference_energies"].numpy() for own in origin.state["population"]["members"]]
+
+    def of_the_start() -> Floats | None:
+        if config.from_scratch:
+            return members[0]
+        if not (source := _find_source(config, origin)):
+            return None  # then members are alike, or their committee is gone
+        own, best = read_model(source[0]), read_model(source[0].parents[2] / BEST_MODEL)
+        return members[0] - (own.reference_energies - best.reference_energies)
+
+    references, weights = world.from_root(of_the_start), origin.start["model"]
+    if references is None or np.abs(references - weights[SHIFT].numpy()).max() < ROUNDING:
+        return origin
+    weights = weights | {SHIFT: torch.tensor(references)}
+    return origin._replace(start=origin.start | {"model": weights})
+
+
+def _find_source(config: TrainConfig, origin: Checkpoint) -> list[Path]:
+    """The members that a committee starts from. --overwrite may have moved them aside by now."""
+    folder = Path(config.load_model_path or "").expanduser()
+    start = [origin.identity.digests["load_model_path"]]
+    for place in (folder, *RunFolder(folder).earlier_runs()[::-1]) if folder.is_dir() else ():
+        if committee_size(place) and model_digests([place / BEST_MODEL]) == start:
+            return find_models([str(place)])
+    return []
+
+
 class MemberStarts:
     """All methods are collective."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self.world, config = setup, setup.session.world, setup.config
         self._is_tuned = config.population_mode == "committee" and not config.from_scratch
-        self._source = self.world.from_root(self._find_source) if self._is_tuned else []
+        self._source = []
+        if self._is_tuned:
+            self._source = self.world.from_root(lambda: _find_source(config, setup.origin))
         if self._source:
             logger.info(f"Members start from the {len(self._source)} of {config.load_model_path}")
 
@@ -69,9 +108,7 @@ class MemberStarts:
                     parameter.copy_(of_own)
                 elif parameter.requires_grad:
                     parameter.add_((of_own - of_best).to(parameter.dtype))
-        # Not in place: the array is that of the run's start, which all members share.
-        offsets = own.reference_energies - best.reference_energies
-        model.reference_energies = model.reference_energies + offsets
+        model.reference_energies += own.reference_energies - best.reference_energies
         return self._errors_of(model)
 
     def noise_for(self, member: int, model: M3GNet) -> dict[str, torch.Tensor]:
@@ -104,15 +141,6 @@ class MemberStarts:
         size = wanted / max(_rms(after - before), wanted / LARGEST_NOISE)
         size = float(f"{size:.2g}")  # so that the rank count's rounding changes nothing
         return {name: size * values for name, values in noise.items()}
-
-    def _find_source(self) -> list[Path]:
-        """On the root. --overwrite may have moved the committee aside by now."""
-        folder = Path(self.setup.config.load_model_path or "").expanduser()
-        start = [self.setup.origin.identity.digests["load_model_path"]]
-        for place in (folder, *RunFolder(folder).earlier_runs()[::-1]) if folder.is_dir() else ():
-            if committee_size(place) and model_digests([place / BEST_MODEL]) == start:
-                return find_models([str(place)])
-        return []
 
     def _evaluator(self, model: M3GNet) -> Evaluator:
         setup = self.setup

@@ -71,16 +71,25 @@ def hole_warning(holes: Row | None) -> str | None:
     places = []
     for pair in holes["pairs"] if holes else ():
         if pair["model"]["has_hole"]:
-            start = f", the start's {pair['start']['barrier']:.1f}" if "start" in pair else ""
-            places.append(f"{pair['elements']} (barrier {pair['model']['barrier']:.1f} eV{start})")
+            place = f"{pair['elements']}: {_hole_in_words(pair['model'])}."
+            if "start" in pair:
+                has_hole = pair["start"]["has_hole"]
+                place += f" The starting model has {'a hole there too' if has_hole else 'none'}."
+            places.append(f"\n  {place}")
     if not places:
         return None
     return (
-        f"The model does not keep these atoms apart when they are pushed together: "
-        f"{', '.join(places)}. In dynamics, atoms that cross the barrier may collapse onto "
-        "each other. Add frames with shorter distances, from compressed cells or hotter dynamics, "
-        "to the training data."
+        "The model has a hole: it does not keep these atoms apart when they are pushed together, "
+        "so they may collapse onto each other in hot dynamics. Add frames with shorter distances, "
+        f"from compressed cells or hotter dynamics, to the training data.{''.join(places)}"
     )
+
+
+def _hole_in_words(wall: Row) -> str:
+    rise = f"{wall['barrier']:.1f} eV, at {wall['repels_down_to']:.2f} Å"
+    if wall["barrier"] < LOWEST_SAFE_BARRIER:
+        return f"the energy rises by only {rise}, where {LOWEST_SAFE_BARRIER:g} eV is safe"
+    return f"the energy rises by {rise}, but closer in it falls far below its first value"
 
 
 def _closest_pairs(train: Subset) -> list[ClosePair]:

@@ -57,6 +57,12 @@ class Mirror:
             return own
         source = serials.index(max(serials))
         logger.info(f"The newest checkpoint is in {self.path} on {world.host_names[source]}")
+        if own is None:
+            logger.warning(
+                f"{self.folder.path} had no checkpoint, so its run was brought back from the "
+                "mirror. If you moved or deleted the folder to start anew, pass --overwrite.",
+                extra=OF_THIS_JOB,
+            )
         content = encode(kept) if kept and world.rank == source else b""
         return decode(world.broadcast_bytes(content, source), str(self.path))
 

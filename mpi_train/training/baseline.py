@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from mpi_train.stop_signals import StopRequest
 from mpi_train.tables import Row, error_table, errors_by_set
 from mpi_train.training.epochs import scoring_loss
 from mpi_train.training.trainee import Best
-from mpi_train.training.verdict import drift_between
+from mpi_train.training.verdict import drift_between, drift_warning
 
 CHECKED_STRUCTURES = 32
 
@@ -36,6 +37,7 @@ class Baseline:
     ) -> None:
         self.world, self.state, self.evaluator = world, state, evaluator
         self.splits, self.stop = splits, stop
+        self._start_references = state.model.reference_energies.copy()
         self.replay_check = None
         if splits.replay is not None:
             self.replay_check = self._labelled(general.split_replay(splits.replay)[1])
@@ -48,24 +50,35 @@ class Baseline:
         logger.info(f"The starting model's errors:\n{error_table(errors_by_set(row))}")
         return row
 
-    def comparison(self, best: Best, saved: Evaluator) -> dict[str, Any]:
-        """The summary's "start", with the test data's errors too, and the "drift" of `saved`."""
+    def comparison(self, best: Best) -> dict[str, Any]:
+        """The summary's "start", with the test data's errors too, and the "drift" of `best`."""
         start = best.progress.start | self._errors({"test": self.splits.test})
         model = self.evaluator.model
         frames = general.generated(self.world, model, CHECKED_STRUCTURES, CHECKED)
         with self._start_in_place():
             before = self._predict(frames)
-        after = self.world.broadcast(saved.predict_together(self.world, frames))
+        with best.in_place():
+            after = self._predict(frames)
         drift = drift_between(frames, before, after)
         logger.info(drift["message"])
+        if warning := drift_warning(drift):
+            logger.warning(warning)
         return {"start": start or None, "drift": drift}
 
     def predict_start(self, frames: Subset) -> Predicted:
         with self._start_in_place():
             return self._predict(frames)
 
-    def _start_in_place(self) -> contextlib.AbstractContextManager[None]:
-        return self.state.flat.replaced_by(self.state.start_weights)
+    @contextlib.contextmanager
+    def _start_in_place(self) -> Iterator[None]:
+        """A committee's members have reference energies of their own, too."""
+        references = self.state.model.reference_energies  # in place: batches are built from it
+        own, references[:] = references.copy(), self._start_references
+        try:
+            with self.state.flat.replaced_by(self.state.start_weights):
+                yield
+        finally:
+            references[:] = own
 
     def _predict(self, frames: Subset) -> Predicted:
         return self.world.broadcast(self.evaluator.predict_together(self.world, frames))

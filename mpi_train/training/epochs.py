@@ -157,6 +157,6 @@ def scoring_loss(settings: Settings) -> Loss:
 
 
 def _stock_line(name: str, metrics: dict[str, float], seconds: float, lr: float) -> str:
-    """MatterSim's layout, which users' scripts parse."""
+    """MatterSim's layout, which users' scripts parse. The loss is small, so it has more digits."""
     errors = ", ".join(f"MAE({key}): {metrics.get(f'mae_{key}', 0.0):.4f}" for key in LETTERS)
-    return f"{name}: Loss: {metrics['loss']:.4f}, {errors}, Time: {seconds:.2f}s, lr: {lr:.8f}"
+    return f"{name}: Loss: {metrics['loss']:.8f}, {errors}, Time: {seconds:.2f}s, lr: {lr:.8f}"

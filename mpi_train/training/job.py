@@ -6,17 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from mpi_train.config.train import TrainConfig
+from mpi_train.config.values import fields_of
 from mpi_train.console import logger
 from mpi_train.errors import StoppedEarly
-from mpi_train.evaluation.distributed import broadcast_model
-from mpi_train.evaluation.evaluator import Evaluator
-from mpi_train.evaluation.placement import evaluator_on
-from mpi_train.model.stock_files import read_model
 from mpi_train.optim.schedule import DECAYING_TO_THE_END
 from mpi_train.parallel.group import RanksLost
-from mpi_train.run.folder import BEST_MODEL, RunFolder
+from mpi_train.run.folder import RunFolder
 from mpi_train.run.mirror import Mirror
 from mpi_train.startup.resume import outgrown_rate
+from mpi_train.startup.stored_settings import BY_RECIPE, KEPT_OPTIONS, in_words
 from mpi_train.training.epochs import scoring_loss
 from mpi_train.training.loop import train_to_the_end
 from mpi_train.training.model_files import describe_best_model
@@ -46,6 +45,7 @@ class Job:
         self.report = ReportRefresh(self.world, setup.splits, setup.evaluator, folder, stop)
 
     def run(self, is_new: bool) -> None:
+        was_finished = self.trainee.position.is_finished
         with contextlib.closing(self.writer), self.writer.keeping_the_best_model():
             self.writer.open()
             self.report.open()
@@ -53,6 +53,8 @@ class Job:
             if is_new:
                 self.writer.save()  # so that a restart need not adapt the model again
             self._run_with_the_ranks_left()
+        if was_finished:
+            self._say_that_nothing_was_trained()
 
     def write_end(self, status: str, message: str) -> None:
         """Not collective: for `Session.recording_the_end`."""
@@ -116,18 +118,30 @@ class Job:
 
     def _announce_progress(self) -> None:
         position = self.trainee.position
-        if position.is_finished:
-            logger.info(
-                f"The run in {self.setup.config.save_path} has already finished, after "
-                f"{position.epoch} epochs. Raise --epochs to go on, or pass --overwrite to start "
-                "afresh."
-            )
-        elif position.has_begun:
+        if position.has_begun and not position.is_finished:
             logger.info(f"Continuing after {position.in_words}")
+
+    def _say_that_nothing_was_trained(self) -> None:
+        """Last, since the user may have left out a flag and expect another model."""
+        config, usual = self.setup.config, fields_of(TrainConfig)
+        by_recipe = self.setup.origin.identity.settings[BY_RECIPE]
+        flags = [
+            f"--{name} {in_words(value)}"
+            for name in dict.fromkeys(KEPT_OPTIONS)
+            if name not in by_recipe and (value := getattr(config, name)) != usual[name].default
+        ]
+        mirror = " Moving the folder away is not enough, since the mirror brings the run back."
+        logger.info(
+            f"Nothing was trained: the run in {config.save_path} has already finished, after "
+            f"{self.trainee.position.epoch} epochs. Its model was made with these stored settings, "
+            f"also where this command leaves one out:\n  {', '.join(flags)}\n"
+            "Raise --epochs to go on. To start anew with this command's settings alone, pass "
+            f"--overwrite or another --save_path.{mirror * bool(config.mirror_path)}"
+        )
 
     def _finish(self) -> None:
         setup, world, watchdog = self.setup, self.world, self.session.watchdog
-        best, details = self.trainee.best(), dict[str, Any]()
+        best, details = self.writer.finish_best_model(), dict[str, Any]()
         if best.progress.has_stalled(setup.settings):
             patience = setup.settings.early_stop_patience
             logger.info(f"Early stopping: no better model in the last {patience} epochs")
@@ -141,22 +155,17 @@ class Job:
         has_start = not setup.config.from_scratch
         if has_start:
             watchdog.activity = "the comparison with the starting model"
-            details |= setup.baseline.comparison(best, self._saved_best_model())
+            details |= setup.baseline.comparison(best)
         self.last_check()
         watchdog.activity = "the predictions for the report"
         self.report.examine(best, setup.baseline.predict_start if has_start else None)
         self.report.finish(best, setup.timer, details)
         details |= world.from_root(lambda: describe_best_model(self.folder.path, setup.splits))
         if world.is_root:
-            for warning in verdict(best.progress, setup.settings):
+            for warning in verdict(best.row, best.progress, setup.settings):
                 logger.warning(warning)
         self.session.log.relay_warnings()
         world.on_root(self.folder.require_in_place)
         world.on_root(self.writer.close)  # a tracker may warn as it closes
         world.on_root(lambda: self.writer.write_summary("finished", **details))
         self.report.show_the_end()
-
-    def _saved_best_model(self) -> Evaluator:
-        """From its file, since saving may adjust it to isolated atoms."""
-        model = broadcast_model(self.world, lambda: read_model(self.folder.path / BEST_MODEL))
-        return self.world.each(lambda: evaluator_on(self.setup.device, model, self.setup.config))

@@ -23,7 +23,7 @@ def train_to_the_end(
                 writer.save()
     except StoppedEarly:
         writer.save()
-        report.before_stopping(trainee.best(), timer)
+        report.before_stopping(writer.finish_best_model(), timer)
         raise
     writer.save()
     timer.finish_trace(trainee.ranks)

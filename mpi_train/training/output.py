@@ -1,6 +1,7 @@
 """Keeping the run folder in step with the training state.
 
-The checkpoint is the record. Models and history follow from it, and are rewritten on a restart.
+The checkpoint is the record. Models and history follow from it. A model file that is up to date is
+left alone, since other runs and predictions hold its digest.
 """
 
 import contextlib
@@ -28,13 +29,21 @@ from mpi_train.run.mirror import Mirror
 from mpi_train.run.time_budget import TimeBudget
 from mpi_train.run.tracker import Tracker
 from mpi_train.tables import Row
-from mpi_train.training.model_files import stock_checkpoint, write_model
+from mpi_train.training.atom_fit import fit_best_model
+from mpi_train.training.model_files import (
+    holds_model,
+    restore_small_references,
+    stock_checkpoint,
+    with_atoms_fitted,
+    write_model,
+)
 from mpi_train.training.setup import Setup
-from mpi_train.training.trainee import Trainee
+from mpi_train.training.trainee import Best, Trainee
 from mpi_train.training.verdict import verdict
 
 # Where epochs are short, some end without a checkpoint, so that saving takes at most this part.
 LARGEST_SAVING_PART = 0.01
+OF_THE_BEST_MODEL = ("best", "start", "test", "drift")  # what a summary keeps while that stays
 LIBRARIES = ("torch", "numpy", "ase", "mpi4py")  # whose versions the summary gives
 
 
@@ -52,6 +61,8 @@ class RunWriter:
         self._closing = contextlib.ExitStack()
         self._saving = TimeBudget(LARGEST_SAVING_PART)
         self._saved_best: object = None
+        self._of_best_model: dict[str, Any] = {}  # the summary's entries that its checks gave
+        self._known_models: set[Path] = set()  # the files that this job has written or checked
         self._written: dict[Path, list[Row]] = {}  # each history's or table's rows
 
     def open(self) -> None:
@@ -65,9 +76,10 @@ class RunWriter:
             if not self._began_as_root:
                 self.folder.claim()
                 make_room_for(run_id, self.folder)
-            self._earlier_summary = self.folder.read_summary()
-            self.log.warnings.take_over(self._earlier_summary, "run")
-            self.log.warnings.take_over(self._earlier_summary, "model")
+            earlier = self.folder.read_summary()
+            self._of_best_model = {key: earlier[key] for key in OF_THE_BEST_MODEL if key in earlier}
+            self.log.warnings.take_over(earlier, "run")
+            self.log.warnings.take_over(earlier, "model")
             with explaining_write_errors(path / LOG):
                 self.log.open(path / LOG)
             write_whole(path / CONFIG, to_toml(self.config).encode(errors="replace"))
@@ -168,12 +180,47 @@ class RunWriter:
         return start.to(getattr(torch, self.config.dtype))
 
     def _write_model(self, path: Path, snapshot: Snapshot, best: bool) -> None:
-        write_model(
-            path, stock_checkpoint(self._spare_model, snapshot, best=best), self.setup.splits
+        checkpoint, splits = (
+            stock_checkpoint(self._spare_model, snapshot, best=best),
+            self.setup.splits,
         )
+        is_the_result, is_first = (
+            path == self.folder.path / BEST_MODEL,
+            path not in self._known_models,
+        )
+        self._known_models.add(path)
+        may_be_fitted = is_the_result or self.trainee.position.is_finished
+        if is_first and holds_model(path, checkpoint, may_be_fitted and self._has_isolated_atoms):
+            if path.name == BEST_MODEL:
+                restore_small_references(path)
+        elif is_the_result:  # as it was validated, until `finish_best_model`
+            self._forget_the_last_checks()
+            write_model(path, checkpoint)
+        elif best and not self.trainee.best().progress.best_epoch:  # members fall back on the start
+            write_model(path, checkpoint)
+        else:
+            write_model(path, with_atoms_fitted(checkpoint, splits))
+
+    @property
+    def _has_isolated_atoms(self) -> bool:
+        return bool(len(self.setup.splits.isolated_atoms.rows))
+
+    def _forget_the_last_checks(self) -> None:
+        self._of_best_model = {}
+        self.log.warnings.forget("model")
+
+    def finish_best_model(self) -> Best:
+        """Collective, after the job's last save. Returns the model that best_model.pth holds."""
+        best = fit_best_model(self.setup, self.trainee.best(), self.folder.path / BEST_MODEL)
+        self._of_best_model["best"] = best.row or None
+        return best
 
     def write_summary(self, status: str, **details: Any) -> None:
         progress, settings = self.trainee.best().progress, self.setup.settings
+        if self._of_best_model and not _is_same_epoch(
+            self._of_best_model.get("best"), progress.best_row
+        ):
+            self._forget_the_last_checks()
         summary = {
             "status": status,
             "ranks": self.world.size,
@@ -186,13 +233,8 @@ class RunWriter:
             "best": progress.best_row or None,
             "accepted": self.setup.splits.review.accepted,
         } | dict(self.trainee.records().summary)
-        earlier = self._earlier_summary
-        if earlier.get("best") == summary["best"]:  # so the last checks still describe that model
-            summary |= {key: earlier[key] for key in ("start", "test", "drift") if key in earlier}
-        elif earlier:
-            self._earlier_summary = {}
-            self.log.warnings.forget("model")
-        summary |= self.log.warnings.for_summary(verdict(progress, settings))
+        summary |= self._of_best_model
+        summary |= self.log.warnings.for_summary(verdict(summary["best"], progress, settings))
         self.folder.write_summary(summary | details | {"versions": _versions()})
 
     @contextlib.contextmanager
@@ -219,6 +261,11 @@ class RunWriter:
         except RunError as loss:
             return loss
         return None
+
+
+def _is_same_epoch(one: Row | None, other: Row) -> bool:
+    """By what the fit to the isolated atoms leaves as it is."""
+    return all((one or {}).get(key) == other.get(key) for key in ("epoch", "train_loss"))
 
 
 def _versions() -> dict[str, str]:

@@ -9,6 +9,8 @@ from mpi_train.run.checkpoint_layout import Snapshot
 from mpi_train.step.progress import Progress
 from mpi_train.tables import Row
 
+IS_FITTED = "fitted_to_isolated_atoms"  # in the row of such a model
+
 
 class Best(NamedTuple):
     """The model to report on. Only rank 0's name and row count."""
@@ -17,10 +19,11 @@ class Best(NamedTuple):
     progress: Progress  # of the run or the member that has the model
     # Collective. Within it, the evaluator's model has the best weights on every rank.
     in_place: Callable[[], contextlib.AbstractContextManager[None]]
+    changes: Row | None = None  # to its epoch's row, by the fit to the isolated atoms
 
     @property
     def row(self) -> dict[str, Any]:
-        return self.progress.best_row
+        return self.progress.best_row | (self.changes or {})
 
 
 def epoch_name(epoch: int) -> str:

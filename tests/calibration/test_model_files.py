@@ -11,7 +11,7 @@ from mpi_train.files import BEST_MODEL
 from mpi_train.model.stock_files import checkpoint_from_model, read_model
 from mpi_train.run.folder import SMALL_REFERENCES_MODEL
 from mpi_train.startup.splits import Splits
-from mpi_train.training.model_files import describe_best_model, write_model
+from mpi_train.training.model_files import describe_best_model, with_atoms_fitted, write_model
 from tests.calibration.cells import cells, isolated
 from tests.structures import amplified_model, frame_of
 
@@ -29,7 +29,10 @@ def splits_with(atoms):
 def test_isolated_atoms_are_reproduced_and_bonded_ones_stay(released_model, tmp_path):
     wanted = {"Cu": -2.0, "Au": 1.0}
     splits = splits_with(wanted)
-    write_model(tmp_path / BEST_MODEL, checkpoint_from_model(read_model(released_model)), splits)
+    write_model(
+        tmp_path / BEST_MODEL,
+        with_atoms_fitted(checkpoint_from_model(read_model(released_model)), splits),
+    )
     before, after = Calculator(released_model), Calculator(tmp_path)
     for symbol, energy in wanted.items():
         assert abs(before.get_potential_energy(isolated(symbol, 0)) - energy) > 0.5
@@ -43,7 +46,7 @@ def test_isolated_atoms_are_reproduced_and_bonded_ones_stay(released_model, tmp_
 
 def test_an_atom_that_is_far_off_is_reported_and_not_absorbed(tmp_path):
     model, splits = amplified_model(), splits_with({"Cu": -500.0})
-    write_model(tmp_path / BEST_MODEL, checkpoint_from_model(model), splits)
+    write_model(tmp_path / BEST_MODEL, with_atoms_fitted(checkpoint_from_model(model), splits))
     assert describe_best_model(tmp_path, splits)["isolated_atom_errors"]["Cu"] > 400
     assert torch.equal(
         read_model(tmp_path / BEST_MODEL).readout.last_weight, model.readout.last_weight
@@ -53,7 +56,7 @@ def test_an_atom_that_is_far_off_is_reported_and_not_absorbed(tmp_path):
 def test_stock_gets_a_vacancy_right_with_the_small_references(stock, tmp_path):
     model, splits = amplified_model(), splits_with({})
     model.reference_energies[29] = -50_000.123
-    write_model(tmp_path / BEST_MODEL, checkpoint_from_model(model), splits)
+    write_model(tmp_path / BEST_MODEL, checkpoint_from_model(model))
     assert describe_best_model(tmp_path, splits) == {"model_for_mattersim": SMALL_REFERENCES_MODEL}
     whole = bulk("Cu", cubic=True).repeat(2)
 

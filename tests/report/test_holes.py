@@ -49,7 +49,9 @@ def test_a_hole_is_warned_of_beside_the_start(pair_energy, has_hole):
     holes = check([COPPER_DIMER], predictor(pair_energy), predictor(wall))
     (pair,) = holes["pairs"]
     assert pair["model"]["has_hole"] == has_hole == bool(hole_warning(holes))
-    assert not has_hole or "Cu–Cu" in hole_warning(holes)
+    if has_hole:  # a high barrier alone would seem to pass
+        cause = "falls far below" if pair["model"]["barrier"] >= 5 else "where 5 eV is safe"
+        assert "Cu–Cu" in hole_warning(holes) and cause in hole_warning(holes)
     assert pair["start"]["barrier"] == pytest.approx(wall(0.3 * 2 * 1.32) - wall(2.5))
 
 

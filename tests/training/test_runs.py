@@ -35,7 +35,7 @@ def test_the_run_folder(reference):
     log = (folder / "train.log").read_text()
     number = r"\d+\.\d{4}"
     errors = ", ".join(rf"MAE\({key}\): {number}" for key in "efs")
-    line = rf"train: Loss: {number}, {errors}, Time: \d+\.\d\ds, lr: 0\.\d{{8}}"
+    line = rf"train: Loss: \d+\.\d{{8}}, {errors}, Time: \d+\.\d\ds, lr: 0\.\d{{8}}"
     assert len(re.findall(line, log)) == 3
     assert "test.xyz is the validation set" in log
 
