@@ -32,6 +32,11 @@ class Session:
         self.watchdog.has_card = self.devices[key].is_accelerator
         return self.devices[key]
 
+    def stop_if_signalled(self) -> None:
+        """Collective, between the rounds of a long read."""
+        if name := next(filter(None, self.world.all_gather(self.stop.signal_name)), None):
+            raise StoppedEarly(f"Stopped by {name} while reading the data.")
+
     @contextlib.contextmanager
     def recording_the_end(self, write: Callable[[str, str], None]) -> Iterator[None]:
         """Collective. However the work within ends early, rank 0 calls `write(status, message)`.

@@ -1,7 +1,5 @@
 """The `distill` command: generate and label structures, train on them, and compare."""
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 
 from mpi_train.commands import train
@@ -10,16 +8,27 @@ from mpi_train.config.given import with_fallbacks
 from mpi_train.config.path_options import check_paths
 from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
-from mpi_train.distillation.comparison import accuracy_warning, compare, comparison_text
+from mpi_train.distillation.comparison import (
+    accuracy_warning,
+    against_teacher,
+    compare,
+    comparison_text,
+)
 from mpi_train.distillation.generation import generate
 from mpi_train.distillation.given_data import GivenData, Sources, load_given_data
 from mpi_train.distillation.opening import claim_folder, open_record
-from mpi_train.distillation.status import hand_over_to_training, recording_status, write_outcome
+from mpi_train.distillation.review import reviewed
+from mpi_train.distillation.status import (
+    begin_phase,
+    hand_over_to_training,
+    outside_the_training,
+    write_outcome,
+    write_phase,
+)
 from mpi_train.distillation.teacher import Teacher
-from mpi_train.errors import RunError, StoppedEarly
 from mpi_train.evaluation.prediction import NamedModel, load_models
 from mpi_train.liveness import excused_wait
-from mpi_train.run.folder import BEST_MODEL, MODEL_LABELLED, REPORT, RunFolder
+from mpi_train.run.folder import BEST_MODEL, FINDINGS, MODEL_LABELLED, REPORT, RunFolder
 from mpi_train.run.tracker import require_tracker
 from mpi_train.session import Session
 from mpi_train.startup.starting_model import shape_for
@@ -30,22 +39,14 @@ def run(session: Session, config: DistillConfig) -> None:
     world = session.world
     session.stop.max_time = config.max_time
     world.each(lambda: check_paths(config, world.is_root) if world.host.is_root else None)
-    with _run_folder(config) as folder, world.freeing_groups():
-        teachers, data, training = _label(session, config, folder)
-    _train(session, config, training)
-    with _run_folder(config) as folder:
-        world.on_root(folder.claim)
-        with recording_status(session, folder, "comparison"):
-            _compare(session, config, folder, teachers, data)
-
-
-@contextlib.contextmanager
-def _run_folder(config: DistillConfig) -> Iterator[RunFolder]:
     folder = RunFolder(Path(config.save_path).expanduser())
-    try:
-        yield folder
-    finally:
-        folder.release()
+    with outside_the_training(session, folder), world.freeing_groups():
+        teachers, data, training = _label(session, config, folder)
+    _train(session, folder, training)
+    with outside_the_training(session, folder):
+        world.on_root(folder.claim)
+        begin_phase(session, folder, "comparison")
+        _compare(session, config, folder, teachers, data)
 
 
 def _label(
@@ -54,24 +55,24 @@ def _label(
     """Sees to it that the model-labelled file is whole."""
     world, path = session.world, folder.path / MODEL_LABELLED
 
-    def stop_if_asked() -> None:
-        if reason := next(filter(None, world.all_gather(session.stop.signal_name)), None):
-            raise StoppedEarly(f"Stopped by {reason} while reading the data.")
-
     with excused_wait():  # a release may have to be downloaded
         stored, overwrites = world.from_root(lambda: claim_folder(config, folder))
     device, teachers = session.device_for(config), load_models(world, config.load_model_path)
     shape = teachers[0].model.shape
     training = config.for_training(path, shape.cutoff, shape.threebody_cutoff)
     _check_training(session, training)
-    data = load_given_data(world, config, teachers, path, stop_if_asked)
+    is_from_0_2 = bool(stored and stored.batches and stored.format == 1)
+    data = load_given_data(world, config, teachers, path, session.stop_if_signalled, is_from_0_2)
+    if not is_from_0_2:  # which began without it, and must be able to finish
+        data = reviewed(session, config, data)
     teacher = world.each(lambda: Teacher(teachers, device, config, session.stop))
     logger.info(f"Teacher: {teacher.name}")
     record = world.from_root(lambda: open_record(config, folder, stored, overwrites, data, teacher))
+    data = data.holding_out(record.held_out)
     if not world.from_root(path.exists):
         teacher.name = record.teacher  # the same frames, even if its file has moved
-        with recording_status(session, folder, "labelling"):
-            generate(session, folder, record, Sources(data.varied, record.seed), teacher)
+        begin_phase(session, folder, "labelling")
+        generate(session, folder, record, Sources(data.varied, record.seed), teacher)
     has_old_mirror = record.overwrote and bool(config.mirror_path)
     overwrite = world.from_root(lambda: hand_over_to_training(folder, has_old_mirror))
     return teachers, data, with_fallbacks(training, {"seed": record.seed, "overwrite": overwrite})
@@ -85,16 +86,13 @@ def _check_training(session: Session, training: TrainConfig) -> None:
     train.step_options(session, training)
 
 
-def _train(session: Session, config: DistillConfig, training: TrainConfig) -> None:
-    try:
+def _train(session: Session, folder: RunFolder, training: TrainConfig) -> None:
+    def write_end(status: str, message: str) -> None:
+        if not folder.read_summary():  # it ended before it had a summary of its own
+            write_phase(session, folder, "start of the training", status, message=message)
+
+    with session.recording_the_end(write_end):
         train.run(session, training)
-    except RunError:
-        with _run_folder(config) as folder:
-            if session.world.from_root(folder.read_summary):
-                raise
-            session.world.on_root(folder.claim)  # it ended before it had a summary of its own
-            with recording_status(session, folder, "start of the training"):
-                raise
 
 
 def _compare(
@@ -109,11 +107,13 @@ def _compare(
     session.log.relay_warnings()
 
     def finish() -> None:
+        comparison["against_teacher"] = against_teacher(folder.read_json(FINDINGS))
         logger.info(comparison_text(comparison))
-        if warning := accuracy_warning(comparison):
-            data.doubts.warn(warning)
+        if warning := accuracy_warning(comparison, are_drawn=not config.valid_data_path):
+            with session.log.warnings.about("model"):
+                logger.warning(warning)
         folder.require_in_place()
-        write_outcome(folder, comparison, data.doubts.accepted, data.doubts.warnings)
+        write_outcome(folder, comparison, data.accepted, session.log.warnings)
         logger.info(f"Speed is set against error in {folder.path / REPORT}.")
 
     session.world.on_root(finish)

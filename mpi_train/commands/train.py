@@ -1,6 +1,5 @@
 """The `train` command."""
 
-import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,6 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.data.readers import find_sources
 from mpi_train.devices.select import choose_precision
-from mpi_train.errors import RunError, StoppedEarly
 from mpi_train.model.stock_files import model_from_checkpoint
 from mpi_train.parallel.buffers import uses_device_buffers
 from mpi_train.parallel.world import World
@@ -40,12 +38,10 @@ def run(session: Session, config: TrainConfig) -> None:
     job: Job | None = None
 
     def write_end(status: str, message: str) -> None:
-        with contextlib.suppress(RunError):
-            folder.require_in_place()  # so that nothing is written where it no longer is
         if job is not None and job.writer.is_open:
             job.write_end(status, message)
-        elif not config.overwrite:
-            mark_the_end(folder, status, message)
+        else:
+            mark_the_end(folder, session.log.warnings, status, message)
 
     try:
         with world.freeing_groups(), session.recording_the_end(write_end):
@@ -102,10 +98,6 @@ def _open_job(session: Session, config: TrainConfig, folder: RunFolder) -> tuple
     """Also returns whether the run is new."""
     world, watchdog = session.world, session.watchdog
 
-    def stop_if_asked() -> None:
-        if reason := next(filter(None, world.all_gather(session.stop.signal_name)), None):
-            raise StoppedEarly(f"Stopped by {reason} while reading the data.")
-
     watchdog.activity = "the reading of the checkpoint"
     with session.log.warnings.about("run"):  # such as of a damaged checkpoint
         found = find_run(world, config, folder)
@@ -122,7 +114,7 @@ def _open_job(session: Session, config: TrainConfig, folder: RunFolder) -> tuple
         return with_link_settings(config, Forecaster(world, device, config, options, model, train))
 
     watchdog.activity = "the reading of the data and the model"
-    opener = RunOpener(world, device, config, folder, stop_if_asked, fit_to_the_link)
+    opener = RunOpener(world, device, config, folder, session.stop_if_signalled, fit_to_the_link)
     # What is said of a new run's start is said only once.
     with session.log.warnings.about("job" if found.checkpoint else "run"):
         origin, splits = opener.open(found)

@@ -29,7 +29,9 @@ class DistillFiles:
         (), "Structures to vary. They need no labels. Default: train.xyz.", path="input"
     )
     valid_data_path: tuple[str, ...] = free_option(
-        (), "Labelled data on which both models are scored at the end.", path="input"
+        (),
+        "Labelled data to score both models on. Default: a tenth of the structures.",
+        path="input",
     )
     test_data_path: tuple[str, ...] = free_option((), "Likewise.", path="input")
     cache_path: str | None = free_option(
@@ -83,6 +85,27 @@ class DistillConfig(
                 "distill needs --load_model_path, the teacher: a run folder, a checkpoint, or "
                 f"{DEFAULT_MODEL} for MatterSim's release."
             )
+
+    def for_review(
+        self, teacher: Path, sets: list[str], has_label: list[bool], has_unlabelled: bool
+    ) -> TrainConfig:
+        """A fine-tuning on those of "train", "valid" and "test" that have labels.
+
+        The first of them is trained on. `has_label` says whether it has energy, forces and stress.
+        """
+        values = {name: getattr(self, name) for name in fields_of(PredictOptions)}
+        values["skip_bad_frames"] |= has_unlabelled  # those are no fault here
+        values |= zip(
+            ("include_energy", "include_forces", "include_stresses"), has_label, strict=True
+        )
+        for role, name in zip(("train", *sets[1:]), sets, strict=True):
+            values[f"{role}_data_path"] = getattr(self, f"{name}_data_path")
+        return TrainConfig(
+            load_model_path=str(teacher),
+            save_path=self.save_path,
+            cache_path=self.cache_path,
+            **values,
+        )
 
     def for_training(self, labelled: Path, cutoff: float, threebody_cutoff: float) -> TrainConfig:
         """The student's training on the file `labelled`. The cutoffs are the teacher's, in Å."""

@@ -24,6 +24,7 @@ from mpi_train.tables import ERROR_UNITS, Row, format_table
 
 TIMED_ATOMS, TIMED_CALLS = 400, 5  # the fewest atoms, where the structure can be repeated
 LARGEST_EXCESS = 1.25  # of the student's force error over the teacher's, without a warning
+LARGEST_DEVIATION = 0.25  # likewise, of its force RMSE against the teacher over the forces' RMS
 Models = dict[str, Sequence[NamedModel]]  # "teacher" and "student"
 
 
@@ -74,18 +75,51 @@ def comparison_text(comparison: Row) -> str:
     return f"The student is {comparison['speed_up']:.1f} times as fast as the teacher:\n{table}"
 
 
-def accuracy_warning(comparison: Row) -> str | None:
-    """By held-out labels only, since the teacher may have been fitted to the others."""
+def against_teacher(findings: Row) -> Row:
+    """In eV/Å, on the generated structures that were held out. `findings` are report.json's."""
+    found = findings.get("sets", {}).get("valid", {})
+    if not found.get("force_rms"):
+        return {}
+    return {"rmse_f": found["errors"]["rmse_f"], "force_rms": found["force_rms"]}
+
+
+def accuracy_warning(comparison: Row, are_drawn: bool) -> str | None:
+    """`are_drawn` if the validation frames are a part of the user's training files."""
+    finding = _excess_on_labels(comparison, are_drawn) or _deviation(comparison["against_teacher"])
+    return finding and (
+        f"{finding} For a closer student, raise --epochs, or start a new run with more "
+        "--num_blocks, --units or --structures."
+    )
+
+
+def _excess_on_labels(comparison: Row, are_drawn: bool) -> str | None:
+    """By held-out labels, or else by the others: the student has seen only their variations."""
     teacher, student = (comparison["models"][role]["errors"] for role in ("teacher", "student"))
-    for name in ("test", "valid"):
-        before, after = (errors.get(name, {}).get("mae_f", 0) for errors in (teacher, student))
-        if after > LARGEST_EXCESS * before:
-            return (
+    scored = [name for name in ("test", "valid", "train") if "mae_f" in teacher.get(name, {})]
+    for name in [name for name in scored if name != "train"] or scored:
+        before, after = teacher[name]["mae_f"], student[name]["mae_f"]
+        if not after <= LARGEST_EXCESS * before:
+            finding = (
                 f"On your {SET_NAMES[name]} labels, the student's force MAE is {1e3 * after:.1f} "
-                f"meV/Å, and the teacher's {1e3 * before:.1f}. For a closer student, raise "
-                "--epochs, or start a new run with more --num_blocks, --units or --structures."
+                f"meV/Å, and the teacher's {1e3 * before:.1f}."
             )
+            if name == "train" or (name == "valid" and are_drawn):
+                finding += (
+                    " They are from --train_data_path, which flatters a teacher that was fitted "
+                    "to it: --test_data_path gives a fairer figure."
+                )
+            return finding
     return None
+
+
+def _deviation(found: Row) -> str | None:
+    if not found or found["rmse_f"] <= LARGEST_DEVIATION * found["force_rms"]:
+        return None
+    return (
+        f"On held-out generated structures, the student's forces are {1e3 * found['rmse_f']:.1f} "
+        f"meV/Å off the teacher's, which is {found['rmse_f'] / found['force_rms']:.0%} of their "
+        "RMS."
+    )
 
 
 def _typical_structure(varied: Subset) -> Atoms:

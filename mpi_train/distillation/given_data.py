@@ -1,6 +1,7 @@
 """The user's files: the structures to vary, and the labels that both models are scored on."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from ase import Atoms
 
+from mpi_train.calibration.compositions import Compositions
 from mpi_train.config.accept import Doubts
 from mpi_train.config.distill import DistillConfig
 from mpi_train.console import logger
@@ -26,6 +28,7 @@ from mpi_train.records import Frame, Integers
 from mpi_train.startup.holding_out import also_held_out
 
 FEWEST_ATOMS = 20  # a smaller cell is repeated, so that its atoms can move independently
+HELD_OUT_ONE_IN, MOST_HELD_OUT = 10, 200
 
 
 class Sources:
@@ -52,13 +55,41 @@ class Sources:
 class GivenData(NamedTuple):
     varied: Subset
     labelled: dict[str, Subset]  # those of "train", "valid" and "test" that have labels
-    doubts: Doubts
+    accepted: list[str]  # the names of --accept that came up
+    is_read_otherwise: bool  # than when the run began, by today's readers
 
     @property
     def digest(self) -> str:
         """Of the geometries alone, since the labels have no part in the student."""
         data, rows = self.varied
         return hashlib.sha256(data.fingerprint[rows].tobytes()).hexdigest()
+
+    def draw_held_out(self, seed: int) -> list[int]:
+        """Places in `varied`, of frames to judge the student on. None if the user gives such.
+
+        Only a composition and config_type with many frames gives some, so no rare phase is lost.
+        """
+        if self.labelled.keys() != {"train"}:
+            return []
+        data, rows = self.varied
+        places = np.random.RandomState(seed).permutation(np.flatnonzero(data.has_label[rows, 1]))
+        drawn = Subset(data, rows[places])
+        compositions = Compositions.of(drawn, int(data.numbers.max()) + 1).of_frame
+        seen, held = Counter[tuple[int, int]](), []
+        kinds = zip(compositions.tolist(), data.config_type[drawn.rows].tolist(), strict=True)
+        for place, kind in zip(places, kinds, strict=True):
+            seen[kind] += 1
+            if seen[kind] % HELD_OUT_ONE_IN == 0:
+                held.append(int(place))
+        return sorted(held[:MOST_HELD_OUT])
+
+    def holding_out(self, places: list[int]) -> "GivenData":
+        """Those are not varied, and stand in for validation files."""
+        data, rows = self.varied
+        varied = Subset(data, np.delete(rows, places))
+        sets = {"train": varied, "valid": Subset(data, rows[places])}
+        sets |= {name: own for name, own in self.labelled.items() if name != "train"}
+        return self._replace(varied=varied, labelled=_sets_with_labels(sets))
 
 
 def repeated(atoms: Atoms, fewest: int) -> Atoms:
@@ -75,6 +106,7 @@ def load_given_data(
     teachers: Sequence[NamedModel],
     own_output: Path,
     between_rounds: Callable[[], None],
+    is_from_0_2: bool,
 ) -> GivenData:
     """Collective. `own_output` is passed over, since a data folder may hold the run folder."""
     shapes = [model.shape for _, model in teachers]
@@ -88,11 +120,13 @@ def load_given_data(
             for name in ("train", "valid", "test")
             if (patterns := getattr(config, f"{name}_data_path"))
         }
-    doubts = world.from_root(lambda: _judged(loaded, teachers, config))
+    doubts = world.from_root(lambda: _judged(loaded, teachers, config, is_from_0_2))
     sets = {
         name: Subset(data.dataset, world.from_root(partial(_usable, data, own_output)))
         for name, data in loaded.items()
     }
+    if is_from_0_2:  # it keeps the frames that it began with
+        sets = {name: _without_new_frames(own) for name, own in sets.items()}
     data, rows = sets.pop("train")
     rows = np.setdiff1d(rows, also_held_out(Subset(data, rows), list(sets.values())))
     if config.head:  # the frames of other heads have lost their labels
@@ -101,10 +135,11 @@ def load_given_data(
         raise InputError("--train_data_path has no structure to vary, or isolated atoms alone.")
     varied = Subset(data, rows)
     logger.info(describe("Structures to vary", varied))
-    labelled = {name: _with_labels(own) for name, own in ({"train": varied} | sets).items()}
     for name, own in sets.items():
         _require_a_score(name, own, varied)
-    return GivenData(varied, {name: own for name, own in labelled.items() if len(own.rows)}, doubts)
+    is_read_otherwise = is_from_0_2 and any(own.notes.corrections for own in loaded.values())
+    labelled = _sets_with_labels({"train": varied} | sets)
+    return GivenData(varied, labelled, doubts.accepted, is_read_otherwise)
 
 
 def frames_of(subset: Subset) -> Iterator[Frame]:
@@ -119,13 +154,21 @@ def frames_of(subset: Subset) -> Iterator[Frame]:
 
 
 def _judged(
-    loaded: dict[str, LoadedData], teachers: Sequence[NamedModel], config: DistillConfig
+    loaded: dict[str, LoadedData],
+    teachers: Sequence[NamedModel],
+    config: DistillConfig,
+    is_from_0_2: bool,
 ) -> Doubts:
     doubts = Doubts(config.accept)
     for name, data in loaded.items():
         report_notes(data.notes, doubts)
+        for what, place in data.notes.corrections.items() if is_from_0_2 else ():
+            doubts.warn(f"{place}: read differently than when the run began: {what}.")
         for doubt, (cause, mend) in data.notes.doubts.items():
-            doubts.refuse(doubt, cause, mend)
+            if is_from_0_2 and doubt not in config.accept:
+                doubts.warn(f"{cause} {mend} This run goes on, but a new one would be refused.")
+            else:
+                doubts.refuse(doubt, cause, mend)
         elements = Subset.whole(data.dataset).elements()
         for _, model in teachers:
             require_seen_elements(model.record, elements, f"--{name}_data_path", doubts)
@@ -143,6 +186,16 @@ def _usable(loaded: LoadedData, own_output: Path) -> Integers:
 def _with_labels(subset: Subset) -> Subset:
     data, rows = subset
     return Subset(data, rows[data.has_label[rows].any(axis=1)])
+
+
+def _sets_with_labels(sets: dict[str, Subset]) -> dict[str, Subset]:
+    labelled = {name: _with_labels(own) for name, own in sets.items()}
+    return {name: own for name, own in labelled.items() if len(own.rows)}
+
+
+def _without_new_frames(subset: Subset) -> Subset:
+    data, rows = subset
+    return Subset(data, rows[~data.is_new_since_0_2[rows]])
 
 
 def _require_a_score(name: str, held_out: Subset, varied: Subset) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from mpi_train.config.distill import DEFAULT_ATOMS, FEWEST_BY_DEFAULT, DistillConfig
+from mpi_train.console import logger
 from mpi_train.data.readers import find_sources
 from mpi_train.distillation.given_data import GivenData, Sources
 from mpi_train.distillation.record import DISTILLATION, OWN_FILES, Record, read_record
@@ -48,15 +49,18 @@ def open_record(
     """On rank 0. Nothing in the folder changes until every input is accepted."""
     digests = list(map(model_digest, find_models(config.load_model_path)))
     if stored is not None and stored.batches:
-        stored.require_unchanged(config, digests, data.digest)
+        stored.require_unchanged(config, digests, data)
         return stored
-    sources = Sources(data.varied, config.seed)
+    if held_out := data.draw_held_out(config.seed):
+        logger.info(f"{len(held_out):,} of the structures are not varied, but judge the student")
+    sources = Sources(data.holding_out(held_out).varied, config.seed)
     count = max(MEASURED_STRUCTURES, sources.with_every_element)
     sample = [sources[index] for index in range(min(count, len(sources)))]
     motion = measure_motion(sample, teacher, config.temperature)
     usual = math.ceil(DEFAULT_ATOMS / np.mean([len(atoms) for atoms in sample]))
     structures = config.structures or max(usual, FEWEST_BY_DEFAULT)
     record = Record(teacher.name, digests, data.digest, structures, config.seed, *motion)
+    record.held_out = held_out
     record.overwrote = overwrites or bool(stored and stored.overwrote)
     if overwrites:
         folder.move_aside((*RUN_FILES, *OWN_FILES), is_expected=True)

@@ -7,12 +7,13 @@ from collections import Counter
 
 from mpi_train.config.distill import DistillConfig
 from mpi_train.config.given import is_given
+from mpi_train.distillation.given_data import GivenData
 from mpi_train.distillation.thermal_motion import ThermalMotion
 from mpi_train.errors import InputError
 from mpi_train.files import explaining_write_errors, write_whole
 from mpi_train.run.folder import MODEL_FILES, MODEL_LABELLED, RunFolder
 
-FORMAT = 1
+FORMAT = 2
 DISTILLATION = "distillation.json"
 UNFINISHED = f".{MODEL_LABELLED}.unfinished"
 OWN_FILES = (DISTILLATION, MODEL_LABELLED, UNFINISHED)
@@ -33,7 +34,8 @@ class Record:
     batches: int = 0  # that are on the disk
     length: int = 0  # of those, in bytes
     kinds: dict[str, int] = dataclasses.field(default_factory=dict)  # their frames, by config_type
-    format: int = FORMAT
+    held_out: list[int] = dataclasses.field(default_factory=list)  # places in the given structures
+    format: int = FORMAT  # when the run began
 
     @property
     def motion(self) -> ThermalMotion:
@@ -63,7 +65,7 @@ class Record:
             self.batches, self.length, self.kinds = 0, 0, {}
 
     def require_unchanged(
-        self, config: DistillConfig, teacher_digests: list[str], data_digest: str
+        self, config: DistillConfig, teacher_digests: list[str], data: GivenData
     ) -> None:
         changes = [
             f"--{name} was {getattr(self, name)} and is now {getattr(config, name)}"
@@ -72,7 +74,7 @@ class Record:
         ]
         if teacher_digests != self.teacher_digests:
             changes.append(f"--load_model_path is not its teacher, {self.teacher}")
-        if data_digest != self.data_digest:
+        if data.digest != self.data_digest and not data.is_read_otherwise:
             changes.append("the structures of --train_data_path have changed")
         if changes:
             raise InputError(
@@ -85,7 +87,9 @@ class Record:
 def read_record(folder: RunFolder) -> Record | None:
     """None for a folder that is free for a new distillation."""
     if stored := folder.read_json(DISTILLATION):
-        if stored.get("format") == FORMAT and stored.keys() == Record.__annotations__.keys():
+        if stored.get("format") == 1:
+            stored.setdefault("held_out", [])
+        if stored.get("format") in (1, FORMAT) and stored.keys() == Record.__annotations__.keys():
             return Record(**stored)
         raise InputError(
             f"{folder.path / DISTILLATION} has been edited, or is from a later version of "

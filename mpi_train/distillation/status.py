@@ -4,52 +4,51 @@ import contextlib
 from collections.abc import Iterator
 
 from mpi_train import __version__
-from mpi_train.console import logger
-from mpi_train.errors import RunError, StoppedEarly
+from mpi_train.distillation.record import DISTILLATION
 from mpi_train.files import SUMMARY, explaining_write_errors
-from mpi_train.report.page import write_report
-from mpi_train.run.folder import FINDINGS, LOG, OVERWRITE_PENDING, RunFolder
+from mpi_train.report.page import mark_the_end, redraw_report
+from mpi_train.run.folder import LOG, OVERWRITE_PENDING, RunFolder
+from mpi_train.run.warning_list import WarningList
 from mpi_train.session import Session
 from mpi_train.tables import Row
 
 
 @contextlib.contextmanager
-def recording_status(session: Session, folder: RunFolder, phase: str) -> Iterator[None]:
-    """Collective. The summary says "running" during `phase`, or else why that has ended."""
-    world, log = session.world, session.log
+def outside_the_training(session: Session, folder: RunFolder) -> Iterator[None]:
+    """Collective. Records an early end of the work within, and then lets go of the folder."""
 
-    def write(status: str, **details: str) -> None:
-        summary = {"versions": {"mpi_train": __version__}} | folder.read_summary()
-        summary.pop("message", None)
-        now = {"status": status, "phase": phase, "ranks": world.size}
-        folder.write_summary(summary | now | details)
+    def write_end(status: str, message: str) -> None:
+        if folder.holding((DISTILLATION,)):  # or else it is another command's run
+            mark_the_end(folder, session.log.warnings, status, message)
+
+    try:
+        with session.recording_the_end(write_end):
+            yield
+    finally:
+        folder.release()
+        session.log.close()
+
+
+def begin_phase(session: Session, folder: RunFolder, phase: str) -> None:
+    """Collective. The summary says "running", and names the phase."""
 
     def begin() -> None:
         with explaining_write_errors(folder.path / LOG):
-            log.open(folder.path / LOG)
-        write("running")
-
-    def report_stall(message: str) -> None:
-        logger.error(message)
-        if world.is_root:
-            write("failed", message=message)
+            session.log.open(folder.path / LOG)
+        write_phase(session, folder, phase, "running")
+        redraw_report(folder)
 
     session.watchdog.activity = f"the {phase}"
-    world.on_root(begin)
-    try:
-        with session.watchdog.reporting_to(report_stall):
-            log.relay_warnings()
-            yield
-    except BaseException as error:
-        if world.is_root:
-            status = "stopped" if isinstance(error, StoppedEarly) else "failed"
-            message = str(error) or type(error).__name__
-            log.append(f"{status.capitalize()}: {message}")
-            with contextlib.suppress(RunError):
-                write(status, message=message)
-        raise
-    finally:
-        log.close()
+    session.log.relay_warnings()
+    session.world.on_root(begin)
+
+
+def write_phase(session: Session, folder: RunFolder, phase: str, status: str, **more: str) -> None:
+    summary = {"versions": {"mpi_train": __version__}} | folder.read_summary()
+    summary.pop("message", None)
+    session.log.warnings.take_over(summary, "run")
+    now = {"status": status, "phase": phase, "ranks": session.world.size}
+    folder.write_summary(summary | now | more | session.log.warnings.for_summary())
 
 
 def hand_over_to_training(folder: RunFolder, must_not_use_mirror: bool) -> bool:
@@ -65,14 +64,16 @@ def hand_over_to_training(folder: RunFolder, must_not_use_mirror: bool) -> bool:
     return False
 
 
-def write_outcome(folder: RunFolder, comparison: Row, accepted: list[str], said: list[str]) -> None:
-    """Completes the training's summary and report. `said` are further warnings."""
+def write_outcome(
+    folder: RunFolder, comparison: Row, accepted: list[str], warnings: WarningList
+) -> None:
+    """Completes the training's summary and report."""
     summary = folder.read_summary() | {"status": "finished", "distillation": comparison}
     del summary["phase"]
-    for key, more in (("accepted", accepted), ("warnings", said)):
-        summary[key] = list(dict.fromkeys([*summary[key], *more]))
+    summary["accepted"] = list(dict.fromkeys([*summary["accepted"], *accepted]))
+    summary |= warnings.for_summary()
     summary.pop("test", None)
     if test := comparison["models"]["student"]["errors"].get("test"):
         summary["test"] = test
     folder.write_summary(summary)
-    write_report(folder, {"sets": {}} | folder.read_json(FINDINGS))
+    redraw_report(folder)

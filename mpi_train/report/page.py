@@ -22,6 +22,7 @@ from mpi_train.run.folder import (
     REPORT,
     RunFolder,
 )
+from mpi_train.run.warning_list import WarningList
 from mpi_train.tables import ERROR_UNITS, Row, errors_by_set
 
 MOST_ROWS = 200  # some files give each frame a config_type of its own
@@ -88,10 +89,13 @@ def write_report(folder: RunFolder, contents: dict[str, Any]) -> None:
     )
 
 
-def mark_the_end(folder: RunFolder, status: str, message: str) -> None:
-    """For a job that ends before it has taken up the folder's run. A finished run stays so."""
+def mark_the_end(folder: RunFolder, warnings: WarningList, status: str, message: str) -> None:
+    """For a job that ends outside the training. It leaves a finished run as it is."""
+    folder.follow_a_move()
     summary = folder.read_summary() if folder.is_claimed else {}
     if summary.get("status") in ("running", "stopped", "failed"):
+        warnings.take_over(summary, "model", "job", "run")
+        summary |= warnings.for_summary(summary.get("warnings", ()))
         folder.write_summary(summary | {"status": status, "message": message})
         redraw_report(folder)
 

@@ -73,6 +73,11 @@ class RunFolder:
         if self._loss is not None:
             raise self._loss
 
+    def follow_a_move(self) -> None:
+        """Before a job's last words, so that they do not go where the folder no longer is."""
+        with contextlib.suppress(RunError):
+            self.require_in_place()
+
     def _find_loss(self, lock: FolderLock) -> RunError | None:
         claimed, holder = self.path, lock.other_holder()
         if not holder and self._is_at(claimed):

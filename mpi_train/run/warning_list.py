@@ -29,10 +29,10 @@ class WarningList:
     def add(self, text: str, scope: Scope) -> None:
         self.scopes.setdefault(text, scope)
 
-    def take_over(self, summary: dict[str, Any], scope: Scope) -> None:
-        """An earlier job's warnings of that scope."""
+    def take_over(self, summary: dict[str, Any], *scopes: Scope) -> None:
+        """An earlier job's warnings of those scopes."""
         pairs = zip(summary.get("warnings", ()), summary.get("warning_scopes", ()), strict=False)
-        earlier = {text: own for text, own in pairs if own == scope}
+        earlier = {text: own for text, own in pairs if own in scopes}
         self.scopes = earlier | self.scopes | earlier  # in their old order, with their old scope
 
     def forget(self, scope: Scope) -> None:

@@ -58,6 +58,7 @@ class Job:
 
     def write_end(self, status: str, message: str) -> None:
         """Not collective: for `Session.recording_the_end`."""
+        self.folder.follow_a_move()
         self.writer.write_summary(status, message=message)
         self.report.show_the_end()
 

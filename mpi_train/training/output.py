@@ -78,8 +78,7 @@ class RunWriter:
                 make_room_for(run_id, self.folder)
             earlier = self.folder.read_summary()
             self._of_best_model = {key: earlier[key] for key in OF_THE_BEST_MODEL if key in earlier}
-            self.log.warnings.take_over(earlier, "run")
-            self.log.warnings.take_over(earlier, "model")
+            self.log.warnings.take_over(earlier, "model", "run")
             with explaining_write_errors(path / LOG):
                 self.log.open(path / LOG)
             write_whole(path / CONFIG, to_toml(self.config).encode(errors="replace"))

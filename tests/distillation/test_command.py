@@ -11,10 +11,12 @@ import ase.io
 import numpy as np
 import pytest
 from ase.build import bulk, fcc111
+from ase.calculators.singlepoint import SinglePointCalculator
 
 from mpi_train import Calculator
 from mpi_train.cli.settings import read_settings
 from mpi_train.commands import distill
+from mpi_train.distillation.given_data import Sources
 from mpi_train.distillation.record import UNFINISHED
 from tests import jobs
 
@@ -179,6 +181,61 @@ def test_a_refusal_changes_nothing(cli, finished, flags, words):
     assert contents() == before
 
 
+def test_a_refusal_to_continue_sets_the_status_of_a_stopped_run(cli, inputs):
+    cli(*EXACT, "--max_time", 0.001, status=75)
+    cli(*EXACT, "--seed", 1, status=2)
+    summary = jobs.summary("student")
+    assert summary["status"] == "failed" and "--seed was" in summary["message"]
+
+
+@pytest.mark.parametrize("option", ["--train_data_path", "--valid_data_path"])
+def test_labels_that_train_refuses_are_refused_before_any_structure_is_made(cli, inputs, option):
+    frames = ase.io.read("train.xyz", ":", parallel=False)
+    ase.io.write("bare.xyz", [atoms.copy() for atoms in frames], parallel=False)
+    for atoms in frames:
+        atoms.calc.results["energy"] += 2.0 * len(atoms)
+    ase.io.write("other_code.xyz", frames, parallel=False)
+    bare = ["--train_data_path", "bare.xyz"]  # beside the labelled files, or alone
+    output = cli(*QUICK, *bare, option, "train.xyz", "other_code.xyz", status=2)
+    assert "--accept energy_offsets" in output and not Path("student").exists()
+
+
+def test_a_student_is_judged_on_frames_that_were_not_varied(cli, inputs, monkeypatch):
+    teacher, frames = Calculator("results"), []
+    for seed in range(11):  # the teacher is exact on these, and the last is of a rare kind
+        frames.append(atoms := bulk("Cu", a=3.6 + seed / 100, cubic=True))
+        atoms.rattle(0.05, seed)
+        atoms.info["config_type"] = "rare" if seed == 10 else "usual"
+        atoms.calc = SinglePointCalculator(atoms, forces=teacher.get_forces(atoms.copy()))
+    ase.io.write("train.xyz", frames, parallel=False)
+    varied = []
+    monkeypatch.setattr(
+        distill, "Sources", lambda own, seed: varied.append(own) or Sources(own, seed)
+    )
+    for _ in range(2):
+        cli(*QUICK, "--structures", 24)
+        summary = jobs.summary("student")
+        assert sum("the student's force MAE" in warning for warning in summary["warnings"]) == 1
+    (held,) = set(range(11)) - set(varied[0].rows)
+    error = np.abs(
+        Calculator("student").get_forces(frames[held].copy()) - frames[held].get_forces()
+    )
+    found = summary["distillation"]["models"]["student"]["errors"]["valid"]["mae_f"]
+    assert held != 10 and found == pytest.approx(error.mean(), rel=1e-3)
+    page = Path("student/report.html").read_text("utf-8")
+    assert "finished with" in page and "labels.The" not in page
+
+
+@pytest.mark.parametrize("name", ["distill_labelling", "distill_training"])
+def test_what_release_0_2_left_half_done_keeps_its_frames(cli, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(shutil.copytree(jobs.REPOSITORY / "tests/stored/0.2.0", tmp_path / "stored"))
+    before = next(Path(name).glob("*model_labelled.xyz*")).read_bytes()
+    cli(*json.loads(Path(name, "command.json").read_text()), "--save_path", name)
+    assert Path(name, LABELLED.name).read_bytes().startswith(before)
+    summary = jobs.summary(name)
+    assert summary["status"] == "finished" and summary["distillation"]["against_teacher"]
+
+
 def test_another_run_is_not_taken_over(cli, inputs):
     shutil.copytree("results", "student")
     assert "no distillation to continue" in cli(*QUICK, status=2)
@@ -196,6 +253,7 @@ def test_unlabelled_cells_and_a_committee_overwrite_a_run(cli, finished, unbroke
     aside = Path("student.old-1", LABELLED.name)
     assert aside.read_bytes() == (unbroken / LABELLED).read_bytes()
     assert "Your structures have no labels" in Path("student/report.html").read_text()
+    assert any("off the teacher's" in warning for warning in jobs.summary("student")["warnings"])
     atoms = ase.io.read(LABELLED, parallel=False)
     expected = Calculator(["results", second]).get_forces(atoms.copy())
     np.testing.assert_allclose(atoms.get_forces(), expected, atol=1e-5)

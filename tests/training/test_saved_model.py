@@ -97,8 +97,8 @@ def test_a_repeat_rewrites_only_the_model_files_that_are_not_whole(cli, tuning, 
 
 def test_the_last_words_of_a_repeat_name_the_stored_settings(cli, workspace):
     cli(*jobs.TINY, "--epochs", 1, "--mirror_path", "mirror")
-    shutil.move("results", "archive")
-    output = cli("--mirror_path", "mirror")
+    shutil.rmtree("results")
+    output = cli("--mirror_path", "mirror", "--epochs", 1)
     assert "brought back from the mirror" in output
     last_words = output.partition("Finished.")[2].partition("Nothing was trained")[2]
     for words in ("--from_scratch on", "--units 8", "--overwrite", "Moving the folder away"):
