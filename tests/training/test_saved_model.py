@@ -41,8 +41,9 @@ def model_files():
 
 
 def test_the_errors_are_those_of_the_file_with_its_isolated_atoms(cli, tuning):
+    held_out = ["--valid_data_path", "test.xyz", "--test_data_path", "test.xyz"]
     for flags, status in (([], 0), (["--epochs", 9, "--max_time", "0.001s"], 75)):
-        cli(*tuning, "--test_data_path", "test.xyz", *flags, status=status)
+        cli(*tuning, *held_out, *flags, status=status)
         summary = jobs.summary("results")
         best, of_its_epoch = summary["best"], jobs.history("results")[summary["best"]["epoch"] - 1]
         assert best["valid_mae_f"] == pytest.approx(force_error("results"), rel=1e-9)
@@ -64,7 +65,7 @@ def test_a_fit_that_would_lose_to_the_start_is_not_saved(cli, tuning, monkeypatc
 
 
 def test_a_start_that_stays_the_best_is_saved_with_its_own_weights(cli, tuning):
-    output = cli(*tuning, "--lr", 3, "--epochs", 1)
+    output = cli(*tuning, "--lr", 0.3, "--epochs", 1)
     assert "has the starting model's weights" in output and "does not reproduce" in output
     found, start = (jobs.weights(folder, "best_model.pth") for folder in ("results", tuning[1]))
     del found[SHIFT], start[SHIFT]
