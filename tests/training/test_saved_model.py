@@ -24,7 +24,7 @@ def tuning(pretrained, workspace, monkeypatch):
     """Flags that fine-tune on copper, gold and water, with an isolated atom."""
     monkeypatch.setattr("mpi_train.calibration.atom_energies.MOST_HELD_ATOMS", 8)
     monkeypatch.setattr("mpi_train.calibration.atom_energies.MOST_FRAMES", 2)
-    ase.io.write("train.xyz", isolated("Cu", 3.51), append=True, parallel=False)
+    ase.io.write("train.xyz", isolated("Cu", 0.1), append=True, parallel=False)
     return pretrained[0]
 
 
@@ -50,7 +50,7 @@ def test_the_errors_are_those_of_the_file_with_its_isolated_atoms(cli, tuning):
         assert best["valid_mae_f"] != pytest.approx(of_its_epoch["valid_mae_f"], rel=1e-6)
         assert summary["test"]["mae_f"] == pytest.approx(best["valid_mae_f"], rel=1e-9)
     energy = Calculator("results").get_potential_energy(isolated("Cu", 0))
-    assert energy == pytest.approx(3.51, abs=0.05)
+    assert energy == pytest.approx(0.1, abs=0.05)
 
 
 def test_a_fit_that_would_lose_to_the_start_is_not_saved(cli, tuning, monkeypatch):
@@ -64,8 +64,9 @@ def test_a_fit_that_would_lose_to_the_start_is_not_saved(cli, tuning, monkeypatc
     assert summary["best"]["valid_mae_f"] == pytest.approx(force_error("results"), rel=1e-9)
 
 
-def test_a_start_that_stays_the_best_is_saved_with_its_own_weights(cli, tuning):
-    output = cli(*tuning, "--lr", 0.3, "--epochs", 1)
+def test_a_start_that_stays_the_best_is_saved_with_its_own_weights(cli, tuning, monkeypatch):
+    monkeypatch.setattr("mpi_train.training.epochs.require_no_collapse", lambda *_: None)
+    output = cli(*tuning, "--lr", 3, "--epochs", 1)
     assert "has the starting model's weights" in output and "does not reproduce" in output
     found, start = (jobs.weights(folder, "best_model.pth") for folder in ("results", tuning[1]))
     del found[SHIFT], start[SHIFT]
