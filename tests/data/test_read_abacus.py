@@ -156,7 +156,10 @@ def test_a_log_is_read_beside_a_later_run_or_by_itself(copy):
     frames, notes = read(run)
     assert frames[-1].energy == pytest.approx(-204.67177) and frames[-1].is_new_since_0_2
     assert len(notes.levels) == 2 and "later run" in notes.warnings[0]
-    assert only_frame((run / SCF_LOG).rename(run / "kept.txt")).energy == frames[-1].energy
+    kept = (run / SCF_LOG).rename(run / "OUT.ABACUS/running_scf_old.log")
+    assert (
+        only_frame(kept).energy == only_frame(kept.rename(run / "kept")).energy == frames[-1].energy
+    )
 
 
 def test_only_the_first_log_of_out_alllog_is_read(copy):
@@ -223,7 +226,17 @@ def test_a_step_with_a_bad_number_is_left_out(copy):
     frames, notes = read(copy("cell_in_turns", ("OUT*/running*", "1.8100720015", "nan")))
     assert [frame.has_labels for frame in frames] == [True, False]
     assert "'nan'" in notes.warnings[0] and left_out(notes, "bad number") == 1
-    assert "finished" in refusal(copy("plain", (SCF_LOG, "final etot.*", ""), to="killed"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "advice"),
+    [
+        ("final etot.*", "", "finished"),
+        ("AUTOSET.*", "number of atom for this type = 2", "damaged"),
+    ],
+)
+def test_a_log_without_a_sound_step_is_refused(copy, old, new, advice):
+    assert advice in refusal(copy("plain", (SCF_LOG, old, new)))
 
 
 @pytest.mark.parametrize(

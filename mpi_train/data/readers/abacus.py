@@ -1,6 +1,5 @@
 """ABACUS runs. The log in OUT.* stands for the run, and outranks an INPUT or STRU beside it."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,8 +10,6 @@ import numpy as np
 from mpi_train.data import limits
 from mpi_train.data.readers import abacus_files as files
 from mpi_train.data.readers.abacus_files import LOG_NAME, Snapshot, Structure
-from mpi_train.data.readers.abacus_files import abacus_files as abacus_files
-from mpi_train.data.readers.abacus_files import added_files as added_files
 from mpi_train.data.readers.abacus_in_0_2 import FormerReading
 from mpi_train.data.readers.abacus_log import Run, Step, read_log
 from mpi_train.data.readers.abacus_settings import Settings
@@ -45,15 +42,17 @@ class _Found(NamedTuple):
 
 def read_abacus(log: Path, labeller: Labeller) -> Iterator[Frame]:
     name, report, match = str(log), labeller.report, LOG_NAME.fullmatch(log.name)
-    # With out_alllog, each process numbers its log. A renamed log is read by itself.
-    calculation, process = re.fullmatch(r"(.*?)(?:_(\d+))?", match[1] if match else "").groups()
-    if process not in (None, "1"):
+    # With out_alllog, each process numbers its log.
+    calculation, _, process = (match[1] if match else "").partition("_")
+    if process.isdigit() and process != "1":
         return report.leave_out(name, "ABACUS log of a further process (out_alllog)")
     if match and calculation not in _CALCULATIONS:
-        return report.leave_out(name, f"non-self-consistent ABACUS run (calculation {calculation})")
-    _check_size(files.abacus_files(log) if match else [log])
-    parameters = files.own_input(log, calculation) if match else {}
-    stru = files.read_stru(files.stru_of(log)) if match else None
+        return report.leave_out(name, f"non-self-consistent ABACUS run (calculation {match[1]})")
+    is_named = bool(match) and process in ("", "1")  # else it is a copy, to be read by itself
+    calculation = calculation if is_named else ""
+    _check_size(files.abacus_files(log) if is_named else [log])
+    parameters = files.own_input(log, calculation) if is_named else {}
+    stru = files.read_stru(files.stru_of(log)) if is_named else None
     given = stru.structure if stru else None
     runs = read_log(log, given.kinds if given else ())
     if not all(run.is_self_consistent for run in runs):

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +17,8 @@ from mpi_train.records import Floats
 
 LOG_NAME = re.compile(r"running_([\w-]+)\.log")
 _COPIES_OF_INPUT = ("INPUT.info", "INPUT")  # in the output folder
-_BLOCK_TITLE = re.compile(r"[A-Z]+_[A-Z_]+")
+_COMMENT = re.compile(r"#|(?<!\S)//")
+_BLOCK_TITLE = re.compile(r"(?:ATOMIC|NUMERICAL|LATTICE|ABFS|PAW)_[A-Z_]+")
 
 
 class Structure(NamedTuple):
@@ -71,12 +71,14 @@ def stru_of(log: Path) -> Path:
 
 def read_input(path: Path) -> dict[str, list[str]]:
     """Each keyword's words. Empty if the file is missing."""
-    parameters = {}
-    with suppress(Fault, FileNotFoundError, IsADirectoryError), closing(Lines(path)) as lines:
-        for text, _ in lines:
-            if len(row := text.partition("#")[0].split()) > 1:
-                parameters[row[0].lower()] = row[1:]
-    return parameters
+    return {row[0].lower(): row[1:] for row in _rows_of(path) if len(row) > 1}
+
+
+def _rows_of(path: Path) -> Iterator[list[str]]:
+    """Each line's words before any comment, as far as the file can be read."""
+    if path.is_file():
+        with suppress(Fault), closing(Lines(path)) as lines:
+            yield from filter(None, (_COMMENT.split(text)[0].split() for text, _ in lines))
 
 
 def own_input(log: Path, calculation: str, use_copies: bool = True) -> dict[str, list[str]]:
@@ -101,14 +103,13 @@ def read_stru(path: Path) -> Stru | None:
     The log has the other forms, as ABACUS understood them.
     """
     blocks: dict[str, list[list[str]]] = {}
-    with suppress(Fault, LookupError, StopIteration, FileNotFoundError, IsADirectoryError):
-        with closing(Lines(path)) as lines:
-            block: list[list[str]] = []
-            for words in filter(None, (re.split("#|//", text)[0].split() for text, _ in lines)):
-                if _BLOCK_TITLE.fullmatch(words[0]):
-                    block = blocks.setdefault(words[0], [])
-                else:
-                    block.append(words)
+    block: list[list[str]] = []
+    for words in _rows_of(path):
+        if _BLOCK_TITLE.fullmatch(words[0]):
+            block = blocks.setdefault(words[0], [])
+        else:
+            block.append(words)
+    with suppress(Fault, LookupError, StopIteration):
         species = blocks["ATOMIC_SPECIES"]
         orbitals = zip(species, blocks.get("NUMERICAL_ORBITAL", []), strict=False)
         return Stru(
@@ -154,7 +155,7 @@ def read_dump(path: Path) -> Iterator[Snapshot | Fault]:
 def _snapshot(block: list[str], line: int) -> Snapshot | Fault:
     what = f"the step at line {line} of MD_dump"
     rows = [text.split() for text in block]
-    has_stress = any(text.startswith("VIRIAL") for text in islice(block, 6, 7))
+    has_stress = "".join(block[6:7]).startswith("VIRIAL")
     first = 11 if has_stress else 7
     number = re.fullmatch(r"MDSTEP: *(\d{1,12})", block[0])
     if len(rows) <= first or not number or len(rows[1]) < 2:

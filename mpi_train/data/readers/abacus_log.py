@@ -103,10 +103,7 @@ class _Parser:
         elif name == "lattice_constant":
             self._scale = Bohr * number_of(value, "the lattice constant", line)
         elif name == "count":
-            atoms = 0 if value == "0" else count_of(value, line)
-            earlier = run.kinds if len(run.facts["count"]) > 1 else ()
-            check_atom_count(max(1, len(earlier) + atoms), line)
-            run.kinds = earlier + tuple(run.facts["kind"][-1:]) * atoms
+            self._add_atoms(0 if value == "0" else count_of(value, line), run, line)
         elif name == "coordinates" and run.kinds:
             self._read_sites(match["unit"], len(run.kinds), line)
         elif name == "cell":
@@ -127,6 +124,14 @@ class _Parser:
             run.is_self_consistent = False
         elif name == "end":
             run.has_ended = True
+
+    def _add_atoms(self, atoms: int, run: Run, line: int) -> None:
+        if run.steps or self._sites is not None:
+            problem = "the log counts its atoms again after their positions."
+            raise Fault("atom count", f"{problem} It is damaged: copy it again.", line)
+        earlier = run.kinds if len(run.facts["count"]) > 1 else ()
+        check_atom_count(max(1, len(earlier) + atoms), line)
+        run.kinds = earlier + tuple(run.facts["kind"][-1:]) * atoms
 
     def _read_sites(self, unit: str | None, atoms: int, line: int) -> None:
         self._sites = vectors_of(self._rows(atoms), "the positions", 1, line)
