@@ -21,6 +21,7 @@ POOLED = -1
 LARGEST_FORCE = 20.0  # eV/Å. No model is to be trusted on atoms that collide.
 LEAST_FORCE = 0.2  # eV/Å, as an RMS
 LARGEST_OFFSET = 0.3  # eV/Å³, of one method's pressure against another's
+LEAST_SHEAR = 1e-5  # eV/Å³, above what rounding leaves of a symmetric cell's
 PLAUSIBLE_SLOPES = (0.6, 1.7)
 FAR_FROM_ANY_MODEL = 8.0  # a factor on forces or stresses
 ENERGY_UNITS = {"Hartree": 1 / 27.211, "Ry": 1 / 13.606, "kcal/mol": 23.06, "kJ/mol": 96.49}
@@ -173,7 +174,16 @@ def _stress_line(given: Floats, modelled: Floats) -> Line:
         return Line.through(given - given.mean(axis=0), modelled - modelled.mean(axis=0))
     line = Line.through(given, modelled)
     is_huge = abs(line.slope) > 50 and np.abs(given).max() > LARGEST_OFFSET
-    return line if is_huge else Line()
+    if is_huge:
+        return line
+    # Without the pressure, a frame still has five numbers, unless symmetry ties them together.
+    is_free = np.abs(modelled[:, SHEAR_ROWS, SHEAR_COLUMNS]).min(axis=1) > LEAST_SHEAR
+    line = Line.through(*(_without_pressure(stress[is_free]) for stress in (given, modelled)))
+    return line if line.correlation >= OTHER_MODEL.correlation else Line()
+
+
+def _without_pressure(stress: Floats) -> Floats:
+    return stress - np.trace(stress, axis1=1, axis2=2)[:, None, None] * np.eye(3) / 3
 
 
 def _beyond_composition(subset: Subset, energy: Floats) -> Floats:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from mpi_train.config.option import free_option
 from mpi_train.config.spelling import setting
-from mpi_train.config.values import nearest
+from mpi_train.config.values import suggestion
 from mpi_train.console import logger
 from mpi_train.errors import InputError
 
@@ -54,8 +54,7 @@ def checked_names(names: str | Iterable[str]) -> tuple[str, ...]:
     for name in spelled:
         if name not in DOUBTS:
             raise InputError(
-                f"{setting('accept')} has the unknown name {name!r}. The nearest known one is "
-                f"{nearest(name, DOUBTS)}."
+                f"{setting('accept')} has the unknown name {name!r}. {suggestion(name, DOUBTS)}"
             )
     return spelled
 

@@ -36,10 +36,6 @@ def kind_of(field: Field) -> type:
     return typing.cast(type, next(iter(typing.get_args(field.type)), field.type))
 
 
-def nearest(word: str, known: Iterable[str]) -> str:
-    return difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0)[0]
-
-
 def suggestion(word: str, known: Iterable[str], noun: str = "known one") -> str:
     """A sentence for an unknown word: the name that it may be a slip for, or else all of them."""
     names, word = {name.lower(): name for name in known}, word.lower()

@@ -8,13 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mpi_train.calibration.compositions import Compositions, fractions_of, is_determined
-from mpi_train.calibration.offsets import (
-    Errors,
-    fit_offsets,
-    groups_of,
-    nearest_offsets,
-    shifted_energies,
-)
+from mpi_train.calibration.offsets import Errors, fit_offsets, groups_of, shifted_energies
 from mpi_train.calibration.outliers import (
     FAR_FROM_A_GENERAL_MODEL,
     FAR_FROM_THE_OTHERS,
@@ -99,25 +93,22 @@ class Judged(NamedTuple):
 def energy_errors(judged: Judged) -> Errors:
     data, rows = judged.frames
     is_used = data.has_label[rows, 0] & (data.weights[rows, 0] > 0)
-    return Errors(Subset(data, rows[is_used]), judged.residuals.energy[is_used])
+    return Errors(judged.frames, judged.residuals).select(np.flatnonzero(is_used))
 
 
-def offsets_for(sets: list[Judged], size: int) -> dict[str, list[Any]]:
+def offsets_for(
+    sets: list[Judged], size: int, is_general: bool, doubts: Doubts
+) -> dict[str, list[Any]]:
     """As a Review has them. `size` is max_z + 1."""
-    train, data = sets[0].option, sets[0].frames.dataset
-    fitted, shared = fit_offsets(energy_errors(sets[0]), size)
-    if not fitted:
-        return {}
-    for group, offset in fitted.items():
+    data = sets[0].frames.dataset
+    fitted = fit_offsets(list(map(energy_errors, sets)), size, is_general, doubts)
+    for group, offset in fitted[0].items():
         moved = [
             f"{symbols([int(z)])} {-offset[z]:+.3f}" for z in np.flatnonzero(abs(offset) > 5e-4)
         ]
         shift = f"shifted by (eV/atom) {', '.join(moved)}" if moved else "kept as they are"
         logger.info(f"The energies like those of {data.origin(group).path} are {shift}")
-    by_option = {train: fitted}
-    for each in sets[1:]:
-        nearest = nearest_offsets(energy_errors(each), fitted, shared)
-        by_option[each.option] = nearest | by_option.get(each.option, {})
+    by_option = dict(zip((each.option for each in sets), fitted, strict=False))
     return {
         option: [
             [group, int(z), float(own[z])] for group, own in found.items() for z in own.nonzero()[0]

@@ -104,8 +104,7 @@ class Calibration(NamedTuple):
         sampled = samples[0] if samples else self._sampled(evaluator, splits.train)
         # A wrong unit comes first, as it would show as outliers and offsets too.
         world.on_root(lambda: self._check_scales(model, samples, doubts))
-        size = len(model.reference_energies)
-        offsets = world.from_root(lambda: self._offsets(judged, size, doubts))
+        offsets = world.from_root(lambda: self._offsets(judged, model, doubts))
         judged = world.on_root(lambda: [with_offsets(each, offsets) for each in judged]) or judged
         review = world.from_root(lambda: self._review(judged, model, splits, offsets, doubts))
         reviewed = splits.reviewed(review)
@@ -192,8 +191,7 @@ class Calibration(NamedTuple):
     # The rest runs on the root alone.
 
     def _check_scales(self, model: M3GNet, samples: list[Sampled], doubts: Doubts) -> None:
-        # A model without a record may be a weak one from scratch, so only the start's hash tells.
-        is_general = any(digest in RELEASE_SHA256 for _, digest in model.record.started_from[:1])
+        is_general = _is_general(model)
         for sample, predicted in samples:
             check_label_scales(sample, predicted, is_general, trained_labels(self.config), doubts)
 
@@ -208,9 +206,10 @@ class Calibration(NamedTuple):
         model.record = TrainingRecord(known_elements=())
         return model
 
-    def _offsets(self, judged: list[Judged], size: int, doubts: Doubts) -> dict[str, list[Any]]:
+    def _offsets(self, judged: list[Judged], model: M3GNet, doubts: Doubts) -> dict[str, list[Any]]:
+        size = len(model.reference_energies)
         if self.config.include_energy and self.config.offset_per_file:
-            return offsets_for(judged, size)
+            return offsets_for(judged, size, _is_general(model), doubts)
         if self.config.include_energy and "mixed_settings" not in doubts.accepted:
             check_offsets(list(map(energy_errors, judged)), size, doubts)
         return {}
@@ -250,6 +249,11 @@ class Calibration(NamedTuple):
             adapt_references(model, evidence, choice, config.from_scratch, doubts)
         change = model.reference_energies - before
         model.record = with_round(model.record, splits.train, change, config.include_energy)
+
+
+def _is_general(model: M3GNet) -> bool:
+    """A model without a record may be a weak one from scratch, so only the start's hash tells."""
+    return any(digest in RELEASE_SHA256 for _, digest in model.record.started_from[:1])
 
 
 def _estimated_residuals(

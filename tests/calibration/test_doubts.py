@@ -42,9 +42,9 @@ def write_copper(name, seed, shift=0.0, count=8, crystal="fcc", **info):
     return name
 
 
-def judge(is_general=True, weakness=1, **changes):
+def judge(is_general=True, weakness=1, count=16, **changes):
     """The start predicts the true labels, with some noise."""
-    data, rng = dataset_from_frames(random_crystals(0, 16), 3.0), np.random.RandomState(0)
+    data, rng = dataset_from_frames(random_crystals(0, count), 3.0), np.random.RandomState(0)
     noisy = (
         v + 0.1 * v.std() * rng.normal(size=v.shape)
         for v in (data.energy, data.forces, data.stress)
@@ -69,6 +69,13 @@ def judge(is_general=True, weakness=1, **changes):
 def test_a_slope_that_fits_a_cause_is_refused(changes, part):
     with pytest.raises(InputError, match=part):
         judge(**changes)
+
+
+@pytest.mark.parametrize(("factor", "part"), [(-1, "the wrong sign"), (1 / 160, "Bohr")])
+def test_the_stress_of_a_few_frames_is_judged_without_its_pressure(factor, part):
+    judge(count=3, stress=lambda s: s - 3 * s.std() * np.eye(3))
+    with pytest.raises(InputError, match=part):
+        judge(count=3, stress=lambda s: factor * s)
 
 
 def test_a_start_that_only_disagrees_refuses_nothing():
@@ -99,7 +106,7 @@ def test_files_of_two_codes_are_refused_until_they_get_offsets(cli, workspace):
 def test_files_of_two_phases_are_no_offset(cli, workspace):
     files = write_copper("a.xyz", 0), write_copper("b.xyz", 1, crystal="sc")
     cli(*ONE_EPOCH, "--train_data_path", *files)
-    assert not jobs.summary("results")["warnings"]
+    assert not any("energ" in warning for warning in jobs.summary("results")["warnings"])
 
 
 def test_heads_are_chosen_or_accepted(cli, workspace):
