@@ -10,13 +10,14 @@ from typing import Any
 from ase.data import atomic_masses
 from ase.units import Bohr, Hartree
 
+from mpi_train.data.readers import structure_files
 from mpi_train.data.readers.labels import Labeller
 from mpi_train.data.readers.notes import Fault
 from mpi_train.data.readers.text import Lines, count_marks, first_text, read_text
 from mpi_train.data.readers.values import number_of
 from mpi_train.records import Frame
 
-DUMP, N2P2, PICKLE = "lammps-dump-text", "runnerdata", "pickle"
+DUMP, N2P2, PICKLE, PDB = "lammps-dump-text", "runnerdata", "pickle", "proteindatabank"
 # Formats in which the user chose the units. Every other one fixes its own.
 OPEN_UNITS = ("traj", "db", "json", "aselmdb", PICKLE, DUMP, N2P2)
 _DUMP_UNITS = {"metal": ("A", "eV/A"), "real": ("A", "kcal/mol/A"), "electron": ("Bohr", "Ha/Bohr")}
@@ -28,7 +29,6 @@ _SETTINGS = {
         r"|Charge = *(?P<charge>-?\d+) Multiplicity = *(?P<multiplicity>\d+)$"
     ),
     "aims-output": re.compile(r"xc +(?P<functional>\w+)"),
-    "castep-castep": re.compile(r"using functional +: (?P<functional>.+)"),
     "orca-output": re.compile(
         r"Total Charge +Charge +\.+ +(?P<charge>-?\d+)"
         r"|Multiplicity +Mult +\.+ +(?P<multiplicity>\d+)"
@@ -42,7 +42,7 @@ class Corrections:
 
     def __init__(self, path: Path, kind: str, labeller: Labeller) -> None:
         self._kind, self._labeller = kind, labeller
-        self._start = first_text(path) if kind in (DUMP, "xsf") else ""
+        self._start = first_text(path) if kind in (DUMP, "xsf", PDB) else ""
         self._settings = _settings(path, kind)
         self._has_other_axes = self._has_failed = self._is_later_job = False
         if kind == "gaussian-out":
@@ -71,6 +71,10 @@ class Corrections:
 
         if self._kind == PICKLE:
             parts: Iterable[Iterable[Any]] = unpickled_lists(path)
+        elif self._kind == "cif":
+            parts = [structure_files.cif_structures(path)]
+        elif self._kind == "vasp":
+            parts = [read(structure_files.poscar_with_symbols(path))]
         elif self._kind == "gaussian-out":
             # ASE stops at the first job's summary, though the forces may come from a later job.
             jobs = _GAUSSIAN_SUMMARY.split("".join(read_text(path)))
@@ -86,6 +90,9 @@ class Corrections:
         kind, results = self._kind, getattr(atoms.calc, "results", {})
         if kind in (DUMP, "lammps-data"):
             self._name_elements(atoms)
+        if kind in (PDB, "gromacs"):
+            has_elements = re.search(r"^(?:ATOM  |HETATM).{70} ?[A-Za-z]", self._start, re.M)
+            structure_files.check_named_atoms(atoms, bool(has_elements))
         if kind == DUMP:
             results.pop("energy", None)  # a dump has none, and ASE makes up a zero
             if style := re.match(r"ITEM: UNITS\s+(\w+)", self._start):

@@ -11,6 +11,7 @@ import numpy as np
 from mpi_train.data.readers.ase_corrections import OPEN_UNITS, PICKLE, Corrections
 from mpi_train.data.readers.keys import SHADOWED
 from mpi_train.data.readers.labels import OWN_CALCULATOR, Labeller
+from mpi_train.data.readers.levels import moment_column
 from mpi_train.data.readers.notes import Fault, missing_extra, quoted
 from mpi_train.data.readers.sanity import mask_fixed_atoms
 from mpi_train.data.readers.text import count_marks
@@ -139,6 +140,8 @@ def _frame(atoms: Any, origin: Origin, labeller: Labeller, kind: str) -> Frame:
     has_fixed_units = kind not in OPEN_UNITS
     choice = labeller.keys.choose(info, tuple(arrays))
     labeller.label(frame, choice, info, lambda key: floats_of(arrays[key], key), has_fixed_units)
+    if (column := moment_column(arrays)) and np.asarray(arrays[column]).dtype.kind in "fi":
+        labeller.levels.note_moments(frame, arrays[column])
     if (mask := _move_mask(atoms)) is not None:
         mask_fixed_atoms(frame, mask)
     if labeller.keep_extras:

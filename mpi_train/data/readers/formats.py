@@ -7,6 +7,7 @@ from mpi_train.config.reading import ReadOptions
 from mpi_train.data.readers.abacus import LOG_NAME, read_abacus
 from mpi_train.data.readers.ase_corrections import OPEN_UNITS, PICKLE
 from mpi_train.data.readers.ase_files import ase_format, read_with_ase
+from mpi_train.data.readers.castep import read_castep
 from mpi_train.data.readers.cp2k_output import read_cp2k_output
 from mpi_train.data.readers.cp2k_trajectory import read_cp2k_trajectory
 from mpi_train.data.readers.deepmd import read_deepmd
@@ -38,6 +39,7 @@ _NEW_READERS = {  # since release 0.1
     "pymatgen-json": read_pymatgen_json,
 }
 _OWN_READERS = _NEW_READERS | {
+    "castep-castep": read_castep,
     "espresso-out": read_espresso_output,
     "extxyz": read_xyz,
     "xyz": read_xyz,

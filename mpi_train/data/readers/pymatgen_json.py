@@ -1,4 +1,4 @@
-"""JSON with pymatgen's structures and VASP's labels, as MatPES and MPtrj are published.
+"""JSON with pymatgen's structures and VASP's labels, as MatPES, MPtrj and mlearn are published.
 
 Such files reach many gigabytes and have NaN in them, so `json` is given one entry at a time.
 """
@@ -14,7 +14,7 @@ import numpy as np
 
 from mpi_train.data import limits
 from mpi_train.data.readers.labels import Labeller
-from mpi_train.data.readers.notes import CUT_OFF, Fault, quoted
+from mpi_train.data.readers.notes import CUT_OFF, Fault, Report, quoted
 from mpi_train.data.readers.stress import NOT_A_NUMBER, is_filler
 from mpi_train.data.readers.text import read_text
 from mpi_train.data.readers.units import EV_A3_PER_KBAR
@@ -30,10 +30,11 @@ from mpi_train.records import Frame, Origin
 
 # MPtrj's other energies have the Materials Project's corrections, which no force belongs to.
 _KEYS = {
-    "energy": ("uncorrected_total_energy", "energy"),
-    "forces": ("forces", "force"),
-    "stress": ("stress",),
+    "energy": ("uncorrected_total_energy", "energy", "outputs.energy"),
+    "forces": ("forces", "force", "outputs.forces"),
+    "stress": ("stress", "outputs.virial_stress"),
 }
+_OUTPUTS = "outputs."  # where mlearn and maml have the labels
 _IDENTIFIERS = ("matpes_id", "mp_id", "functional")
 _SEPARATORS = re.compile(r"[\s,:]*")
 _DEEPEST = 4
@@ -146,32 +147,76 @@ def _frame(record: dict[str, Any], origin: Origin, labeller: Labeller) -> Frame:
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         problem = f"the structure is not in pymatgen's form ({quoted(repr(error))})."
         raise Fault("bad structure", f"{problem} Write it with Structure.as_dict().") from None
-    report, used = labeller.report, {}
-    for label, keys in _KEYS.items():
-        key = next((key for key in keys if record.get(key) is not None), None)
-        if key is None:
-            continue
-        used[label] = key
-        with report.reading(frame, label):
-            if label == "energy":
-                frame.energy = numbers_of(record[key], key, (1,))[0]
-            elif label == "forces":
-                frame.forces = floats_of(record[key], key)
-                if frame.forces.shape != frame.positions.shape:
-                    raise Fault(BAD_SHAPE, f"{key} is not 3 numbers an atom. Correct it.")
-            elif is_filler(str(record[key])):
-                report.drop(frame, label, NOT_A_NUMBER)
-            else:
-                kbar = np.array(numbers_of(record[key], key, (6, 9)))
-                tensor = tensor_of(kbar, "voigt") if len(kbar) == 6 else kbar.reshape(3, 3)
-                frame.stress = -EV_A3_PER_KBAR * (tensor + tensor.T) / 2
-    labeller.label_fixed(frame, used)
+    values = _flattened(record)
+    usual = {
+        label: key
+        for label, keys in _KEYS.items()
+        if (key := next((key for key in keys if key in values), None))
+    }
+    flags = (getattr(labeller.options, f"{kind}_key") or "" for kind in (*_KEYS, "virial"))
+    named = {key.strip() for flag in flags for key in flag.split(",")} - set(usual.values())
+    if usual and named.isdisjoint(values):
+        _read_usual_labels(frame, values, usual, labeller.report)
+        labeller.label_fixed(frame, usual)
+        labeller.keys.offer({label: key.removeprefix(_OUTPUTS) for label, key in usual.items()})
+    else:
+        _read_own_labels(frame, values, usual, labeller)
+    if frame.has_labels and all(key.startswith(_OUTPUTS) for key in usual.values()):
+        labeller.report.note_new_frame(frame)  # release 0.2 found no label
     names = {key: record[key] for key in _IDENTIFIERS if isinstance(record.get(key), str)}
     if "functional" in names:
         labeller.levels.assign(frame, {"the functional": names["functional"][:60]})
     if labeller.keep_extras:
         frame.info = names
     return frame
+
+
+def _flattened(record: dict[str, Any]) -> dict[str, Any]:
+    """With the members of its objects under names such as outputs.energy."""
+    values = {}
+    for key, value in record.items():
+        if isinstance(value, dict) and key not in ("structure", "lattice"):
+            values |= {f"{key}.{name}": own for name, own in value.items()}
+        elif key not in ("structure", "lattice", "sites"):
+            values[key] = value
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _read_usual_labels(
+    frame: Frame, values: dict[str, Any], keys: dict[str, str], report: Report
+) -> None:
+    """In VASP's units and sign."""
+    for label, key in keys.items():
+        with report.reading(frame, label):
+            if label == "energy":
+                frame.energy = numbers_of(values[key], key, (1,))[0]
+            elif label == "forces":
+                frame.forces = floats_of(values[key], key)
+                if frame.forces.shape != frame.positions.shape:
+                    raise Fault(BAD_SHAPE, f"{key} is not 3 numbers an atom. Correct it.")
+            elif is_filler(str(values[key])):
+                report.drop(frame, label, NOT_A_NUMBER)
+            else:
+                kbar = np.array(numbers_of(values[key], key, (6, 9)))
+                order = "vasp" if key.startswith(_OUTPUTS) else "voigt"
+                tensor = tensor_of(kbar, order) if len(kbar) == 6 else kbar.reshape(3, 3)
+                frame.stress = -EV_A3_PER_KBAR * (tensor + tensor.T) / 2
+
+
+def _read_own_labels(
+    frame: Frame, values: dict[str, Any], usual: dict[str, str], labeller: Labeller
+) -> None:
+    """Under the user's names, for which the flags and defaults of extended XYZ hold."""
+    columns = tuple(key for key in values if "forc" in key.lower())
+    info = {key: values[key] for key in values if key not in (*columns, usual.get("stress"))}
+    choice = labeller.keys.choose(info, columns)
+    labeller.label(frame, choice, info, lambda key: floats_of(values[key], key))
+    missing = {label: key for label, key in usual.items() if getattr(frame, label) is None}
+    _read_usual_labels(frame, values, missing, labeller.report)
+    for label, key in missing.items():
+        labeller.report.count_key(label, key)
+    if missing != usual:
+        labeller.report.note_correction(frame.origin, "the keys that the flags name are read")
 
 
 def _structure(structure: dict[str, Any], origin: Origin) -> Frame:

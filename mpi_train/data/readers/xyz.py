@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 from mpi_train.data.readers.labels import Labeller
+from mpi_train.data.readers.levels import moment_column
 from mpi_train.data.readers.notes import CUT_OFF, Fault, quoted
 from mpi_train.data.readers.sanity import check_open_faces, mask_fixed_atoms
 from mpi_train.data.readers.text import Lines
@@ -119,6 +120,10 @@ def _parse_frame(
     is_ipi = not cell_key and bool(frame.pbc.any())  # its comment has given the units
     labeller.label(frame, choice, info, column, is_ipi)
     check_open_faces(frame, report)
+    if len(layout.names) > 1 and report.needs.labels and (key := moment_column(layout.names)):
+        (moments,) = parse_atoms(texts, numbers, layout, [], [key]).others
+        if moments.dtype.kind in "fi":
+            labeller.levels.note_moments(frame, moments)
     for name in layout.names:
         if name.lower() in _FREEDOM_COLUMNS:
             (is_free,) = parse_atoms(texts, numbers, layout, [], [name]).others
