@@ -105,7 +105,7 @@ def test_atoms_follow_a_cell_that_changes_after_they_are_printed():
     assert_close(frame.cell[0] / (10.2123456 * Bohr), [0.000122, 0.500385, 0.500363], 1e-6)
 
 
-@pytest.mark.parametrize("edits", [(), [("OUT*/MD_dump", r"FORCE \S+", "")]])
+@pytest.mark.parametrize("edits", [(), [("OUT*/MD_dump", r"FORCE \S+|\s+\Z", "")]])
 def test_a_restarted_md_pairs_each_energy_with_its_own_positions(copy, edits):
     frames, notes = read(copy("md_restart", *edits))
     assert_close([frame.energy for frame in frames], [-204.20725, -204.19275, -204.18187], 1e-5)

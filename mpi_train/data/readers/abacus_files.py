@@ -137,7 +137,7 @@ def _structure_of(blocks: dict[str, list[list[str]]]) -> Structure:
 
 
 def read_dump(path: Path) -> Iterator[Snapshot | Fault]:
-    """A fault stands for a damaged step. One that a kill has cut off is passed over."""
+    """A fault stands for a step that is damaged or cut off."""
     with closing(Lines(path)) as lines:
         block: list[str] = []
         start = 0
@@ -146,8 +146,8 @@ def read_dump(path: Path) -> Iterator[Snapshot | Fault]:
                 if block:
                     yield _snapshot(block, start)
                 block, start = [], line
-            if line != lines.unfinished_line:
-                block.append(text)
+            # Without its line end, a line may have lost digits of its last number.
+            block.append(text.rpartition(" ")[0] if line == lines.unfinished_line else text)
         if block:
             yield _snapshot(block, start)
 

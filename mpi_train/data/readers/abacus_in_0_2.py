@@ -33,15 +33,14 @@ class FormerReading:
         is_whole = self._had_forces or first.forces is None or not any(is_plain[:_ROWS_SEARCHED])
         self._was_read = bool(parameters and self._numbers) and is_whole
         self._was_read &= len(runs[0].kinds) == len(kinds)
-        self._is_shifted = False  # it took every nth energy of the log, across restarts
+        self._taken: set[int] = set()  # of an MD: every nth step of the log, across restarts
         if is_md:
             word = parameters.get("md_dumpfreq", ["1"])[0]
             interval = int(word) if re.fullmatch(r"[1-9]\d{0,9}", word) else 1
-            energies = len(range(0, sum(len(run.steps) for run in runs), interval))
+            self._taken = set([id(step) for run in runs for step in run.steps][::interval])
             marks = count_marks(log.with_name("MD_dump"), (b"MDSTEP", b"FORCE", b"VIRIAL"))
-            self._was_read &= energies == marks[0]
+            self._was_read &= len(self._taken) == marks[0]
             self._had_forces, self._had_stress = map(bool, marks[1:])
-            self._is_shifted = interval > 1 and len(runs) > 1
 
     def compare(self, frame: Frame, step: Step, structure: Structure, report: Report) -> bool:
         """Note what differs, and return whether it gave this frame."""
@@ -58,7 +57,7 @@ class FormerReading:
             "the structure, as STRU was changed after the run": is_scf
             and structure is not self._given,
             "the positions after a step of the cell": step.is_rescaled,
-            "the energies of a restarted MD": self._is_shifted,
+            "the energies of a restarted MD": is_md and id(step) not in self._taken,
         }
         for what in filter(corrections.get, corrections):
             report.note_correction(frame.origin, what)
