@@ -222,6 +222,13 @@ def test_charges_and_spins_are_doubted(copy):
     assert "occupations" in doubt("charge_or_spin", excited)
 
 
+@pytest.mark.parametrize("moment", [" = 2", "\t0\t1.2\t1.6", " = [ 0, 0, 2 ]"])
+def test_one_structure_in_two_magnetic_orders_is_doubted(copy, moment):
+    magnetic = f"total magnetism (Bohr mag/cell){moment}\nfinal etot is -203.07 eV"
+    run = copy("plain", (SCF_LOG, "final etot.*", magnetic))
+    assert "other magnetic moments" in doubt("charge_or_spin", SAMPLES / "plain", run)
+
+
 def test_a_step_with_a_bad_number_is_left_out(copy):
     frames, notes = read(copy("cell_in_turns", ("OUT*/running*", "1.8100720015", "nan")))
     assert [frame.has_labels for frame in frames] == [True, False]

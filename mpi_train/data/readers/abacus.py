@@ -83,6 +83,7 @@ def read_abacus(log: Path, labeller: Labeller) -> Iterator[Frame]:
         if reason := settings[found.run].why_no_label() or found.objection or damage:
             (report.discard_former_label if was_read else report.discard)(frame, reason)
         settings[found.run].account_for(frame, found.structure.kinds, labeller)
+        labeller.levels.note_moments(frame, np.array(found.step.moment))
         yield frame
 
 

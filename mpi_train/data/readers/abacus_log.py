@@ -1,8 +1,9 @@
 """What an ABACUS log says, in the layouts from version 2.2 to those after 3.10."""
 
+import math
 import re
 from collections import defaultdict
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from ase.units import Bohr, Rydberg
 from mpi_train.data.readers.abacus_files import Structure, stress_of, vectors_of
 from mpi_train.data.readers.notes import CUT_OFF, Fault, quoted
 from mpi_train.data.readers.text import Lines
-from mpi_train.data.readers.values import check_atom_count, count_of, number_of
+from mpi_train.data.readers.values import check_atom_count, count_of, number_of, numbers_of
 from mpi_train.records import Floats
 
 # How a line starts that states something of the whole run. The value follows.
@@ -34,6 +35,7 @@ _EVENTS = {
     "cell_step": r"Lattice relaxation is not converged",
     "md_step": r"STEP OF MOLECULAR DYNAMICS(?P<space> ?): *(?P<number>\d{1,12})",
     "term": r"E_(?:entropy|vdwD\d|efield|gatefield|sol_el|DeePKS)\b",
+    "moment": r"total magnetism \(Bohr mag/cell\)\s*=?",
     "energy": r"final etot is|#TOTAL ENERGY#",
     "failure": r"(?:!+ ?)?(?:convergence has not been achieved|SCF IS NOT CONVERGED)",
     "forces": r"#?TOTAL-FORCE \((?P<force_unit>eV/Angstrom|Ry/Bohr)\)",
@@ -51,6 +53,7 @@ class Step:
     energy: float | None  # eV, the free energy. None if the SCF loop did not converge.
     structure: Structure | None  # None if the log has not printed it anew
     is_rescaled: bool = False  # the cell has changed since the Cartesian positions were printed
+    moment: float = 0.0  # μB, the size of the cell's total
     forces: Floats | None = None  # [atoms, 3], eV/Å
     stress: Floats | None = None  # [3, 3], eV/Å³
     damage: Fault | None = None
@@ -91,6 +94,7 @@ class _Parser:
         self._cell: Floats | None = None  # in lattice constants
         self._sites: Floats | None = None  # of the coming step: fractions, or in lattice constants
         self._is_direct = self._is_rescaled = False
+        self._moment = ""  # one number or three, of the latest SCF iteration
 
     def note(self, match: re.Match[str], line: int) -> None:
         name, run = match.lastgroup or "", self.runs[-1]
@@ -116,6 +120,8 @@ class _Parser:
             run.first_number = max(0, number - (not match["space"]))
         elif name == "term":
             run.terms.add(match[0])
+        elif name == "moment":
+            self._moment = match.string[match.end() :]
         elif name in ("energy", "failure"):
             self._add_step(value if name == "energy" else None, line)
         elif name in ("forces", "stress") and run.steps:
@@ -150,7 +156,9 @@ class _Parser:
         if self._sites is not None and self._cell is not None:
             sites = self._sites @ self._cell if self._is_direct else self._sites
             step.structure = Structure(run.kinds, self._scale * self._cell, self._scale * sites)
-        self._sites, self._is_rescaled = None, False
+        with suppress(Fault):  # a run without spin has none
+            step.moment = math.hypot(*numbers_of(self._moment, "the moment", (1, 3)))
+        self._sites, self._is_rescaled, self._moment = None, False, ""
         run.steps.append(step)
         try:
             step.energy = None if energy is None else number_of(energy, "the energy", line)
