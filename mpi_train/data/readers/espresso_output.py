@@ -9,7 +9,7 @@ import numpy as np
 from ase.units import create_units
 
 from mpi_train.data.readers.espresso_settings import PULLED
-from mpi_train.data.readers.espresso_steps import Step, Table, steps_of
+from mpi_train.data.readers.espresso_steps import Step, Table, last_k_points, steps_of
 from mpi_train.data.readers.labels import Labeller
 from mpi_train.data.readers.notes import CUT_OFF, Fault, Report, quoted
 from mpi_train.data.readers.values import BAD_SHAPE, number_of, table_of
@@ -29,20 +29,16 @@ _AXIS = re.compile(r"a\(\d\) = \((?P<xyz>.*)\)")
 _SITE = re.compile(r"\S+ +(?P<name>\S+?) *tau\(.*?\) = \((?P<xyz>.*)\)")
 _VECTOR = re.compile(r"(?P<xyz>.*)")
 _POSITION = re.compile(r"(?P<name>\S+) +(?P<xyz>.*?)(?P<free>(?: +[01]){3})?$")
-_FORCE = re.compile(r"atom *\S+ type *\d+ +force =(?P<xyz>.*)")
+_FORCE = re.compile(r"atom *\S+ type *\d+ +force =(?P<xyz>.*(?:\.\d{8}|NaN|Infinity|\*))$")
 _STRESS = re.compile(r"(?P<xyz>(?: *(?:-?\d+\.\d{8}|NaN|\*{13})){3})")
 _MOMENT = re.compile(r"atom.* magn[:=] *(?P<moment>-?\d+\.\d+)")
 
 
 def read_espresso_output(path: Path, labeller: Labeller) -> Iterator[Frame]:
-    name, report, index, steps = str(path), labeller.report, 0, []
-    try:
-        steps.extend(steps_of(path))
-    except Fault as fault:
-        report.reject(Origin(name, len(steps)), fault)
+    name, report, index = str(path), labeller.report, 0
     # Release 0.2 stopped where ASE did, which expects the file's last k-points in every step.
-    k_points, is_new = next((s.k_points for s in reversed(steps) if s.k_points), 0), False
-    for step in steps:
+    k_points, is_new = last_k_points(path), False
+    for step in steps_of(path):
         if not (step.is_solved or step.energy or step.forces):
             if step.is_begun:
                 report.leave_out(name, _UNFINISHED)
@@ -55,12 +51,12 @@ def read_espresso_output(path: Path, labeller: Labeller) -> Iterator[Frame]:
             report.reject(origin, fault)
         else:
             yield frame
-    if steps and not (run := steps[-1].run).is_done:
-        why = f"pw.x failed with {quoted(run.error)}." if run.error else _ENDS_EARLY
+    if not step.run.is_done:
+        why = f"pw.x failed with {quoted(step.run.error)}." if step.run.error else _ENDS_EARLY
         if not index:
             raise Fault(CUT_OFF, f"the file has no whole step. {why} Repeat the run, or remove it.")
         report.warn(name, f"the closing lines are missing. {why}", topic="pw.x ends early")
-    elif steps and not index and not steps[-1].is_begun:
+    elif not index and not step.is_begun:
         report.leave_out(name, "run that computed nothing, as with nstep = 0")
 
 
@@ -83,8 +79,8 @@ def _frame(step: Step, origin: Origin, labeller: Labeller, is_new: bool) -> Fram
             frame.is_newly_read = True
             report.discard(frame, reason)
     elif step.run.is_slab and frame.stress is not None:
-        report.drop(frame, "stress", "which pw.x gives only in the plane (assume_isolated)")
-        report.note_correction(origin, "the stress of an isolated slab is left out")
+        report.drop(frame, "stress", "which pw.x gives only in the plane (assume_isolated = 'esm')")
+        report.note_correction(origin, "the stress of a slab under ESM is left out")
     if placed and placed is not step:
         report.note_correction(origin, "a restart's first step has the geometry that was saved")
     if any(kind.is_misnamed for kind in set(kinds)):
@@ -103,17 +99,19 @@ def _geometry_source(step: Step) -> Step | None:
     if step.is_placed:
         return step
     last = step.previous
-    if last and last.positions and step.count == last.count + 1 > 1:
-        is_same = step.run.sites and last.run.sites and step.run.atoms == last.run.atoms
-        if is_same and step.run.settings.species == last.run.settings.species:
-            return last
+    if not last or last.forces or (last.is_cut and not last.is_begun):
+        return None  # the geometry that it ended with is not printed, or not whole
+    if last.positions and step.count == last.count + 1 > 1:
+        runs = (last.run, step.run)
+        before, now = ((r.alat, r.axes and r.axes[0], r.atoms, r.settings.species) for r in runs)
+        return last if before == now else None
     return None
 
 
 def _geometry(step: Step) -> tuple[Floats, Floats, list[re.Match[str]]]:
     """The cell [3, 3] and the positions [atoms, 3] in Å, and the rows of the positions."""
     run = step.run
-    if not (run.alat and run.axes and run.sites):
+    if not (run.atoms and run.alat and run.axes and run.sites):
         problem = "the run's header lacks its cell or its atoms."
         raise Fault("damaged header", f"{problem} Give the whole output of pw.x.")
     alat = number_of(run.alat, "celldm(1)") * _BOHR
@@ -151,28 +149,30 @@ def _vectors(rows: list[re.Match[str]], what: str, line: int) -> Floats:
 def _read_labels(frame: Frame, step: Step, report: Report) -> None:
     if step.energy:
         with report.reading(frame, "energy"):
-            (text, *_), (line, *_) = step.energy
             # With smearing this is the free energy, whose gradient the forces are.
-            value = text.partition("=")[2].removesuffix("Ry").strip()
-            frame.energy = number_of(value, "the total energy", line) * _RYDBERG
+            frame.energy = number_of(step.energy, "the total energy", step.line) * _RYDBERG
     for label, table, pattern, count, factor in (
         ("forces", step.forces, _FORCE, step.run.atoms, _RYDBERG / _BOHR),
         ("stress", step.stress, _STRESS, 3, -_RYDBERG / _BOHR**3),
     ):
-        if table and len(table[0]) <= count:
-            report.drop(frame, label, "inside which the file ends")
-            report.note_correction(frame.origin, "a table that is cut off is left out")
-        elif table:
-            with report.reading(frame, label):
+        if not table:
+            continue
+        with report.reading(frame, label):
+            try:
                 rows = _rows(table, pattern, count, f"the table of the {label}")
                 setattr(frame, label, _vectors(rows, f"the {label}", table[1][0]) * factor)
+            except Fault as fault:
+                if not step.is_cut or fault.reason != BAD_SHAPE:
+                    raise
+                report.drop(frame, label, "whose table is cut off")
+                report.note_correction(frame.origin, "a table that is cut off is left out")
 
 
 def _why_no_label(frame: Frame, step: Step) -> str | None:
     run, settings = step.run, step.run.settings
     if settings.bias:
         return settings.bias
-    if step.has_failed or _misses_threshold(step):
+    if step.has_failed or (step.energy and _misses_threshold(step)):
         return _UNCONVERGED
     if not step.energy or ((settings.is_hybrid or step.is_refining) and not step.is_refined):
         return _UNFINISHED
@@ -186,12 +186,11 @@ def _why_no_label(frame: Frame, step: Step) -> str | None:
 
 def _misses_threshold(step: Step) -> bool:
     """With scf_must_converge = .false., pw.x reports convergence whatever it has reached."""
-    accuracy = re.search(r"scf accuracy +< *(\S+)", " ".join(step.energy[0] if step.energy else ()))
-    if not accuracy or not step.threshold:
+    if not step.accuracy or not step.threshold:
         return False
-    rounding = 0.0 if "E" in accuracy[1] else 5e-9  # and the threshold has only two digits
+    rounding = 0.0 if "E" in step.accuracy else 5e-9  # and the threshold has only two digits
     limit = 1.1 * number_of(step.threshold, "conv_thr") + rounding
-    return "*" in accuracy[1] or number_of(accuracy[1], "the SCF's accuracy") > limit
+    return "*" in step.accuracy or number_of(step.accuracy, "the SCF's accuracy") > limit
 
 
 def _extras(step: Step, rows: list[re.Match[str]]) -> dict[str, Floats]:

@@ -37,7 +37,7 @@ _BIASES = {
 _DISPERSION, _SOLVENT = "the dispersion correction (vdw_corr)", "the implicit solvent"
 _SPIN_ORBIT, _EXACT = "spin-orbit coupling (lspinorb)", "the fraction of exact exchange"
 _SCREENING, _PROJECTORS = "the screening of exact exchange", "the kind of Hubbard projectors"
-_DEFAULTS = {_DISPERSION: "none", _SOLVENT: "none", _SPIN_ORBIT: "off", _SCREENING: "the default"}
+_DEFAULTS = {_DISPERSION: "none", _SOLVENT: "none", _SPIN_ORBIT: "off"}
 # How a line starts, and the setting and the value that it shows.
 _SWITCHES = {
     r"Parameters for Dispersion": (_DISPERSION, "D2"),
@@ -68,7 +68,7 @@ _HUBBARD_PAIR = re.compile(r"(\d+) +(\d+) +[\d.]+ +V = *(\S+)")
 # One functional has several names, such as PBE and SLA PW PBX PBC, but one row of indices.
 _FUNCTIONALS = {"1 1": "LDA", "1 4 3 4": "PBE", "1 4 10 8": "PBEsol", "6 4 8 4": "PBE0"}
 _FUNCTIONALS |= {"1 4 12 4": "HSE", "1 3 1 3": "BLYP", "1 4 4 4": "revPBE", "1 4 2 2": "PW91"}
-_SPECIES = re.compile(r"(\S+) +(\d+\.\d\d) +([\d.]+|\*+) +(\w*) *\(")
+_SPECIES = re.compile(r"(\S+) +(\d+\.\d\d) +(\d+\.\d+|\*+) +(\w*) *\(")
 _PULLS = re.compile(r"(?im)^[ \t]*ATOMIC_FORCES.*((?:\n\s*\w\S*(?:[ \t,]+[-+.\d]\S*){3}.*)+)")
 
 
@@ -158,6 +158,7 @@ class Settings:
             self._spin = None
         elif match["fraction"] and number("fraction"):
             self._level[_EXACT] = match["fraction"]
+            self._level.setdefault(_SCREENING, "0.106")  # printed only if the input gives it
         elif match["screening"]:
             self._level[_SCREENING] = f"{number('screening'):g}"
         elif match["berry"] and re.search("[1-9]", "".join(lines.peek(3)[0])):

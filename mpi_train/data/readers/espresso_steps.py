@@ -2,32 +2,36 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from mpi_train.data.readers.espresso_settings import Settings
+from mpi_train.data.readers.notes import Fault
 from mpi_train.data.readers.text import Lines, first_text, read_text
 from mpi_train.data.readers.values import count_of
 
 Table = tuple[list[str], list[int]]  # lines, and their numbers
 
+_START = "Program PWSCF"
+_K_POINTS = re.compile(r"number of k points= *(?P<k>\d+)")
 _MARK = re.compile(
-    r"(?P<start>Program PWSCF)|number of atoms/cell += *(?P<atoms>\S+)"
+    rf"(?P<start>{_START})|number of atoms/cell += *(?P<atoms>\S+)"
     r"|celldm\(1\)= *(?P<alat>\S+)|(?P<axes>crystal axes:)|(?P<sites>site n\..*\(a(?:lat|_0) units)"
-    r"|(?P<cell>CELL_PARAMETERS)|(?P<positions>ATOMIC_POSITIONS)|number of k points= *(?P<k>\d+)"
+    rf"|(?P<cell>CELL_PARAMETERS)|(?P<positions>ATOMIC_POSITIONS)|{_K_POINTS.pattern}"
     r"|(?:scf )?convergence threshold *= *(?P<threshold>\S+)"
     r"|(?P<moving_cell>press convergence|cell mass =)|(?P<dynamics>nstep +=)"
     r"|(?P<restart>Atomic positions and unit cell read)"
     r"|(?P<replaced>Atomic positions (?:from file used|read from:))"
     r"|(?:Entering Dynamics[:;] +it\w*|number of scf cycles) *= *(?P<count>\d+)"
     r"|(?P<scf>Self-consistent Calculation)|(?P<solved>End of (?:self-consistent|band structure))"
-    r"|(?P<energy>!!? +total energy)|(?P<failed>convergence NOT achieved)"
+    r"|!!? +total energy += *(?P<energy>\S+) Ry|estimated scf accuracy +< *(?P<accuracy>\S+) Ry"
+    r"|(?P<failed>convergence NOT achieved)"
     r"|(?P<refining>EXX: now go back)|(?P<refined>EXX self-consistency reached)"
     r"|(?P<forces>Forces acting on atoms)|(?P<stress>total +stress)"
     r"|(?P<moments>Magnetic moment per site)|(?P<error>Error in routine)|(?P<done>JOB DONE)"
-    r"|(?P<slab>Boundary Conditions: Vacuum|The code is running with the 2D cutoff)"
-    r"|(?P<dipole>Dipole moment \(with)"
+    r"|(?P<slab>Boundary Conditions: Vacuum)"
+    r"|(?P<dipole>Dipole moments \(with)"
 )
 _BANDS = ("k =", "------ SPIN", "Number of k-points", "--- enter write_ns")
 
@@ -40,10 +44,10 @@ class Run:
     axes: Table | None = None
     sites: Table | None = None
     threshold: str = ""  # Ry, of the SCF
-    k_points: int = 0
+    k_points: str = ""
     moves_atoms: bool = False
     moves_cell: bool = False
-    is_slab: bool = False  # its electrostatics is cut off along z
+    is_slab: bool = False  # in ESM's vacuum, for which pw.x writes zeros as the stress along z
     is_done: bool = False
     error: str = ""
 
@@ -61,22 +65,24 @@ class Step:
     previous: "Step | None" = None  # for a restart: the geometry at which the run before it ended
     is_begun: bool = False
     is_solved: bool = False  # an SCF loop has ended
+    is_cut: bool = False  # the run's output ends here, before its closing lines
     has_failed: bool = False
     is_refining: bool = False  # a hybrid's outer loop has been entered, and has not converged
     is_refined: bool = False
+    energy: str = ""  # Ry, as are the next two
+    accuracy: str = ""  # of the last SCF iteration
     threshold: str = ""
-    energy: Table | None = None  # with the lines that follow it
     forces: Table | None = None
     stress: Table | None = None
     moments: Table | None = None
-    k_points: int = 0
+    k_points: str = ""
     suits_ase: bool = True  # through which release 0.2 read it
 
 
 def input_of(output: Path) -> list[Path]:
     """The run's input, if it lies beside the output."""
     start = first_text(output)
-    if "Program PWSCF" not in start:
+    if _START not in start:
         return []
     named = [Path(name).name for name in re.findall(r"Reading input from (\S+)\s*\n", start)[:1]]
     stem = output.name.rpartition(".out")[0] or output.stem
@@ -84,20 +90,29 @@ def input_of(output: Path) -> list[Path]:
     return [path for path in candidates if path.is_file()][:1]
 
 
+def last_k_points(path: Path) -> str:
+    """How many the file's last run has."""
+    last = tail = ""
+    with suppress(Fault):  # which `steps_of` meets in its place
+        for text in read_text(path):
+            last = [last, *_K_POINTS.findall(tail + text)][-1]
+            tail = text[-80:]
+    return last
+
+
 def steps_of(path: Path) -> Iterator[Step]:
-    """Also the last of each run, in which nothing may have been computed."""
+    """At least one. The last of each run is given even if nothing was computed for it."""
     input_text = "".join(text for file in input_of(path) for text in read_text(file))
     step = Step(Run(Settings(input_text)), 1)
     with closing(Lines(path)) as lines:
         for text, line in lines:
             run = step.run
-            if line == lines.unfinished_line and "JOB DONE" not in text:
-                break
             if not (mark := _MARK.match(text)):
                 run.settings.note_line(text, line, lines)
                 if not run.sites:
                     run.settings.note_header_line(text, line, lines)
             elif mark["start"]:
+                step.is_cut = not run.is_done
                 if run.atoms:
                     yield step
                 step.previous = None
@@ -117,14 +132,13 @@ def steps_of(path: Path) -> Iterator[Step]:
             else:
                 _note_run(step, mark, line, lines)
                 _note_result(step, mark, line, lines)
+    step.is_cut = not step.run.is_done
     yield step
 
 
 def _table(text: str, line: int, lines: Lines, rows: int) -> Table:
-    """With its title, and without a last line that is cut off."""
     texts, numbers = lines.peek(rows)
-    whole = len(texts) - (numbers[-1:] == [lines.unfinished_line])
-    return [text, *texts[:whole]], [line, *numbers[:whole]]
+    return [text, *texts], [line, *numbers]
 
 
 def _note_run(step: Step, mark: re.Match[str], line: int, lines: Lines) -> None:
@@ -139,7 +153,7 @@ def _note_run(step: Step, mark: re.Match[str], line: int, lines: Lines) -> None:
     elif mark["sites"] and not run.sites:
         run.sites = _table(text, line, lines, run.atoms)
     elif mark["k"]:
-        run.k_points = int(mark["k"][:9])
+        run.k_points = mark["k"]
     elif mark["threshold"]:
         run.threshold = mark["threshold"]
     elif mark["restart"] and run.sites and run.moves_cell:
@@ -168,15 +182,16 @@ def _note_result(step: Step, mark: re.Match[str], line: int, lines: Lines) -> No
     elif mark["failed"]:
         step.has_failed = True
     elif mark["energy"]:
-        step.energy, step.threshold = _table(text, line, lines, 3), run.threshold
-        step.is_refined = text.startswith("!!")
+        step.energy, step.is_refined = mark["energy"], text.startswith("!!")
+    elif mark["accuracy"]:
+        step.accuracy, step.threshold = mark["accuracy"], run.threshold
     elif mark["refining"]:
         step.is_refining = True
     elif mark["refined"]:
         step.is_refined = True
     elif mark["forces"]:
         for _ in range(4):  # old versions report a negative density here
-            if not "".join(lines.peek(1)[0]).startswith(("atom", "Total")):
+            if not "".join(lines.peek(1)[0]).startswith(("atom", "Total", _START)):
                 lines.advance(1)
         step.forces = _table(text, line, lines, run.atoms)
     elif mark["stress"]:
