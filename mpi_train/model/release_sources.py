@@ -15,6 +15,8 @@ from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from mpi_train.model.pip_setup import install_variables
+
 WHEEL = "mattersim==1.0.0rc8"  # the last one that holds the models
 WHEEL_SHA256 = "b3efabcf8b8c7dca62af68e8803077cbec420db44161a7fff463a2382c5c4df6"
 # The wheel is only unpacked, so it need not suit this machine.
@@ -34,6 +36,10 @@ PIP_FAILURES = {
     "DO NOT MATCH THE HASHES": "the wheel has the wrong checksum",
     "No space left": "the temporary folder (TMPDIR) is full",
     "CERTIFICATE_VERIFY_FAILED": "pip does not trust the index's certificate",
+    "not a trusted or secure host": (
+        "pip passes over an index that has plain HTTP. Name its host as `trusted-host` in "
+        "pip.conf or in PIP_TRUSTED_HOST, or use its https:// address"
+    ),
     "Retrying|timed out": "the index does not answer",
     "No matching distribution|HTTP error": "the index lacks that version, or refuses access",
 }
@@ -79,10 +85,12 @@ def _download_wheel(folder: Path) -> Path:
     requirements = folder / "requirements.txt"
     requirements.write_text(f"{WHEEL} --hash=sha256:{WHEEL_SHA256}\n")
     flags = [*WHEEL_FLAGS.split(), *PIP_FLAGS.split(), "--dest", str(folder)]
+    pip = [*_pip(), "--log", os.devnull]  # a site's log of pip would get the index's address
     try:
+        variables = install_variables(pip, PIP_LIMIT_SECONDS)
         done = subprocess.run(
-            [*_pip(), "download", *flags, "--requirement", str(requirements)],
-            env=os.environ | PIP_OVERRIDES,
+            [*pip, "download", *flags, "--requirement", str(requirements)],
+            env=os.environ | variables | PIP_OVERRIDES,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",
@@ -94,7 +102,10 @@ def _download_wheel(folder: Path) -> Path:
     if done.returncode or wheel is None:
         causes = (cause for sign, cause in PIP_FAILURES.items() if re.search(sign, done.stderr))
         cause = next(causes, "pip failed")
-        raise SourceFailed(f"{cause}. For details, run `pip download {WHEEL_FLAGS} {WHEEL}`")
+        hint = f"For details, run `pip download {WHEEL_FLAGS} {WHEEL}`"
+        if variables:
+            hint += f", with {', '.join(variables)} set as under [install] in pip.conf"
+        raise SourceFailed(f"{cause}. {hint}")
     return wheel
 
 

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import http.server
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -16,7 +17,7 @@ from unittest.mock import Mock
 import pytest
 
 from mpi_train.errors import InputError
-from mpi_train.model import pretrained, release_sources
+from mpi_train.model import pip_setup, pretrained, release_sources
 from tests import jobs
 
 SMALL, LARGE = pretrained.RELEASES
@@ -29,6 +30,7 @@ WHEEL = f"{INDEX}/mattersim/mattersim-1.0.0rc8-cp39-cp39-manylinux2014_x86_64.wh
 class Handler(http.server.SimpleHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
+        self.path = re.sub("^http://[^/]*", "", self.path)  # as a proxy gets it
         time.sleep(self.server.delays.get(self.path.split("/")[1], 0))
         with contextlib.suppress(ConnectionError):  # the client may have given up
             super().do_GET()
@@ -111,6 +113,68 @@ def test_pips_rules_for_installing_do_not_stand_in_the_way(sources, tmp_path, mo
     monkeypatch.setenv("PIP_REQUIRE_HASHES", "1")
     pretrained.cached_release(SMALL)
     assert cached(tmp_path) == CONTENTS
+
+
+@pytest.fixture
+def pip_conf(server, tmp_path, monkeypatch):
+    """Writes the only set-up that pip has. To pip, 127.1 is not this host, and so needs trust."""
+    monkeypatch.delenv("PIP_INDEX_URL")
+    monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
+    monkeypatch.setenv("XDG_CONFIG_DIRS", str(tmp_path))
+    monkeypatch.setenv("no_proxy", "127.0.0.1,127.1")
+    monkeypatch.setenv("MPI_TRAIN_MODEL_URL", (tmp_path / "nothing").as_uri())
+    host = f"127.1:{server.server_port}"
+    places = {"host": host, "index": f"http://al1ce:s3cret@{host}/{INDEX}", "folder": tmp_path}
+    # The empty ones hide what this machine may have set up.
+    usual = "[global]\nlog = {folder}/pip.log\nextra-index-url =\nfind-links =\nproxy =\n"
+    return lambda text: (tmp_path / "pip.conf").write_text((usual + text).format(**places))
+
+
+SETUPS = {
+    "trusted host": "index-url = {index}\n[install]\ntrusted-host =\n  127.2\n  {host}",
+    "index": "index-url = http://{host}/other\ntrusted-host = {host}\n"
+    "[install]\nindex_url = {index}\nuser = true\ntarget = /nowhere",
+    "extra index and proxy": "index-url = http://{host}/other\ntrusted-host = {host}\n"
+    "[install]\nextra-index-url = {index}\nproxy = http://bob:s3cret@{host}",
+}
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+def test_pips_setup_for_installing_is_followed_and_no_secret_is_shown(
+    sources, pip_conf, cli, tmp_path, monkeypatch, setup
+):
+    pip_conf(SETUPS[setup])
+    monkeypatch.setattr(subprocess, "run", run := Mock(wraps=subprocess.run))
+    output = cli("download")
+    assert cached(tmp_path) == CONTENTS and not (tmp_path / "pip.log").exists()
+    assert all(path.startswith("http://") == ("proxy" in setup) for path in sources.requests)
+    shown = output + str([call.args for call in run.call_args_list])
+    assert not any(secret in shown for secret in ("al1ce", "s3cret", "t0ken"))
+
+
+def test_an_index_that_pip_does_not_trust_is_named_as_the_cause(sources, pip_conf, cli):
+    pip_conf("index-url = {index}\n[install]\ntimeout = 60")
+    output = cli("download", status=2)
+    assert "Name its host as `trusted-host`" in output and "PIP_TIMEOUT set as under" in output
+    assert "s3cret" not in output and not sources.requests
+
+
+def test_pips_precedence_is_kept(server, tmp_path, monkeypatch):
+    files = {
+        "site_wide/pip/pip.conf": "[install]\ncert = site.pem\nclient-cert = me.pem\nproxy = a",
+        "home/.config/pip/pip.conf": "[install]\ncert = user.pem\nproxy =\nindex-url = b\n"
+        "default-timeout = 1\nfind-links = c\n[download]\nfind-links = d",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    for name in ("PIP_CONFIG_FILE", "XDG_CONFIG_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("XDG_CONFIG_DIRS", str(tmp_path / "site_wide"))
+    for name in ("PIP_TIMEOUT", "PIP_USER", "PIP_QUIET"):  # beside PIP_INDEX_URL
+        monkeypatch.setenv(name, "1")
+    found = pip_setup.install_variables([sys.executable, "-m", "pip"], timeout=100)
+    assert found == {"PIP_CERT": "user.pem", "PIP_CLIENT_CERT": "me.pem"}
 
 
 def test_an_environment_without_pip_borrows_one(sources, tmp_path, monkeypatch):
