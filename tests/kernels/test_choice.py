@@ -11,9 +11,10 @@ from mpi_train import Calculator, InputError
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.kernels.pointwise import Silu
+from mpi_train.kernels.triton import launch
 from mpi_train.kernels.triton.steps import Hidden
 from mpi_train.model.backends import choice, separate_trial
-from mpi_train.model.backends.check import first_line_of
+from mpi_train.model.backends.check import fault_of, first_line_of
 from mpi_train.model.backends.choice import make_predictor
 from mpi_train.model.shape import ModelShape
 from mpi_train.model.stock_files import checkpoint_from_model
@@ -36,9 +37,10 @@ def warnings(logged_warnings):
 
 
 @pytest.fixture
-def card(monkeypatch):
+def card(monkeypatch, tmp_path):
     """The interpreter does the work of its Triton, and no second process can open it."""
     require_triton()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(choice, "is_interpreted", lambda: False)
     in_separate_trial(monkeypatch, "raise SystemExit(1)")
     return CardInName()
@@ -108,6 +110,73 @@ def test_a_separate_trial_that_passes_is_remembered(monkeypatch, tmp_path):
     in_separate_trial(monkeypatch, f"print({separate_trial.OPENED!r})")
     assert separate_trial.fault_in_separate_trial(Device(), FULL_PRECISION, 32) is None
     assert "crashed" in separate_trial.fault_in_separate_trial(Device(), FULL_PRECISION, 64)
+
+
+@pytest.fixture
+def second_turns(monkeypatch):
+    """By a kernel's variant, whether its loop would have made one on an A100. Nothing is run."""
+    turns, a100 = {}, launch.Tiling(launch.CUDA_TILE, 108 * launch.CUDA_PROGRAMS_PER_CORE)
+
+    class Kernel:
+        def __init__(self, name):
+            self.name, self.arg_names = name, []
+
+        def __getitem__(self, grid):
+            def run(rows, ROWS, **arguments):
+                variant = (self.name, arguments.get("GATED"), *arguments)
+                turns[variant] = turns.get(variant) or rows > grid[0] * ROWS
+
+            return run
+
+    monkeypatch.setattr(launch, "find_kernel", Kernel)
+    monkeypatch.setattr(launch, "is_interpreted", lambda: False)
+    monkeypatch.setattr(launch, "_tiling", lambda _: a100)
+    return turns
+
+
+def test_the_trial_takes_the_loop_of_every_kernel_through_a_second_turn(
+    card, second_turns, monkeypatch
+):
+    def passing(*arguments, **keywords):
+        assert "results differ" in fault_of(*arguments, **keywords)  # since nothing is run
+
+    monkeypatch.setattr(separate_trial, "fault_of", passing)
+    separate_trial.fault_in_separate_trial(card, FULL_PRECISION, 32)
+    assert len(second_turns) > 30 and all(second_turns.values())
+
+
+def test_a_kernel_that_goes_wrong_only_in_a_later_turn_is_found(card, warnings, monkeypatch):
+    run = launch._run_tiled
+
+    def forgetting_the_last_turn(kernel, parts, arguments, tiling):
+        if kernel == "update.update_forward" and arguments["rows"] > 2 * launch.CUDA_TILE:
+            arguments["rows"] -= 16
+        run(kernel, parts, arguments, tiling)
+
+    monkeypatch.setattr(launch, "_run_tiled", forgetting_the_last_turn)
+    assert chosen(card) == "portable" and "results differ" in warnings[0]
+
+
+def test_the_tiles_that_fitted_in_the_trial_serve_later_starts(card, monkeypatch):
+    import triton
+
+    refused = []
+
+    def compiling(kernel, parts, arguments, tiling):
+        if tiling.elements > 512:
+            refused.append(tiling.elements)
+            raise triton.TritonError("ub overflow")
+
+    def one_launch(*_, **__):
+        launch._run_largest_that_fits("variant", "kernel", 1, {}, launch.Tiling(2048, 48))
+
+    monkeypatch.setattr(launch, "_run_tiled", compiling)
+    monkeypatch.setattr(separate_trial, "fault_of", one_launch)
+    for _ in range(2):
+        monkeypatch.setattr(launch, "fitted_tiles", {})  # as in a new process
+        assert separate_trial.fault_in_separate_trial(card, FULL_PRECISION, 32) is None
+        one_launch()
+    assert refused == [2048, 1024]
 
 
 def test_a_compilers_reason_is_found_in_its_report():

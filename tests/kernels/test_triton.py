@@ -162,7 +162,7 @@ def test_on_ascend_a_tile_is_halved_until_it_compiles(monkeypatch, fitting, trie
             raise triton.TritonError("ub overflow")
 
     monkeypatch.setattr(launch, "_run_tiled", run)
-    monkeypatch.setattr(launch, "_fitted_tiles", {})
+    monkeypatch.setattr(launch, "fitted_tiles", {})
     arguments = "variant", "kernel", 1, {}, launch.Tiling(2048, programs=48)
     if tried:
         for _ in range(2):

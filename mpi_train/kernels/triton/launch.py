@@ -3,10 +3,11 @@
 Triton is imported at the first launch. On meta tensors a launch does nothing, and needs none.
 """
 
+import contextlib
 import functools
 import importlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,8 +30,10 @@ CUDA_TILE, CUDA_PROGRAMS_PER_CORE = 512, 8  # four numbers for each of a program
 CUDA_OPTIONS = {"enable_fp_fusion": True}  # later releases of Triton have it off
 ASCEND_TILE = 2048  # halved for a kernel whose live tiles do not fit a core's buffer
 INTERPRETED = Tiling(elements=2**17, programs=2)  # its time goes by tiles, more than by their size
+FEW_PROGRAMS = 2
 
-_fitted_tiles: dict[Any, int] = {}
+fitted_tiles: dict[str, int] = {}  # on Ascend, by a kernel's variant
+_most_programs = math.inf
 
 
 def launch(
@@ -65,6 +68,21 @@ def launch(
 
 def tile_width(units: int) -> int:
     return math.gcd(units, WIDEST_TILE)
+
+
+@contextlib.contextmanager
+def with_long_loops(device_kind: str) -> Iterator[int]:
+    """For a check. Yields a number of rows at which the loop of every kernel makes a second turn.
+
+    That takes few programs. Their number is no part of a kernel, so nothing is compiled again.
+    """
+    global _most_programs
+    tile = ASCEND_TILE if device_kind == "npu" else CUDA_TILE  # as many rows, if one column wide
+    _most_programs = FEW_PROGRAMS
+    try:
+        yield FEW_PROGRAMS * tile + tile // 2 + 1  # the last tile is not full
+    finally:
+        _most_programs = math.inf
 
 
 def is_interpreted() -> bool:
@@ -107,7 +125,7 @@ def _run(
             _run_tiled(kernel, parts, arguments, tiling)
     elif device.type == "npu":
         variant = (kernel, names, arguments.get("UNITS"), *(tensor.dtype for tensor in tensors))
-        _run_largest_that_fits(variant, kernel, parts, arguments, _tiling(device))
+        _run_largest_that_fits(str(variant), kernel, parts, arguments, _tiling(device))
     else:
         _run_tiled(kernel, parts, arguments, _tiling(device))
 
@@ -115,16 +133,17 @@ def _run(
 def _run_tiled(kernel: str, parts: int, arguments: dict[str, Any], tiling: Tiling) -> None:
     tile_rows = tiling.elements // arguments["WIDTH"]
     programs = min(math.ceil(arguments["rows"] / tile_rows), max(1, tiling.programs // parts))
-    find_kernel(kernel)[programs, parts](**arguments, ROWS=tile_rows, **tiling.options)
+    grid = min(programs, _most_programs), parts
+    find_kernel(kernel)[grid](**arguments, ROWS=tile_rows, **tiling.options)
 
 
 def _run_largest_that_fits(
-    variant: Any, kernel: str, parts: int, arguments: dict[str, Any], tiling: Tiling
+    variant: str, kernel: str, parts: int, arguments: dict[str, Any], tiling: Tiling
 ) -> None:
     """Only Ascend's compiler knows how much of the buffer a kernel needs. It refuses too much."""
     import triton
 
-    elements = _fitted_tiles.get(variant, tiling.elements)
+    elements = fitted_tiles.get(variant, tiling.elements)
     while True:
         try:
             _run_tiled(kernel, parts, arguments, tiling._replace(elements=elements))
@@ -133,7 +152,7 @@ def _run_largest_that_fits(
                 raise
             elements //= 2
         else:
-            _fitted_tiles[variant] = elements
+            fitted_tiles[variant] = elements
             return
 
 

@@ -21,6 +21,7 @@ MakePredictor = Callable[[M3GNet, Precision], Predictor]
 # Wide enough for every kind of block in `products.h`, with enough edges for two tiles.
 SHAPE = ModelShape(units=96, num_blocks=1, max_z=3)
 ATOMS, EDGES = 7, 135
+MOST_ATOMS = 64  # of a structure, since the rounding of a long sum would near the tolerance
 # Of the relative errors of predictions and of gradients. For predictions, fp32's rounding stays
 # far below the first, and TF32's goes far above.
 TOLERANCES = {None: (1e-4, 1e-3), torch.float16: (0.1, 0.1), torch.bfloat16: (0.2, 0.2)}
@@ -33,9 +34,10 @@ def fault_of(
     precision: Precision,
     units: int = SHAPE.units,
     train: bool = True,
+    rows: int | None = None,
 ) -> str | None:
     """What is wrong with the backend's predictions and, with `train`, its gradients."""
-    model, graphs = random_problem(units)
+    model, graphs = random_problem(units, rows)
     exact = copy.deepcopy(model).double()
     expected = _results(
         PlainPredictor(exact), exact, _moved(graphs, Device(), torch.float64), train
@@ -65,10 +67,14 @@ def first_line_of(error: Exception) -> str:
     return f"{type(error).__name__}: {telling[0].strip() if telling else ''}".rstrip(".: ")
 
 
-def random_problem(units: int = SHAPE.units) -> tuple[M3GNet, Graphs]:
-    """The same at each call, in float32 on the CPU."""
+def random_problem(units: int = SHAPE.units, rows: int | None = None) -> tuple[M3GNet, Graphs]:
+    """The same at each call, in float32 on the CPU. `rows` asks for so many atoms and edges."""
     random = np.random.default_rng(0)  # leaves torch's generator alone
-    return _random_model(random, units), _random_graphs(random)
+    model = _random_model(random, units)
+    if rows is None:
+        return model, _random_graphs(random, ATOMS, EDGES, SHAPE.cutoff)
+    # With short edges, the three-body kernels get as many rows as the others.
+    return model, _random_graphs(random, rows, rows, SHAPE.threebody_cutoff)
 
 
 def _moved(graphs: Graphs, device: Device, dtype: torch.dtype) -> Graphs:
@@ -98,13 +104,14 @@ def _random_model(random: np.random.Generator, units: int) -> M3GNet:
     return model
 
 
-def _random_graphs(random: np.random.Generator) -> Graphs:
-    direction = random.normal(size=(EDGES, 3))
-    length = random.uniform(1, SHAPE.cutoff, EDGES)
+def _random_graphs(random: np.random.Generator, atoms: int, edges: int, longest: float) -> Graphs:
+    direction = random.normal(size=(edges, 3))
+    length = random.uniform(1, longest, edges)
     vector = direction * (length / np.linalg.norm(direction, axis=1))[:, None]
-    centre = np.sort(random.integers(ATOMS, size=EDGES))
+    centre = np.sort(random.integers(atoms, size=edges))
     near = np.flatnonzero(length < SHAPE.threebody_cutoff)
-    numbers, neighbour = random.integers(1, 4, ATOMS), random.integers(ATOMS, size=EDGES)
-    indices = (numbers, np.zeros_like(numbers), centre, neighbour, near, centre[near])
-    reals = (vector.astype(np.float32), np.ones(1, np.float32))
+    numbers, neighbour = random.integers(1, 4, atoms), random.integers(atoms, size=edges)
+    structure = np.arange(atoms) // MOST_ATOMS
+    indices = (numbers, structure, centre, neighbour, near, centre[near])
+    reals = (vector.astype(np.float32), np.ones(structure[-1] + 1, np.float32))
     return Graphs(*map(torch.from_numpy, (*indices, *reals)))

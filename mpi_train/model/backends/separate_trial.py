@@ -1,16 +1,19 @@
 """The first trial of the Triton kernels on a card, in a process of its own.
 
 A faulty kernel or compiler can crash, hang, or leave a card unusable for the rest of a process.
-What the trial compiles stays in Triton's cache. A success is remembered, and a failure is not.
+What the trial compiles stays in Triton's cache. A success is remembered, with the tiles that fit,
+since Triton keeps nothing of a compilation that failed.
 """
 
 import contextlib
 import hashlib
 import importlib
+import json
 import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -20,6 +23,7 @@ from mpi_train.devices.device import Device
 from mpi_train.devices.precision import AMP_DTYPES, Precision
 from mpi_train.devices.select import open_device
 from mpi_train.kernels.native.compiler import cache_folder
+from mpi_train.kernels.triton import launch
 from mpi_train.model.backends.check import fault_of
 from mpi_train.model.backends.triton import TritonPredictor
 
@@ -30,9 +34,9 @@ OPENED, VERDICT = "The card is open.", "Verdict: "
 
 
 def fault_in_separate_trial(device: Device, precision: Precision, units: int) -> str | None:
-    """Also None if no second process can open the card, which leaves the trial to this one."""
+    """If no second process can open the card, this one makes the trial."""
     marker = _marker(device, precision, units)
-    if marker and os.path.exists(marker):  # noqa: PTH110, since Path's raises in a closed folder
+    if _recall(marker):
         return None
     logger.info(f"Compiling the Triton kernels for {precision.name}. Later runs reuse them.")
     card = device.torch_device.index or 0
@@ -40,19 +44,38 @@ def fault_in_separate_trial(device: Device, precision: Precision, units: int) ->
     try:
         status, output = _run([*COMMAND, *map(str, arguments)])
     except OSError:
-        return None
+        status, output = None, ""
     if OPENED not in output:
-        return None
+        return _trial(device, precision, units)
     if VERDICT not in output:
         if status is None:
             return f"their trial did not end within {TIME_LIMIT} s"
         return f"their trial crashed with status {status}"
-    fault = output.rpartition(VERDICT)[2].partition("\n")[0]
-    if marker and not fault:
+    _recall(marker)
+    return output.rpartition(VERDICT)[2].partition("\n")[0] or None
+
+
+def _trial(device: Device, precision: Precision, units: int) -> str | None:
+    check = partial(fault_of, TritonPredictor, device, torch.float32, precision, units)
+    if fault := check():
+        return fault
+    # There each program took one tile. In training they loop, which compilers rearrange.
+    with launch.with_long_loops(device.kind) as rows:
+        fault = check(rows=rows)
+    if not fault and (marker := _marker(device, precision, units)):
         with contextlib.suppress(OSError):
             marker.parent.mkdir(parents=True, exist_ok=True)
-            marker.touch()
-    return fault or None
+            marker.write_text(json.dumps(launch.fitted_tiles))
+    return fault
+
+
+def _recall(marker: Path | None) -> bool:
+    """Takes over the tiles of a trial that has passed. False without a whole record of one."""
+    with contextlib.suppress(OSError, ValueError):
+        if marker:
+            launch.fitted_tiles.update(json.loads(marker.read_text()))
+            return True
+    return False
 
 
 def _run(command: list[str]) -> tuple[int | None, str]:
@@ -91,8 +114,7 @@ def _try(kind: str, card: str, units: str, precision_name: str, emulated: str) -
     torch.ones(1, device=device.torch_device).cpu()  # fails on a card in exclusive mode
     print(OPENED, flush=True)
     precision = Precision(AMP_DTYPES.get(precision_name), emulated == "1")
-    fault = fault_of(TritonPredictor, device, torch.float32, precision, int(units))
-    print(f"{VERDICT}{fault or ''}", flush=True)
+    print(f"{VERDICT}{_trial(device, precision, int(units)) or ''}", flush=True)
 
 
 if __name__ == "__main__":
