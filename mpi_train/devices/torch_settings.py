@@ -12,6 +12,12 @@ from mpi_train.errors import InputError
 
 # Checked here and not by pip, which would replace a vendor's older build with PyPI's newest.
 OLDEST_TORCH = (2, 7, 1)
+# With these, cuBLAS may round a 16-bit product's partial sums. The first two are on by default.
+ROUNDED_SUMS = (
+    "allow_fp16_reduced_precision_reduction",
+    "allow_bf16_reduced_precision_reduction",
+    "allow_fp16_accumulation",
+)
 
 
 def require_supported_torch() -> None:
@@ -44,7 +50,7 @@ def standard_torch_settings() -> Iterator[None]:
 
 
 def use_ieee_products() -> ExitStack:
-    """Keeps all bits of fp32 in matrix products, until the returned stack is closed.
+    """Keeps all bits of fp32 in matrix products and their sums, until the returned stack is closed.
 
     The basis cancels heavily at short range, so TF32 and HF32 would shift energies by about as
     much as a good fit's whole error.
@@ -56,6 +62,9 @@ def use_ieee_products() -> ExitStack:
             _change(undo, backend, "fp32_precision", "ieee")
         undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.set_float32_matmul_precision("highest")
+    for name in ROUNDED_SUMS:
+        if getattr(torch.backends.cuda.matmul, name):
+            _change(undo, torch.backends.cuda.matmul, name, False)
     if npu := getattr(torch, "npu", None):
         if npu.matmul.allow_hf32:
             _change(undo, npu.matmul, "allow_hf32", False)

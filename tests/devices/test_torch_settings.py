@@ -91,6 +91,20 @@ def test_hf32_is_off_inside_and_back_afterwards(monkeypatch):
     assert npu.matmul == NpuMatmul(True, npu.CubeMathType.USE_FP16)
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["fp16_reduced_precision_reduction", "bf16_reduced_precision_reduction", "fp16_accumulation"],
+)
+def test_16_bit_products_are_summed_in_fp32(name):
+    matmul = torch.backends.cuda.matmul
+    setattr(matmul, f"allow_{name}", True)
+    with standard_torch_settings():
+        assert not getattr(matmul, f"allow_{name}")
+    assert getattr(matmul, f"allow_{name}")
+    open_device("cpu")
+    assert not getattr(matmul, f"allow_{name}")
+
+
 def test_a_command_turns_tf32_off():
     torch.set_float32_matmul_precision("high")
     open_device("cpu")
