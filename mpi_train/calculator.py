@@ -126,6 +126,10 @@ class Calculator(ase_calculator.Calculator):
         """The name of those in use, or "plain"."""
         return self._predictors[0].predictor.backend
 
+    def get_spin_polarized(self) -> bool:
+        """Else ASE stores a bound method here, a cycle that delays freeing the card's memory."""
+        return False
+
     def check_state(self, atoms: Atoms, tol: float | None = None) -> list[str]:
         """Exact by default. ASE's tolerance of 1e-15 costs a small model 4% of its time."""
         return super().check_state(atoms, tol)

@@ -31,6 +31,12 @@ class Loss:
 
     def __call__(self, prediction: Prediction, targets: Targets) -> tuple[Tensor, Tensor]:
         """This batch's part of the loss, and its error sums."""
+        return self.in_detail(prediction, targets)[:2]
+
+    def in_detail(
+        self, prediction: Prediction, targets: Targets
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """Also the pieces by which two runs are compared: rows of sums, and predictions by kind."""
         predicted = torch.cat([values.flatten() for values in prediction]) * targets.unit
         # An Ascend NPU has no Huber kernel, but this one, which differs by the factor delta.
         smooth_l1 = functional.smooth_l1_loss(
@@ -48,7 +54,9 @@ class Loss:
         error = predicted.detach() - targets.values
         squared = error * error
         terms = torch.stack([huber.detach(), error.abs(), squared, squared * targets.to_virial])
-        return loss, (terms.unsqueeze(1) * targets.present).sum(dim=2)
+        sums = (terms.unsqueeze(1) * targets.present).sum(dim=2)
+        by_kind = predicted.detach().split([values.numel() for values in prediction])
+        return loss, sums, [*sums, *by_kind]
 
     def _huber_of_vectors(self, errors: Tensor) -> Tensor:
         """[3 atoms]. Each component gets the Huber loss of its atom's RMS error."""

@@ -44,7 +44,8 @@ def precision_after_trial(
     """`offered`, unless it is only the device's default and proves too coarse.
 
     `evaluator` holds the starting model. With that and fixed frames, every rank of a kind of
-    device finds the same by itself, and finds it again when the run is continued.
+    device finds the same by itself, and finds it again when the run is continued. On a card that
+    holds only to rounding, so at the tolerance's edge they may choose differently, as hosts may.
     """
     if offered == FULL_PRECISION:
         return offered

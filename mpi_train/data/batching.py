@@ -16,6 +16,7 @@ from mpi_train.records import GPA_PER_EV_A3, SIX_COMPONENTS, Floats, Integers
 from mpi_train.tensors import Batch, Graphs, Targets
 
 NO_LOSS = np.zeros(3)
+FAR = 16.0  # eV/atom, eV/Å or GPa
 
 
 class HostBatch(NamedTuple):
@@ -31,6 +32,17 @@ class HostBatch(NamedTuple):
     def to(self, device: Device) -> Batch:
         packed = (self.indices, self.reals)
         return self.unpack(*(part.to(device.torch_device, non_blocking=True) for part in packed))
+
+    def with_far_labels(self, loss_factor: float) -> "HostBatch":
+        """For comparing two runs. Near a good fit, the loss would magnify their rounding."""
+        moved = self._replace(reals=self.reals.clone())
+        graphs, targets = moved.unpack(moved.indices, moved.reals)
+        # One shift of all forces has no gradient, and opposite shifts of energies would cancel.
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], len(targets.values))
+        signs[: len(graphs.inverse_volume)] = 1
+        targets.values.add_(torch.from_numpy(FAR * signs))
+        targets.coefficient.mul_(loss_factor)
+        return moved
 
     def unpack(self, indices: Tensor, reals: Tensor) -> Batch:
         """Views of copies of the two tensors."""

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mpi_train.config.spelling import setting
 from mpi_train.devices.device import Device
-from mpi_train.devices.graphs import GraphPool, unfinished_graphs
+from mpi_train.devices.graphs import GraphPool, memory_of_graphs, unfinished_graphs
 from mpi_train.errors import InputError
 
 # The A2, A3 and 950 series, as CANN names them. A bare "Ascend910B" is of the first generation.
@@ -31,7 +31,7 @@ class Accelerator(Device):
     plugin = "torch.cuda"  # importing it makes `torch.<kind>` exist
     device_files = "nvidia[0-9]*"  # under /dev
     mask_variable = "CUDA_VISIBLE_DEVICES"
-    can_capture, graph_class = True, "CUDAGraph"
+    can_capture = True
     advice = (
         "Check nvidia-smi and CUDA_VISIBLE_DEVICES, and install a CUDA build of torch that suits "
         "the driver and the card. Those for CUDA 12 and for Volta are at "
@@ -101,10 +101,12 @@ class Accelerator(Device):
         return event.synchronize
 
     def new_graph_pool(self) -> GraphPool:
-        return GraphPool(self.runtime, getattr(self.runtime, self.graph_class))
+        return GraphPool(self.runtime, self.runtime.CUDAGraph)
 
     def free_memory(self) -> int | None:
-        return int(self.runtime.mem_get_info()[0])
+        # The driver counts torch's cached blocks as used, but only those of graphs are.
+        cached = self.runtime.memory_reserved() - self.runtime.memory_allocated()
+        return int(self.runtime.mem_get_info()[0] + max(0, cached - memory_of_graphs(self.card)))
 
     def peak_memory(self) -> int:
         return int(self.runtime.max_memory_allocated())
@@ -139,7 +141,6 @@ class Ascend(Accelerator):
     plugin = "torch_npu"
     device_files = "davinci[0-9]*"
     mask_variable = "ASCEND_RT_VISIBLE_DEVICES"
-    graph_class = "NPUGraph"
     advice = (
         "Install mpi_train's npu extra, and the torch_npu that matches CANN beside a CPU build of "
         "torch. Source CANN's set_env.sh on every host (launch/rank.sh does), and check "
@@ -164,7 +165,7 @@ class Ascend(Accelerator):
     def new_graph_pool(self) -> GraphPool:
         if os.environ.get("TASK_QUEUE_ENABLE") == "2":
             raise RuntimeError("torch_npu cannot capture under TASK_QUEUE_ENABLE=2. Unset it")
-        return super().new_graph_pool()
+        return GraphPool(self.runtime, self.runtime.NPUGraph, may_share_stream=True)
 
     def saturates(self) -> bool:
         return not importlib.import_module("torch_npu.npu.utils").is_support_inf_nan()

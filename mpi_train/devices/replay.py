@@ -5,34 +5,40 @@ the eager result. Only a graph that agrees is used. Nothing here involves anothe
 failure changes no result, so each rank decides for itself.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor, nn
 
 from mpi_train.config.spelling import setting
 from mpi_train.console import logger
+from mpi_train.devices.agreement import TOLERANCES, disagreement, scales_of
 from mpi_train.devices.device import Device
 from mpi_train.devices.failures import DeviceLost, using
 from mpi_train.devices.graphs import GraphPool
 
 MOST_GRAPHS = 64  # on Ascend each takes some of the card's streams
 GRAPH_MEMORY = 0.5  # of what was free at the first capture
-# Of the relative error. A card's atomic additions come in any order, so eager runs differ too.
-TOLERANCE, MIXED_TOLERANCE = 1e-3, 0.05
-SMALLEST_SCALE = 1e-2  # eV, eV/Å or eV/Å³; a perfect crystal's forces are only rounding
-SMALLEST_CHANGE = 1e-4  # of a tensor; a finer difference is in its last bits
 
 
 class Work(NamedTuple):
-    """Under one `key`, `function` must launch the same kernels on the same memory."""
+    """Under one `key`, `function` must launch the same kernels on the same memory.
+
+    No field may refer to the Replayer. That cycle would keep its graphs and their memory alive.
+    """
 
     key: Hashable
     function: Callable[..., Sequence[Tensor]]  # of the inputs, on the device; it must not wait
     changes: Callable[[], Sequence[Tensor]] = tuple  # the tensors that it changes in place
-    tolerance: float = TOLERANCE
+    tolerance: float = TOLERANCES[None]  # of the relative error
+    used_outputs: int | None = None  # the first so many; the others are only for the trial
+    # Inputs that suit a trial better than the real ones. The first without an overflow is taken.
+    trial_inputs: Callable[[], Iterable[Sequence[Tensor]]] | None = None
+
+    def run(self, *inputs: Any) -> Sequence[Tensor]:
+        return self.function(*inputs)[: self.used_outputs]
 
 
 @dataclass
@@ -47,11 +53,12 @@ class Graph:
         for own, given in zip(self.inputs, inputs, strict=True):
             own.copy_(given, non_blocking=True)
 
-    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def run(self, inputs: Sequence[Tensor], count: int | None = None) -> list[Tensor]:
+        """Returns the first `count` outputs."""
         assert self.replay is not None
         self.load(inputs)
         self.replay()
-        return [output.clone() for output in self.outputs]
+        return [output.clone() for output in self.outputs[:count]]
 
 
 class Replayer:
@@ -80,15 +87,14 @@ class Replayer:
         graph = self._graphs.get(key) if self.is_on else None
         if graph is not None and graph.has_passed:
             self.replays += 1
-            return graph.run(inputs)
-        place = self.device.torch_device
-        inputs = [tensor.to(place, non_blocking=True) for tensor in inputs]
+            return graph.run(inputs, work.used_outputs)
+        inputs = self._on_device(inputs)
         if graph is not None and (graph.replay is not None or self._has_room()):
-            return self._try(graph, work, inputs)
+            self._try(graph, work, inputs)
         if graph is not None or self._is_full or (pool := self._open_pool()) is None:
-            return work.function(*inputs)
+            return work.run(*inputs)
         with pool.on_own_stream():
-            outputs = work.function(*inputs)
+            outputs = work.run(*inputs)
         if len(self._graphs) >= 2 * MOST_GRAPHS:  # forget the oldest that came only once
             del self._graphs[next(key for key, own in self._graphs.items() if own.replay is None)]
         self._graphs[key] = Graph(work, [tensor.clone() for tensor in inputs])
@@ -100,6 +106,10 @@ class Replayer:
             logger.warning(f"Graph capture is off: {reason}. Small steps will be slower.")
         self.device.can_capture = False
         self._graphs.clear()
+        self._pool = None
+
+    def _on_device(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return [tensor.to(self.device.torch_device, non_blocking=True) for tensor in inputs]
 
     def _open_pool(self) -> GraphPool | None:
         if self.is_on and self._pool is None:
@@ -121,11 +131,26 @@ class Replayer:
             self._is_full = captured >= MOST_GRAPHS or free < self._least_free
         return not self._is_full
 
-    def _try(self, graph: Graph, work: Work, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Whatever the graph does, the eager run's results are those that count."""
+    def _try(self, graph: Graph, work: Work, inputs: Sequence[Tensor]) -> None:
+        """Changes no tensor. An overflow says nothing, so it leaves the graph for a later trial."""
         changed = work.changes()
         before = [tensor.clone() for tensor in changed]
-        found: list[Tensor] | None = None
+
+        def results_of(run: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
+            results = [tensor.clone() for tensor in (*run(), *changed)]
+            _restore(changed, before)
+            return results
+
+        def eagerly() -> list[Tensor]:
+            return results_of(lambda: work.function(*inputs))
+
+        for candidate in work.trial_inputs() if work.trial_inputs else [inputs]:
+            inputs = self._on_device(candidate)
+            scales = scales_of(expected := eagerly(), before)
+            if np.isfinite(scales).all():
+                break
+        else:
+            return
         try:
             with using(self.device):
                 if graph.replay is None and self._pool is not None:
@@ -133,32 +158,17 @@ class Replayer:
                     captured = self._pool.capture(lambda: graph.work.function(*graph.inputs))
                     graph.replay, graph.outputs = captured
                     _restore(changed, before)
-                found = graph.run(inputs) + [tensor.clone() for tensor in changed]
+                found = results_of(lambda: graph.run(inputs))
                 self.device.synchronize()
         except DeviceLost as error:
             way_out = setting("graph_capture", False)
             raise DeviceLost(f"A graph's trial failed. Pass {way_out}. {error}") from error
         except Exception as error:
-            found = None
-            self.stop(_first_line(error))
-        _restore(changed, before)
-        outputs = work.function(*inputs)
-        if found is not None:
-            scales = [
-                _norm(part).clamp(min=SMALLEST_SCALE * part.numel() ** 0.5) for part in outputs
-            ]
-            for now, then in zip(changed, before, strict=True):
-                scales.append(_norm(now - then) + SMALLEST_CHANGE * _norm(now))
-            errors = [_norm(a - b) for a, b in zip(found, [*outputs, *changed], strict=True)]
-            self._judge(graph, *torch.stack([torch.stack(errors), torch.stack(scales)]).cpu())
-        return outputs
-
-    def _judge(self, graph: Graph, errors: Tensor, scales: Tensor) -> None:
-        if not scales.isfinite().all():  # an overflow says nothing, so the trial is repeated
-            return
-        graph.has_passed = bool((errors <= graph.work.tolerance * scales).all())
-        if not graph.has_passed:
-            worst = float((errors / scales.clamp(min=1e-30)).max())
+            _restore(changed, before)
+            return self.stop(_first_line(error))
+        worst = disagreement(found, expected, scales, work.tolerance, eagerly)
+        graph.has_passed = worst is None
+        if worst is not None:
             self.stop(f"a replay differs from the eager result by {worst:.0e}, relatively")
 
 
@@ -170,10 +180,6 @@ def addresses_of(model: nn.Module) -> Hashable:
 def _restore(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     for tensor, value in zip(tensors, values, strict=True):
         tensor.copy_(value)
-
-
-def _norm(values: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(values)
 
 
 def _first_line(error: Exception) -> str:

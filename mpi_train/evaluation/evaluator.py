@@ -113,11 +113,13 @@ class Evaluator:
         between_micro_batches: Callable[[], None] = lambda: None,
     ) -> dict[str, float]:
         """Collective. Every rank gets the same metrics."""
+        predictor = self.predictor
 
         def errors(batch: Batch) -> list[Tensor]:
-            return [loss(self.predictor(batch.graphs, train=False), batch.targets)[1]]
+            _, sums, details = loss.in_detail(predictor(batch.graphs, train=False), batch.targets)
+            return [sums, *details]
 
-        one_pass = Work((id(self.predictor), addresses_of(self.model), loss), errors)
+        one_pass = Work((id(predictor), addresses_of(self.model), loss), errors, used_outputs=1)
 
         def work(batches: Iterator[HostBatch]) -> Floats:
             sums: list[Tensor] = []

@@ -27,6 +27,8 @@ T = TypeVar("T")
 VALUES_PER_EDGE_UNIT_BLOCK = 120
 USABLE_MEMORY = 0.8
 REPLAYED_PART = 1 / 3  # of the largest pass: graphs keep their memory, beside that of eager passes
+# The loss scale suits the real errors, so in fp16 those of a graph's trial may overflow.
+TRIAL_LOSS_FACTORS = (1.0, 2.0**-4, 2.0**-8, 2.0**-12, 2.0**-16)
 
 
 class Shard(NamedTuple):
@@ -74,14 +76,18 @@ class MicroBatches:
         if not batch.is_on_ladder:
             place = self.device.torch_device
             on_device = (part.to(place, non_blocking=True) for part in more)
-            return work.function(batch.to(self.device), *on_device)
+            return work.run(batch.to(self.device), *on_device)
 
         def of_packed(indices: Tensor, reals: Tensor, *rest: Tensor) -> Sequence[Tensor]:
             return work.function(batch.unpack(indices, reals), *rest)
 
+        def trial_inputs() -> Iterator[Sequence[Tensor]]:
+            for factor in TRIAL_LOSS_FACTORS:
+                yield batch.indices, batch.with_far_labels(factor).reals, *more
+
         key = (work.key, *batch.index_shapes.values(), *batch.real_shapes.values())
-        packed = (batch.indices, batch.reals, *more)
-        return self.replayer.run(work._replace(key=key, function=of_packed), packed)
+        packed = work._replace(key=key, function=of_packed, trial_inputs=trial_inputs)
+        return self.replayer.run(packed, (batch.indices, batch.reals, *more))
 
     def prepare(self, shard: Shard, in_one_pass: bool = False) -> Future[list[HostBatch]]:
         parts = list(filter(len, [shard.structures])) if in_one_pass else self._split(shard)

@@ -1,5 +1,7 @@
 """Predicting a small structure on one rank as a captured graph, for dynamics."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -18,8 +20,8 @@ from mpi_train.tensors import Graphs
 
 class ReplayedDomains:
     def __init__(self, model: M3GNet, blocks: Blocks, device: Device, ladder: Ladder) -> None:
-        self.blocks, self.device, self.ladder = blocks, device, ladder
-        self.block_count, self.replayer = model.shape.num_blocks, Replayer(device)
+        self.device, self.ladder, self.replayer = device, ladder, Replayer(device)
+        self._work = Work(None, partial(_sweep, blocks, model.shape.num_blocks))
         self._real = np.float64 if model.scale.dtype == torch.float64 else np.float32
 
     def __call__(self, domain: Domain, limit: int) -> DomainResult | None:
@@ -29,7 +31,7 @@ class ReplayedDomains:
             return None
         try:
             with using(self.device):
-                found = self.replayer.run(Work(None, self._sweep), self._padded(domain))
+                found = self.replayer.run(self._work, self._padded(domain))
                 energies, gradient = (part.cpu().numpy() for part in found)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
@@ -52,15 +54,16 @@ class ReplayedDomains:
             for own in map(padded.__getitem__, Graphs._fields)
         ]
 
-    def _sweep(self, *fields: Tensor) -> list[Tensor]:
-        """The atoms' energies [atoms, 1], and their sum's gradient by the edge vectors."""
-        graphs, runs = Graphs(*fields), []
-        values: Tensors = (graphs.vector,)
-        for number in range(self.block_count):
-            runs.append(self.blocks.run(number, graphs, values))
-            values = runs[-1].outputs
-        energies = values[0].clone()
-        values = (torch.ones_like(energies),)
-        while runs:
-            values = runs.pop().pull_back(values)
-        return [energies, values[0]]
+
+def _sweep(blocks: Blocks, block_count: int, *fields: Tensor) -> list[Tensor]:
+    """The atoms' energies [atoms, 1], and their sum's gradient by the edge vectors."""
+    graphs, runs = Graphs(*fields), []
+    values: Tensors = (graphs.vector,)
+    for number in range(block_count):
+        runs.append(blocks.run(number, graphs, values))
+        values = runs[-1].outputs
+    energies = values[0].clone()
+    values = (torch.ones_like(energies),)
+    while runs:
+        values = runs.pop().pull_back(values)
+    return [energies, values[0]]

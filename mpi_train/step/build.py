@@ -100,7 +100,7 @@ def build_step(
     stepper = Stepper(
         state,
         planner,
-        LocalGradient(flat, predictor, state.loss, evaluator.micro_batches, is_mixed),
+        LocalGradient(flat, predictor, state.loss, evaluator.micro_batches, options.precision),
         exchange,
         Replicas(exchange.group, flat.weights),
         owner=owner,

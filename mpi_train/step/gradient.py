@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from mpi_train.data.batching import HostBatch
+from mpi_train.devices.agreement import TOLERANCES
 from mpi_train.devices.device import is_out_of_memory
-from mpi_train.devices.replay import MIXED_TOLERANCE, TOLERANCE, Work
+from mpi_train.devices.precision import FULL_PRECISION, Precision
+from mpi_train.devices.replay import Work
 from mpi_train.evaluation.evaluator import on_host
 from mpi_train.evaluation.micro_batches import MicroBatches, Shard
 from mpi_train.liveness import note_advance
@@ -40,7 +42,7 @@ class LocalGradient(NamedTuple):
     predictor: Predictor
     loss: Loss
     micro_batches: MicroBatches
-    is_mixed: bool = False  # the precision
+    precision: Precision = FULL_PRECISION  # the predictor's
 
     def compute(
         self,
@@ -80,7 +82,7 @@ class LocalGradient(NamedTuple):
         try:
             for host_batch in prepared:  # one at most
                 batch, scales = split.narrowed(host_batch.to(device)), self._as_inputs(loss_scale)
-                result = self._result(*local.one_pass(on_final_buckets).function(batch, *scales))
+                result = self._result(*local.one_pass(on_final_buckets).run(batch, *scales))
                 device.mark_step()
                 note_advance()
         except PartnerLeft:
@@ -103,15 +105,20 @@ class LocalGradient(NamedTuple):
         return LocalResult(values[:-1].reshape(SUMS_SHAPE), values[-1])
 
     def one_pass(self, on_final_buckets: Callable[[int], None] | None) -> Work:
-        def add_gradient(batch: Batch, scale: Tensor | None = None) -> Sequence[Tensor]:
-            loss, sums = self.loss(self.predictor(batch.graphs, train=True), batch.targets)
-            with self.flat.announcing_buckets(on_final_buckets):
-                (loss if scale is None else loss * scale.squeeze()).backward()
-            return [sums]
+        flat, predictor, loss = self.flat, self.predictor, self.loss
 
-        key = (self.flat, id(self.predictor), self.loss)
-        tolerance = MIXED_TOLERANCE if self.is_mixed else TOLERANCE
-        return Work(key, add_gradient, lambda: [self.flat.gradient], tolerance)
+        def add_gradient(batch: Batch, scale: Tensor | None = None) -> Sequence[Tensor]:
+            prediction = predictor(batch.graphs, train=True)
+            value, sums, details = loss.in_detail(prediction, batch.targets)
+            with flat.announcing_buckets(on_final_buckets):
+                (value if scale is None else value * scale.squeeze()).backward()
+            return [sums, *details]
+
+        def changes() -> Sequence[Tensor]:
+            return list(flat.by_name(flat.gradient).values())
+
+        key, tolerance = (flat, id(predictor), loss), TOLERANCES[self.precision.operand_dtype]
+        return Work(key, add_gradient, changes, tolerance, used_outputs=1)
 
     def culprits(self, shard: Shard) -> list[str]:
         """The frames that give a non-finite loss or gradient on their own."""

@@ -68,14 +68,14 @@ class Owner:
 
     def load_gradient(self) -> float:
         """Collective. Returns the norm over all owners."""
-        optimizer = self.optimizer
+        optimizer, gradients = self.optimizer, self._gradients
         for_covariances = optimizer.prepare_load()
 
         def load() -> Sequence[Tensor]:
-            concatenate(self._gradients, out=optimizer.own.gradient)
+            concatenate(gradients, out=optimizer.own.gradient)
             return [optimizer.load(for_covariances)]
 
-        work = Work((self, for_covariances), load, optimizer.buffers)
+        work = Work((optimizer.own, for_covariances), load, optimizer.buffers)
         (norm,) = self._replayer.run(work) if self._replayer.is_on else load()
         return float(np.sqrt(np.square(self.exchange.group.stack(on_host(norm))).sum()))
 

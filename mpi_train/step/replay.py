@@ -19,6 +19,7 @@ from mpi_train.parallel.exchange import Exchange
 from mpi_train.step.state import TrainingState
 
 SAMPLED_PASSES = 64
+UPDATE_TOLERANCE = 1e-3  # of its trial, since Adam magnifies the rounding of small components
 SETTLING_STEPS = 32  # in which most graphs are captured
 TIMED_STEPS, STEPS_IN_TURN = 16, 8  # of each kind; every turn has the same kinds of update
 
@@ -80,7 +81,7 @@ class StepReplay:
             kept = (part for parts in optimizer.tensors().values() for part in parts.values())
             return [*kept, *optimizer.buffers()]
 
-        self._replayer.run(Work((optimizer, variant), apply, changes))
+        self._replayer.run(Work((optimizer, variant), apply, changes, UPDATE_TOLERANCE))
 
 
 def fitted_ladder(

@@ -5,6 +5,7 @@ As in a real graph, Python numbers and the tensors' addresses are frozen, and no
 
 import contextlib
 import functools
+import itertools
 from unittest import mock
 
 import torch
@@ -16,7 +17,9 @@ from mpi_train.devices.device import Device
 from mpi_train.devices.failures import QUEUE_FAILURE
 from mpi_train.devices.graphs import GraphPool
 from mpi_train.optim import adam
+from tests.devices.runtimes import install_npu
 from tests.devices.stand_in import StandIn
+from tests.devices.summing import ShuffledSums
 
 
 class Stream:
@@ -29,15 +32,21 @@ class Runtime:
 
     def __init__(self):
         self.default = self.current = Stream()
-        self.Stream = Stream
+        self.Stream = itertools.cycle([Stream() for _ in range(32)]).__next__
         self.graphs = []
         self.replays = 0
         self.is_replaying = False
-        self.fault = None  # one of those that RecordedGraph knows
+        self.fault = None  # one of those that RecordedGraph knows, or a function that alters calls
         self.sound_graphs = 0  # that are captured before it sets in
 
     def graph_pool_handle(self):
         return (0, 1)
+
+    def current_device(self):
+        return 0
+
+    def memory_reserved(self):
+        return 0
 
     def current_stream(self):
         return self.current
@@ -62,6 +71,7 @@ class RecordedGraph(TorchDispatchMode):
     def capture_begin(self, pool=None, capture_error_mode="global"):
         if self.fault == "begin" or self.runtime.current is self.runtime.default:
             raise RuntimeError("graphs must be captured on a non-default stream")
+        self.stream = self.runtime.current
         self.counter.__enter__()
         self.__enter__()
 
@@ -70,6 +80,8 @@ class RecordedGraph(TorchDispatchMode):
         self.counter.__exit__(None, None, None)
         if self.fault == "end" or self.counter.synchronisations:
             raise RuntimeError("operation failed due to a previous error during capture")
+        if callable(self.fault):
+            self.fault(self.calls)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if self.fault == "operator" and len(self.calls) == 25:
@@ -127,6 +139,15 @@ class CapturingStandIn(Capturing, StandIn):
         return 1 << 36
 
 
+def install_capturing_npu(monkeypatch):
+    npu, runtime = install_npu(monkeypatch), Runtime()
+    names = "Stream stream current_stream current_device synchronize graph_pool_handle"
+    for name in names.split():
+        setattr(npu, name, getattr(runtime, name))
+    npu.NPUGraph, npu.empty_cache = lambda: RecordedGraph(runtime), lambda: None
+    return npu
+
+
 class HostCounter(OperationCounter):
     """It leaves out what a replay runs on the device."""
 
@@ -141,7 +162,7 @@ class HostCounter(OperationCounter):
 
 
 @contextlib.contextmanager
-def recording_card(fault=None, sound_graphs=0):
+def recording_card(fault=None, sound_graphs=0, shuffles=True):
     """Within it, every job gets a RecordingCard. Yields the runtime that they share."""
     runtime = Runtime()
     runtime.fault, runtime.sound_graphs = fault, sound_graphs
@@ -151,5 +172,6 @@ def recording_card(fault=None, sound_graphs=0):
         mock.patch("mpi_train.devices.graphs.unfinished_graphs", []),
         # A card's root. The CPU's is NumPy's, which no recording sees.
         mock.patch.object(adam, "_square_root", lambda values, out: torch.sqrt(values, out=out)),
+        ShuffledSums() if shuffles else contextlib.nullcontext(),
     ):
         yield runtime

@@ -36,6 +36,7 @@ class Npu:
         self.matmul, self.config = NpuMatmul(), NpuConfig()
         self.chip, self.has_inf_nan, self.compiles = "Ascend910B3", True, True
         self.opened = []  # the cards that hold a context
+        self.reserved = self.allocated = 0  # bytes
 
     def is_available(self):
         return True
@@ -57,7 +58,13 @@ class Npu:
 
     def mem_get_info(self, device=None):
         self._initialise(device)
-        return 1 << 30, 1 << 35
+        return (1 << 30) - self.reserved, 1 << 35
+
+    def memory_reserved(self, device=None):
+        return self.reserved
+
+    def memory_allocated(self, device=None):
+        return self.allocated
 
     def set_compile_mode(self, jit_compile=False):
         self.compiles = jit_compile

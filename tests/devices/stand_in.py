@@ -1,7 +1,8 @@
 """A device that is not the CPU, on a machine that has only that.
 
 Its tensors are torch's meta tensors, whose values are kept aside in host memory. Like a real
-card's, they cannot be mixed with host tensors, and neither NumPy nor MPI can read them.
+card's, they cannot be mixed with host tensors, and neither NumPy nor MPI can read them. It adds in
+a shuffled order.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from mpi_train.devices.device import Device
+from tests.devices.summing import Shuffler
 
 META, CPU = torch.device("meta"), torch.device("cpu")
 aten = torch.ops.aten
@@ -41,6 +43,7 @@ class StandInMemory(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.values = weakref.WeakKeyDictionary()  # by meta storage
+        self.shuffler = Shuffler()
         self.reads_by_host = 0
         self.rounds_products = False  # to ten bits, as TF32 and the first Ascend chips do
         self.queue_fails = False  # at the next product, and only once, as torch_npu's does
@@ -86,7 +89,7 @@ class StandInMemory(TorchDispatchMode):
         host_args, host_kwargs = tree_map(to_host, (args, kwargs))
         if self.rounds_products and operation.overloadpacket in PRODUCTS:
             host_args = [operand.half().to(operand.dtype) for operand in host_args]
-        return tree_map(to_device, operation(*host_args, **host_kwargs))
+        return tree_map(to_device, self.shuffler(operation, host_args, host_kwargs))
 
     def _refuse_as_ascend(self, operation, args):
         if operation in (aten.baddbmm, aten.baddbmm_) and args[0].numel() and not args[1].numel():

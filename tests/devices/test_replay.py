@@ -30,12 +30,10 @@ from tests.devices.real_step import FRAMES, TINY, step_on
 from tests.devices.recording import (
     CapturingStandIn,
     HostCounter,
-    RecordedGraph,
     RecordingCard,
-    Runtime,
+    install_capturing_npu,
     recording_card,
 )
-from tests.devices.runtimes import install_npu
 from tests.devices.stand_in import stand_in_device
 from tests.kernels.comparing import require_triton
 from tests.structures import amplified_model, rattled
@@ -83,7 +81,7 @@ def assert_same_bits(state, expected):
     ids=str,
 )
 def test_replay_gives_the_eager_bits_across_batches_and_rates(world, flags):
-    with recording_card():
+    with recording_card(shuffles=False):
         (state, replays), (expected, none) = (trained(world, 22, own, **flags) for own in (1, 0))
     assert replays >= 28 and none == 0
     assert len({state.learning_rate(step) for step in range(22)}) > 15
@@ -93,7 +91,7 @@ def test_replay_gives_the_eager_bits_across_batches_and_rates(world, flags):
 def test_replay_gives_the_eager_bits_across_overflows_and_a_skipped_fp16_step(world):
     frames = [*FRAMES]
     frames[5] = dataclasses.replace(frames[5], energy=1e39)  # beyond float32
-    with recording_card(), np.errstate(over="ignore"):
+    with recording_card(shuffles=False), np.errstate(over="ignore"):
         (state, replays), (expected, _) = (trained(world, 18, own, FP16, frames) for own in (1, 0))
     assert replays >= 25 and state.progress.skipped_steps >= 2
     assert 1 < state.loss_scale.value < 2.0**26
@@ -120,7 +118,7 @@ def test_tritons_step_has_only_capturable_operators_and_replays_to_the_same_bits
     )
     found = []
     for is_replayed in (False, True):
-        with recording_card() as runtime:
+        with recording_card(shuffles=False) as runtime:
             stepper, evaluator = step_on(world, RecordingCard(), TINY, FRAMES)
             evaluator.micro_batches.replayer._is_full = not is_replayed
             list(stepper.take([np.array([first]) for first in (0, 2, 4)], Requests))
@@ -242,10 +240,7 @@ def test_dynamics_is_replayed_and_follows_the_cpus(tmp_path):
 def test_ascend_captures_under_its_own_names_but_not_with_task_queue_2(
     monkeypatch, logged_warnings
 ):
-    npu, runtime = install_npu(monkeypatch), Runtime()
-    for name in ("Stream", "stream", "current_stream", "synchronize", "graph_pool_handle"):
-        setattr(npu, name, getattr(runtime, name))
-    npu.NPUGraph, npu.empty_cache = lambda: RecordedGraph(runtime), lambda: None
+    install_capturing_npu(monkeypatch)
     for queue, replays in (("1", 1), ("2", 0)):
         os.environ["TASK_QUEUE_ENABLE"] = queue
         replayer = Replayer(Ascend(0))

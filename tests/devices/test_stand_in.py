@@ -4,6 +4,7 @@ import torch
 from numpy.testing import assert_allclose
 
 from tests import jobs, sabotage
+from tests.devices.recording import recording_card
 from tests.devices.stand_in import StandIn, stand_in_device
 
 SHORT = [*jobs.TINY, "--epochs", 2, "--no-use_amp", "--trainable_shift"]
@@ -23,6 +24,13 @@ def test_the_stand_in_catches_what_a_card_would():
         bias, rows, weight = (torch.ones(2, count, 3).to("meta") for count in (1, 0, 3))
         with pytest.raises(RuntimeError, match="aclnnBaddbmm"):
             torch.baddbmm(bias, rows, weight)
+
+
+@pytest.mark.parametrize(("card", "place"), [(stand_in_device, "meta"), (recording_card, "cpu")])
+def test_the_stand_ins_add_in_any_order(card, place):
+    with card():
+        rows, index = torch.tensor([1e8, 1, -1e8]).to(place), torch.tensor([0, 0, 0]).to(place)
+        assert {rows.new_zeros(1).index_add_(0, index, rows).item() for _ in range(20)} == {0, 1}
 
 
 @pytest.mark.parametrize("fusion", ["--enable_op_fusion", "--no-enable_op_fusion"])
