@@ -140,7 +140,9 @@ def splits_by_use(
     train = chosen("train_data_path", TRAINING, "training")
     if config.valid_fraction or "valid_data_path" in loaded:
         option = "train_data_path" if config.valid_fraction else "valid_data_path"
-        valid = chosen(option, VALIDATION, "validation")
+        has_label = loaded[option].dataset.has_label[uses[option] == VALIDATION].any()
+        # A stored run goes on even if its validation labels have all turned out to be none.
+        valid = chosen(option, VALIDATION, "validation") if has_label else None
     splits = Splits(
         train,
         Subset(data, np.flatnonzero(data.isolated_atom & data.has_label.any(axis=1))),

@@ -75,7 +75,7 @@ def split_as_before(
 
 def _changes(found: dict[str, Refound]) -> list[str]:
     return [
-        f"{change}. This is read differently than when the run began. {outcome}"
+        f"The data is read differently than when the run began: {change}. {outcome}"
         for own in found.values()
         for changes, outcome in ((own.corrected, CORRECTED), (own.passed_over, KEPT))
         for change in changes

@@ -104,6 +104,12 @@ def test_settings_that_shift_energies_make_another_level(tmp_path, other, settin
     assert not setting or setting in conflict(*levels)
 
 
+def test_two_magnetic_orders_of_the_same_structure(tmp_path):
+    saved(tmp_path, outcar("ISPIN = 2", "MAGMOM = 2*3.0"), "a/OUTCAR")
+    saved(tmp_path, outcar("ISPIN = 2", "MAGMOM = 3 -3").replace("-1.5000", "-1.7000"), "b/OUTCAR")
+    assert "other magnetic moments" in doubt("charge_or_spin", tmp_path)
+
+
 def test_charged_and_neutral_cells_of_the_same_atoms(tmp_path):
     for electrons in (11, 12):
         saved(

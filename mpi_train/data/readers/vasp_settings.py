@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from mpi_train.data.readers.labels import Labeller
 from mpi_train.data.readers.values import parse_flag
 from mpi_train.records import Frame
@@ -15,6 +17,7 @@ TAGS = (
     *("ICHARG", "ALGO", "IALGO", "NELM", "IBRION", "LEPSILON", "LCALCEPS", "LCHIMAG", "PSTRESS"),
     *("GGA", "METAGGA", "LHFCALC", "AEXX", "HFSCREEN", "IVDW", "LUSE_VDW", "LSORBIT"),
     *("LDAU", "LDAUL", "LDAUU", "LDAUJ", "NELECT", "ZVAL", "NUPDOWN", "NWRITE"),
+    *("ISPIN", "MAGMOM"),
 )
 _HUBBARD = ("LDAUL", "LDAUU", "LDAUJ")
 _FIXED_ORBITALS = {2: "None", 3: "Eigenval", 4: "Subrot"}  # IALGO: its ALGO
@@ -81,6 +84,17 @@ class VaspSettings:
             labeller.levels.note_state(frame, "charge", neutral - self.number("NELECT"))
         if (spin := self.number("NUPDOWN", -1)) >= 0:
             labeller.levels.note_state(frame, "spin (NUPDOWN)", spin)
+        if moments := self._first_moments(len(frame.numbers)):
+            labeller.levels.note_moments(frame, np.array(moments))
+
+    def _first_moments(self, atoms: int) -> list[float]:
+        """In μB, if they are stated. They decide which magnetic order a run finds."""
+        if self.number("ISPIN") != 2:
+            return []
+        runs = re.findall(r"(?:(\d{1,6})\*)?(-?\d{1,3}(?:\.\d*)?)", self.tags.get("MAGMOM", ""))
+        if sum(int(count or 1) for count, _ in runs) != atoms:
+            return []
+        return [float(value) for count, value in runs for _ in range(int(count or 1))]
 
     def _level(self) -> dict[str, str]:
         level = {"the functional": self._functional()}
