@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 from mpi_train.api import TrainResult, train
 from mpi_train.config.train import TrainConfig
