@@ -35,6 +35,7 @@ class StepCells:
         self._rows = _rows_by_step(path) if path else {}
         self._asked: Counter[int] = Counter()
         self._stated_cell, self._is_stated_to_change = stated.cell(), stated.changes_cell
+        self._is_replaced = stated.takes_cell_of_restart
         self._is_replayed_to_change = stated.root.at("MOTION/MD/REFTRAJ").is_on("VARIABLE_VOLUME")
 
     @property
@@ -55,11 +56,11 @@ class StepCells:
         """[3, 3], Å. `run` is that of `step`, or else the likeliest."""
         rows = self._written(number)
         printed = step.cell if step else run and run.cell
-        known = exact_cell(printed, self._stated_cell) if printed else self._stated_cell
+        known = exact_cell(printed, self._stated_cell) if printed else self._stated_for(run)
         is_changing = self.is_changing(run)
         is_fixed = bool(run and not is_changing and run.ensemble not in ("", "REFTRAJ"))
         if step and (text := step.cell_lengths or step.run.first_lengths * is_fixed):
-            lengths = np.array(numbers_of(text, "the cell's lengths", (3,))) * Bohr
+            lengths = _lengths_of(text)
             # An earlier run in this folder may have left the file, or some of its rows.
             rows = [row for row in rows if _has_lengths(row, lengths)]
             if is_fixed and printed:
@@ -85,11 +86,23 @@ class StepCells:
             return stated
         return first.rounded
 
+    def _stated_for(self, run: Cp2kRun | None) -> Floats | None:
+        """EXT_RESTART overrules the input's cell, unless the run is seen to start with it."""
+        if self._stated_cell is None or not self._is_replaced:
+            return self._stated_cell
+        lengths = run.first_lengths if run else ""
+        is_kept = lengths and _has_lengths(self._stated_cell, _lengths_of(lengths))
+        return self._stated_cell if is_kept else None
+
     def _written(self, number: int) -> list[Floats]:
         """Likeliest first: a step that the trajectory repeats is repeated in this file too."""
         rows, turn = self._rows.get(number, []), self._asked[number]
         self._asked[number] += 1
         return [_cell_of_row(row) for row in rows[turn:] + rows[:turn][::-1]]
+
+
+def _lengths_of(text: str) -> Floats:
+    return np.array(numbers_of(text, "the cell's lengths", (3,))) * Bohr
 
 
 def _near(cells: list[Floats], printed: PrintedCell) -> list[Floats]:

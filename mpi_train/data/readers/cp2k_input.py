@@ -82,17 +82,24 @@ class Cp2kInput:
         is_pressed = self.run_type in ("MD", "MOLECULAR_DYNAMICS", "") and has_barostat(ensemble)
         return is_pressed or self.run_type in ("CELL_OPT", "CELL_OPTIMIZATION")
 
+    @property
+    def takes_cell_of_restart(self) -> bool:
+        """A restart file keeps that section, but has the cell that was really used."""
+        restart = self.root.at("EXT_RESTART")
+        if self.paths and self.paths[0].suffix == ".restart":
+            return False
+        return restart.is_on("RESTART_CELL", restart.is_on("RESTART_DEFAULT", bool(restart.lines)))
+
     def unit(self, section: str) -> str:
         """Of TRAJECTORY or FORCES, if one is stated."""
         return self.root.at(f"MOTION/PRINT/{section}").text("UNIT")
 
     def cell(self) -> Floats | None:
-        """[3, 3], Å. None unless the &CELL section alone decides it."""
+        """[3, 3], Å. None unless the &CELL section states it."""
         from ase.geometry import cellpar_to_cell
 
-        section, restart = self._cell_section, self.root.at("EXT_RESTART")
-        is_replaced = restart.is_on("RESTART_CELL", restart.is_on("RESTART_DEFAULT", True))
-        if (restart.lines and is_replaced) or section.words("CELL_FILE_NAME"):
+        section = self._cell_section
+        if section.words("CELL_FILE_NAME"):
             return None
 
         def lengths(keyword: str) -> Floats:

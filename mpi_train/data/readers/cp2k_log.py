@@ -161,7 +161,7 @@ def _table(mark: re.Match[str], lines: Lines) -> Table:
 
 def _rows(lines: Lines) -> list[str]:
     """The whole numbered lines under a table's heading."""
-    lines.advance(1)
+    lines.take(1, "a table")  # the names of the columns
     rows: list[str] = []
     while True:
         texts, numbers = lines.peek(1)
