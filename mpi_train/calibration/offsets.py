@@ -31,6 +31,7 @@ LARGEST_UNCERTAINTY = 0.15  # eV/atom, of a shift
 # eV/atom, by which errors differ between phases: for a released model, and for any other start.
 GENERAL_SPREAD, OTHER_SPREAD = 0.1, 0.5
 MOST_FRAMES, MOST_FRAMES_KEPT = 128, 4096  # that are compared: of one file, and of all larger ones
+MOST_FILES = 200  # of the largest, and again of the others; each takes some 20 ms
 MOST_COMPOSITIONS = 8  # of one file, that are also compared on their own
 OFFSET_MEND = "Use one code with one set of settings, or pass --offset_per_file."
 
@@ -88,7 +89,7 @@ def check_offsets(sets: list[Errors], size: int, doubts: Doubts) -> None:
     if len(files) < 2:
         return
     larger = _Larger(size)
-    for file in files:
+    for file in _largest_and_oddest(files):
         described = _described(file, size)
         for gap in larger.gaps(described, fewest_frames=2):
             if abs(gap.offset) > max(LEAST_OFFSET, CLEAR * gap.uncertainty):
@@ -99,6 +100,12 @@ def check_offsets(sets: list[Errors], size: int, doubts: Doubts) -> None:
                 )
                 return doubts.refuse("energy_offsets", cause, OFFSET_MEND)
         larger.add(file, described)
+
+
+def _largest_and_oddest(files: list[Errors]) -> list[Errors]:
+    medians = np.array([np.median(file.residuals.energy) for file in files])
+    oddness = np.abs(medians - np.median(medians[:MOST_FILES]))[MOST_FILES:]
+    return files[:MOST_FILES] + [files[MOST_FILES + n] for n in np.argsort(-oddness)[:MOST_FILES]]
 
 
 def fit_offsets(

@@ -108,6 +108,13 @@ def test_one_failed_job_is_no_offset(errors, sizes):
     check(errors(*files, missed=0.1))
 
 
+def test_of_very_many_files_the_odd_one_is_judged(errors, monkeypatch):
+    monkeypatch.setattr("mpi_train.calibration.offsets.MOST_FILES", 1)
+    files = [cells("Cu4", 9 - n, n, {"Cu": 0.5 * (n == 3)}) for n in range(4)]
+    with pytest.raises(InputError, match=r"d\.xyz lie"):
+        check(errors(*files))
+
+
 def test_public_molybdenum_passes_in_any_files_unless_one_is_shifted():
     whole = Subset.whole(dataset_from_frames(read(shared_file("molybdenum/train_40.xyz"))[0], 5.0))
     found = survey(whole.dataset, residuals_of(whole, None))
