@@ -142,7 +142,7 @@ class Labelling(Round):
             return []
         new = [self._as_label(index, verdict.labels[index][0]) for index in verdict.fresh]
         accepted = self.trainings.review_round(self.number, self.model, new)
-        # The review compares only like structures, but so large an offset needs no likeness.
+        # The review needs like structures, or a skilled model. A small round may have neither.
         is_known = not {"energy_offsets", "mixed_settings"}.isdisjoint(accepted)
         matters = self.config.include_energy and not self.config.offset_per_file
         if verdict.offset and matters and not is_known:

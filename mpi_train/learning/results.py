@@ -4,6 +4,7 @@ import dataclasses
 import glob
 import json
 from collections.abc import Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,6 +36,7 @@ LEAST_FORCE = 0.3  # eV/Å; the forces of a cold frame are no yardstick
 COLLISION = 0.65  # of the sum of two covalent radii
 REACH = 1.0  # Å, over which an error of the forces may add up to one of the energy
 ABSURD_ENERGY_ERROR = 1.0  # eV/atom, beyond that of the others with its composition
+LEAST_OFFSET, THERMAL_REACH = 0.15, 0.5  # eV/atom and Å: the same two, for frames in one cell
 
 
 class NoLabel(Exception):
@@ -49,6 +51,7 @@ class Surprise(NamedTuple):
     """A label against the prediction of the model that asked for it."""
 
     formula: str  # reduced
+    system: str  # its atoms and its cell
     energy_error: float  # eV/atom; 0 without an energy
     force_rmse: float  # eV/Å, of the components
     median_error: float  # eV/Å, over the atoms
@@ -253,16 +256,24 @@ def _offset(own: Surprise, others: Sequence[Surprise], fewest: int = 3) -> float
 
 
 def absurd_offset(new: Sequence[Surprise], earlier: Sequence[Surprise]) -> str:
-    """In words, one that the new labels share and that no change of structure explains; or ""."""
-    for formula in dict.fromkeys(own.formula for own in new):
-        now, then = ([own for own in each if own.formula == formula] for each in (new, earlier))
-        if then:
-            ours, theirs = (np.median([own.energy_error for own in each]) for each in (now, then))
-            reach = REACH * np.median([own.force_rmse for own in now])
-            if abs(ours - theirs) > max(ABSURD_ENERGY_ERROR, reach):
+    """In words, one that the new labels share and that no change of structure explains; or "".
+
+    In one cell, dynamics leads from the earlier frames to the new. The model can then be wrong in
+    the energy only by as much as its error in the forces adds up to on the way.
+    """
+    rules = {"formula": (ABSURD_ENERGY_ERROR, REACH), "system": (LEAST_OFFSET, THERMAL_REACH)}
+    for shared, (least, reach) in rules.items():
+        for kind in dict.fromkeys(map(key := attrgetter(shared), new)):
+            now, then = ([own for own in each if key(own) == kind] for each in (new, earlier))
+            if not then:
+                continue
+            errors = np.array([own.energy_error for own in then])
+            gaps = np.array([own.energy_error for own in now]) - np.median(errors)
+            limits = [max(least, reach * own.force_rmse, 2 * np.ptp(errors)) for own in now]
+            if abs(np.sign(gaps) @ (np.abs(gaps) > limits)) > len(now) / 2:
                 return (
-                    f"The new {formula} energies lie {ours - theirs:+.3g} eV/atom from what the "
-                    "earlier labels imply, as with another DFT code."
+                    f"The new {now[0].formula} energies lie {np.median(gaps):+.3g} eV/atom from "
+                    "what the earlier labels imply, as with another DFT code."
                 )
     return ""
 
@@ -274,6 +285,7 @@ def surprise_of(label: Frame, predicted: Atoms) -> Surprise:
     pairs, distances = pair_distances(predicted, 2 * COLLISION * radii.max())
     return Surprise(
         predicted.get_chemical_formula(empirical=True),
+        f"{predicted.get_chemical_formula()} {label.cell.round(2) + 0.0}",
         0.0 if label.energy is None else (label.energy - results["energy"]) / len(predicted),
         float(np.sqrt(np.square(errors).mean())),
         float(np.median(np.linalg.norm(errors, axis=1))),

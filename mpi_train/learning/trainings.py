@@ -12,7 +12,7 @@ from mpi_train.config.learn import DEFAULT_LEARNING_MEMBERS, LearnConfig
 from mpi_train.config.reading import ReadOptions
 from mpi_train.config.train import TrainConfig
 from mpi_train.config.values import fields_of
-from mpi_train.errors import Diverged, InputError, StoppedEarly
+from mpi_train.errors import Diverged, InputError
 from mpi_train.evaluation.committee import committee_size
 from mpi_train.learning import folder as files
 from mpi_train.learning.folder import LearnFolder
@@ -58,14 +58,9 @@ class Trainings:
     def review(self, config: TrainConfig) -> Intake:
         """Refuses what `train` would."""
         session, world = self.session, self.session.world
-
-        def stop_if_asked() -> None:
-            if reason := next(filter(None, world.all_gather(session.stop.signal_name)), None):
-                raise StoppedEarly(f"Stopped by {reason} while reading the labels.")
-
         session.watchdog.activity = "the review of the labels"
         with world.freeing_groups(), session.log.warnings.about("run"):
-            return review_data(world, session.device_for(config), config, stop_if_asked)
+            return review_data(world, session.device_for(config), config, session.stop_if_signalled)
 
     def review_round(
         self, number: int, start: str, new: Sequence[Atoms], **settings: Any

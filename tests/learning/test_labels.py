@@ -21,6 +21,7 @@ from tests import jobs
 from tests.learning import loops
 
 pytestmark = pytest.mark.xdist_group("labels")
+SAMPLES = jobs.REPOSITORY / "tests/stored/0.2.0"
 QUICK = ["--epochs", 1, "--final_epochs", 0, "--md_steps", 6, "--dtype", "float32"]
 
 
@@ -119,31 +120,32 @@ def test_offset_per_file_shifts_each_given_file_and_each_round(learn, code):
         assert abs(error) / len(atoms) < 0.05
 
 
-@pytest.mark.parametrize(
-    ("change", "doubt", "count"),
-    [
-        ({"shift": 0.3}, "energy_offsets", 1),
-        ({"shift": 3.0}, "energy_offsets", 3),
-        ({"xc": "SCAN"}, "mixed_settings", 1),
-        ({"charge": 1}, "charge_or_spin", 1),
-    ],
-)
-def test_a_changed_labeller_is_refused_and_loses_no_label(learn, code, change, doubt, count):
-    code.settings = {"xc": "PBE", "charge": 0}
-    learn("--rounds", 1, "--labels_per_round", 3)
-    code.settings |= change
-    flags = ["--rounds", 2, "--labels_per_round", count]
-    output = learn(*flags, status=2)
-    assert f"--accept {doubt}" in output and "No label is lost" in output
-    assert jobs.summary("results")["status"] == "failed" and len(loops.labelled("results")) == 3
+def test_a_changed_labeller_is_refused_and_loses_no_label(learn, code):
+    usual = code.settings = {"xc": "PBE", "charge": 0}
+    flags = ["--load_model_path", SAMPLES / "start.pth"]  # which, unlike the usual one, has skill
+    learn(*flags, "--rounds", 1, "--labels_per_round", 3)
+    changes = [
+        ({"shift": 0.3}, "energy_offsets"),
+        ({"shift": -3.0}, "energy_offsets"),
+        ({"charge": 1}, "charge_or_spin"),
+        ({"xc": "SCAN"}, "mixed_settings"),
+    ]
+    for attempt, (change, doubt) in enumerate(changes):
+        if attempt:  # as the message advises
+            shutil.move("results/rounds/2/labels", f"refused-{attempt}")
+        code.settings, code.paid = usual | change, []
+        output = learn(*flags, status=2)
+        assert f"--accept {doubt}" in output and "No label is lost" in output
+        assert jobs.summary("results")["status"] == "failed" and len(loops.labelled("results")) == 3
     learn(*flags, "--accept", doubt)
-    assert len(loops.labelled("results")) == len(code.paid) == 3 + count
+    assert len(loops.labelled("results")) == 5 and len(code.paid) == 2
     assert jobs.summary("results")["accepted"] == [doubt] and f"Accepted as {doubt}" in warnings()
 
 
 def test_hotter_and_denser_rounds_are_not_taken_for_another_labeller(learn, code):
     code.settings = {"shift": -4.0}
     output = learn("--rounds", 1, "--labels_per_round", 3, "--temperature", 100)
+    learn("--rounds", 2, "--temperature", 3000, "--md_steps", 40)
     learn("--rounds", 3, "--temperature", 2000, "--pressure", 20, "--md_steps", 20)
     first = loops.rounds("results")[0]
     assert first["new_mae_e"] < 0.05 and first.get("new_rmse_v") != 0
@@ -228,9 +230,8 @@ def test_an_unexpected_error_ends_the_loop_as_failed(learn, monkeypatch):
 def stored(tmp_path, monkeypatch, cli, code):
     """Repeats the command of a loop that release 0.2.0 stopped in round 1's training."""
     monkeypatch.chdir(tmp_path)
-    samples = jobs.REPOSITORY / "tests/stored/0.2.0"
-    shutil.copytree(samples / "learn", "results", symlinks=True)
-    for path in filter(Path.is_file, samples.iterdir()):
+    shutil.copytree(SAMPLES / "learn", "results", symlinks=True)
+    for path in filter(Path.is_file, SAMPLES.iterdir()):
         shutil.copy(path, ".")
     words = json.loads(Path("results/command.json").read_text())
     return lambda: cli(*words, "--rounds", 1, "--final_epochs", 0)
