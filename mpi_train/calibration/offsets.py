@@ -167,7 +167,7 @@ class _Larger:
         if offset is not None:
             fractions, medians, _ = self._by_composition(file)
             rows = np.column_stack([fractions, medians - fractions @ offset])
-            self._medians = np.linalg.qr(np.vstack([self._medians, rows]), mode="r")
+            self._medians = np.asarray(np.linalg.qr(np.vstack([self._medians, rows]), mode="r"))
             described = described._replace(errors=described.errors - described.fractions @ offset)
         if len(self.paths) < MOST_FRAMES_KEPT:
             self.frames = described if self.frames is None else self.frames.joined(described)

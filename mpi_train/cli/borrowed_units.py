@@ -103,7 +103,8 @@ def _first_change(
     for pair in pairs:
         for part, fields in (("structures", GEOMETRY), ("labels", LABELS)):
             for field in fields:
-                if not np.array_equal(*(np.array(getattr(f, field, None)) for f in pair)):
+                one, other = (np.array(getattr(frame, field, None)) for frame in pair)
+                if not np.array_equal(one, other):
                     return part
     return None
 
