@@ -219,6 +219,12 @@ def test_charges_and_spins_must_agree(name, cause):
     assert cause in doubt("charge_or_spin", SAMPLES / "plain.out", SAMPLES / f"{name}.out")
 
 
+def test_one_structure_must_have_one_magnetic_order(tmp_path):
+    free = re.sub(r" \(up:.*", "", sample("fixed_spin")).replace("magn=  0.", "magn=  2.")
+    path = saved(tmp_path, free, "a.out")
+    assert "other magnetic moments" in doubt("charge_or_spin", SAMPLES / "plain.out", path)
+
+
 @pytest.mark.parametrize(
     ("names", "cause"),
     [

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -51,7 +50,7 @@ def read_espresso_output(path: Path, labeller: Labeller) -> Iterator[Frame]:
             report.reject(origin, fault)
         else:
             yield frame
-    if not step.run.is_done:
+    if step.is_cut:
         why = f"pw.x failed with {quoted(step.run.error)}." if step.run.error else _ENDS_EARLY
         if not index:
             raise Fault(CUT_OFF, f"the file has no whole step. {why} Repeat the run, or remove it.")
@@ -72,12 +71,7 @@ def _frame(step: Step, origin: Origin, labeller: Labeller, is_new: bool) -> Fram
         report.note_new_frame(frame)
     _read_labels(frame, step, report)
     if reason := _why_no_label(frame, step) or (None if placed else _UNPLACED):
-        was_energy = step.energy and (step.is_refined or not step.is_refining)
-        if (was_energy or step.forces or step.stress) and not frame.is_new_since_0_2:
-            report.discard_former_label(frame, reason)
-        else:
-            frame.is_newly_read = True
-            report.discard(frame, reason)
+        _discard(frame, step, reason, report)
     elif step.run.is_slab and frame.stress is not None:
         report.drop(frame, "stress", "which pw.x gives only in the plane (assume_isolated = 'esm')")
         report.note_correction(origin, "the stress of a slab under ESM is left out")
@@ -88,10 +82,20 @@ def _frame(step: Step, origin: Origin, labeller: Labeller, is_new: bool) -> Fram
     if step.is_refining:
         report.note_change(origin.path, "a hybrid functional's last energy is read")
     labeller.label_fixed(frame, _KEYS)
-    settings.account_for(frame, kinds, labeller)
+    moments = _moments(step)
+    settings.account_for(frame, kinds, moments, labeller)
     if labeller.keep_extras:
-        frame.arrays = _extras(step, rows)
+        frame.arrays = _extras(moments, rows)
     return frame
+
+
+def _discard(frame: Frame, step: Step, reason: str, report: Report) -> None:
+    was_energy = step.energy and (step.is_refined or not step.is_refining)
+    if (was_energy or step.forces or step.stress) and not frame.is_new_since_0_2:
+        report.discard_former_label(frame, reason)
+    else:
+        frame.is_newly_read = True
+        report.discard(frame, reason)
 
 
 def _geometry_source(step: Step) -> Step | None:
@@ -193,13 +197,17 @@ def _misses_threshold(step: Step) -> bool:
     return "*" in step.accuracy or number_of(step.accuracy, "the SCF's accuracy") > limit
 
 
-def _extras(step: Step, rows: list[re.Match[str]]) -> dict[str, Floats]:
+def _moments(step: Step) -> Floats | None:
+    """[atoms], μB, of a collinear run."""
+    rows = [
+        row for text in (step.moments[0] if step.moments else ()) if (row := _MOMENT.match(text))
+    ]
+    return np.array([float(row["moment"]) for row in rows]) if len(rows) == step.run.atoms else None
+
+
+def _extras(moments: Floats | None, rows: list[re.Match[str]]) -> dict[str, Floats]:
     """Columns that a prediction passes on."""
-    extras = {}
-    if step.moments:
-        with suppress(Fault):
-            moments = _rows(step.moments, _MOMENT, len(rows), "the table of moments")
-            extras["magmoms"] = np.array([float(row["moment"]) for row in moments])
+    extras = {} if moments is None else {"magmoms": moments}
     free = np.array([(row.groupdict().get("free") or "1 1 1").split() for row in rows]) == "1"
     if not free.all():
         extras["move_mask"] = free[:, 0] if (free == free[:, :1]).all() else free

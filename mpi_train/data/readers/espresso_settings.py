@@ -7,13 +7,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from ase.data import atomic_masses, chemical_symbols
 
 from mpi_train.data.readers.labels import Labeller
 from mpi_train.data.readers.notes import Fault, quoted
 from mpi_train.data.readers.text import Lines
 from mpi_train.data.readers.values import ATOMIC_NUMBERS, number_of
-from mpi_train.records import Frame
+from mpi_train.records import Floats, Frame
 
 PULLED = "run under external forces (ATOMIC_FORCES)"
 _FIELD = "run under an electric field ({})"
@@ -138,14 +139,20 @@ class Settings:
             known[name] = Species(name, _element(name, "", "", 0, 0, 0), 0)
         return [known[name] for name in names]
 
-    def account_for(self, frame: Frame, kinds: list[Species], labeller: Labeller) -> None:
-        """`kinds` has each atom's species."""
+    def account_for(
+        self, frame: Frame, kinds: list[Species], moments: Floats | None, labeller: Labeller
+    ) -> None:
+        """`kinds` has each atom's species, and `moments` its moment in μB."""
         labeller.levels.assign(frame, self._level_of(kinds))
         if self._electrons is not None and self.species:
             charge = round(sum(kind.valence for kind in kinds) - self._electrons, 2)
             labeller.levels.note_state(frame, "charge", charge)
             if self._spin is not None:
                 labeller.levels.note_state(frame, "spin (tot_magnetization)", self._spin)
+        if moments is not None or self._spin == 0:
+            labeller.levels.note_moments(
+                frame, np.zeros(len(kinds)) if moments is None else moments
+            )
 
     def _note_value(self, match: re.Match[str], line: int, lines: Lines) -> None:
         def number(name: str) -> float:
