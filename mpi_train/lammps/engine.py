@@ -44,9 +44,9 @@ class Engine(ABC):
     def masses(self) -> list[float]:
         """By atom type, in u. Empty if each atom has its own."""
 
+    @abstractmethod
     def styles(self, cutoff: float) -> list[SubStyle]:
-        """Those that stand for the model. `zero` gives LAMMPS its ghosts and neighbour lists."""
-        return [SubStyle("zero", [repr(cutoff), "nocoeff"], [])]
+        """Those that stand for the model."""
 
     @abstractmethod
     def use(self, predictor: DomainPredictor | None, numbers: Integers, factor: str = "1") -> None:

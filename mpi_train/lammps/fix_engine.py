@@ -23,6 +23,7 @@ from mpi_train.lammps.engine import (
     require_finite,
 )
 from mpi_train.lammps.messages import Reply, Request
+from mpi_train.lammps.pair_style import SubStyle
 from mpi_train.lammps.rules import AS_A_FIX, FIX_ID, RUNS
 from mpi_train.lammps.syntax import words_of
 from mpi_train.liveness import excused_wait
@@ -84,6 +85,10 @@ class FixEngine(Engine):
 
     def masses(self) -> list[float]:
         return self.call("masses")
+
+    def styles(self, cutoff: float) -> list[SubStyle]:
+        """It gives LAMMPS the ghosts and neighbour lists that its other commands expect."""
+        return [SubStyle("zero", [repr(cutoff), "nocoeff"], [])]
 
     def use(self, predictor: DomainPredictor | None, numbers: Integers, factor: str = "1") -> None:
         self._predict, self._numbers = None, numbers

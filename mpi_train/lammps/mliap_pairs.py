@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from mpi_train.errors import InputError
 from mpi_train.records import Floats, Integers
 
 PROBED_WORDS = 1024  # the C++ object has about 64
@@ -22,7 +23,7 @@ PROBED_WORDS = 1024  # the C++ object has about 64
 class Layout(NamedTuple):
     """Where the C++ object keeps its pairs, which differs between releases."""
 
-    count: int  # in ints
+    npairs: int  # in ints
     pointers: list[int]  # in words: to the centres, the neighbours and the vectors' rows
 
 
@@ -30,19 +31,22 @@ def add_pair_forces(
     data: Any, centre: Integers, neighbour: Integers, vector: Floats, gradient: Floats
 ) -> None:
     """`centre` and `neighbour` are [pairs], LAMMPS's rows. The others are [pairs, 3], Å, eV/Å."""
-    layout = _layout_of(type(data))
+    wrapper: type = type(data)
+    layout = _layout_of(wrapper)
     vector = np.ascontiguousarray(vector, np.float64)
     rows = _addresses_of_rows(vector)
     arrays = (centre.astype(np.intc), neighbour.astype(np.intc), rows)
     words = _copy_of(_pointer_in(data))
-    words.view(np.intc)[layout.count] = len(vector)
+    words.view(np.intc)[layout.npairs] = len(vector)
     words[layout.pointers] = [array.ctypes.data for array in arrays]
-    _wrapped(type(data), words).update_pair_forces(gradient)
+    _wrapped(wrapper, words).update_pair_forces(gradient)
 
 
 @functools.cache
 def _layout_of(wrapper: type) -> Layout:
     """The wrapper's properties give it away, on objects in which each field holds its own place."""
+    if wrapper.__basicsize__ != object.__basicsize__ + ctypes.sizeof(ctypes.c_void_p):
+        raise InputError("This LAMMPS has an ML-IAP of an unknown make. Pass --coupling fix.")
     places = np.arange(2 * PROBED_WORDS, dtype=np.intc)
     count = _wrapped(wrapper, places).npairs
     words = np.empty(PROBED_WORDS, np.uintp)

@@ -93,7 +93,14 @@ class PairEngine(Engine):
         return pointer[1 : types + 1] if pointer else []
 
     def styles(self, cutoff: float) -> list[SubStyle]:
-        return [SubStyle("mliap", ["unified", "EXISTS", "0"], [ELEMENT]), *super().styles(cutoff)]
+        return [
+            SubStyle("mliap", ["unified", "EXISTS", "0"], [ELEMENT]),
+            # This brings the ghosts, and a neighbour list from which ML-IAP's is cut.
+            SubStyle("zero", [repr(cutoff), "nocoeff", "full"], []),
+            # LAMMPS gives the shortest sub-style the longest one's list. Beside D3, a full list
+            # would overflow, so the shortest is one that takes a half list.
+            SubStyle("zero", [repr(NO_REACH / 2), "nocoeff"], []),
+        ]
 
     def use(self, predictor: DomainPredictor | None, numbers: Integers, factor: str = "1") -> None:
         """LAMMPS applies the factor itself."""

@@ -53,17 +53,16 @@ class PairStyle:
 
     def coefficients(self, own: list[SubStyle], types: int) -> list[list[str]]:
         """A `pair_coeff` line for each of ours."""
+        labels = self._labels_of(own) if self._hybrid_for(own) else [[]]
         return [
-            ["pair_coeff", "*", "*"]
-            + (self._label_of(style) if self._hybrid_for(own) else [])
-            + style.per_type * types
-            for style in own
+            ["pair_coeff", "*", "*", *label, *style.per_type * types]
+            for label, style in zip(labels, own, strict=True)
         ]
 
     def renamed(self, words: list[str], place: int, own: list[SubStyle]) -> list[str]:
         """A command whose word at `place` names a sub-style, as LAMMPS knows that."""
         name = words[place]
-        label = self._label_of(own[0]) if name == STYLE else [name]
+        label = self._labels_of(own)[0] if name == STYLE else [name]
         if self._others.count(name) == 1 and any(style.name == name for style in own):
             label.append("1")
         return [*words[:place], *label, *words[place + 1 :]]
@@ -71,7 +70,11 @@ class PairStyle:
     def _hybrid_for(self, own: list[SubStyle]) -> list[str]:
         return [self.hybrid or OVERLAY] if self.hybrid or len(own) > 1 else []
 
-    def _label_of(self, style: SubStyle) -> list[str]:
+    def _labels_of(self, own: list[SubStyle]) -> list[list[str]]:
         """LAMMPS numbers the sub-styles that share a name."""
-        before = self._others.count(style.name)
-        return [style.name, str(before + 1)] if before else [style.name]
+        names = [*self._others, *(style.name for style in own)]
+        return [
+            [name, str(names[: place + 1].count(name))] if names.count(name) > 1 else [name]
+            for place, name in enumerate(names)
+            if place >= len(self._others)
+        ]

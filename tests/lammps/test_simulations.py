@@ -17,9 +17,9 @@ from tests.lammps import inputs
 from tests.lammps.inputs import PAIR, Report, assert_as_stock, box_of, report, salt
 from tests.structures import amplified_model, rattled
 
-OVERLAYS = {
+OVERLAYS = {  # D3's cutoff is so long that only a half list has room for its neighbours
     "zbl": ("zbl 2.5 3.5", "* * zbl 11 11"),
-    "d3": ("dispersion/d3 bj pbe 9 7", "* * dispersion/d3 Na Cl"),
+    "d3": ("dispersion/d3 bj pbe 19 7", "* * dispersion/d3 Na Cl"),
 }
 QUANTITIES = ("energy", "forces", "stress", "energies", "stresses")
 SITE = [1.4, 1.3, 7.9]  # Å, above the slab
@@ -89,6 +89,7 @@ pair_coeff {coefficients}
 def scaled():
     """The user's own `zero` shares its name with a sub-style of ours."""
     return f"""{box_of(salt())}
+neighbor 0 bin
 pair_style hybrid/scaled 0.5 mpi_train
 pair_coeff * * mpi_train model.pth Na Cl
 {report("half")}
