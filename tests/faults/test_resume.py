@@ -105,7 +105,7 @@ def test_a_restart_does_overwrite_if_the_first_start_never_got_to_it(
     shutil.copytree(reference / "results", "results")
     arguments = [*jobs.EXACT, "--epochs", 1, "--overwrite"]
     with monkeypatch.context() as patch:
-        patch.setattr("mpi_train.startup.open_run.load_data", mock.Mock(side_effect=StoppedEarly))
+        patch.setattr("mpi_train.startup.open_run.review_data", mock.Mock(side_effect=StoppedEarly))
         cli(*arguments, status=75)
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     assert "without --overwrite" in cli(*arguments, *ONE_STEP, status=75)
