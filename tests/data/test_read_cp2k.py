@@ -361,12 +361,9 @@ def test_the_cell_of_an_input_that_restarts_must_be_confirmed(copied, md):
     assert read(folder)[0][1].cell.tolist() == md[1].cell.tolist()
 
 
-def test_a_table_whose_heading_ends_a_block_of_the_file(tmp_path, md):
-    start, heading, rest = (POINTS / "plain.out").read_text().partition("FORCES in [a.u.]\n")
-    first, _, start = start.partition("\n")
-    padding = " " * (text._BLOCK - len(first + start + heading) - 1)
-    path = saved(tmp_path, f"{first}{padding}\n{start}{heading}{rest}", "run.out")
-    assert_same_frames(read(path)[0], md[:1])
+def test_a_table_whose_heading_ends_a_block_of_the_file(monkeypatch, md):
+    monkeypatch.setattr(text, "_BLOCK", 1)
+    assert_same_frames(read(POINTS / "plain.out")[0], md[:1])
 
 
 def test_an_output_that_a_queue_has_named(copied, md):
@@ -378,6 +375,7 @@ def test_an_output_that_a_queue_has_named(copied, md):
 
 def test_an_output_that_is_cut_anywhere_gives_whole_labels_or_a_message(tmp_path, md):
     whole = (POINTS / "plain.out").read_text()
+    assert_same_frames(read(saved(tmp_path, whole.rstrip(), "run.out"))[0], md[:1])
     for end in range(len(whole) // 2, len(whole), 7):
         try:
             (frame,), _ = read(saved(tmp_path, whole[:end], "run.out"))

@@ -47,7 +47,7 @@ NPT = "ENSEMBLE NPT_{}; &BAROSTAT; TIMECON 100; &END; &THERMOSTAT; TYPE CSVR; &E
 POTENTIAL = "&EXTERNAL_POTENTIAL; FUNCTION 0.01*X; &END"
 
 
-def run(atoms: Atoms, folder: Path, **parts: str) -> Path:
+def run(atoms: Atoms, folder: Path, /, **parts: str) -> Path:
     parts = DEFAULTS | parts
     rows = "; ".join("{} {:.10f} {:.10f} {:.10f}" for _ in range(len(atoms)))
     parts["coordinates"] = rows.format(*(x for a in atoms for x in (parts["name"], *a.position)))

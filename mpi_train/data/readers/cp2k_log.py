@@ -151,12 +151,18 @@ def _extend(evaluation: Evaluation, mark: re.Match[str], lines: Lines) -> None:
 def _table(mark: re.Match[str], lines: Lines) -> Table:
     if mark["stress"]:
         rows, numbers = lines.take(4, "the stress")
-        if numbers[-1] == lines.unfinished_line:
+        if numbers[-1] == lines.unfinished_line and _is_cut(rows[-1], rows[-2]):
             raise Fault(CUT_OFF, "the file ends inside the stress. It is cut off: copy it again.")
         rows = [" ".join(row.split()[-3:]) for row in rows[1:]]
         return Table(rows, mark["stress"], "Numerical" in mark.string)
     columns = slice(2, 5) if mark.string.startswith("FORCES") else slice(3, 6)
     return Table([" ".join(row.split()[columns]) for row in _rows(lines)], mark["forces"])
+
+
+def _is_cut(row: str, previous: str) -> bool:
+    """For a last line without a line end. A column has as many decimals in each row."""
+    own, whole = ((len(text.split()), len(text.rpartition(".")[2])) for text in (row, previous))
+    return own != whole
 
 
 def _rows(lines: Lines) -> list[str]:
@@ -165,7 +171,9 @@ def _rows(lines: Lines) -> list[str]:
     rows: list[str] = []
     while True:
         texts, numbers = lines.peek(1)
-        if not texts or not _ROW.match(texts[0]) or numbers[0] == lines.unfinished_line:
+        if not texts or not _ROW.match(texts[0]):
+            return rows
+        if numbers[0] == lines.unfinished_line and (not rows or _is_cut(texts[0], rows[-1])):
             return rows
         rows.append(texts[0][:400])
         check_atom_count(len(rows))
