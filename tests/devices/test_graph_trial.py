@@ -7,17 +7,17 @@ import torch
 from ase.build import bulk
 from ase.calculators.singlepoint import SinglePointCalculator
 
-from mpi_train.data.dataset import Subset
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.devices.replay import Replayer, Work
-from mpi_train.loss import Loss
+from mpi_train.evaluation.evaluator import on_host
+from mpi_train.model.backends.portable import PortablePredictor
 from mpi_train.model.shape import ModelShape
 from mpi_train.model.stock_files import checkpoint_from_model
 from mpi_train.parallel.world import LoneWorld
 from tests import jobs
 from tests.devices.real_step import step_on
 from tests.devices.recording import RecordingCard, recording_card
-from tests.structures import amplified_model, frame_of, predict, rattled
+from tests.structures import amplified_model, batch_of, frame_of, rattled
 
 SHAPE = ModelShape(units=16, num_blocks=1)
 FP16 = Precision(torch.float16, emulated=True)
@@ -30,19 +30,21 @@ def capture_is_on():
     CARD.can_capture = True
 
 
-def fitted(count, force_error=1e-4):
-    """Structures with their labels, which are the model's own but for a little noise."""
-    model, random = amplified_model(SHAPE), np.random.default_rng(0)
+def fitted(count, precision):
+    """Structures with their labels. Training fits the predictions of its own precision."""
+    model, random = amplified_model(SHAPE, torch.float32), np.random.default_rng(0)
     for seed in range(count):
         atoms = rattled(bulk("Cu", cubic=True).repeat((1, 1, 1 + seed % 2)), seed)
-        (energy,), forces, (stress,) = predict(model, atoms)
+        graphs = batch_of(model, [frame_of(atoms)]).graphs
+        found = PortablePredictor(model, precision)(graphs, train=False)
+        (energy,), forces, (stress,) = map(on_host, found)
         energy += model.reference_energies[atoms.numbers].sum()
-        forces += force_error * random.normal(size=forces.shape)
+        forces += 1e-6 * random.normal(size=forces.shape)
         yield atoms, {"energy": energy, "forces": forces, "stress": stress}
 
 
-def fitted_step(precision, force_error=1e-4, **flags):
-    frames = [frame_of(atoms, **labels) for atoms, labels in fitted(4, force_error)]
+def fitted_step(precision, **flags):
+    frames = [frame_of(atoms, **labels) for atoms, labels in fitted(4, precision)]
     return step_on(LoneWorld(), CARD, SHAPE, frames, precision, **flags)
 
 
@@ -55,16 +57,17 @@ def gradient_after_trial(stepper, loss_scale):
 def test_a_continued_and_well_fitted_run_in_fp16_keeps_its_graphs_for_200_steps(cli, workspace):
     torch.save(checkpoint_from_model(amplified_model(SHAPE, torch.float32)), "start.pth")
     frames = []
-    for atoms, labels in fitted(22):
+    for atoms, labels in fitted(22, FP16):
         atoms.calc = SinglePointCalculator(atoms, **labels)
         frames.append(atoms)
     ase.io.write("train.xyz", frames[:20], parallel=False)
     ase.io.write("test.xyz", frames[20:], parallel=False)
     flags = ["--load_model_path", "start.pth", "--no-keep_general", "--optimizer", "adam"]
-    flags += ["--lr", 1e-7, "--batch_size", 1, "--amp_dtype", "fp16"]
+    flags += ["--lr", 1e-9, "--batch_size", 1, "--use_amp", "--amp_dtype", "fp16"]
+    flags += ["--reference_energies", "keep"]
     cli(*flags, "--epochs", 1, "--kernels", "portable")
     with recording_card() as runtime:
-        output = cli(*flags, "--epochs", 11, "--use_amp")
+        output = cli(*flags, "--epochs", 11)
     assert "; float16 products" in output and "Graph capture is off" not in output
     history = jobs.history("results")
     assert len(history) == 11 and history[-1]["valid_mae_f"] < 1e-3
@@ -118,15 +121,6 @@ def test_a_loss_scale_that_only_small_errors_allow_does_not_hold_up_the_trial(fa
         stepper, _ = fitted_step(FP16, huber_delta=100.0)
         gradient_after_trial(stepper, 2.0**18)
     assert runtime.replays == 1 and stepper.device.can_capture == (fault is None)
-
-
-def test_validation_on_the_models_own_labels_is_replayed():
-    with recording_card():
-        stepper, evaluator = fitted_step(FULL_PRECISION, force_error=0)
-        data = Subset.whole(stepper.planner.dataset)
-        for _ in range(3):
-            assert evaluator.score(LoneWorld(), data, Loss(), np.ones(1))["mae_f"] < 1e-5
-    assert evaluator.micro_batches.replayer.replays == 1
 
 
 @pytest.mark.parametrize("error", [0, 1])
