@@ -1,7 +1,5 @@
 """The `distill` command: generate and label structures, train on them, and compare."""
 
-from pathlib import Path
-
 from mpi_train.commands import train
 from mpi_train.config.distill import DistillConfig
 from mpi_train.config.given import with_fallbacks
@@ -38,9 +36,10 @@ def run(session: Session, config: DistillConfig) -> None:
     """Collective. Starts or continues the run in `config.save_path`, and takes it to its end."""
     world = session.world
     session.stop.max_time = config.max_time
-    world.each(lambda: check_paths(config, world.is_root) if world.host.is_root else None)
-    folder = RunFolder(Path(config.save_path).expanduser())
+    folder = RunFolder.named(config.save_path)
     with outside_the_training(session, folder), world.freeing_groups():
+        world.on_root(folder.claim_if_begun)
+        world.each(lambda: check_paths(config, world.is_root) if world.host.is_root else None)
         teachers, data, training = _label(session, config, folder)
     _train(session, folder, training)
     with outside_the_training(session, folder):

@@ -1,6 +1,5 @@
 """The `train` command."""
 
-from pathlib import Path
 from typing import Any
 
 from mpi_train.checks.forecast import Forecaster
@@ -32,8 +31,7 @@ from mpi_train.training.single_run import SingleRun
 
 def run(session: Session, config: TrainConfig) -> None:
     """Collective. Starts or continues the run in `config.save_path`, and takes it to its end."""
-    check_before_training(session.world, config)
-    world, folder = session.world, RunFolder(Path(config.save_path).expanduser())
+    world, folder = session.world, RunFolder.named(config.save_path)
     session.stop.max_time = config.max_time
     job: Job | None = None
 
@@ -45,6 +43,8 @@ def run(session: Session, config: TrainConfig) -> None:
 
     try:
         with world.freeing_groups(), session.recording_the_end(write_end):
+            world.on_root(folder.claim_if_begun)
+            check_before_training(world, config)
             world.on_root(lambda: _check_inputs_and_claim(config, folder))
             job, is_new = _open_job(session, config, folder)
             job.run(is_new)
@@ -58,7 +58,7 @@ def check_before_training(world: World, config: TrainConfig) -> None:
 
     def check_settings() -> None:
         review_nep_input(config.train_data_path, Doubts(config.accept))
-        folder = RunFolder(Path(config.save_path).expanduser())
+        folder = RunFolder.named(config.save_path)
         # In a continued run, a stored setting may be what gives an option its effect.
         if config.overwrite or not folder.holding(("checkpoint*.pt",)):
             config.refuse_options_without_effect()
@@ -97,7 +97,6 @@ def _check_inputs_and_claim(config: TrainConfig, folder: RunFolder) -> None:
 def _open_job(session: Session, config: TrainConfig, folder: RunFolder) -> tuple[Job, bool]:
     """Also returns whether the run is new."""
     world, watchdog = session.world, session.watchdog
-
     watchdog.activity = "the reading of the checkpoint"
     with session.log.warnings.about("run"):  # such as of a damaged checkpoint
         found = find_run(world, config, folder)

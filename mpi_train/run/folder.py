@@ -51,11 +51,23 @@ class RunFolder:
         self._is_new = False
         self._loss: RunError | None = None
 
+    @classmethod
+    def named(cls, save_path: str) -> "RunFolder":
+        """An unknown ~user is left for the check of the paths to name."""
+        return cls(Path(os.path.expanduser(save_path)))  # noqa: PTH111
+
     @property
     def is_claimed(self) -> bool:
         return self._lock is not None
 
+    def claim_if_begun(self) -> None:
+        """Before any check of a job's settings, so that a refusal can be recorded in its run."""
+        if self.read_summary():
+            self.claim()
+
     def claim(self) -> None:
+        if self.is_claimed:
+            return
         try:
             self._is_new = not self.path.exists()
             self.path.mkdir(parents=True, exist_ok=True)

@@ -26,6 +26,18 @@ class WarningList:
         finally:
             self.scope = usual
 
+    @contextlib.contextmanager
+    def checking_the_model(self) -> Iterator[None]:
+        """What is logged within replaces what earlier checks found, unless it ends early."""
+        earlier = self.for_summary()
+        self.forget("model")
+        try:
+            with self.about("model"):
+                yield
+        except BaseException:
+            self.take_over(earlier, "model")
+            raise
+
     def add(self, text: str, scope: Scope) -> None:
         self.scopes.setdefault(text, scope)
 

@@ -72,8 +72,7 @@ class Job:
                 self._announce_progress()
                 with warnings.about("run"):
                     train_to_the_end(self.trainee, self.writer, self.report, self.setup.timer)
-                warnings.forget("model")
-                with warnings.about("model"):
+                with warnings.checking_the_model():
                     return self._finish()
             except RanksLost:
                 has_lost_ranks = True
@@ -170,3 +169,5 @@ class Job:
         world.on_root(self.writer.close)  # a tracker may warn as it closes
         world.on_root(lambda: self.writer.write_summary("finished", **details))
         self.report.show_the_end()
+        if count := len(self.session.log.warnings.scopes):
+            logger.info(f"Before you use the model, read the warnings in the report ({count}).")

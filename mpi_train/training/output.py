@@ -43,7 +43,7 @@ from mpi_train.training.verdict import verdict
 
 # Where epochs are short, some end without a checkpoint, so that saving takes at most this part.
 LARGEST_SAVING_PART = 0.01
-OF_THE_BEST_MODEL = ("best", "start", "test", "drift")  # what a summary keeps while that stays
+OF_BEST_MODEL = ("best", "start", "test", "drift")  # what a summary keeps while that stays
 LIBRARIES = ("torch", "numpy", "ase", "mpi4py")  # whose versions the summary gives
 
 
@@ -77,7 +77,7 @@ class RunWriter:
                 self.folder.claim()
                 make_room_for(run_id, self.folder)
             earlier = self.folder.read_summary()
-            self._of_best_model = {key: earlier[key] for key in OF_THE_BEST_MODEL if key in earlier}
+            self._of_best_model = {key: earlier[key] for key in OF_BEST_MODEL if earlier.get(key)}
             self.log.warnings.take_over(earlier, "model", "run")
             with explaining_write_errors(path / LOG):
                 self.log.open(path / LOG)
@@ -179,17 +179,14 @@ class RunWriter:
         return start.to(getattr(torch, self.config.dtype))
 
     def _write_model(self, path: Path, snapshot: Snapshot, best: bool) -> None:
-        checkpoint, splits = (
-            stock_checkpoint(self._spare_model, snapshot, best=best),
-            self.setup.splits,
-        )
-        is_the_result, is_first = (
-            path == self.folder.path / BEST_MODEL,
-            path not in self._known_models,
-        )
+        checkpoint = stock_checkpoint(self._spare_model, snapshot, best=best)
+        splits, is_the_result = self.setup.splits, path == self.folder.path / BEST_MODEL
+        # An earlier job may have fitted these to the isolated atoms, which changes the readout.
+        is_settled = is_the_result or self.trainee.position.is_finished
+        may_be_fitted = is_settled and bool(len(splits.isolated_atoms.rows))
+        is_kept = path not in self._known_models and holds_model(path, checkpoint, may_be_fitted)
         self._known_models.add(path)
-        may_be_fitted = is_the_result or self.trainee.position.is_finished
-        if is_first and holds_model(path, checkpoint, may_be_fitted and self._has_isolated_atoms):
+        if is_kept:
             if path.name == BEST_MODEL:
                 restore_small_references(path)
         elif is_the_result:  # as it was validated, until `finish_best_model`
@@ -200,10 +197,6 @@ class RunWriter:
         else:
             write_model(path, with_atoms_fitted(checkpoint, splits))
 
-    @property
-    def _has_isolated_atoms(self) -> bool:
-        return bool(len(self.setup.splits.isolated_atoms.rows))
-
     def _forget_the_last_checks(self) -> None:
         self._of_best_model = {}
         self.log.warnings.forget("model")
@@ -211,14 +204,14 @@ class RunWriter:
     def finish_best_model(self) -> Best:
         """Collective, after the job's last save. Returns the model that best_model.pth holds."""
         best = fit_best_model(self.setup, self.trainee.best(), self.folder.path / BEST_MODEL)
-        self._of_best_model["best"] = best.row or None
+        if best.row:
+            self._of_best_model["best"] = best.row
         return best
 
     def write_summary(self, status: str, **details: Any) -> None:
         progress, settings = self.trainee.best().progress, self.setup.settings
-        if self._of_best_model and not _is_same_epoch(
-            self._of_best_model.get("best"), progress.best_row
-        ):
+        checked = self._of_best_model.get("best")
+        if checked and not _is_same_epoch(checked, progress.best_row):
             self._forget_the_last_checks()
         summary = {
             "status": status,
@@ -262,9 +255,9 @@ class RunWriter:
         return None
 
 
-def _is_same_epoch(one: Row | None, other: Row) -> bool:
+def _is_same_epoch(one: Row, other: Row) -> bool:
     """By what the fit to the isolated atoms leaves as it is."""
-    return all((one or {}).get(key) == other.get(key) for key in ("epoch", "train_loss"))
+    return all(one.get(key) == other.get(key) for key in ("epoch", "train_loss"))
 
 
 def _versions() -> dict[str, str]:

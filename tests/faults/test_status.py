@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from mpi_train.console import logger
-from mpi_train.errors import RunError
+from mpi_train.errors import RunError, StoppedEarly
 from mpi_train.training.epochs import Epochs
 from tests import jobs, sabotage
 
@@ -63,6 +63,20 @@ def test_a_refusal_to_continue_sets_the_status_of_an_unfinished_run(cli, referen
     summary = jobs.summary("results")
     assert summary["status"] == "failed" and "--seed was" in summary["message"]
     assert summary["epochs"] == 3 and "--seed was" in Path("results/report.html").read_text("utf-8")
+    cli(*jobs.EXACT, "--train_data_path", "gone.xyz", status=2)
+    assert "gone.xyz" in jobs.summary("results")["message"] and listed(HOLE) == 1
+
+
+def test_a_stop_in_the_last_checks_keeps_what_they_found_before(
+    cli, reference, workspace, monkeypatch
+):
+    def stop(*_):
+        raise StoppedEarly("Stopped by SIGTERM.")
+
+    shutil.copytree(reference / "results", "results")
+    monkeypatch.setattr("mpi_train.training.report_refresh.check_holes", stop)
+    cli(status=75)
+    assert jobs.summary("results")["status"] == "stopped" and listed(HOLE) == 1
 
 
 def test_another_ranks_warning_and_its_unexpected_error_reach_the_summary(workspace):

@@ -111,10 +111,17 @@ def test_a_committee_keeps_its_start_and_is_compared_with_it(cli, workspace):
     def stored_start(folder):
         return read_checkpoint(Path(folder)).start["model"][SHIFT]
 
-    cli(*jobs.EXACT, *COMMITTEE, "--save_path", "first")
-    of_members = [jobs.weights(f"first/members/{member}")[SHIFT] for member in (0, 1)]
-    assert torch.equal(stored_start("first"), of_members[0])
-    assert not torch.equal(*of_members)
+    def spoil_the_start(folder):
+        """As release 0.2 did."""
+        checkpoint = read_checkpoint(Path(folder))
+        checkpoint.start["model"][SHIFT] += 0.018
+        write_checkpoint(Path(folder), encode(checkpoint))
+
+    for _ in range(2):
+        cli(*jobs.EXACT, *COMMITTEE, "--save_path", "first")
+        of_members = [jobs.weights(f"first/members/{member}")[SHIFT] for member in (0, 1)]
+        assert torch.equal(stored_start("first"), of_members[0]) and not torch.equal(*of_members)
+        spoil_the_start("first")
 
     tuning = ["--load_model_path", "first", "--dtype", "float64", "--optimizer", "adam"]
     tuning += ["--test_data_path", "test.xyz", "--reference_energies", "keep", *COMMITTEE]
@@ -124,7 +131,4 @@ def test_a_committee_keeps_its_start_and_is_compared_with_it(cli, workspace):
         torch.testing.assert_close(stored_start("results"), start, rtol=0, atol=1e-9)
         error = jobs.summary("results")["start"]["test_mae_e"]
         assert error == pytest.approx(jobs.summary("first")["best"]["valid_mae_e"], rel=1e-6)
-        # As release 0.2 left it.
-        checkpoint = read_checkpoint(Path("results"))
-        checkpoint.start["model"][SHIFT] += 0.018
-        write_checkpoint(Path("results"), encode(checkpoint))
+        spoil_the_start("results")
