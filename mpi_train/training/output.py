@@ -213,7 +213,7 @@ class RunWriter:
         checked = self._of_best_model.get("best")
         if checked and not _is_same_epoch(checked, progress.best_row):
             self._forget_the_last_checks()
-        summary = {
+        summary: dict[str, Any] = {
             "status": status,
             "ranks": self.world.size,
             "hosts": list(dict.fromkeys(self.world.host_names)),
