@@ -43,7 +43,7 @@ class Setup:
         self.origin, self.options = origin._replace(state=None), options
         stored = origin.identity.settings
         self.settings = resolve(config, len(splits.train.rows), Tuning(**stored[TUNING]))
-        self.batch = SoapSettings(**stored[SOAP])
+        self.soap = SoapSettings(**stored[SOAP])
         self.device = session.device_for(config)
         traces = Path(config.profiler_output_dir).expanduser() if config.enable_profiling else None
         self.timer = StepTimer(self.device, traces)
@@ -61,7 +61,7 @@ class Setup:
             SelfTest(model.shape, device).require(precision, config.backend)
             if self.settings.optimizer in RULES:
                 require_working_rule(self.settings.optimizer, device)
-        self.state = TrainingState(model, self.settings, train, self.origin.whitening, self.batch)
+        self.state = TrainingState(model, self.settings, train, self.origin.whitening, self.soap)
         return make_predictor(model, device, precision, config.backend).backend
 
     def epochs_on(self, ranks: World) -> Epochs:
