@@ -76,12 +76,12 @@ def read_abacus(log: Path, labeller: Labeller) -> Iterator[Frame]:
         report.leave_out(name, _UNCONVERGED, failed)
     for index, found in enumerate(found for found in steps if found.step.energy is not None):
         frame = _frame(found, settings[found.run], Origin(name, index))
-        was_read = former.compare(frame, found.step, found.structure, report)
+        former.compare(frame, found.step, found.structure, report)
         if fault := found.step.damage:
             report.warn(frame.origin._replace(line=fault.line), f"left out: {fault}", name)
         damage = fault and f"bad frame ({fault.reason})"
         if reason := settings[found.run].why_no_label() or found.objection or damage:
-            (report.discard_former_label if was_read else report.discard)(frame, reason)
+            report.discard_former_label(frame, reason)
         settings[found.run].account_for(frame, found.structure.kinds, labeller)
         labeller.levels.note_moments(frame, np.array(found.step.moment))
         yield frame

@@ -42,12 +42,11 @@ class FormerReading:
             self._was_read &= len(self._taken) == marks[0]
             self._had_forces, self._had_stress = map(bool, marks[1:])
 
-    def compare(self, frame: Frame, step: Step, structure: Structure, report: Report) -> bool:
-        """Note what differs, and return whether it gave this frame."""
+    def compare(self, frame: Frame, step: Step, structure: Structure, report: Report) -> None:
+        """Note what differs."""
         is_scf, is_md = self._calculation == "scf", self._calculation == "md"
         if not self._was_read or (is_scf and step is not self._last):
-            report.note_new_frame(frame)
-            return False
+            return report.note_new_frame(frame)
         is_turned = is_scf or step.stress is not None or not (is_md or step.structure)
         corrections = {
             "the elements of ABACUS's kinds": frame.numbers.tolist() != self._numbers,
@@ -61,4 +60,3 @@ class FormerReading:
         }
         for what in filter(corrections.get, corrections):
             report.note_correction(frame.origin, what)
-        return True

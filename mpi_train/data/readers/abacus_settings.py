@@ -12,7 +12,7 @@ from mpi_train.data.readers.abacus_files import Stru
 from mpi_train.data.readers.abacus_log import Run
 from mpi_train.data.readers.labels import Labeller
 from mpi_train.data.readers.notes import Fault
-from mpi_train.data.readers.values import ATOMIC_NUMBERS, element_of_kind, number_of
+from mpi_train.data.readers.values import element_of_kind, element_of_pseudopotential, number_of
 from mpi_train.records import Frame, Integers
 
 _KEYS = {"energy": "final etot", "forces": "TOTAL-FORCE", "stress": "TOTAL-STRESS"}
@@ -78,8 +78,7 @@ class Settings:
         """A kind may have any name, so its pseudopotential decides, if that shows an element."""
         if "empty" in kind:
             return 0
-        start = re.split("[._-]", Path(self._pseudopotentials.get(kind, "")).name)[0]
-        number = ATOMIC_NUMBERS.get(start, 0) if start.isalpha() else 0
+        number = element_of_pseudopotential(self._pseudopotentials.get(kind, ""))
         core = number - self._valences.get(kind, np.nan)
         if core in _CORES or core >= 46:
             return number

@@ -61,13 +61,10 @@ def read_with_ase(path: Path, kind: str, labeller: Labeller) -> Iterator[Frame]:
                 problem = f"the file, read as {kind}, has no structures. Remove it from the data."
                 labeller.report.reject(origin, Fault("empty file", problem))
             return
-        try:
+        with labeller.report.rejecting(origin):
             corrections.correct_atoms(atoms, origin)
             frame = _frame(atoms, origin, labeller, kind)
             corrections.correct_labels(frame, atoms)
-        except Fault as fault:
-            labeller.report.reject(origin, fault)
-        else:
             yield frame
         index += 1
 

@@ -14,7 +14,7 @@ from mpi_train.data.readers.notes import CUT_OFF, Fault, Report, quoted
 from mpi_train.data.readers.sanity import mask_fixed_atoms
 from mpi_train.data.readers.text import Lines
 from mpi_train.data.readers.units import unit_factor
-from mpi_train.data.readers.values import BAD_SHAPE, element_of_kind, number_of, table_of
+from mpi_train.data.readers.values import check_row_count, element_of_kind, number_of, table_of
 from mpi_train.records import LABELS, Floats, Frame, Origin
 
 _FIXED = "(cons'd)"
@@ -38,12 +38,8 @@ def read_castep(path: Path, labeller: Labeller) -> Iterator[Frame]:
             report.leave_out(name, _UNPLACED)
             continue
         origin, index = Origin(name, index, step.line), index + 1
-        try:
-            frame = _frame(step, origin, labeller, was_read)
-        except Fault as fault:
-            report.reject(origin, fault)
-        else:
-            yield frame
+        with report.rejecting(origin):
+            yield _frame(step, origin, labeller, was_read)
     if not any(step.energy for step in steps):
         raise Fault(CUT_OFF, "the file has no energy. Check that CASTEP has finished.")
     if not steps[-1].run.is_done:
@@ -64,8 +60,7 @@ def _frame(step: Step, origin: Origin, labeller: Labeller, was_read: bool) -> Fr
     elif step.is_misread_by_ase or any(own.unit not in _USUAL_UNITS for own in tables):
         report.note_correction(origin, "CASTEP's dispersion energy, units and steps are honoured")
     if step.has_failed or not step.is_placed:
-        discard = report.discard_former_label if was_read else report.discard
-        discard(frame, _UNCONVERGED if step.has_failed else _UNPLACED)
+        report.discard_former_label(frame, _UNCONVERGED if step.has_failed else _UNPLACED)
     labeller.label_fixed(frame, {label: label for label in LABELS})
     potentials = {
         f"the pseudopotential of {chemical_symbols[number]}": potential
@@ -102,9 +97,7 @@ def _read_labels(frame: Frame, step: Step, report: Report) -> None:
 def _numbers(table: Table, columns: slice, count: int, quantity: str | None) -> Floats:
     """[count, columns], in our units."""
     what = f"the table of the {quantity or 'positions'}"
-    if len(table.rows) != count:
-        problem = f"{what} needs {count} rows, but has {len(table.rows)}."
-        raise Fault(BAD_SHAPE, f"{problem} The file is damaged: copy it again.", table.line)
+    check_row_count(table.rows, count, what, table.line)
     factor = unit_factor(quantity, table.unit) if quantity else 1.0
     if factor is None:
         mend = "Leave CASTEP's output units at their defaults."

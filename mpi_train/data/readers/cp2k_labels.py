@@ -73,11 +73,10 @@ class StepLabeller:
         """Leave out what is no label, and account for the rest. Release 0.2 saw `step` or not."""
         report, run = self._report, self._run
         is_ghost = self._ghosts(len(frame.numbers))
-        discard = report.discard if frame.is_new_since_0_2 else report.discard_former_label
         if step and not step.is_converged:
-            (report.discard if was_seen else discard)(frame, UNCONVERGED)
+            (report.discard if was_seen else report.discard_former_label)(frame, UNCONVERGED)
         elif cause := self._cause_of_no_label(frame, step, is_ghost):
-            discard(frame, f"CP2K step {cause}")
+            report.discard_former_label(frame, f"CP2K step {cause}")
         if frame.forces is not None:
             self._mask_fixed_atoms(frame, frame.forces)
         if is_ghost is not None and is_ghost.any() and not is_ghost.all():

@@ -57,7 +57,7 @@ def single_points(
         if len(run.evaluations) > 1:
             reason = "CP2K step whose positions are not printed"
             report.leave_out(origin.path, reason, len(run.evaluations) - 1)
-        try:
+        with report.rejecting(origin):
             own = cp2k_files.input_of(path, run.header.input_name) if index else stated
             frame = _structure(run, origin, own, report)
             if are_new or not step or not _was_read_in_0_2(run):
@@ -69,9 +69,6 @@ def single_points(
             else:
                 report.discard(frame, UNCONVERGED)
                 labeller.label_fixed(frame, {})
-        except Fault as fault:
-            report.reject(origin, fault)
-        else:
             _note_corrections(run, origin, report)
             yield frame
 

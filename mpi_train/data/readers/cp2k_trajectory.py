@@ -117,12 +117,8 @@ class _Trajectory:
                 for written in positions:
                     origin, index = Origin(str(self._path), index, written.line), index + 1
                     forces = self._forces.of(written)
-                    try:
-                        frame = self._frame(written, forces, origin)
-                    except Fault as fault:
-                        report.reject(origin, fault)
-                    else:
-                        if frame:
+                    with report.rejecting(origin):
+                        if frame := self._frame(written, forces, origin):
                             yield frame
         except Fault as fault:
             report.reject(Origin(str(self._path), index), fault)

@@ -11,7 +11,7 @@ from mpi_train.data.readers.espresso_settings import PULLED
 from mpi_train.data.readers.espresso_steps import Step, Table, last_k_points, steps_of
 from mpi_train.data.readers.labels import Labeller
 from mpi_train.data.readers.notes import CUT_OFF, Fault, Report, quoted
-from mpi_train.data.readers.values import BAD_SHAPE, number_of, table_of
+from mpi_train.data.readers.values import BAD_SHAPE, check_row_count, number_of, table_of
 from mpi_train.records import Floats, Frame, Origin
 
 _UNITS = create_units("2006")  # those of pw.x
@@ -44,12 +44,8 @@ def read_espresso_output(path: Path, labeller: Labeller) -> Iterator[Frame]:
             continue
         is_new |= not step.suits_ase or (step.is_solved and step.k_points != k_points)
         origin, index = Origin(name, index, step.line), index + 1
-        try:
-            frame = _frame(step, origin, labeller, is_new)
-        except Fault as fault:
-            report.reject(origin, fault)
-        else:
-            yield frame
+        with report.rejecting(origin):
+            yield _frame(step, origin, labeller, is_new)
     if step.is_cut:
         why = f"pw.x failed with {quoted(step.run.error)}." if step.run.error else _ENDS_EARLY
         if not index:
@@ -91,7 +87,7 @@ def _frame(step: Step, origin: Origin, labeller: Labeller, is_new: bool) -> Fram
 
 def _discard(frame: Frame, step: Step, reason: str, report: Report) -> None:
     was_energy = step.energy and (step.is_refined or not step.is_refining)
-    if (was_energy or step.forces or step.stress) and not frame.is_new_since_0_2:
+    if was_energy or step.forces or step.stress:
         report.discard_former_label(frame, reason)
     else:
         frame.is_newly_read = True
@@ -139,9 +135,7 @@ def _geometry(step: Step) -> tuple[Floats, Floats, list[re.Match[str]]]:
 def _rows(table: Table, pattern: re.Pattern[str], count: int, what: str) -> list[re.Match[str]]:
     texts, numbers = table
     rows = [row for text in texts[1:] if (row := pattern.match(text))]
-    if len(rows) != count:
-        problem = f"{what} needs {count} rows, but has {len(rows)}."
-        raise Fault(BAD_SHAPE, f"{problem} The file is damaged: copy it again.", numbers[0])
+    check_row_count(rows, count, what, numbers[0])
     return rows
 
 

@@ -13,7 +13,7 @@ from ase.data import atomic_masses, chemical_symbols
 from mpi_train.data.readers.labels import Labeller
 from mpi_train.data.readers.notes import Fault, quoted
 from mpi_train.data.readers.text import Lines
-from mpi_train.data.readers.values import ATOMIC_NUMBERS, number_of
+from mpi_train.data.readers.values import ATOMIC_NUMBERS, element_of_pseudopotential, number_of
 from mpi_train.records import Floats, Frame
 
 PULLED = "run under external forces (ATOMIC_FORCES)"
@@ -238,9 +238,9 @@ def _readings(name: str) -> list[int]:
 def _element(name: str, stated: str, file: str, mass: float, valence: float, line: int) -> int:
     """A species may have any name, so its pseudopotential decides, if that names an element."""
     # Old ones have nothing there, or the start of a word: "ca" is carbon, and "ni" nitrogen.
-    for symbol in ("" if stated.islower() else stated, re.split(r"[._-]", file)[0]):
-        if symbol.isalpha() and symbol in ATOMIC_NUMBERS:
-            return ATOMIC_NUMBERS[symbol]
+    for text in ("" if stated.islower() else stated, file):
+        if number := element_of_pseudopotential(text):
+            return number
     possible = [number for number in _readings(name) if number + 1 > valence]
     weighed = [number for number in possible if abs(atomic_masses[number] - mass) < 0.5]
     if not possible:

@@ -35,13 +35,10 @@ def read_mlab(path: Path, labeller: Labeller) -> Iterator[Frame]:
                 declared = int(count) if re.fullmatch("[0-9]{1,12}", count) else 1
             elif text.startswith(_START):
                 origin, index = Origin(name, index, line), index + 1
-                try:
+                with labeller.report.rejecting(origin):
                     frame = _frame(lines, origin, labeller.report)
-                except Fault as fault:
-                    labeller.report.reject(origin, fault)
-                    continue
-                labeller.label_fixed(frame, VASP_KEYS)
-                yield frame
+                    labeller.label_fixed(frame, VASP_KEYS)
+                    yield frame
     if index < declared:
         problem = f"the file has {index} of its {declared} configurations."
         message = f"{problem} It is cut off: copy it again, or correct the number."

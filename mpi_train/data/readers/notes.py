@@ -1,5 +1,7 @@
 """How readers report: faults that stop a frame, and notes on what was used or left out."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -93,9 +95,10 @@ class Report:
         self.note_correction(frame.origin, NEW_FRAMES)
 
     def discard_former_label(self, frame: Frame, reason: str) -> None:
-        """As `discard`, for a frame that release 0.2 trained on."""
-        frame.was_label_in_0_2 = True
-        self.note_correction(frame.origin, f"left out as no label: {reason}")
+        """As `discard`, where release 0.2 took the labels of any such frame that it read."""
+        if not frame.is_new_since_0_2:
+            frame.was_label_in_0_2 = True
+            self.note_correction(frame.origin, f"left out as no label: {reason}")
         self.discard(frame, reason)
 
     def drop(self, frame: Frame, label: str, reason: str) -> None:
@@ -126,6 +129,14 @@ class Report:
         self.drop(frame, label, f"for a doubt ({reason})")
         self.note_change(frame.origin, f"a doubtful {label} label is not scored")
         self.warn(frame.origin, f"the {label} label is dropped: {message}", f"{label} {reason}")
+
+    @contextmanager
+    def rejecting(self, origin: Origin) -> Iterator[None]:
+        """A context in which a fault costs the frame."""
+        try:
+            yield
+        except Fault as fault:
+            self.reject(origin, fault)
 
     def reject(self, origin: Origin, fault: Fault) -> None:
         """Raise the fault as the user should see it, or count the frame if asked to skip it."""

@@ -46,10 +46,8 @@ def read_pymatgen_json(path: Path, labeller: Labeller) -> Iterator[Frame]:
         with closing(read_text(path)) as pieces:
             for record in _records(_Values(pieces)):
                 origin, index = Origin(name, index), index + 1
-                try:
+                with labeller.report.rejecting(origin):
                     yield _frame(record, origin, labeller)
-                except Fault as fault:
-                    labeller.report.reject(origin, fault)
         if not index:
             problem = "the JSON has no structure in the form of MatPES, MPtrj or ASE."
             raise Fault(None, f"{problem} Convert it to extended XYZ.")

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -149,6 +149,19 @@ def element_of_kind(name: str, where: str) -> int:
         problem = f"{quoted(name)} is not an element."
         raise Fault("unknown element", f"{problem} Write its chemical symbol in {where}.")
     return ATOMIC_NUMBERS[match[1]]
+
+
+def element_of_pseudopotential(file: str) -> int:
+    """The one that the file's name starts with, as in Si.pz-vbc.UPF or O_ONCV.upf; else 0."""
+    start = re.split("[._-]", file.rpartition("/")[2])[0]
+    return ATOMIC_NUMBERS.get(start, 0) if start.isalpha() else 0
+
+
+def check_row_count(rows: Sized, count: int, what: str, line: int) -> None:
+    """Of a table in a DFT code's output."""
+    if len(rows) != count:
+        problem = f"{what} needs {count} rows, but has {len(rows)}."
+        raise Fault(BAD_SHAPE, f"{problem} The file is damaged: copy it again.", line)
 
 
 def table_of(texts: Sequence[str], columns: int, what: str, line: int = 0) -> Floats:
