@@ -26,6 +26,10 @@ CORRECTED = (
     "The run keeps its frames and its split, and goes on with the corrected labels. Its earlier "
     "epochs learned the old ones, so a new run may give a better model."
 )
+FINISHED = (
+    "The finished run's model learned the old labels. Start a new run, or raise --epochs to go on "
+    "with the corrected labels, the same frames and the same split."
+)
 
 
 def split_as_before(
@@ -39,9 +43,10 @@ def split_as_before(
     } or frames_then(loaded, config, review)
     for name, own in found.items():
         review = review.renumbered(name, own.rows, loaded[name].dataset)
-    changes, is_corrected = _changes(found), any(own.corrected for own in found.values())
+    is_corrected = any(own.corrected for own in found.values())
     # A finished run stays as it was validated, until it is given more epochs.
     calibrates = is_corrected and saved.finished_epochs < config.epochs
+    changes = _changes(found, CORRECTED if calibrates else FINISHED)
     doubts = Doubts((*config.accept, *review.accepted), list(review.accepted))
     doubts.only_warns = is_corrected or review.reader_version != READER_VERSION
 
@@ -73,11 +78,11 @@ def split_as_before(
     return saved, splits._replace(review=review)
 
 
-def _changes(found: dict[str, Refound]) -> list[str]:
+def _changes(found: dict[str, Refound], if_corrected: str) -> list[str]:
     return [
         f"The data is read differently than when the run began: {change}. {outcome}"
         for own in found.values()
-        for changes, outcome in ((own.corrected, CORRECTED), (own.passed_over, KEPT))
+        for changes, outcome in ((own.corrected, if_corrected), (own.passed_over, KEPT))
         for change in changes
     ]
 

@@ -304,6 +304,20 @@ def test_settings_that_shift_the_energy_conflict(one, other, setting):
     assert conflict(*levels).startswith(setting)
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "levels"),
+    [
+        ("GTH-PADE-q1", "GTH-LDA", 1),
+        (" PBE:", " GGA_X_PBE:\n FUNCTIONAL| GGA_C_PBE:", 1),
+        (r"1\.0000 +1\.0079", "3.0000 1.0079", 2),
+    ],
+)
+def test_other_names_of_one_setting_do_not_conflict(copied, old, new, levels):
+    path = copied("points") / "pbe.out"
+    edit(path, old, new)
+    assert len(read(path, POINTS / "pbe.out")[1].levels) == levels
+
+
 def test_kinds_of_any_name_have_the_settings_of_their_element():
     (level,) = read(POINTS / "named.out", POINTS / "plain.out", SAMPLES / "ghost")[1].levels
     assert [name for name in level if "basis" in name] == ["the basis set of H"]

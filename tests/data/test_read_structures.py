@@ -30,6 +30,15 @@ def cif(sites, columns="label type_symbol", group="F m -3 m", number=225, angle=
     return f"data_x\n{more}{symmetry}{cell}loop_\n{loop}{sites}\n"
 
 
+CRISTOBALITE = "0 0 0 Si Si\n.125 .125 .125 O O"
+MIRROR = "loop_\n_space_group_symop_operation_xyz\n'x,y,z'\n'x,y,-z'\n"
+
+
+def test_a_poscar_counts_each_of_its_species(tmp_path):
+    assert "names 3 species" in refusal(saved(tmp_path, poscar(species="Fe O N\n"), "POSCAR"))
+    assert "lacks its species" in refusal(saved(tmp_path, poscar()[:20], "POSCAR"))
+
+
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
@@ -57,6 +66,13 @@ def test_a_title_is_not_searched_for_elements(tmp_path, title):
         (cif("0 0 0 Ni1 1\n.5 .5 .5 H1 0.1(1)", "label occupancy"), "'H1' is partly occupied"),
         (cif("0 0 0 Ni1 Ni\n.5 .5 0 Fe1 Fe"), "shared by several elements"),
         (cif("0 0 0 CO1", "label"), "may be Co or C"),
+        (cif("0 0 0 WAT1", "label"), "'WAT1' names no element"),
+        (cif("0 0 0 Cg1 C dum", "label type_symbol calc_flag"), "is a dummy"),
+        (cif("0 0 0 O1 O 2", "label type_symbol attached_hydrogens"), "hydrogens without"),
+        (cif(".1 .2 .25 Si Si", group="P b n m", number=62), "standard setting (P n m a)"),
+        (cif(".1 .2 .3 Si Si", group="P 1 21/n 1", number=14), "standard setting (P 21/c)"),
+        (cif(".1 .2 .3 Si Si", group="P 21/c", number=14, angle=80), "b as the unique axis"),
+        (cif(CRISTOBALITE, group="F d -3 m", number=227), "'F d -3 m :2'"),
     ],
 )
 def test_a_cif_that_is_not_one_structure_is_refused(tmp_path, text, cause):
@@ -71,6 +87,12 @@ def test_a_cif_that_is_not_one_structure_is_refused(tmp_path, text, cause):
         (cif("0 0 0 Si Si", group="F d -3 m", number=227), "Si8"),
         (cif(".125 .125 .125 Si Si", group="F d -3 m :2", number=227), "Si8"),
         (cif(".23 .23 .23 Bi Bi", group="R -3 m", number=166, angle=57), "Bi2"),
+        (cif(".125 .125 .125 Si Si", group="F d -3 m", number=227), "Si8"),
+        (cif(CRISTOBALITE, group="F d -3 m S", number=227), "O16Si8"),
+        (cif(".1 .25 .2 Si Si", group="P 21/n 21/m 21/a", number=62), "Si4"),
+        (cif(".1 .2 .3 Si Si", group="P 1 2_1/c 1", number=14), "Si4"),
+        (cif(".1 .2 .3 Si Si", group="P 1 1 m", number="?", more=MIRROR), "Si2"),
+        (cif("0 0 0 Ow1\n.2 0 0 Hw1\n.5 .5 .5 fe1", "label", "P 1", 1), "HFeO"),
     ],
 )
 def test_a_cifs_elements_and_setting(tmp_path, text, expected):
@@ -128,3 +150,24 @@ def test_mlearns_labels_are_under_outputs(tmp_path, key):
     assert (frame.energy, frame.forces.tolist()) == (-21.7, FORCES)
     kbar = [[1, 4, 6], [4, 2, 5], [6, 5, 3]]  # VASP's order and sign
     np.testing.assert_allclose(frame.stress, -np.array(kbar) / 1602.1766, rtol=1e-6)
+
+
+def test_a_jsons_other_keys_are_not_passed_over(tmp_path):
+    path = as_json(tmp_path, energy=-21.7, data={"forces": FORCES}, stress_free=True)
+    assert "--forces_key forces,data.forces" in doubt("unread_labels", path)
+    assert read(path, forces_key="forces,data.forces")[0][0].forces.tolist() == FORCES
+    path = as_json(tmp_path, energy=-21.7, forces=FORCES, virial=[1, 1, 1, 0, 0, 0])
+    assert "--virial_key virial" in doubt("unread_labels", path)
+    path = as_json(tmp_path, energy=-1.6, energy_unit="Ry", forces=FORCES, forces_unit="eV/A")
+    assert "energy_unit is 'Ry'" in doubt("units", path)
+
+
+def test_forces_that_pymatgen_wrote_as_an_array(tmp_path):
+    array = {"@module": "numpy", "@class": "array", "dtype": "float64", "data": FORCES}
+    assert read(as_json(tmp_path, energy=-21.7, forces=array))[0][0].forces.tolist() == FORCES
+
+
+def test_a_molecule_of_two_charges_is_doubted(tmp_path):
+    sites = [{"species": [{"element": "O"}], "xyz": [0, 0, z]} for z in (0, 1.2)]
+    entries = [{"structure": {"sites": sites, "charge": q}, "energy": q - 9.8} for q in (0, -1)]
+    assert "charge -1" in doubt("charge_or_spin", saved(tmp_path, json.dumps(entries), "o2.json"))

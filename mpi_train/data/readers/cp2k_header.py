@@ -42,14 +42,22 @@ HEADER_MARKS = (
     r"\s+(?P<field>[-0.]*[1-9*])",
 )
 _VECTOR = re.compile(r"Vector ([abc]) \[(\w+)\]:([^|]*)(?:\|.\| =\s*(\S+))?")
+# In CP2K's libraries, GTH-PBE is another name of GTH-PBE-q6, and GTH-LDA one of GTH-PADE.
+_VALENCE = re.compile(r"-Q\d+$")
+_PBE_OF_LIBXC = {"GGA_X_PBE", "GGA_C_PBE"}
 _ROUNDING = 6e-4  # of the cell's vectors, which have three decimals
 
 
 class ListedAtoms(NamedTuple):
     numbers: Integers  # [atoms]
     positions: Floats  # [atoms, 3], Å
-    is_ghost: Flags  # [atoms]: basis functions without a nucleus
+    valences: Floats  # [atoms], the charges of their cores
     kinds: list[str]  # [atoms], the number of each one's kind
+
+    @property
+    def is_ghost(self) -> Flags:
+        """[atoms]: basis functions without a nucleus."""
+        return np.equal(self.valences, 0)
 
 
 @dataclass
@@ -140,7 +148,7 @@ class Cp2kRun:
             self.kinds[-1]["Hubbard U"] = f"{number_of(value, 'U'):g}"
         elif name == "basis" and self.kinds:
             what = "basis set" if text.startswith("Orbital") else "pseudopotential"
-            self.kinds[-1][what] = value[:60]
+            self.kinds[-1][what] = _VALENCE.sub("", value[:60].upper()).replace("-LDA", "-PADE")
         else:
             self.features.setdefault(name, set()).add(value[:60])
 
@@ -164,7 +172,7 @@ class Cp2kRun:
         table = table_of([" ".join(row[4:8]) for row in rows], 4, "the coordinates")
         positions = table[:, :3] * factor_of("length", self.length_unit)
         numbers = elements_of([row[3] for row in rows])
-        return ListedAtoms(numbers, positions, table[:, 3] == 0, [row[1] for row in rows])
+        return ListedAtoms(numbers, positions, table[:, 3], [row[1] for row in rows])
 
     @cached_property
     def settings(self) -> dict[str, str]:
@@ -172,6 +180,8 @@ class Cp2kRun:
         found = {name: set(values) for name, values in self.features.items()}
         if self.method or "functional" not in found:
             return {"the method": self.method} if self.method else {}
+        if found["functional"] == _PBE_OF_LIBXC:
+            found["functional"] = {"PBE"}
         fractions = sorted(number_of(text, "FRACTION") for text in found.get("exact_exchange", ()))
         values = {
             "the method": found.get("correlation", {"DFT"}),
@@ -182,10 +192,12 @@ class Cp2kRun:
         }
         if atoms := self.atoms:
             real = np.flatnonzero(~atoms.is_ghost)
-            elements = {atoms.kinds[atom]: chemical_symbols[atoms.numbers[atom]] for atom in real}
+            examples = {atoms.kinds[atom]: atom for atom in real}
             for index, kind in enumerate(self.kinds, start=1):
-                for what, value in kind.items() if str(index) in elements else ():
-                    values.setdefault(f"the {what} of {elements[str(index)]}", set()).add(value)
+                if (atom := examples.get(str(index))) is not None:
+                    symbol = chemical_symbols[atoms.numbers[atom]]
+                    for what, value in (kind | {"valence": f"{atoms.valences[atom]:g}"}).items():
+                        values.setdefault(f"the {what} of {symbol}", set()).add(value)
         return {name: " and ".join(sorted(texts)) for name, texts in values.items()}
 
 

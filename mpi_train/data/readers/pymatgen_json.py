@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from mpi_train.data import limits
+from mpi_train.data.readers.keys import Choice
 from mpi_train.data.readers.labels import Labeller
 from mpi_train.data.readers.notes import CUT_OFF, Fault, Report, quoted
 from mpi_train.data.readers.stress import NOT_A_NUMBER, is_filler
 from mpi_train.data.readers.text import read_text
-from mpi_train.data.readers.units import EV_A3_PER_KBAR
+from mpi_train.data.readers.units import EV_A3_PER_KBAR, unit_factor
 from mpi_train.data.readers.values import (
     BAD_SHAPE,
     check_atom_count,
@@ -34,6 +35,7 @@ _KEYS = {
     "forces": ("forces", "force", "outputs.forces"),
     "stress": ("stress", "outputs.virial_stress"),
 }
+_UNITS = {"energy": "eV", "forces": "eV/A", "stress": "kbar"}
 _OUTPUTS = "outputs."  # where mlearn and maml have the labels
 _IDENTIFIERS = ("matpes_id", "mp_id", "functional")
 _SEPARATORS = re.compile(r"[\s,:]*")
@@ -157,10 +159,16 @@ def _frame(record: dict[str, Any], origin: Origin, labeller: Labeller) -> Frame:
         _read_usual_labels(frame, values, usual, labeller.report)
         labeller.label_fixed(frame, usual)
         labeller.keys.offer({label: key.removeprefix(_OUTPUTS) for label, key in usual.items()})
+        _doubt_the_rest(frame, values, usual, labeller)
     else:
         _read_own_labels(frame, values, usual, labeller)
-    if frame.has_labels and all(key.startswith(_OUTPUTS) for key in usual.values()):
-        labeller.report.note_new_frame(frame)  # release 0.2 found no label
+    had_no_label = frame.has_labels and all(key.startswith(_OUTPUTS) for key in usual.values())
+    if had_no_label or any(_is_array(record.get(key)) for key in usual.values()):
+        labeller.report.note_new_frame(frame)
+    if not frame.pbc.any():  # a crystal's charge is only the sum of its oxidation states
+        for quantity in ("charge", "spin_multiplicity"):
+            if isinstance(value := record.get("structure", record).get(quantity), int | float):
+                labeller.levels.note_state(frame, quantity, value)
     names = {key: record[key] for key in _IDENTIFIERS if isinstance(record.get(key), str)}
     if "functional" in names:
         labeller.levels.assign(frame, {"the functional": names["functional"][:60]})
@@ -173,11 +181,46 @@ def _flattened(record: dict[str, Any]) -> dict[str, Any]:
     """With the members of its objects under names such as outputs.energy."""
     values = {}
     for key, value in record.items():
-        if isinstance(value, dict) and key not in ("structure", "lattice"):
+        if isinstance(value, dict) and key not in ("structure", "lattice") and not _is_array(value):
             values |= {f"{key}.{name}": own for name, own in value.items()}
         elif key not in ("structure", "lattice", "sites"):
             values[key] = value
-    return {key: value for key, value in values.items() if value is not None}
+    return {
+        k: own["data"] if _is_array(own) else own for k, own in values.items() if own is not None
+    }
+
+
+def _is_array(value: Any) -> bool:
+    """NumPy's, as pymatgen's encoder writes it."""
+    return isinstance(value, dict) and value.get("@module") == "numpy" and "data" in value
+
+
+def _doubt_the_rest(
+    frame: Frame, values: dict[str, Any], usual: dict[str, str], labeller: Labeller
+) -> None:
+    """Keys that would otherwise be passed over: other units, and labels of other names."""
+    for label, key in usual.items():
+        unit = values.get(f"{label}_unit")
+        if unit and unit_factor(label, str(unit)) != unit_factor(label, _UNITS[label]):
+            cause = f"{label}_unit is {quoted(unit)}, but {key!r} is read in {_UNITS[label]}."
+            mend = f"Give that key another name, and name it with --{label}_key."
+            labeller.report.doubt_label(frame, label, "units", cause, mend)
+    if len(usual) == len(_KEYS):
+        return
+    found, nothing = _choice(values, usual, labeller)[0], labeller.keys.choose_fixed({}, ())
+    for kind, keys in found.keys.items():
+        if kind.replace("virial", "stress") not in usual:
+            nothing.unread[kind] = [(key, key) for key in keys] or found.unread.get(kind, [])
+    labeller.label(frame, nothing, values, lambda key: floats_of(values[key], key), True)
+
+
+def _choice(
+    values: dict[str, Any], usual: dict[str, str], labeller: Labeller
+) -> tuple[Choice, dict[str, Any]]:
+    """As extended XYZ's keys are chosen. Also gives the values that are not per atom."""
+    columns = tuple(key for key in values if "forc" in key.lower())
+    info = {key: values[key] for key in values if key not in (*columns, usual.get("stress"))}
+    return labeller.keys.choose(info, columns), info
 
 
 def _read_usual_labels(
@@ -205,9 +248,7 @@ def _read_own_labels(
     frame: Frame, values: dict[str, Any], usual: dict[str, str], labeller: Labeller
 ) -> None:
     """Under the user's names, for which the flags and defaults of extended XYZ hold."""
-    columns = tuple(key for key in values if "forc" in key.lower())
-    info = {key: values[key] for key in values if key not in (*columns, usual.get("stress"))}
-    choice = labeller.keys.choose(info, columns)
+    choice, info = _choice(values, usual, labeller)
     labeller.label(frame, choice, info, lambda key: floats_of(values[key], key))
     missing = {label: key for label, key in usual.items() if getattr(frame, label) is None}
     _read_usual_labels(frame, values, missing, labeller.report)

@@ -37,9 +37,8 @@ _VASP_OTHERS = re.compile(
     r"(?:incar|poscar|contcar|potcar|kpoints|ibzkpt|oszicar|xdatcar|pcdat|report|eigenval|doscar"
     r"|procar|chg|chgcar|wavecar|ml_ffn?|ml_logfile)"
 )
-_ABACUS_OTHERS = re.compile(
-    r"OUT\..*/stru\w*\.cif|.*/(?:time|abacus)\.json"
-)  # every run writes them
+# With the name of its folder: what every run of ABACUS or pw.x writes.
+_ROUTINE = re.compile(r"OUT\..*/stru\w*\.cif|.*/(?:time|abacus)\.json|.*\.save/.*\.hdf5")
 _SAME_RUN_REASON = "the vasprun.xml beside it has as many steps, with more digits"
 _SHORTER_REASON = "it is cut off, or the OUTCAR beside it has more steps or stresses"
 
@@ -237,7 +236,7 @@ def _is_wanted(path: Path, take_all: bool, search: _Search) -> bool:
         if is_read and not search.by_name_only:
             return True
         search.unread[path] = kind
-    elif _MAYBE_DATA.search(name) and not _ABACUS_OTHERS.fullmatch(f"{path.parent.name}/{name}"):
+    elif _MAYBE_DATA.search(name) and not _ROUTINE.fullmatch(f"{path.parent.name}/{name}"):
         search.passed_over[path] = _UNKNOWN_REASON
     return False
 
