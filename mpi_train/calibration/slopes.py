@@ -10,14 +10,16 @@ import numpy as np
 
 from mpi_train.calibration.references import fit_per_element
 from mpi_train.config.accept import Doubts
+from mpi_train.config.reading import ReadOptions
 from mpi_train.data.dataset import Subset
+from mpi_train.data.readers.units import unit_factor
 from mpi_train.data.readers.values import SHEAR_ORDERS
 from mpi_train.evaluation.evaluator import Predicted
 from mpi_train.records import Flags, Floats
 
 FEWEST_VALUES = 8
 FEWEST_FRAMES = 5  # files with fewer are judged together
-POOLED = -1
+MOST_SMALL_FILES = 4  # whose stresses are judged apart too; among more, one may fit by chance
 LARGEST_FORCE = 20.0  # eV/Å. No model is to be trusted on atoms that collide.
 LEAST_FORCE = 0.2  # eV/Å, as an RMS
 LARGEST_OFFSET = 0.3  # eV/Å³, of one method's pressure against another's
@@ -41,6 +43,7 @@ MENDS = {
     "stress": "Stress is positive when stretched, and a virial when compressed. Correct it, or see "
     "--stress_unit, --stress_key and --virial_key.",
 }
+OUR_UNITS = {"energy": "eV", "forces": "eV/A", "stress": "eV/A^3"}
 SHEAR_ROWS, SHEAR_COLUMNS = [1, 0, 0], [2, 2, 1]  # of a tensor: yz, xz, xy
 
 
@@ -79,22 +82,30 @@ class Line(NamedTuple):
 
 
 def check_label_scales(
-    sample: Subset, predicted: Predicted, is_general: bool, labels: tuple[str, ...], doubts: Doubts
+    sample: Subset,
+    predicted: Predicted,
+    is_general: bool,
+    labels: tuple[str, ...],
+    options: ReadOptions,
+    doubts: Doubts,
 ) -> None:
     """Of the `labels` that are trained on. Files are judged apart, since one alone may be wrong."""
     data, rows = sample
     files = data.place[rows, 0]
-    files = np.where(np.bincount(files)[files] < FEWEST_FRAMES, POOLED, files)
-    for file in np.unique(files):
-        is_own = files == file
+    is_small = np.bincount(files)[files] < FEWEST_FRAMES
+    groups = [(is_small, labels)] if is_small.any() else []
+    groups += [(files == file, labels) for file in np.unique(files[~is_small])]
+    if 1 < len(small := np.unique(files[is_small])) <= MOST_SMALL_FILES and "stress" in labels:
+        groups += [(files == file, ("stress",)) for file in small]
+    for is_own, judged in groups:
         path = data.origin(rows[is_own][0]).path
         place = (
             f"{path} and other small files" if len(set(data.place[rows[is_own], 0])) > 1 else path
         )
         own = Predicted(*_parts(sample, predicted, is_own))
-        findings = _findings(Subset(data, rows[is_own]), own, is_general)
+        findings = _findings(Subset(data, rows[is_own]), own, is_general, options)
         for label, (name, cause, mend) in findings.items():
-            if label in labels:
+            if label in judged:
                 doubts.refuse(name, f"{place}: {cause}", mend)
 
 
@@ -104,7 +115,7 @@ def _parts(sample: Subset, predicted: Predicted, is_own: Flags) -> tuple[Floats,
 
 
 def _findings(
-    frames: Subset, predicted: Predicted, is_general: bool
+    frames: Subset, predicted: Predicted, is_general: bool, options: ReadOptions
 ) -> dict[str, tuple[str, str, str]]:
     """By label: the doubt's name, its cause and its mend."""
     data, rows = frames
@@ -121,7 +132,7 @@ def _findings(
     stresses = data.stress[rows[has_stress]], predicted.stress[has_stress]
     lines = {"forces": forces, "stress": _stress_line(*stresses), "energy": energy}
 
-    found = {label: _cause(label, line, trust) for label, line in lines.items()}
+    found = {label: _cause(label, line, trust, options) for label, line in lines.items()}
     # A softer energy surface, such as EMT's for gold, looks like Bohr, but its energies show it.
     is_soft = energy.correlation < 0.95 or energy.misfit(1) > 0.15
     # Where energies and forces disagree alike, the labels are sound and the model is wrong.
@@ -195,10 +206,12 @@ def _beyond_composition(subset: Subset, energy: Floats) -> Floats:
     return rest / subset.dataset.atom_count[subset.rows]
 
 
-def _cause(label: str, line: Line, trust: Trust) -> tuple[str, str] | None:
+def _cause(label: str, line: Line, trust: Trust, options: ReadOptions) -> tuple[str, str] | None:
     """In words, and its mend."""
     if line.correlation < trust.correlation:
         return None
+    if cause := _misplaced_flag(label, line, options):
+        return cause
     sizes = UNITS[label] | {"": 1.0}
     unit = min(sizes, key=lambda name: line.misfit(sizes[name]))
     # Energies along one path correlate with anything, and a soft model looks like Bohr.
@@ -217,6 +230,20 @@ def _cause(label: str, line: Line, trust: Trust) -> tuple[str, str] | None:
     if label == "energy" and unit:
         return None
     return "the wrong sign" + f" and the unit {unit}" * bool(unit), MENDS[label]
+
+
+def _misplaced_flag(label: str, line: Line, options: ReadOptions) -> tuple[str, str] | None:
+    """A unit flag that is meant for other files acts on any file that states no unit."""
+    quantity = "energy" if label == "forces" and not options.forces_unit else label
+    unit = getattr(options, f"{quantity}_unit")
+    factor = unit and unit_factor(quantity, unit)
+    is_far = factor and line.misfit(1) > np.log(FAR_FROM_ANY_MODEL)
+    if not (is_far and line._replace(slope=line.slope / factor).agrees):
+        return None
+    return f"that --{quantity}_unit {unit} does not hold for them", (
+        f"Leave that flag out. If other files need it, write {quantity}_unit="
+        f"{OUR_UNITS[quantity]} in this file's frames."
+    )
 
 
 def _unit_mend(label: str, unit: str) -> str:

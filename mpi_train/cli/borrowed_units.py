@@ -85,8 +85,8 @@ def refuse_borrowed_units(
         others = " ".join(f"--{name} {AS_WRITTEN[name] or '...'}" for name in acting)
         raise InputError(
             f"{source} is none of the training's files, and the settings in {training.path} would "
-            f"decide its {changed}. If they hold for this file too, pass {flags}. If not, say what "
-            f"does, as in {others}."
+            f"change how its {changed} are read. If they hold for this file too, pass {flags}. If "
+            f"not, give its own, as in {others}."
         )
 
 

@@ -131,7 +131,8 @@ class Labelling(Round):
             reasons = zip(labels, absurdities(now, then, self.config.accept), strict=True)
             failures.update((i, reason) for i, reason in reasons if reason and i in results)
             is_fresh = (index in results and index not in failures for index in labels)
-            return absurd_offset(list(itertools.compress(now, is_fresh)), then)
+            with_energy = itertools.compress(then, (own.energy is not None for own, _ in earlier))
+            return absurd_offset(list(itertools.compress(now, is_fresh)), list(with_energy))
 
         offset = world.from_root(judge)
         return Verdict(dict(zip(labels, new, strict=True)), set(results), failures, offset)

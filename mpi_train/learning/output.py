@@ -100,7 +100,7 @@ def _warnings(folder: LearnFolder, frames: list[Row], said: WarningList) -> Row:
         for text in run.read_summary().get("warnings", ()):
             places.setdefault(text, []).append(str(run.path.relative_to(folder.path)))
     of_trainings = [
-        f"In the training of {', '.join(own)}: {text}"
+        f"In the training of {', '.join(own)}, which goes on from the model before it: {text}"
         for text, own in places.items()
         if text not in said.scopes
     ]

@@ -14,6 +14,7 @@ from ase.data import covalent_radii
 from scipy.spatial import cKDTree
 from scipy.spatial.distance import cdist
 
+from mpi_train.calibration.compositions import fractions_of, is_determined
 from mpi_train.config.accept import Doubts
 from mpi_train.config.learn import LearnConfig
 from mpi_train.config.reading import ReadOptions
@@ -37,6 +38,7 @@ COLLISION = 0.65  # of the sum of two covalent radii
 REACH = 1.0  # Å, over which an error of the forces may add up to one of the energy
 ABSURD_ENERGY_ERROR = 1.0  # eV/atom, beyond that of the others with its composition
 LEAST_OFFSET, THERMAL_REACH = 0.15, 0.5  # eV/atom and Å: the same two, for frames in one cell
+NEAR = 0.15  # the part by which densities differ, and that of the atoms by which compositions do
 
 
 class NoLabel(Exception):
@@ -52,6 +54,7 @@ class Surprise(NamedTuple):
 
     formula: str  # reduced
     system: str  # its atoms and its cell
+    density: float  # atoms/Å³; 0 unless it is periodic
     energy_error: float  # eV/atom; 0 without an energy
     force_rmse: float  # eV/Å, of the components
     median_error: float  # eV/Å, over the atoms
@@ -259,13 +262,18 @@ def absurd_offset(new: Sequence[Surprise], earlier: Sequence[Surprise]) -> str:
     """In words, one that the new labels share and that no change of structure explains; or "".
 
     In one cell, dynamics leads from the earlier frames to the new. The model can then be wrong in
-    the energy only by as much as its error in the forces adds up to on the way.
+    the energy only by as much as its error in the forces adds up to on the way. It is nearly so
+    for a composition next to the earlier ones.
     """
-    rules = {"formula": (ABSURD_ENERGY_ERROR, REACH), "system": (LEAST_OFFSET, THERMAL_REACH)}
-    for shared, (least, reach) in rules.items():
+    rules = [
+        ("formula", _of_its_formula, ABSURD_ENERGY_ERROR, REACH),
+        ("system", _of_its_system, LEAST_OFFSET, THERMAL_REACH),
+        ("formula", _next_to_its_composition, LEAST_OFFSET, REACH),
+    ]
+    for shared, comparable, least, reach in rules:
         for kind in dict.fromkeys(map(key := attrgetter(shared), new)):
-            now, then = ([own for own in each if key(own) == kind] for each in (new, earlier))
-            if not then:
+            now = [own for own in new if key(own) == kind]
+            if not (then := comparable(now[0], earlier)):
                 continue
             errors = np.array([own.energy_error for own in then])
             gaps = np.array([own.energy_error for own in now]) - np.median(errors)
@@ -278,6 +286,24 @@ def absurd_offset(new: Sequence[Surprise], earlier: Sequence[Surprise]) -> str:
     return ""
 
 
+def _of_its_formula(own: Surprise, earlier: Sequence[Surprise]) -> list[Surprise]:
+    return [other for other in earlier if other.formula == own.formula]
+
+
+def _of_its_system(own: Surprise, earlier: Sequence[Surprise]) -> list[Surprise]:
+    return [other for other in earlier if other.system == own.system]
+
+
+def _next_to_its_composition(own: Surprise, earlier: Sequence[Surprise]) -> list[Surprise]:
+    """For a new composition: the crystals of its density, if theirs are near it and imply it."""
+    dense = [other for other in earlier if abs(other.density - own.density) < NEAR * own.density]
+    if not dense or _of_its_formula(own, earlier):
+        return []
+    fractions = fractions_of([each.formula for each in (own, *dense)], len(covalent_radii))
+    is_near = np.abs(fractions[1:] - fractions[0]).sum(axis=1).min() / 2 < NEAR
+    return dense if is_near and is_determined(fractions[:1], fractions[1:])[0] else []
+
+
 def surprise_of(label: Frame, predicted: Atoms) -> Surprise:
     results, radii = predicted.calc.results, covalent_radii[label.numbers]
     counted = slice(None) if label.masked is None else ~label.masked
@@ -286,6 +312,7 @@ def surprise_of(label: Frame, predicted: Atoms) -> Surprise:
     return Surprise(
         predicted.get_chemical_formula(empirical=True),
         f"{predicted.get_chemical_formula()} {label.cell.round(2) + 0.0}",
+        len(predicted) / predicted.cell.volume if predicted.pbc.all() else 0.0,
         0.0 if label.energy is None else (label.energy - results["energy"]) / len(predicted),
         float(np.sqrt(np.square(errors).mean())),
         float(np.median(np.linalg.norm(errors, axis=1))),

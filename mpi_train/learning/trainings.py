@@ -17,6 +17,7 @@ from mpi_train.evaluation.committee import committee_size
 from mpi_train.learning import folder as files
 from mpi_train.learning.folder import LearnFolder
 from mpi_train.learning.training_files import sides_on_disk, write_for_review, write_sides
+from mpi_train.records import LABELS
 from mpi_train.run.folder import RunFolder
 from mpi_train.session import Session
 from mpi_train.startup.intake import Intake, review_data
@@ -72,6 +73,8 @@ class Trainings:
         world, place = self.session.world, self.folder.round(number) / files.REVIEW
         is_apart = self.config.offset_per_file or not new
         paths = world.from_root(lambda: write_for_review(self.folder, place, new, is_apart))
+        # These act on no file of ours, but the review can tell when they were not the labeller's.
+        settings |= {f"{label}_unit": getattr(self.config, f"{label}_unit") for label in LABELS}
         intake = self.review(self.config_for(number, start, train_data_path=paths, **settings))
         world.on_root(lambda: shutil.rmtree(place, ignore_errors=True))
         return intake.splits.review.accepted

@@ -191,9 +191,9 @@ class Calibration(NamedTuple):
     # The rest runs on the root alone.
 
     def _check_scales(self, model: M3GNet, samples: list[Sampled], doubts: Doubts) -> None:
-        is_general = _is_general(model)
+        is_general, labels = _is_general(model), trained_labels(self.config)
         for sample, predicted in samples:
-            check_label_scales(sample, predicted, is_general, trained_labels(self.config), doubts)
+            check_label_scales(sample, predicted, is_general, labels, self.config, doubts)
 
     def _sample(self, train: Subset, most_frames: int | None = None) -> Subset:
         # A small sample could miss the few frames that have a label.

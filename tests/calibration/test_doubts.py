@@ -12,6 +12,7 @@ from ase.calculators.emt import EMT
 
 from mpi_train.calibration.slopes import check_label_scales
 from mpi_train.config.accept import Doubts
+from mpi_train.config.reading import ReadOptions
 from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.errors import InputError
 from mpi_train.evaluation.evaluator import Predicted
@@ -42,7 +43,7 @@ def write_copper(name, seed, shift=0.0, count=8, crystal="fcc", **info):
     return name
 
 
-def judge(is_general=True, weakness=1, count=16, **changes):
+def judge(is_general=True, weakness=1, count=16, flags=None, **changes):
     """The start predicts the true labels, with some noise."""
     data, rng = dataset_from_frames(random_crystals(0, count), 3.0), np.random.RandomState(0)
     noisy = (
@@ -51,9 +52,8 @@ def judge(is_general=True, weakness=1, count=16, **changes):
     )
     changed = {label: change(getattr(data, label)) for label, change in changes.items()}
     sample = Subset.whole(dataclasses.replace(data, **changed))
-    check_label_scales(
-        sample, Predicted(*(values / weakness for values in noisy)), is_general, LABELS, Doubts(())
-    )
+    predicted, options = Predicted(*(v / weakness for v in noisy)), ReadOptions(**flags or {})
+    check_label_scales(sample, predicted, is_general, LABELS, options, Doubts(()))
 
 
 @pytest.mark.parametrize(
@@ -76,6 +76,21 @@ def test_the_stress_of_a_few_frames_is_judged_without_its_pressure(factor, part)
     judge(count=3, stress=lambda s: s - 3 * s.std() * np.eye(3))
     with pytest.raises(InputError, match=part):
         judge(count=3, stress=lambda s: factor * s)
+
+
+@pytest.mark.parametrize("is_general", [True, False])
+@pytest.mark.parametrize(
+    ("flag", "unit", "changes"),
+    [
+        ("stress_unit", "GPa", {"stress": lambda s: s / 160.2}),
+        ("stress_unit", "vasp_kbar", {"stress": lambda s: s / -1602}),
+        ("energy_unit", "Hartree", {"energy": lambda e: 27.2 * e, "forces": lambda f: 27.2 * f}),
+    ],
+)
+def test_a_unit_flag_that_is_meant_for_other_files_is_named(is_general, flag, unit, changes):
+    judge(is_general, flags={flag: unit})
+    with pytest.raises(InputError, match=f"--{flag} {unit} does not hold"):
+        judge(is_general, flags={flag: unit}, **changes)
 
 
 def test_a_start_that_only_disagrees_refuses_nothing():

@@ -16,6 +16,7 @@ from mpi_train import Calculator
 from mpi_train.data.readers.labels import Labeller as KeyReader
 from mpi_train.learning import exploration
 from mpi_train.learning.labeller import Labeller
+from mpi_train.learning.results import Surprise, absurd_offset
 from mpi_train.learning.supervisor import OUTCOME
 from tests import jobs
 from tests.learning import loops
@@ -142,6 +143,42 @@ def test_a_changed_labeller_is_refused_and_loses_no_label(learn, code):
     assert jobs.summary("results")["accepted"] == [doubt] and f"Accepted as {doubt}" in warnings()
 
 
+def test_a_small_round_is_refused_if_the_stress_unit_is_not_its_own(learn, code):
+    flags = ["--load_model_path", SAMPLES / "start.pth", "--labels_per_round", 3]
+    code.settings = {"stress_factor": 1 / units.GPa}
+    learn(*flags, "--rounds", 1, "--stress_unit", "GPa")
+    code.settings = {}
+    assert "GPa does not hold" in learn(*flags, "--stress_unit", "GPa", status=2)
+    learn(*flags)
+    assert len(code.paid) == 6
+    for atoms in loops.labelled("results"):
+        np.testing.assert_allclose(atoms.get_stress(), EMT().get_stress(atoms.copy()), atol=1e-7)
+
+
+def test_an_offset_is_seen_in_a_composition_next_to_the_earlier_ones():
+    def label(formula, error=0.0, density=0.085):
+        return Surprise(formula, formula, density, error, 0.01, 0.01, 1.0, False)
+
+    earlier = [label("Cu7Ni"), label("CuNi")]
+    assert "+0.2 eV/atom" in absurd_offset([label("Cu", 0.2)], earlier)
+    for true_difference in (label("Cu", 0.1), label("Ni", 0.2), label("Cu", 0.2, density=0.04)):
+        assert not absurd_offset([true_difference], earlier)
+    assert not absurd_offset([label("Cu", 0.2)], earlier[:1])  # which fixes no energy of Cu
+
+
+def test_given_forces_imply_no_energies(learn, code):
+    write_given("a.xyz", range(6), shift=-3.0)
+    frames = ase.io.read("a.xyz", ":", parallel=False)
+    for atoms in frames[:3]:
+        del atoms.calc.results["energy"]
+    for atoms in frames[3:]:
+        atoms.symbols = "Cu4"
+    frames[3:] = [labelled_by_emt(atoms) for atoms in frames[3:]]
+    ase.io.write("a.xyz", frames, parallel=False)
+    code.settings = {"shift": -3.0}
+    learn("--train_data_path", "a.xyz", "--rounds", 1)
+
+
 def test_hotter_and_denser_rounds_are_not_taken_for_another_labeller(learn, code):
     code.settings = {"shift": -4.0}
     output = learn("--rounds", 1, "--labels_per_round", 3, "--temperature", 100)
@@ -216,6 +253,7 @@ def test_the_trainings_warnings_reach_the_log_the_summary_and_the_top_of_the_rep
     assert any("No epoch has beaten" in text for text in own)
     log, page = (Path("results", name).read_text() for name in ("learn.log", "report.html"))
     assert all(text in warnings() and text in log for text in own)
+    assert "rounds/1/final, which goes on from the model before it: " in warnings()
     assert page.index("No epoch has beaten") < page.index("Rounds: 1")
 
 
