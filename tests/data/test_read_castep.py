@@ -108,3 +108,9 @@ def test_other_charges_and_dispersion_corrections_show(tmp_path):
     assert [frame.level for frame in read(plain, other)[0]] == [0, 1]
     mixed = header() + " x Mixture Fractional coordinates of atoms Components Weights x\n" + step()
     assert "several elements" in refusal(saved(tmp_path, mixed + END, "vca.castep"))
+
+
+def test_two_versions_names_of_the_lda_do_not_conflict(tmp_path):
+    for name in ("Local Density Approximation", "Perdew-Zunger Local Density Approximation"):
+        saved(tmp_path, header().replace("PBE", name) + step() + END, f"{name[0]}.castep")
+    assert [frame.level for frame in read(*tmp_path.glob("*.castep"))[0]] == [0, 0]

@@ -380,6 +380,30 @@ def test_a_table_whose_heading_ends_a_block_of_the_file(monkeypatch, md):
     assert_same_frames(read(POINTS / "plain.out")[0], md[:1])
 
 
+@pytest.mark.parametrize(
+    ("positions", "forces"), [("traj.xyz", "forces.xyz"), ("pos.xyz", ""), ("", "f.xyz")]
+)
+def test_trajectories_that_the_input_has_named(copied, md, positions, forces):
+    folder = copied("md_bohr_low", "*.restart")
+    for name, content, section in ((positions, "pos", "TRAJECTORY"), (forces, "frc", "FORCES")):
+        if name:
+            (folder / f"run-{content}-1.xyz").rename(folder / name)
+            edit(folder / "run.inp", rf"(?s)(&MOTION.*&{section}).*?\n", rf"\1\nFILENAME ={name}\n")
+    for source in (folder, folder / "run.out", *folder.glob("*.xyz")):
+        frames, notes = read(source)
+        assert_same_frames(frames, md)
+        assert not notes.doubts
+
+
+def test_the_starting_structure_in_a_runs_folder_needs_no_labels(copied, md):
+    folder = copied("md_bohr_low")
+    (folder / "init.xyz").write_text("2\n\nH 0 0 0\nH 0 0 0.8\n")
+    edit(folder / "run.inp", "&SUBSYS", "&SUBSYS\n&TOPOLOGY\nCOORD_FILE_NAME ./init.xyz\n&END")
+    (start, *steps), notes = read(folder)
+    assert start.is_left_out and not notes.left_out
+    assert_same_frames(steps, md)
+
+
 def test_an_output_that_a_queue_has_named(copied, md):
     folder = copied("md")
     output = (folder / "run.out").rename(folder / "job.o123")

@@ -96,3 +96,6 @@ def test_a_later_change_of_a_reader_needs_no_knowledge_of_the_earlier_one(
     assert "other values, in 4 of the frames" in output and "would read more frames" in output
     assert json.loads(Path("results/split.json").read_text()) == {"train": {"all.xyz": train}}
     assert np.loadtxt("results/energy_train.out")[0, 1] == 0.25
+
+    monkeypatch.setattr(loading, "read_frames", earlier)
+    assert "model learned the old labels" in cli(*command, "--cache_path", "first")

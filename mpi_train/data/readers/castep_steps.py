@@ -130,7 +130,8 @@ def _describe(run: Run, kind: str, text: str, lines: Lines) -> None:
     elif name == "net charge of system":
         run.charge = value
     elif name in _SETTINGS:
-        run.settings[_SETTINGS[name]] = value[:60]
+        # Newer versions name the authors of the same LDA.
+        run.settings[_SETTINGS[name]] = value.removeprefix("Perdew-Zunger ")[:60]
 
 
 def _completed(step: Step, summary: Step | None) -> Step:

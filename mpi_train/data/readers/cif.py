@@ -21,8 +21,8 @@ from mpi_train.data.readers.text import read_text
 _SETTING = "_symmetry_space_group_setting"
 _MONOCLINIC, _WITH_OTHER_AXES = range(3, 16), range(3, 75)
 _RHOMBOHEDRAL = (146, 148, 155, 160, 161, 166, 167)
-_WITH_TWO_ORIGINS = (48, 50, 59, 68, 70, 85, 86, 88, 125, 126, 129, 130, 133, 134, 137, 138, 141)
-_WITH_TWO_ORIGINS += (142, 201, 203, 222, 224, 227, 228)
+_WITH_TWO_ORIGINS = {48, 50, 59, 68, 70, 85, 86, 88, 125, 126, 129, 130, 133, 134, 137, 138, 141}
+_WITH_TWO_ORIGINS |= {142, 201, 203, 222, 224, 227, 228}
 _FORMER_NAMES = {"abm2": "aem2", "aba2": "aea2", "cmca": "cmce", "cmma": "cmme", "ccca": "ccce"}
 _ORIGIN = re.compile(r"(?:^|: ?)([12])$| ([SZ])$")
 _LIST_OPERATIONS = "Save the file with its symmetry operations, or in P 1."
@@ -35,7 +35,7 @@ def cif_structures(path: Path) -> Iterator[Any]:
     for block in parse_cif(io.StringIO("".join(read_text(path)))):
         if not any(tag in block for tag in ("_atom_site_fract_x", "_atom_site_cartn_x")):
             continue
-        tags = dict(block) | {"_atom_site_type_symbol": _symbols(block)}
+        tags: dict[str, Any] = dict(block) | {"_atom_site_type_symbol": _symbols(block)}
         labels = block.get("_atom_site_label", tags["_atom_site_type_symbol"])
         require_full_sites(labels, tags.pop("_atom_site_occupancy", ()))
         _require_placed_atoms(block, labels)

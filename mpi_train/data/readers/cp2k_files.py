@@ -18,6 +18,8 @@ _NO_OUTPUT = (".xyz", ".inp", ".restart", ".stress_tensor", ".metadynLog")
 _MOVING_RUN = re.compile(r"GLOBAL\| Run type +(?:MD|GEO_OPT|CELL_OPT)")
 # Label: its section in FORCE_EVAL/PRINT, and the suffix of a file that FILENAME sends it to.
 _TABLES = {"forces": ("FORCES", ".xyz"), "stress": ("STRESS_TENSOR", ".stress_tensor")}
+_SECTIONS = {"pos": "TRAJECTORY", "frc": "FORCES", "vel": "VELOCITIES", "cell": "CELL"}
+_INPUT_SUFFIXES = (".inp", ".restart")
 _TABLE_STEP = r"-1(?:_(\d{1,12}))?"
 
 
@@ -33,12 +35,40 @@ class Companions(NamedTuple):
 
 def content_of(path: Path) -> str | None:
     """pos, frc or vel, for one of CP2K's trajectories."""
-    match = _TRAJECTORY.fullmatch(path.name)
-    return match[2] if match and path.is_file() and identify(path) == "cp2k-xyz" else None
+    if not (".xyz" in path.name and path.is_file() and identify(path) == "cp2k-xyz"):
+        return None
+    if match := _TRAJECTORY.fullmatch(path.name):
+        return match[2]
+    return next((content for content, own in _named_run(path).items() if own == path), None)
 
 
 def sibling(path: Path, content: str) -> Path | None:
-    """The run's file of that content. The input may name it freely, but its steps are the same."""
+    """The run's file of that content."""
+    return _named_run(path).get(content) or _sibling_by_name(path, content)
+
+
+def _named_run(path: Path) -> dict[str, Path]:
+    """By content, the files of a run that has `path`, if its input names any with FILENAME =."""
+    for stated in sorted(p for p in path.parent.iterdir() if p.suffix in _INPUT_SUFFIXES):
+        files = _named_files(stated, *_version_of(stated)) if stated.is_file() else {}
+        if path in files.values():
+            return {content: own for content, own in files.items() if own.is_file()}
+    return {}
+
+
+@lru_cache(maxsize=16_384)
+def _named_files(path: Path, *_: int) -> dict[str, Path]:
+    stated, files = Cp2kInput(path), {"input": path}
+    names = {c: stated.root.at(f"MOTION/PRINT/{s}").text("FILENAME") for c, s in _SECTIONS.items()}
+    for content, name in names.items():
+        stem = "-".join(filter(None, (stated.project, name)))
+        usual = f"{stem}-1.cell" if content == "cell" else f"{stem}-{content}-1.xyz"
+        files[content] = path.parent / (name[1:] if name.startswith("=") else usual)[:250]
+    return files if any(name.startswith("=") for name in names.values()) else {}
+
+
+def _sibling_by_name(path: Path, content: str) -> Path | None:
+    """FILENAME may add to its name, but its steps are the same."""
     if not (match := _TRAJECTORY.fullmatch(path.name)):
         return None
     other = path.with_name(path.name[: match.start(2)] + content + path.name[match.end(2) :])
@@ -56,12 +86,15 @@ def _first_step(trajectory: Path) -> tuple[str, ...] | None:
 
 def trajectories_of(output: Path) -> list[Path]:
     """The positions that a main output belongs to."""
-    candidates = sorted(output.parent.glob("*pos*.xyz*"))
+    stated = input_of(output).paths[:1]
+    named = [own for path in stated if (own := _named_files(path, *_version_of(path)).get("pos"))]
+    named = list(filter(Path.is_file, named))
+    candidates = named or sorted(output.parent.glob("*pos*.xyz*"))
     if candidates and re.search(r"GLOBAL\| Run type +ENERGY", first_text(output)):
         with suppress(Fault), closing(Lines(output)) as lines:  # its reader explains any damage
             if not any(_MOVING_RUN.match(text) for text, _ in lines):
                 return []
-    return [path for path in candidates if content_of(path) == "pos" and _is_of(output, path)]
+    return [p for p in candidates if content_of(p) == "pos" and (named or _is_of(output, p))]
 
 
 def companions_of(positions: Path) -> Companions:
@@ -70,10 +103,10 @@ def companions_of(positions: Path) -> Companions:
         return Companions(None, None, [], [])
     files = sorted(path for path in positions.parent.iterdir() if path.is_file())
     cells = positions.with_name(f"{match[1]}{match[3]}.cell")
-    inputs = [path for path in files if path.suffix in (".inp", ".restart")]
+    inputs = [path for path in files if path.suffix in _INPUT_SUFFIXES]
     outputs = [p for p in files if p.suffix in _OUTPUT_SUFFIXES and identify(p) == "cp2k-out"]
     return Companions(
-        sibling(positions, "frc"),
+        _sibling_by_name(positions, "frc"),
         cells if cells.is_file() else None,
         *([path for path in paths if _is_of(path, positions)] for paths in (inputs, outputs)),
     )
@@ -90,16 +123,24 @@ def _is_of(path: Path, positions: Path) -> bool:
 def run_of(positions: Path) -> tuple[Companions, Cp2kInput]:
     """With the outputs of any name, such as a queue's job.o123, and the input that is believed."""
     files = companions_of(positions)
+    if named := _named_run(positions):
+        own = (p for p in _outputs_in(positions.parent) if trajectories_of(p) == [positions])
+        files = files._replace(
+            forces=named.get("frc", files.forces),
+            cells=named.get("cell", files.cells),
+            outputs=list(dict.fromkeys([*own, *files.outputs])),
+        )
+        return files, Cp2kInput(named["input"])
     if not (match := _TRAJECTORY.fullmatch(positions.name)):
         return files, Cp2kInput()
     more = (path for path in _outputs_in(positions.parent) if path not in files.outputs)
     files.outputs[:0] = [path for path in more if _is_of(path, positions)]
     # CP2K wrote the restart file itself, so it comes first.
     restart = positions.with_name(f"{match[1]}{match[3]}.restart")
-    named = [path.parent / name for path in files.outputs if (name := _header_of(path).input_name)]
+    given = [path.parent / name for path in files.outputs if (name := _header_of(path).input_name)]
     others = sorted(files.inputs, key=lambda path: path.suffix != ".inp")
     fallback = Cp2kInput()
-    for path in dict.fromkeys([restart, *named, *others, *sorted(positions.parent.glob("*.in"))]):
+    for path in dict.fromkeys([restart, *given, *others, *sorted(positions.parent.glob("*.in"))]):
         stated = Cp2kInput(path)
         if stated.run_type.startswith("ENERGY") or not stated.root.parts:
             continue
@@ -136,6 +177,17 @@ def table_files(output: Path, stated: Cp2kInput, label: str) -> dict[int, Path]:
     return {int(match[1] or 0): path for match, path in matches if match}
 
 
+def is_starting_structure(path: Path) -> bool:
+    """Whether an input beside it has it as its COORD_FILE_NAME."""
+    return path.name in _starting_structures(path.parent, *_version_of(path.parent))
+
+
+@lru_cache(maxsize=16)
+def _starting_structures(folder: Path, *_: int) -> set[str]:
+    topologies = (Cp2kInput(p).root.at("FORCE_EVAL/SUBSYS/TOPOLOGY") for p in folder.glob("*.inp"))
+    return {Path(own.text("COORD_FILE_NAME", "COORD_FILE")).name for own in topologies}
+
+
 def is_force_table(path: Path) -> bool:
     return path.is_file() and bool(re.match(CP2K_FORCES_START, first_text(path)))
 
@@ -168,7 +220,7 @@ def added_files(source: Path) -> list[Path]:
         if content_of(source) == "pos":
             files, stated = run_of(source)
             known += companions_of(source).paths()
-            found += [*files.outputs, *stated.paths]
+            found += [*files.paths(), *stated.paths]
             pairs = [(output, stated) for output in files.outputs]
         else:
             is_output = source.is_file() and identify(source) == "cp2k-out"

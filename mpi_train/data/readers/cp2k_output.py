@@ -29,7 +29,7 @@ def read_cp2k_output(path: Path, labeller: Labeller) -> Iterator[Frame]:
         ):
             problem = f"this is CP2K's output of a run of the type {run_type}"
             if run_type in _WITH_TRAJECTORY:
-                mend = "Put that file beside it, in FORMAT XYZ."
+                mend = "Put that file beside it, in FORMAT XYZ, and the input if that renames it."
                 raise Fault(None, f"{problem}, whose positions are in PROJECT-pos-1.xyz. {mend}")
             mend = "Compute the structures with RUN_TYPE ENERGY_FORCE."
             raise Fault(None, f"{problem}, which is not read. {mend}")

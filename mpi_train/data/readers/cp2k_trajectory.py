@@ -93,8 +93,10 @@ class _Trajectory:
         self._steps = [step for run in self._moving for step in run.evaluations]
         self._printed = _PrintedSteps(self._steps)
         self._used: set[Evaluation] = set()
-        known = cp2k_files.companions_of(path).outputs
-        self._runs_in_0_2 = {run.header for output in known for run in self._logs[output]}
+        known = cp2k_files.companions_of(path)
+        self._runs_in_0_2 = {run.header for output in known.outputs for run in self._logs[output]}
+        if (known.forces, known.cells) != (self._files.forces, self._files.cells):
+            self._report.note_correction(path, "CP2K's files with names of their own are read")
         # For a step that no output has: the run of the step before it, or else the last.
         self._run: Cp2kRun | None = self._moving[-1].header if self._moving else None
         self._labellers: dict[Cp2kRun | None, StepLabeller] = {}

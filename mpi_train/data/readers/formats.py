@@ -8,6 +8,7 @@ from mpi_train.data.readers.abacus import LOG_NAME, read_abacus
 from mpi_train.data.readers.ase_corrections import OPEN_UNITS, PICKLE
 from mpi_train.data.readers.ase_files import ase_format, read_with_ase
 from mpi_train.data.readers.castep import read_castep
+from mpi_train.data.readers.cp2k_files import is_starting_structure
 from mpi_train.data.readers.cp2k_output import read_cp2k_output
 from mpi_train.data.readers.cp2k_trajectory import read_cp2k_trajectory
 from mpi_train.data.readers.deepmd import read_deepmd
@@ -100,6 +101,10 @@ def _read_source(source: Path, labeller: Labeller, seen: SeenSteps | None) -> It
         had_labels = frame.has_labels
         check_frame(frame, labeller.report, may_be_in_bohr=kind in _CONVERTED)
         frame.is_left_out |= had_labels and not frame.has_labels
+        is_refused = labeller.report.needs.labels and not (frame.has_labels or frame.is_left_out)
+        if is_refused and kind == "extxyz" and is_starting_structure(source):
+            # It belongs in a CP2K run's folder. Earlier releases refused it, or skipped it.
+            frame.is_left_out = frame.is_newly_read = frame.is_new_since_0_2 = True
         yield frame
 
 

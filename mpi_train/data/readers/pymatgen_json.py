@@ -179,7 +179,7 @@ def _frame(record: dict[str, Any], origin: Origin, labeller: Labeller) -> Frame:
 
 def _flattened(record: dict[str, Any]) -> dict[str, Any]:
     """With the members of its objects under names such as outputs.energy."""
-    values = {}
+    values: dict[str, Any] = {}
     for key, value in record.items():
         if isinstance(value, dict) and key not in ("structure", "lattice") and not _is_array(value):
             values |= {f"{key}.{name}": own for name, own in value.items()}
