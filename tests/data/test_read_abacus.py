@@ -67,6 +67,13 @@ def test_every_form_of_stru_is_read_from_the_log():
     assert_close(frame.cell, 5.1 * Bohr * np.array([[-1, 0, 1], [0, 1, 1], [-1, 1, 0]]))
 
 
+@pytest.mark.parametrize(("mark", "is_new"), [("//", True), ("#", False)])
+def test_a_stored_run_does_not_gain_what_its_release_skipped_for_a_comment(copy, mark, is_new):
+    stru = copy("plain") / "STRU"
+    stru.write_text(re.sub(r"(LATTICE_CONSTANT\s+\S+)", rf"\1 {mark} Bohr", stru.read_text()))
+    assert only_frame(stru.parent).is_new_since_0_2 == is_new
+
+
 def test_kinds_may_have_any_name():
     (frame,), notes = read(SAMPLES / "kind_names")
     assert_close(frame.forces[0], [-0.392, 0.392, 0.507])

@@ -5,15 +5,17 @@ from pathlib import Path
 
 import numpy as np
 
-from mpi_train.data.readers.abacus_files import LOG_NAME, Structure, own_input
+from mpi_train.data.readers.abacus_files import LOG_NAME, Structure, own_input, stru_of
 from mpi_train.data.readers.abacus_log import Run, Step
 from mpi_train.data.readers.notes import Fault, Report
-from mpi_train.data.readers.text import count_marks
+from mpi_train.data.readers.text import count_marks, read_text
 from mpi_train.data.readers.values import element_of_kind
 from mpi_train.records import Frame
 
 _PLAIN_KIND = re.compile(r"[A-Z][a-z]?(?:[1-9]\d*)?")  # it found only the forces on these
 _ROWS_SEARCHED = 8
+# It failed at a // after the lattice constant, a vector or a position.
+_SLASHES = re.compile(r"(?m)(?:^ *LATTICE_CONSTANT.*\s+|^(?:[ \t]*[-+.\d]\S*[ \t]){3})[^#\n]*//")
 
 
 class FormerReading:
@@ -33,6 +35,7 @@ class FormerReading:
         is_whole = self._had_forces or first.forces is None or not any(is_plain[:_ROWS_SEARCHED])
         self._was_read = bool(parameters and self._numbers) and is_whole
         self._was_read &= len(runs[0].kinds) == len(kinds)
+        self._was_read = self._was_read and not _SLASHES.search("".join(read_text(stru_of(log))))
         self._taken: set[int] = set()  # of an MD: every nth step of the log, across restarts
         if is_md:
             word = parameters.get("md_dumpfreq", ["1"])[0]

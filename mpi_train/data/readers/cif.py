@@ -19,6 +19,7 @@ from mpi_train.data.readers.structure_files import (
 from mpi_train.data.readers.text import read_text
 
 _SETTING = "_symmetry_space_group_setting"
+_OPERATIONS = re.compile(r"_(?:space_group_symop[_.]operation|symmetry_equiv_pos_as)_xyz")
 _MONOCLINIC, _WITH_OTHER_AXES = range(3, 16), range(3, 75)
 _RHOMBOHEDRAL = (146, 148, 155, 160, 161, 166, 167)
 _WITH_TWO_ORIGINS = {48, 50, 59, 68, 70, 85, 86, 88, 125, 126, 129, 130, 133, 134, 137, 138, 141}
@@ -83,7 +84,7 @@ def _require_placed_atoms(block: Any, labels: list[str]) -> None:
 
 def _with_clear_symmetry(block: Any) -> dict[str, Any]:
     """Its tags, such that ASE applies the operations that the file means."""
-    if any("_xyz" in tag for tag in block):
+    if any(map(_OPERATIONS.fullmatch, block)):
         # They are complete. ASE would look the group up by its name, which it may not know.
         about_group = re.compile("name_h-m|it_number|tables_number|setting|crystal_system")
         kept = {tag: block[tag] for tag in block if not about_group.search(tag)}
