@@ -133,7 +133,7 @@ class Job:
         mirror = " Moving the folder away is not enough, since the mirror brings the run back."
         logger.info(
             f"Nothing was trained: the run in {config.save_path} has already finished, after "
-            f"{self.trainee.position.epoch} epochs. Its model was made with these stored settings, "
+            f"epoch {self.trainee.position.epoch}. Its model was made with these stored settings, "
             f"also where this command leaves one out:\n  {', '.join(flags)}\n"
             "Raise --epochs to go on. To start anew with this command's settings alone, pass "
             f"--overwrite or another --save_path.{mirror * bool(config.mirror_path)}"
@@ -169,5 +169,5 @@ class Job:
         world.on_root(self.writer.close)  # a tracker may warn as it closes
         world.on_root(lambda: self.writer.write_summary("finished", **details))
         self.report.show_the_end()
-        if count := len(self.session.log.warnings.scopes):
-            logger.info(f"Before you use the model, read the warnings in the report ({count}).")
+        if self.session.log.warnings.scopes:
+            logger.info("Before you use the model, read the warnings in the report.")
