@@ -86,15 +86,12 @@ class DistillConfig(
                 f"{DEFAULT_MODEL} for MatterSim's release."
             )
 
-    def for_review(
-        self, teacher: Path, sets: list[str], has_label: list[bool], has_unlabelled: bool
-    ) -> TrainConfig:
+    def for_review(self, teacher: Path, sets: list[str], has_label: list[bool]) -> TrainConfig:
         """A fine-tuning on those of "train", "valid" and "test" that have labels.
 
         The first of them is trained on. `has_label` says whether it has energy, forces and stress.
         """
         values = {name: getattr(self, name) for name in fields_of(PredictOptions)}
-        values["skip_bad_frames"] |= has_unlabelled  # those are no fault here
         values |= zip(
             ("include_energy", "include_forces", "include_stresses"), has_label, strict=True
         )

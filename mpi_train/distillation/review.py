@@ -15,20 +15,15 @@ def reviewed(session: Session, config: DistillConfig, data: GivenData) -> GivenD
     if not data.labelled:
         return data
     world, (first, rows) = session.world, next(iter(data.labelled.values()))
-    has_unlabelled = any(
-        not own.dataset.has_label.any(axis=1).all() for own in data.labelled.values()
-    )
     fine_tuning = config.for_review(
         world.from_root(lambda: find_models(config.load_model_path)[0]),
         list(data.labelled),
         np.any(first.has_label[rows], axis=0).tolist(),
-        has_unlabelled,
     )
     session.watchdog.activity = "the review of the labels"
     try:
-        intake = review_data(
-            world, session.device_for(config), fine_tuning, session.stop_if_signalled
-        )
+        device, stop = session.device_for(config), session.stop_if_signalled
+        intake = review_data(world, device, fine_tuning, stop, needs_labels=False)
     except InputError as error:
         raise InputError(
             f"{error}\nThe student is judged by these labels, so they are checked as in train. Of "

@@ -68,7 +68,9 @@ def _after_a_bad_end(
 ) -> Frame | NoLabel:
     """What the command left may be from an early stage. What came later is from a job it began."""
     if outcome["timed_out"]:
-        cause = f"It took longer than --label_timeout, {outcome['seconds']:g} s."
+        cause = (
+            f"It took longer than --label_timeout, and was ended after {outcome['seconds']:g} s."
+        )
     else:
         cause = f"The command failed with status {outcome['status']}.{_last_line(folder)}"
     if isinstance(result, Pending):

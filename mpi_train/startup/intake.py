@@ -1,5 +1,6 @@
 """The one review of a new run's data against its starting model, for every command that trains."""
 
+import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -34,11 +35,17 @@ def review_data(
     device: Device,
     config: TrainConfig,
     between_rounds: Callable[[], None] = lambda: None,
+    needs_labels: bool = True,
 ) -> Intake:
-    """Collective. Refuses what a new run would refuse, and writes nothing but the data's cache."""
+    """Collective. Refuses what a new run would refuse, and writes nothing but the data's cache.
+
+    Without `needs_labels`, frames that have none are passed over.
+    """
     loaded, digest = world.on_root(lambda: _load_model(config)) or (None, None)
     shape = world.from_root(lambda: shape_for(config, loaded.shape if loaded else None))
-    splits = load_splits(loader_for(world, config, shape, between_rounds), config)
+    loader = loader_for(world, config, shape, between_rounds)
+    graphs = dataclasses.replace(loader.graphs, needs_labels=needs_labels)
+    splits = load_splits(dataclasses.replace(loader, graphs=graphs), config)
     world.on_root(lambda: _require_neighbours(splits.train, shape.cutoff, config))
     calibration = Calibration(world, device, config, between_rounds)
     doubts = Doubts(config.accept, splits.review.accepted, splits.review.warnings)

@@ -100,8 +100,8 @@ def describe_best_model(folder: Path, splits: Splits) -> dict[str, Any]:
         if np.abs(errors).max() > TOLERANCE:
             logger.warning(
                 "The model does not reproduce the isolated atoms, so its atomization energies are "
-                "off. It is fitted to them only if they are near, and if it then still beats the "
-                "start. Check their energies, or train on them with --keep_isolated_atoms."
+                "off. It is adjusted to them only if their energies are plausible, and if it then "
+                "still beats the start. Check them, or train on them with --keep_isolated_atoms."
             )
     if (folder / SMALL_REFERENCES_MODEL).exists():
         details["model_for_mattersim"] = SMALL_REFERENCES_MODEL

@@ -198,6 +198,7 @@ def test_labels_that_train_refuses_are_refused_before_any_structure_is_made(cli,
     bare = ["--train_data_path", "bare.xyz"]  # beside the labelled files, or alone
     output = cli(*QUICK, *bare, option, "train.xyz", "other_code.xyz", status=2)
     assert "--accept energy_offsets" in output and not Path("student").exists()
+    assert "Left out" not in output  # structures without labels are varied too
 
 
 def test_a_student_is_judged_on_frames_that_were_not_varied(cli, inputs, monkeypatch):
