@@ -237,7 +237,9 @@ def _misplaced_flag(label: str, line: Line, options: ReadOptions) -> tuple[str, 
     quantity = "energy" if label == "forces" and not options.forces_unit else label
     unit = getattr(options, f"{quantity}_unit")
     factor = unit and unit_factor(quantity, unit)
-    is_far = factor and line.misfit(1) > np.log(FAR_FROM_ANY_MODEL)
+    if not factor:
+        return None
+    is_far = line.misfit(1) > np.log(FAR_FROM_ANY_MODEL)
     if not (is_far and line._replace(slope=line.slope / factor).agrees):
         return None
     return f"that --{quantity}_unit {unit} does not hold for them", (

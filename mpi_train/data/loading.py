@@ -171,6 +171,10 @@ def _survey(patterns: Sequence[str], by_name_only: bool) -> _Survey:
     return _Survey(sources, notes, *_versions_and_digests(sources, by_name_only))
 
 
+def digest_in_0_2(patterns: Sequence[str]) -> str:
+    return _versions_and_digests(find_sources(patterns, keeps_tables=True), False)[1][0]
+
+
 def _versions_and_digests(
     sources: list[Path], by_name_only: bool
 ) -> tuple[dict[Path, tuple[int, int]], tuple[str, str]]:

@@ -11,14 +11,29 @@ import numpy as np
 
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Dataset, Subset
-from mpi_train.data.loading import LoadedData
+from mpi_train.data.loading import LoadedData, digest_in_0_2
 from mpi_train.data.readers.notes import NEW_FRAMES
 from mpi_train.optim.soap_settings import SoapSettings
+from mpi_train.run.checkpoint_layout import Checkpoint
 from mpi_train.startup.frame_list import Refound
 from mpi_train.startup.holding_out import draw_uses
 from mpi_train.startup.review import Review
 from mpi_train.startup.splits import FITTED
 from mpi_train.startup.stored_settings import BY_RECIPE
+
+Digests = dict[str, str | None]  # by option
+
+
+def renew_digests(saved: Checkpoint, config: TrainConfig, today: Digests) -> Digests:
+    """The run's, but today's for unchanged data whose files release 0.2 listed otherwise."""
+    stored = saved.identity.digests
+    return stored | {
+        name: digest
+        for name, digest in today.items()
+        if not saved.frames
+        and digest not in (None, stored[name])
+        and digest_in_0_2(getattr(config, name)) == stored[name]
+    }
 
 
 def frames_then(

@@ -23,7 +23,7 @@ from mpi_train.run.checkpoint_layout import Checkpoint, RunIdentity
 from mpi_train.run.folder import LINEAGE, MEMBERS, SCHEDULE, SPLIT, TENSORBOARD, RunFolder
 from mpi_train.run.nep_files import prediction_files
 from mpi_train.startup import resume
-from mpi_train.startup.earlier_releases import soap_settings_then
+from mpi_train.startup.earlier_releases import renew_digests, soap_settings_then
 from mpi_train.startup.frame_list import as_tensors
 from mpi_train.startup.intake import review_data
 from mpi_train.startup.preparation import Prepared, prepare_fine_tuning
@@ -77,7 +77,11 @@ class RunOpener:
             shape = ModelShape(**saved.start["model_args"])
             loader = loader_for(world, config, shape, self.between_rounds)
             loaded = load_data(loader, config, Review(**saved.identity.review).is_from_format_1)
-            changes = resume.data_changes(saved, digests_of(loaded))
+            digests = digests_of(loaded)
+            saved.identity.digests.update(
+                world.from_root(lambda: renew_digests(saved, config, digests))
+            )
+            changes = resume.data_changes(saved, digests)
             if not changes:
                 return self._continued(saved, loaded)
         if saved.has_stepped:

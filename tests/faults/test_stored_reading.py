@@ -40,7 +40,7 @@ def test_a_run_of_the_first_release_continues_with_its_own_validation_frames(
 
 def test_a_run_of_the_second_release_goes_on_with_the_corrected_labels(cli, tmp_path, monkeypatch):
     """It had read CASTEP without dispersion and without an appended run, ABACUS's forces with the
-    wrong sign, and unconverged steps of pw.x as labels.
+    wrong sign, and unconverged steps of pw.x as labels. It had skipped a file of CP2K's forces.
     """
     stored = STORED / "format_2_other_reading"
     monkeypatch.chdir(shutil.copytree(stored, tmp_path / "copy"))

@@ -46,6 +46,7 @@ _SHORTER_REASON = "it is cut off, or the OUTCAR beside it has more steps or stre
 @dataclass
 class _Search:
     by_name_only: bool
+    keeps_tables: bool
     named: set[Path] = field(default_factory=set)
     passed_over: dict[Path, str] = field(default_factory=dict)  # with the reason
     unread: dict[Path, str] = field(default_factory=dict)  # with labels, in this format
@@ -53,14 +54,18 @@ class _Search:
 
 
 def find_sources(
-    patterns: Sequence[str], notes: ReadNotes | None = None, by_name_only: bool = False
+    patterns: Sequence[str],
+    notes: ReadNotes | None = None,
+    by_name_only: bool = False,
+    keeps_tables: bool = False,
 ) -> list[Path]:
     """The data sources that files, folders and globs name, in a repeatable order.
 
     With `by_name_only`, a folder gives no file for its content, as in a run of release 0.1.
+    With `keeps_tables`, a file of CP2K's forces stands for itself, as in release 0.2.
     """
     sources: dict[Path, Path] = {}  # by real path, so that each is read once
-    search = _Search(by_name_only)
+    search = _Search(by_name_only, keeps_tables)
     named, passed_over = search.named, search.passed_over
     for pattern in patterns:
         try:
@@ -124,7 +129,7 @@ def _runs_of(path: Path, search: _Search) -> list[Path]:
     """The sources that stand for a file: CP2K's positions do for the rest of their run."""
     if cp2k_files.content_of(path):
         return [cp2k_files.sibling(path, "pos") or path]
-    if not vasp_run_of(path) and cp2k_files.is_force_table(path):
+    if not (search.keeps_tables or vasp_run_of(path)) and cp2k_files.is_force_table(path):
         if (family := cp2k_files.table_family(path)) not in search.cp2k_runs:
             outputs = cp2k_files.outputs_of(path)
             search.cp2k_runs[family] = [run for p in outputs for run in _runs_of(p, search)]
