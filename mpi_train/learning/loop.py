@@ -184,6 +184,12 @@ class Loop:
         reading_before = folder.follow_reading_options(USUAL_READING | reading_of(config))
         with explaining_write_errors(folder.path / files.LOG):
             log.open(folder.path / files.LOG)
+        if config.offset_per_file:
+            logger.warning(
+                f"With --offset_per_file, {folder.path / files.LABELLED} joins unshifted energies. "
+                "To train on them elsewhere, give your own files and each round's "
+                f"{files.LABELLED} apart."
+            )
         write_file(folder.path / CONFIG, to_toml(config).encode(errors="replace"))
         return runs, reading_before
 

@@ -121,7 +121,7 @@ def test_files_of_two_codes_are_refused_until_they_get_offsets(cli, workspace):
 def test_files_of_two_phases_are_no_offset(cli, workspace):
     files = write_copper("a.xyz", 0), write_copper("b.xyz", 1, crystal="sc")
     cli(*ONE_EPOCH, "--train_data_path", *files)
-    assert not any("energ" in warning for warning in jobs.summary("results")["warnings"])
+    assert not any("eV/atom" in warning for warning in jobs.summary("results")["warnings"])
 
 
 def test_heads_are_chosen_or_accepted(cli, workspace):
@@ -129,7 +129,7 @@ def test_heads_are_chosen_or_accepted(cli, workspace):
     arguments = [*ONE_EPOCH, "--train_data_path", *files]
     assert "--head" in cli(*arguments, status=2)
     assert "Training data: 8 frames" in cli(*arguments, "--head", "scan")
-    assert "head 'pbe'" in jobs.summary("results")["warnings"][0]
+    assert any("head 'pbe'" in warning for warning in jobs.summary("results")["warnings"])
     cli(*arguments, "--accept", "mixed_settings", "--overwrite")
     assert jobs.summary("results")["accepted"] == ["mixed_settings"]
 

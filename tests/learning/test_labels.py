@@ -115,6 +115,7 @@ def test_offset_per_file_shifts_each_given_file_and_each_round(learn, code):
     write_given("b.xyz", range(8, 14), shift=0.5)
     code.settings = {"shift": -3.0}
     learn("--train_data_path", "a.xyz", "b.xyz", "--offset_per_file", "--rounds", 1)
+    assert "joins unshifted energies" in warnings()
     model = Calculator("results/best_model.pth")
     for atoms in loops.labelled("results"):
         error = model.get_potential_energy(atoms) - EMT().get_potential_energy(atoms.copy())
