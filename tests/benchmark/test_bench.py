@@ -132,14 +132,14 @@ def test_a_file_is_repeated_to_fill_the_steps(report_of, tmp_path, capsys):
 
 
 def test_a_path_that_runs_out_of_memory_is_left_out(report_of, monkeypatch):
-    compute = Loss.__call__
+    compute = Loss.in_detail
 
     def too_large_with_adam(loss, *arguments):
         if not loss.has_force_vectors:
             raise torch.OutOfMemoryError
         return compute(loss, *arguments)
 
-    monkeypatch.setattr(Loss, "__call__", too_large_with_adam)
+    monkeypatch.setattr(Loss, "in_detail", too_large_with_adam)
     report = report_of(paths=("fused", "default"), scenarios=("water",))
     assert {row["path"] for row in report["results"]} == {"default"}
 
