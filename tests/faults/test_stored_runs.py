@@ -110,6 +110,10 @@ def test_it_restores_all_that_it_holds(cli, stored, run, monkeypatch):
         cli("--save_path", run, status=75)
     assert read_checkpoint(run).serial > read_checkpoint(stored).serial
     then, now = contents_of(stored), contents_of(run)
+    if stored == STORED / "0.1.0/committee":  # which had stored another member's as the start's
+        then["/start/model/normalizer.shift"] = then[
+            "/state/population/members/0/reference_energies"
+        ]
     assert not [path for path in then if path not in now], "These were dropped."
     assert not [path for path in then if not is_same(path, now[path], then[path])]
     assert_predicts_as_before(run)

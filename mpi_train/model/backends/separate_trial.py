@@ -40,13 +40,13 @@ def fault_in_separate_trial(device: Device, precision: Precision, units: int) ->
         return None
     logger.info(f"Compiling the Triton kernels for {precision.name}. Later runs reuse them.")
     card = device.torch_device.index or 0
-    arguments = [device.kind, card, units, precision.name, int(precision.emulated)]
+    arguments = [device.kind, card, units, precision.name, int(precision.emulated), marker or ""]
     try:
         status, output = _run([*COMMAND, *map(str, arguments)])
     except OSError:
         status, output = None, ""
     if OPENED not in output:
-        return _trial(device, precision, units)
+        return _trial(device, precision, units, marker)
     if VERDICT not in output:
         if status is None:
             return f"their trial did not end within {TIME_LIMIT} s"
@@ -55,14 +55,14 @@ def fault_in_separate_trial(device: Device, precision: Precision, units: int) ->
     return output.rpartition(VERDICT)[2].partition("\n")[0] or None
 
 
-def _trial(device: Device, precision: Precision, units: int) -> str | None:
+def _trial(device: Device, precision: Precision, units: int, marker: Path | None) -> str | None:
     check = partial(fault_of, TritonPredictor, device, torch.float32, precision, units)
     if fault := check():
         return fault
     # There each program took one tile. In training they loop, which compilers rearrange.
     with launch.with_long_loops(device.kind) as rows:
         fault = check(rows=rows)
-    if not fault and (marker := _marker(device, precision, units)):
+    if not fault and marker:
         with contextlib.suppress(OSError):
             marker.parent.mkdir(parents=True, exist_ok=True)
             marker.write_text(json.dumps(launch.fitted_tiles))
@@ -109,12 +109,14 @@ def _marker(device: Device, precision: Precision, units: int) -> Path | None:
     return folder / name if (folder := cache_folder()) else None
 
 
-def _try(kind: str, card: str, units: str, precision_name: str, emulated: str) -> None:
+def _try(kind: str, card: str, units: str, precision_name: str, emulated: str, marker: str) -> None:
+    """The marker is named by the process that will look for it."""
     device = open_device(kind, card=int(card))
     torch.ones(1, device=device.torch_device).cpu()  # fails on a card in exclusive mode
     print(OPENED, flush=True)
     precision = Precision(AMP_DTYPES.get(precision_name), emulated == "1")
-    print(f"{VERDICT}{_trial(device, precision, int(units)) or ''}", flush=True)
+    fault = _trial(device, precision, int(units), Path(marker) if marker else None)
+    print(f"{VERDICT}{fault or ''}", flush=True)
 
 
 if __name__ == "__main__":
