@@ -1,5 +1,6 @@
 """The user's structures and labels on their way in, and the loop's own extended XYZ files."""
 
+import dataclasses
 import hashlib
 import io
 from collections import Counter
@@ -14,6 +15,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase.stress import full_3x3_to_voigt_6_stress, voigt_6_to_full_3x3_stress
 
 from mpi_train.config.accept import Doubts
+from mpi_train.config.learn import LearnConfig
 from mpi_train.config.predict import PredictOptions
 from mpi_train.data.distributed_read import GraphBuilder
 from mpi_train.data.neighbours import find_edges
@@ -24,7 +26,7 @@ from mpi_train.data.summary import report_notes
 from mpi_train.data.xyz_output import as_extended_xyz
 from mpi_train.errors import InputError
 from mpi_train.learning.folder import LABELLED, LearnFolder, write_file
-from mpi_train.records import Frame, Origin
+from mpi_train.records import Floats, Frame, Origin
 
 MOST_STRUCTURES = 1000
 VACUUM = 6.0  # Å on either side, along an axis that is not periodic
@@ -46,6 +48,27 @@ def read_structures(patterns: Sequence[str], options: PredictOptions) -> list[At
     if not structures:
         raise InputError("--structure_path has no structure that can be used.")
     return structures
+
+
+def require_stated_lengths(config: LearnConfig) -> None:
+    """--length_unit is for the labels. It must not shrink a structure that DFT is then paid for."""
+
+    def positions(source: Path, options: LearnConfig) -> Floats:
+        frames = read_frames([source], options, ReadNotes(), require_keys=False, needs=Needs(()))
+        return np.concatenate([[], *(np.append(own.positions, own.cell) for own in frames)])
+
+    labels = (*config.train_data_path, *config.valid_data_path)
+    labelled = {source.resolve() for source in find_sources(labels)}
+    as_written = dataclasses.replace(config, length_unit="A")
+    for source in find_sources(config.structure_path):
+        if source.resolve() in labelled:
+            continue
+        if not np.array_equal(positions(source, config), positions(source, as_written)):
+            raise InputError(
+                f"{source} states no unit, and --length_unit {config.length_unit} would rescale "
+                f"it. Write length_unit=A or length_unit={config.length_unit} in its frames, or "
+                "give a POSCAR."
+            )
 
 
 def read_given_labels(

@@ -21,6 +21,7 @@ from mpi_train.learning.frames import (
     digest_of,
     read_given_labels,
     read_structures,
+    require_stated_lengths,
     write_atoms,
 )
 from mpi_train.learning.labelling import Labelling
@@ -159,7 +160,8 @@ class Loop:
     # The rest runs on the root alone.
 
     def _publish(self, status: str, **details: Any) -> None:
-        publish(self.folder, self.session.log.warnings, status, **details)
+        said, is_apart = self.session.log.warnings, self.config.offset_per_file
+        publish(self.folder, said, is_apart, status, **details)
 
     def _open(self, training: TrainConfig) -> tuple[list[MdRun], Row]:
         """Also returns the flags by which the job before read its labels.
@@ -167,6 +169,8 @@ class Loop:
         Nothing is written before the structures and the model are accepted.
         """
         config, folder, log = self.config, self.folder, self.session.log
+        if config.length_unit and not folder.rounds_begun():
+            require_stated_lengths(config)
         structures = read_structures(config.structure_path, config)
         runs, paths = plan_runs(structures, config), find_models([config.load_model_path])
         models = list(map(read_model, paths))
@@ -184,12 +188,6 @@ class Loop:
         reading_before = folder.follow_reading_options(USUAL_READING | reading_of(config))
         with explaining_write_errors(folder.path / files.LOG):
             log.open(folder.path / files.LOG)
-        if config.offset_per_file:
-            logger.warning(
-                f"With --offset_per_file, {folder.path / files.LABELLED} joins unshifted energies. "
-                "To train on them elsewhere, give your own files and each round's "
-                f"{files.LABELLED} apart."
-            )
         write_file(folder.path / CONFIG, to_toml(config).encode(errors="replace"))
         return runs, reading_before
 

@@ -12,6 +12,7 @@ from mpi_train.files import BEST_MODEL, explaining_write_errors, write_whole
 from mpi_train.learning import folder as files
 from mpi_train.learning.folder import LearnFolder
 from mpi_train.learning.outcomes import left_out_warning
+from mpi_train.learning.training_files import write_joined
 from mpi_train.report.figures import COLOURS, GUIDE, Figure, figure_of
 from mpi_train.report.rendering import write_page
 from mpi_train.run.folder import REPORT, SMALL_REFERENCES_MODEL
@@ -37,14 +38,14 @@ CURVES = {
 }
 
 
-def publish(folder: LearnFolder, said: WarningList, status: str, **details: Any) -> None:
+def publish(
+    folder: LearnFolder, said: WarningList, is_apart: bool, status: str, **details: Any
+) -> None:
+    """`is_apart` is --offset_per_file."""
     folder.require_in_place()
     rows, frames = _rounds(folder)
-    paths = [folder.round(row["round"]) / files.LABELLED for row in rows]
-    with explaining_write_errors(folder.path / files.LABELLED):
-        labelled = b"".join(path.read_bytes() for path in paths)
     if rows:
-        write_whole(folder.path / files.LABELLED, labelled)
+        write_joined(folder, [row["round"] for row in rows], is_apart)
     write_whole(
         folder.path / files.ROUNDS,
         "".join(f"{json.dumps(row)}\n" for row in rows if row["round"]).encode(),

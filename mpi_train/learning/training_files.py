@@ -11,12 +11,14 @@ from pathlib import Path
 
 from ase import Atoms
 
-from mpi_train.files import explaining_write_errors
+from mpi_train.data.readers.levels import SETTINGS_KEY
+from mpi_train.files import explaining_write_errors, write_whole
 from mpi_train.learning import folder as files
 from mpi_train.learning.folder import LearnFolder
 from mpi_train.learning.frames import labels_in_use, write_atoms
 
 LONGEST_NAME = 50
+OWN_OFFSET = "the part with an energy offset of its own"  # as a stated setting
 
 
 def write_sides(folder: LearnFolder, number: int, is_apart: bool) -> None:
@@ -30,6 +32,20 @@ def write_sides(folder: LearnFolder, number: int, is_apart: bool) -> None:
             chosen = [atoms for atoms in frames if atoms.info["split"] == side]
             for name, own in _by_file(chosen, is_apart).items():
                 write_atoms(folder.round(owner) / f"{side}{f'_{name}' * is_apart}.xyz", own)
+
+
+def write_joined(folder: LearnFolder, numbers: Sequence[int], is_apart: bool) -> None:
+    """The labelled.xyz of all rounds. Offsets within a file would not be seen, so it names them."""
+    path = folder.path / files.LABELLED
+    if is_apart or any(folder.path.glob("rounds/*/train_*.xyz")):  # as `write_sides` names them
+        by_file = _by_file(labels_in_use(folder, numbers), is_apart=True)
+        for name, frames in by_file.items():
+            for atoms in frames:
+                atoms.info[SETTINGS_KEY] = {OWN_OFFSET: name} | atoms.info.get(SETTINGS_KEY, {})
+        return write_atoms(path, [atoms for frames in by_file.values() for atoms in frames])
+    with explaining_write_errors(path):
+        joined = b"".join((folder.round(own) / files.LABELLED).read_bytes() for own in numbers)
+    write_whole(path, joined)
 
 
 def sides_on_disk(folder: LearnFolder, number: int) -> dict[str, list[Path]]:

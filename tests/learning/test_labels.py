@@ -110,16 +110,33 @@ def test_given_labels_are_refused_as_by_train_before_any_work(learn, code, first
     assert not code.paid and not list(Path("results").glob("rounds/*"))
 
 
-def test_offset_per_file_shifts_each_given_file_and_each_round(learn, code):
+def test_offset_per_file_shifts_each_given_file_and_each_round(learn, code, cli):
     write_given("a.xyz", range(8))
     write_given("b.xyz", range(8, 14), shift=0.5)
     code.settings = {"shift": -3.0}
     learn("--train_data_path", "a.xyz", "b.xyz", "--offset_per_file", "--rounds", 1)
-    assert "joins unshifted energies" in warnings()
     model = Calculator("results/best_model.pth")
     for atoms in loops.labelled("results"):
         error = model.get_potential_energy(atoms) - EMT().get_potential_energy(atoms.copy())
         assert abs(error) / len(atoms) < 0.05
+
+    learn("--train_data_path", "a.xyz", "b.xyz", "--rounds", 1)  # repeated without the flag
+    again = ["--train_data_path", "results/labelled.xyz", "--save_path", "again", "--epochs", 1]
+    again += ["--load_model_path", "results/best_model.pth"]
+    assert "an energy offset of its own" in cli(*again, status=2)
+    cli(*again, "--offset_per_file")
+    assert jobs.summary("again")["best"]["train_mae_e"] < 0.05
+
+
+def test_a_length_unit_for_the_labels_does_not_shrink_the_structure(learn, code):
+    assert "cell.xyz states no unit" in learn("--length_unit", "Bohr", status=2)
+    assert not code.paid
+    cell = ase.io.read("cell.xyz", parallel=False)
+    code.settings = {"length_unit": "A", "forces_unit": "eV/A", "stress_unit": "eV/A^3"}
+    cell.info["length_unit"] = "A"
+    cell.write("cell.xyz", parallel=False)
+    learn("--length_unit", "Bohr", "--rounds", 1)
+    assert loops.labelled("results")[0].get_volume() == pytest.approx(cell.get_volume())
 
 
 def test_a_changed_labeller_is_refused_and_loses_no_label(learn, code):
