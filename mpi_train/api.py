@@ -36,10 +36,10 @@ def train(config: TrainConfig) -> TrainResult:
         import_torch_for_a_caller()
         import torch
 
-        from mpi_train.commands.train import run
+        from mpi_train.cli.commands.train import run
         from mpi_train.devices.torch_settings import standard_torch_settings
         from mpi_train.parallel.world import join_world
-        from mpi_train.run.folder import BEST_MODEL, RunFolder
+        from mpi_train.run_folder.folder import BEST_MODEL, RunFolder
         from mpi_train.session import end_the_others, open_session
 
         def read_result() -> TrainResult:

@@ -21,17 +21,17 @@ from mpi_train.devices.device import Device
 from mpi_train.devices.select import open_device
 from mpi_train.devices.torch_settings import standard_torch_settings
 from mpi_train.errors import InputError
-from mpi_train.evaluation.committee import (
+from mpi_train.inference.committee import (
     CALIBRATED,
     find_models,
     force_spreads,
     frame_spreads,
     spread_factor,
 )
-from mpi_train.evaluation.domain_results import AtomResults, per_volume
-from mpi_train.evaluation.pieces import DomainPredictor, domain_predictor_on
+from mpi_train.inference.domain_results import AtomResults, per_volume
+from mpi_train.inference.pieces import DomainPredictor, domain_predictor_on
+from mpi_train.model.m3gnet.stock_files import read_model
 from mpi_train.model.record import require_seen_elements
-from mpi_train.model.stock_files import read_model
 from mpi_train.records import Frame, Origin
 
 ModelPath = str | os.PathLike[str]

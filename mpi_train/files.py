@@ -17,7 +17,7 @@ from mpi_train.errors import InputError, RunError
 from mpi_train.paths import writable_file
 
 PARTIAL_SUFFIX = ".partial"
-# By these, a run folder stands for its models. `run/folder.py` has the rest of its layout.
+# By these, a run folder stands for its models. `run_folder/folder.py` has the rest of its layout.
 BEST_MODEL, SUMMARY, MEMBERS = "best_model.pth", "summary.json", "members"
 LEARN_IDENTITY, LEARN_TRAINING = "learn.json", "training"
 SPREAD = "spread.json"  # a committee's calibration

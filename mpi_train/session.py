@@ -8,11 +8,11 @@ from mpi_train.config.hardware import HardwareOptions
 from mpi_train.console import logger
 from mpi_train.devices.device import Device
 from mpi_train.errors import EXIT_FAILED, RunError, StoppedEarly
-from mpi_train.evaluation.placement import place_ranks
+from mpi_train.inference.placement import place_ranks
 from mpi_train.parallel.group import RanksLost
 from mpi_train.parallel.watchdog import Watchdog, cause_in_words
 from mpi_train.parallel.world import World
-from mpi_train.run.log import RunLog
+from mpi_train.run_folder.log import RunLog
 from mpi_train.stop_signals import StopRequest
 
 

@@ -3,8 +3,12 @@ import logging
 import os
 import signal
 
+import ase.io
+import numpy as np
 import pytest
 import torch
+from ase.build import bulk
+from ase.calculators.emt import EMT
 
 torch.set_num_threads(1)
 # Before anything imports Triton, which reads it then.
@@ -12,7 +16,7 @@ os.environ["TRITON_INTERPRET"] = "1"
 
 # These set short time-outs or start many processes, so one worker runs them one after another.
 ONE_AT_A_TIME = ("tests/cluster/", "test_processes.py", "test_disk.py", "test_sixteen_ranks")
-ONE_AT_A_TIME += ("tests/population/", "test_a_slow_download", "test_a_crash_or_a_hang")
+ONE_AT_A_TIME += ("tests/training/population/", "test_a_slow_download", "test_a_crash_or_a_hang")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -36,7 +40,7 @@ def require(is_available, reason):
 def stock():
     """MatterSim 1.2.3, the oracle."""
     require(importlib.util.find_spec("mattersim"), "mattersim is not installed")
-    from tests.stock import oracle
+    from tests.model import oracle
 
     require(oracle.VERSION == "1.2.3", "mattersim 1.2.4 and 1.2.5 miscompute batches")
     return oracle
@@ -140,3 +144,27 @@ def trained_example(tmp_path_factory):
     jobs.run(folder, ["example", "."])
     jobs.run(folder, ["--epochs", 8])
     return folder
+
+
+@pytest.fixture(scope="session")
+def pretrained(tmp_path_factory):
+    """Flags that fine-tune a two-block model of nickel, platinum and silver, and its data."""
+    from tests import jobs
+
+    folder, random, frames = tmp_path_factory.mktemp("general"), np.random.RandomState(0), []
+    for _ in range(30):
+        atoms = bulk("Ni", a=3.8).repeat((1, 1, 3))
+        atoms.symbols = random.choice(["Ni", "Pt", "Ag"], 3)
+        atoms.rattle(0.1, rng=random)
+        atoms.calc = EMT()
+        atoms.get_stress()
+        atoms.calc.results = {key: atoms.calc.results[key] for key in ("energy", "forces")}
+        frames.append(atoms)
+    ase.io.write(folder / "train.xyz", frames, parallel=False)
+    ase.io.write(folder / "bare.xyz", [atoms.copy() for atoms in frames], parallel=False)
+    for atoms in frames:
+        atoms.calc.results["energy"] += -1000.0 * (atoms.numbers == 28).sum() + 7.0 * len(atoms)
+    ase.io.write(folder / "other_code.xyz", frames, parallel=False)
+    jobs.run(folder, [*jobs.TINY, "--num_blocks", 2, "--epochs", 12, "--lr", 0.02])
+    flags = ["--load_model_path", folder / "results", "--dtype", "float64", "--balance", "edges"]
+    return [*flags, "--optimizer", "adam", "--batch_size", 4, "--epochs", 3, "--lr", 3e-3], folder

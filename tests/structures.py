@@ -11,9 +11,9 @@ from ase.build import bulk, fcc111, molecule
 from mpi_train.data.batching import Batcher
 from mpi_train.data.dataset import dataset_from_frames
 from mpi_train.devices.device import Device
-from mpi_train.model.backends.autograd import PlainPredictor
-from mpi_train.model.m3gnet import M3GNet
-from mpi_train.model.shape import ModelShape
+from mpi_train.model.m3gnet.backends.autograd import PlainPredictor
+from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.m3gnet.shape import ModelShape
 from mpi_train.records import Frame, Origin
 from tests.conftest import require
 

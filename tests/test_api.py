@@ -77,7 +77,7 @@ def probing(*arguments, **details):
 RunWriter.write_summary = probing
 
 kinds = [dict(), dict(population=2, population_mode="pbt"), dict(optimizer="snes", population=4)]
-import mpi_train.commands.train, mpi_train.training.report_refresh as report
+import mpi_train.cli.commands.train, mpi_train.training.report_refresh as report
 report.write_report = lambda *_: None  # the drawing would take most of the time
 before = process()
 for call in range(19):

@@ -22,8 +22,8 @@ from mpi_train.data.dataset import dataset_from_frames
 from mpi_train.data.domains import Domain
 from mpi_train.data.moving_neighbours import MovingNeighbours
 from mpi_train.data.neighbours import find_edges
-from mpi_train.model.shape import ModelShape
-from mpi_train.model.stock_files import checkpoint_from_model
+from mpi_train.model.m3gnet.shape import ModelShape
+from mpi_train.model.m3gnet.stock_files import checkpoint_from_model
 from tests import jobs
 from tests.structures import amplified_model, assorted, frame_of, rattled, skewed_crystal
 

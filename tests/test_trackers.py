@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from mpi_train import TrainConfig
-from mpi_train.run import tracker
+from mpi_train.run_folder import tracker
 from tests import jobs
 from tests.conftest import require
 

@@ -44,7 +44,7 @@ def start_once(folder: Path) -> None:
 
     Stepper.step = lambda *arguments: (reached.append(time.thread_time()), step(*arguments))[1]
     threading.Thread(target=watch_memory, daemon=True).start()
-    import mpi_train.commands.train  # noqa: F401
+    import mpi_train.cli.commands.train  # noqa: F401
 
     start = time.thread_time()  # CPU time, without that of the thread that watches
     paths = [f"--{name}_path={folder / name}" for name in ("train_data", "cache", "save")]

@@ -32,7 +32,7 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.tables import format_table
 from tests import jobs
 from tests.cluster.rig import Rig
-from tests.population.in_turn import DRAWING
+from tests.training.population.in_turn import DRAWING
 
 SMALL_MODEL = ["--from_scratch", "--units", 32, "--num_blocks", 2]
 VALIDATION_FRAMES = 50

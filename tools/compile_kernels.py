@@ -23,8 +23,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mpi_train.devices.precision import AMP_DTYPES, Precision
 from mpi_train.kernels.triton import launch
-from mpi_train.model.backends.check import random_problem
-from mpi_train.model.backends.triton import TritonPredictor
+from mpi_train.model.m3gnet.backends.check import random_problem
+from mpi_train.model.m3gnet.backends.triton import TritonPredictor
 from mpi_train.tensors import Graphs
 
 Launch = tuple[str, dict[str, Any]]  # a kernel's name and its arguments

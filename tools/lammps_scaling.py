@@ -35,14 +35,14 @@ run {steps}
 
 def run_timed() -> int:
     """One rank of `lammps`. It writes RANK.json, with its clocks at the end of each prediction."""
-    from mpi_train.lammps.installation import load_for_pair_style
     from mpi_train.launcher import launched_as, start_mpi
+    from mpi_train.workflows.lammps.installation import load_for_pair_style
 
     start_mpi()
     load_for_pair_style()
 
     from mpi_train.cli.main import main
-    from mpi_train.evaluation.pieces import DomainPredictor
+    from mpi_train.inference.pieces import DomainPredictor
     from mpi_train.parallel.group import Group
 
     predict, communicating = DomainPredictor.__call__, Group.communicating
@@ -73,9 +73,9 @@ def run_timed() -> int:
 def main() -> None:
     import numpy as np
 
-    from mpi_train.lammps.installation import PREFIX_VARIABLE
     from mpi_train.model.pretrained import find_model
     from mpi_train.tables import format_table
+    from mpi_train.workflows.lammps.installation import PREFIX_VARIABLE
     from tests.cluster.rig import Rig
 
     parser = argparse.ArgumentParser(description=__doc__)

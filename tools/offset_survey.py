@@ -11,8 +11,6 @@ from itertools import combinations
 
 import numpy as np
 
-from mpi_train.calibration import offsets
-from mpi_train.calibration.residuals import Residuals, residuals_of
 from mpi_train.config.accept import Doubts
 from mpi_train.config.hardware import HardwareOptions
 from mpi_train.config.reading import ReadOptions
@@ -20,10 +18,12 @@ from mpi_train.data.dataset import Dataset, Subset, dataset_from_frames
 from mpi_train.data.readers import ReadNotes, find_sources, read_frames
 from mpi_train.devices.device import Device
 from mpi_train.errors import InputError
-from mpi_train.evaluation.placement import evaluator_on
+from mpi_train.inference.placement import evaluator_on
+from mpi_train.model.m3gnet.stock_files import read_model
 from mpi_train.model.pretrained import find_model
-from mpi_train.model.stock_files import read_model
 from mpi_train.records import Integers
+from mpi_train.startup.labels import offsets
+from mpi_train.startup.references.residuals import Residuals, residuals_of
 
 SHIFT, SIZE = 0.3, 119  # eV/atom; max_z + 1
 

@@ -6,22 +6,22 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from mpi_train.checks.precision_trial import MOST_EDGES, trial_frames
 from mpi_train.config.reading import ReadOptions
 from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.data.readers import ReadNotes, find_sources, read_frames
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import FULL_PRECISION, Precision
-from mpi_train.evaluation.evaluator import Evaluator, Predicted, batcher_for, on_host
-from mpi_train.evaluation.micro_batches import MicroBatches, Shard, default_micro_batch_edges
+from mpi_train.inference.evaluator import Evaluator, Predicted, batcher_for, on_host
+from mpi_train.inference.micro_batches import MicroBatches, Shard, default_micro_batch_edges
 from mpi_train.loss import Loss, label_counts
-from mpi_train.model.backends.choice import make_predictor
-from mpi_train.model.m3gnet import M3GNet
+from mpi_train.model.m3gnet.backends.choice import make_predictor
+from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.m3gnet.stock_files import read_model
 from mpi_train.model.pretrained import find_model
-from mpi_train.model.stock_files import read_model
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.optim.loss_scale import LossScale
 from mpi_train.records import Floats
+from mpi_train.startup.checks.precision_trial import MOST_EDGES, trial_frames
 from mpi_train.step.gradient import LocalGradient
 from mpi_train.tables import format_table
 from tools.emulated_card import EmulatedCard

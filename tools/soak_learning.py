@@ -15,7 +15,7 @@ from collections import Counter
 from pathlib import Path
 
 from tests import jobs
-from tests.learning import loops
+from tests.workflows.learn import loops
 
 # The files of a round that a kill waits for. The first is written as soon as the job runs.
 SIGNS = (

@@ -1,4 +1,4 @@
-"""Stores tiny stopped runs, which tests/faults/test_stored_runs.py opens with every later version.
+"""Stores tiny stopped runs, which tests/startup/test_stored_runs.py opens with every later version.
 
     PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tools/store_samples.py tests/stored/VERSION
 
@@ -99,9 +99,9 @@ def train_as_a_host(name: str) -> None:
     from mpi_train.launcher import start_mpi
 
     start_mpi()
-    from mpi_train.checks import link_choice
     from mpi_train.parallel.link_model import Link
     from mpi_train.parallel.world import World
+    from mpi_train.startup.recipe import link_choice
 
     link_choice.measure_link = lambda world: Link(latency=1e-3, bandwidth=1e4)
     World._ranks_of_this_host = lambda world: world.comm.Split(world.rank)

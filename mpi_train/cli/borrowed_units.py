@@ -17,7 +17,7 @@ from mpi_train.data.readers import Needs, ReadNotes, find_sources, read_frames
 from mpi_train.data.readers.keys import is_usual
 from mpi_train.errors import InputError
 from mpi_train.records import LABELS, Frame
-from mpi_train.run.folder import CONFIG
+from mpi_train.run_folder.folder import CONFIG
 
 # The options that change what a file's numbers mean, each with the value that changes nothing.
 AS_WRITTEN = {

@@ -38,7 +38,7 @@ def _status_of(world: World, name: str, words: list[str], stop: StopRequest) -> 
         with open_session(world, stop) as session:
             config = world.from_root(lambda: read_settings(name, words))
             # Only the command that runs is imported, since each takes a while.
-            command = world.each(lambda: importlib.import_module(f"mpi_train.commands.{name}"))
+            command = world.each(lambda: importlib.import_module(f"mpi_train.cli.commands.{name}"))
             session.watchdog.activity = f"the {name} command"
             with session.watchdog.watching(getattr(config, "stall_timeout", STALL_TIMEOUT)):
                 command.run(session, config)

@@ -144,7 +144,7 @@ def _run_on_all_ranks(name: str, words: list[str]) -> int:
         stop.listen()
     start_mpi()
     if name == "lammps":
-        from mpi_train.lammps.installation import load_for_pair_style
+        from mpi_train.workflows.lammps.installation import load_for_pair_style
 
         load_for_pair_style()  # which must come before torch
     from mpi_train.cli.exit_status import run_command
@@ -160,7 +160,7 @@ def _run_alone(name: str, words: list[str]) -> None:
     config = command.config_class(**values_from_flags(command.config_class, flags))
     check_paths(config)
     with printing_the_log():
-        module = importlib.import_module(f"mpi_train.commands.{name}")
+        module = importlib.import_module(f"mpi_train.cli.commands.{name}")
         (module.run_alone if name == "bench" else module.run)(config)
 
 

@@ -27,7 +27,7 @@ class HardwareOptions:
     )
     graph_capture: bool = option(
         True,
-        "On CUDA and Ascend, replay small passes as captured graphs, if they pass a check.",
+        "On CUDA and Ascend, run small passes as captured graphs, if they pass a check.",
         changes_result=False,
     )
     enable_op_fusion: bool | None = option(

@@ -15,7 +15,7 @@ STREAMS = 32  # of a card, which torch hands out in turn
 
 
 class GraphPool:
-    """Graphs that share their memory, so a replay may overwrite another graph's results.
+    """Graphs that share their memory, so a launch may overwrite another graph's results.
 
     Destroying a CUDA graph frees the cuBLAS workspace of all that were captured on its stream. So
     a pool's graphs must be dropped together with it, and there no two pools may share a stream.
@@ -50,7 +50,7 @@ class GraphPool:
             usual.wait_stream(self._stream)
 
     def capture(self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
-        """A function that replays `work`, and the tensors into which it writes the result."""
+        """A function that launches `work`, and the tensors into which it writes the result."""
         graph = self._new_graph()
         self._runtime.synchronize()
         reserved = self._runtime.memory_reserved()

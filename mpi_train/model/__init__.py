@@ -1,1 +1,1 @@
-"""M3GNet, its derivatives and MatterSim's files."""
+"""The potentials, their files and their records."""

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor, nn
 
-from mpi_train.model.m3gnet import names_by_block
+from mpi_train.model.m3gnet.model import names_by_block
 
 StateTensors = dict[str, dict[str, Tensor]]  # by what the tensors are, and then by parameter name
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from mpi_train.model.m3gnet import is_matrix
+from mpi_train.model.m3gnet.model import is_matrix
 from mpi_train.optim.adam import Adam
 from mpi_train.optim.flat import FlatGradient, FlatParameters, StateTensors
 from mpi_train.optim.muon import Muon

@@ -1,6 +1,6 @@
 """Numbers that change from update to update, in one tensor on the device.
 
-A captured graph would freeze a Python number, but reads a tensor anew at each replay.
+A captured graph would freeze a Python number, but reads a tensor anew at each launch.
 """
 
 import torch

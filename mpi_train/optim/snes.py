@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpi_train.evaluation.evaluator import on_host
+from mpi_train.inference.evaluator import on_host
 from mpi_train.optim.flat import FlatParameters, StateTensors
 from mpi_train.records import Floats
 

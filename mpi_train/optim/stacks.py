@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpi_train.model.m3gnet import is_matrix
+from mpi_train.model.m3gnet.model import is_matrix
 from mpi_train.optim.flat import FlatGradient
 
 ON_BASIS = ("edge_encoder", "radial_weight", "three_body_weight")

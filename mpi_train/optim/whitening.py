@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from mpi_train.model.m3gnet import is_matrix
+from mpi_train.model.m3gnet.model import is_matrix
 from mpi_train.optim.flat import FlatGradient, StateTensors
 from mpi_train.optim.stacks import Regrouping, Stack
 

@@ -8,7 +8,7 @@ from ase.data import chemical_symbols
 from ase.formula import Formula
 
 from mpi_train.data.dataset import Dataset, Subset
-from mpi_train.evaluation.evaluator import Predicted
+from mpi_train.inference.evaluator import Predicted
 from mpi_train.records import GPA_PER_EV_A3, LABELS, LETTERS, SIX_COMPONENTS, Floats, Integers
 from mpi_train.report.thinning import ThinnedPoints
 

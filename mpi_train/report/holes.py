@@ -14,7 +14,7 @@ from ase.data import chemical_symbols, covalent_radii
 from mpi_train.data.dataset import Dataset, Subset, columns_from
 from mpi_train.data.neighbours import find_edges
 from mpi_train.errors import InputError
-from mpi_train.evaluation.evaluator import Predicted
+from mpi_train.inference.evaluator import Predicted
 from mpi_train.parallel.group import Group
 from mpi_train.records import Edges, Floats, Frame, Integers
 from mpi_train.tables import Row

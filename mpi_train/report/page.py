@@ -5,13 +5,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-from mpi_train.evaluation.committee import committee_size
+from mpi_train.inference.committee import committee_size
 from mpi_train.report import figures
 from mpi_train.report.figures import SET_NAMES
 from mpi_train.report.holes import LOWEST_SAFE_BARRIER
 from mpi_train.report.member_figures import lineage_plots, member_curves
 from mpi_train.report.rendering import write_page
-from mpi_train.run.folder import (
+from mpi_train.run_folder.folder import (
     BEST_MODEL,
     CONFIG,
     FINDINGS,
@@ -22,7 +22,7 @@ from mpi_train.run.folder import (
     REPORT,
     RunFolder,
 )
-from mpi_train.run.warning_list import WarningList
+from mpi_train.run_folder.warning_list import WarningList
 from mpi_train.tables import ERROR_UNITS, Row, errors_by_set
 
 MOST_ROWS = 200  # some files give each frame a config_type of its own

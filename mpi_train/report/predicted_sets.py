@@ -9,14 +9,14 @@ import numpy as np
 
 from mpi_train.data.dataset import Subset
 from mpi_train.data.shards import split_into_micro_batches
-from mpi_train.evaluation.evaluator import Evaluator, Predicted
 from mpi_train.files import explaining_write_errors, replacing
+from mpi_train.inference.evaluator import Evaluator, Predicted
 from mpi_train.parallel.group import Group
 from mpi_train.progress_bar import ProgressBar
 from mpi_train.report.error_statistics import ErrorStatistics
 from mpi_train.report.figures import SET_NAMES
-from mpi_train.run.folder import RunFolder
-from mpi_train.run.nep_files import NEP_SET_NAMES, prediction_files, prediction_lines
+from mpi_train.run_folder.folder import RunFolder
+from mpi_train.run_folder.nep_files import NEP_SET_NAMES, prediction_files, prediction_lines
 
 ATOMS_PER_RANK = 5_000  # of a round; a stop waits for its end
 MOST_ATOMS = 200_000

@@ -14,10 +14,10 @@ from mpi_train.data.dataset import Dataset, Subset
 from mpi_train.data.loading import LoadedData, digest_in_0_2
 from mpi_train.data.readers.notes import NEW_FRAMES
 from mpi_train.optim.soap_settings import SoapSettings
-from mpi_train.run.checkpoint_layout import Checkpoint
+from mpi_train.run_folder.checkpoint_layout import Checkpoint
 from mpi_train.startup.frame_list import Refound
 from mpi_train.startup.holding_out import draw_uses
-from mpi_train.startup.review import Review
+from mpi_train.startup.labels.review import Review
 from mpi_train.startup.splits import FITTED
 from mpi_train.startup.stored_settings import BY_RECIPE
 

@@ -5,18 +5,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from mpi_train.calibration.recording import with_start
 from mpi_train.config.accept import Doubts
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.devices.device import Device
 from mpi_train.errors import InputError
 from mpi_train.liveness import excused_wait
-from mpi_train.model.m3gnet import M3GNet
-from mpi_train.model.stock_files import read_model
+from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.m3gnet.stock_files import read_model
 from mpi_train.parallel.world import World
-from mpi_train.run.folder import RunFolder
-from mpi_train.run.moved_models import find_starting_model
+from mpi_train.run_folder.folder import RunFolder
+from mpi_train.run_folder.moved_models import find_starting_model
+from mpi_train.startup.references.recording import with_start
 from mpi_train.startup.resume import model_digest
 from mpi_train.startup.splits import Splits, load_splits, loader_for
 from mpi_train.startup.starting_model import Calibration, shape_for

@@ -6,7 +6,6 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from mpi_train.calibration.recording import with_rate
 from mpi_train.config.resolved import resolve
 from mpi_train.config.toml_file import storable_values
 from mpi_train.config.train import TrainConfig
@@ -16,19 +15,25 @@ from mpi_train.data.dataset import Subset
 from mpi_train.data.loading import LoadedData
 from mpi_train.data.readers import READER_VERSION
 from mpi_train.devices.device import Device
-from mpi_train.model.shape import ModelShape
-from mpi_train.model.stock_files import checkpoint_from_model
+from mpi_train.model.m3gnet.shape import ModelShape
+from mpi_train.model.m3gnet.stock_files import checkpoint_from_model
 from mpi_train.parallel.world import World
-from mpi_train.run.checkpoint_layout import Checkpoint, RunIdentity
-from mpi_train.run.folder import LINEAGE, MEMBERS, SCHEDULE, SPLIT, TENSORBOARD, RunFolder
-from mpi_train.run.nep_files import prediction_files
+from mpi_train.run_folder.checkpoint_layout import Checkpoint, RunIdentity
+from mpi_train.run_folder.folder import LINEAGE, MEMBERS, SCHEDULE, SPLIT, TENSORBOARD, RunFolder
+from mpi_train.run_folder.nep_files import prediction_files
 from mpi_train.startup import resume
 from mpi_train.startup.earlier_releases import renew_digests, soap_settings_then
 from mpi_train.startup.frame_list import as_tensors
 from mpi_train.startup.intake import review_data
-from mpi_train.startup.preparation import Prepared, prepare_fine_tuning
-from mpi_train.startup.recipe import rate_of_a_short_run, soap_settings, unset_options, with_recipe
-from mpi_train.startup.review import Review
+from mpi_train.startup.labels.review import Review
+from mpi_train.startup.recipe.defaults import (
+    rate_of_a_short_run,
+    soap_settings,
+    unset_options,
+    with_recipe,
+)
+from mpi_train.startup.recipe.preparation import Prepared, prepare_fine_tuning
+from mpi_train.startup.references.recording import with_rate
 from mpi_train.startup.splits import Splits, digests_of, load_data, loader_for
 from mpi_train.startup.starting_model import Calibration
 from mpi_train.startup.stored_frames import split_as_before

@@ -12,17 +12,17 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
 from mpi_train.errors import InputError
 from mpi_train.launcher import is_automatic_restart
-from mpi_train.model.m3gnet import is_matrix
-from mpi_train.model.shape import ModelShape
-from mpi_train.model.stock_files import model_from_checkpoint, read_model
+from mpi_train.model.m3gnet.model import is_matrix
+from mpi_train.model.m3gnet.shape import ModelShape
+from mpi_train.model.m3gnet.stock_files import model_from_checkpoint, read_model
 from mpi_train.optim.schedule import DECAYING_TO_THE_END
 from mpi_train.parallel.link_model import LinkSettings
 from mpi_train.parallel.world import World
-from mpi_train.run.checkpoint_layout import READING_SINCE_FORMAT_1, Checkpoint
-from mpi_train.run.checkpoints import decode, encode, read_checkpoint
-from mpi_train.run.folder import BEST_MODEL, MEMBERS, MODEL_FILES, RunFolder
-from mpi_train.run.mirror import Mirror
-from mpi_train.startup.recipe import filled_from, length_factor, unset_options
+from mpi_train.run_folder.checkpoint_layout import READING_SINCE_FORMAT_1, Checkpoint
+from mpi_train.run_folder.checkpoints import decode, encode, read_checkpoint
+from mpi_train.run_folder.folder import BEST_MODEL, MEMBERS, MODEL_FILES, RunFolder
+from mpi_train.run_folder.mirror import Mirror
+from mpi_train.startup.recipe.defaults import filled_from, length_factor, unset_options
 from mpi_train.startup.starting_model import SHAPE_OPTIONS
 from mpi_train.startup.stored_settings import (
     BY_RECIPE,

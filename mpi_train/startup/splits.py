@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpi_train.calibration.offsets import OFFSET_MEND
-from mpi_train.calibration.outliers import largest_forces
 from mpi_train.config.accept import Doubts
 from mpi_train.config.reading import ReadOptions
 from mpi_train.config.train import TrainConfig
@@ -22,13 +20,15 @@ from mpi_train.data.readers.levels import conflict
 from mpi_train.data.summary import describe, name_frames, report_notes, report_overlap, symbols
 from mpi_train.errors import InputError
 from mpi_train.liveness import excused_wait
+from mpi_train.model.m3gnet.shape import ModelShape
 from mpi_train.model.record import TrainingRecord, require_seen_elements
-from mpi_train.model.shape import ModelShape
 from mpi_train.parallel.world import World
 from mpi_train.records import LABELS, Flags, Integers
 from mpi_train.startup.frame_list import TRAINING, VALIDATION, FrameList
 from mpi_train.startup.holding_out import also_held_out, draw_uses
-from mpi_train.startup.review import Review
+from mpi_train.startup.labels.offsets import OFFSET_MEND
+from mpi_train.startup.labels.outliers import largest_forces
+from mpi_train.startup.labels.review import Review
 
 FITTED = ("train_data_path", "valid_data_path")
 

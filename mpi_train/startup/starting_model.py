@@ -7,38 +7,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpi_train.calibration.adaptation import Evidence, adapt_references
-from mpi_train.calibration.compositions import Compositions
-from mpi_train.calibration.initial_weights import new_model
-from mpi_train.calibration.isolated_atoms import atomic_numbers_of, usable_atoms
-from mpi_train.calibration.offsets import check_offsets
-from mpi_train.calibration.outliers import without_large_forces
-from mpi_train.calibration.recording import with_round
-from mpi_train.calibration.references import estimated_energies, with_energy
-from mpi_train.calibration.renormalization import re_normalize, require_no_ruin
-from mpi_train.calibration.residuals import (
-    Residuals,
-    measure_residuals,
-    require_finite,
-)
-from mpi_train.calibration.sample import MOST_FRAMES, MOST_FRAMES_FOR_NEW_WEIGHTS, draw_sample
-from mpi_train.calibration.slopes import check_label_scales
 from mpi_train.config.accept import Doubts
 from mpi_train.config.references import reference_choice
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.devices.device import Device
 from mpi_train.errors import InputError
-from mpi_train.evaluation.distributed import broadcast_model
-from mpi_train.evaluation.evaluator import Evaluator, Predicted
-from mpi_train.evaluation.placement import evaluator_on
-from mpi_train.model.m3gnet import M3GNet
+from mpi_train.inference.distributed import broadcast_model
+from mpi_train.inference.evaluator import Evaluator, Predicted
+from mpi_train.inference.placement import evaluator_on
+from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.m3gnet.shape import ModelShape
 from mpi_train.model.pretrained import RELEASE_SHA256
 from mpi_train.model.record import TrainingRecord
-from mpi_train.model.shape import ModelShape
 from mpi_train.parallel.world import World
 from mpi_train.records import Floats
-from mpi_train.startup.review import (
+from mpi_train.startup.initial_weights import new_model
+from mpi_train.startup.labels.offsets import check_offsets
+from mpi_train.startup.labels.outliers import without_large_forces
+from mpi_train.startup.labels.review import (
     Judged,
     Review,
     energy_errors,
@@ -46,6 +33,19 @@ from mpi_train.startup.review import (
     review_frames,
     with_offsets,
 )
+from mpi_train.startup.labels.slopes import check_label_scales
+from mpi_train.startup.references.adaptation import Evidence, adapt_references
+from mpi_train.startup.references.compositions import Compositions
+from mpi_train.startup.references.fit import estimated_energies, with_energy
+from mpi_train.startup.references.isolated_atoms import atomic_numbers_of, usable_atoms
+from mpi_train.startup.references.recording import with_round
+from mpi_train.startup.references.renormalization import re_normalize, require_no_ruin
+from mpi_train.startup.references.residuals import (
+    Residuals,
+    measure_residuals,
+    require_finite,
+)
+from mpi_train.startup.sample import MOST_FRAMES, MOST_FRAMES_FOR_NEW_WEIGHTS, draw_sample
 from mpi_train.startup.splits import (
     Splits,
     require_scores,

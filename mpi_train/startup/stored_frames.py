@@ -8,11 +8,15 @@ import torch
 from mpi_train.config.accept import Doubts
 from mpi_train.data.loading import LoadedData
 from mpi_train.data.readers import READER_VERSION
-from mpi_train.model.stock_files import checkpoint_from_model, model_from_checkpoint, record_from
-from mpi_train.run.checkpoint_layout import Checkpoint, follow_corrected_labels
+from mpi_train.model.m3gnet.stock_files import (
+    checkpoint_from_model,
+    model_from_checkpoint,
+    record_from,
+)
+from mpi_train.run_folder.checkpoint_layout import Checkpoint, follow_corrected_labels
 from mpi_train.startup.earlier_releases import frames_then
 from mpi_train.startup.frame_list import FrameList, Refound, as_tensors, find_again
-from mpi_train.startup.review import Review
+from mpi_train.startup.labels.review import Review
 from mpi_train.startup.splits import (
     Splits,
     judge_reading,

@@ -9,18 +9,18 @@ import torch
 from mpi_train.data.dataset import Subset
 from mpi_train.data.shards import CARD_PASS_EDGES, CPU_PASS_EDGES, PassCosts
 from mpi_train.devices.precision import FULL_PRECISION, Precision
-from mpi_train.evaluation.evaluator import Evaluator
-from mpi_train.model.backends.choice import make_predictor
+from mpi_train.inference.evaluator import Evaluator
+from mpi_train.model.m3gnet.backends.choice import make_predictor
 from mpi_train.parallel.exchange import Exchange, ExchangeOptions
 from mpi_train.parallel.link_model import LinkSettings
 from mpi_train.parallel.replicas import Replicas
 from mpi_train.parallel.world import World
 from mpi_train.records import Integers
+from mpi_train.step.capture import StepCapture
 from mpi_train.step.gradient import LocalGradient
 from mpi_train.step.local_sgd import LocalSteps
 from mpi_train.step.owners import Owner, choose_owners
 from mpi_train.step.planning import Planner
-from mpi_train.step.replay import StepReplay
 from mpi_train.step.snes.generations import Generations
 from mpi_train.step.speeds import Speeds
 from mpi_train.step.splitting import can_split
@@ -82,14 +82,14 @@ def build_step(
         of_gradient = over_the_link._replace(buckets=flat.buckets, owned=owned)
     exchange = Exchange(world, device, flat.gradient, of_gradient)
     owner = world.each(
-        lambda: Owner(state, exchange, evaluator.micro_batches.replayer) if owned else None
+        lambda: Owner(state, exchange, evaluator.micro_batches.capture) if owned else None
     )
-    replay = StepReplay(state, train, evaluator.micro_batches, exchange)
+    capture = StepCapture(state, train, evaluator.micro_batches, exchange)
     planner = Planner(
         state,
         train.dataset,
         evaluator.micro_batches,
-        replay,
+        capture,
         Speeds(world.size, is_measured=settings.balance == "speed"),
         pass_costs_on(world, evaluator),
         groups=np.array(world.host_of_rank) * is_local,
@@ -106,7 +106,7 @@ def build_step(
         owner=owner,
         timer=timer,
         scales_loss=world.any(options.precision.operand_dtype == torch.float16),
-        replay=replay,
+        capture=capture,
     )
     return LocalSteps(world, stepper, over_the_link) if is_local else stepper
 

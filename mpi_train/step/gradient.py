@@ -9,14 +9,14 @@ from torch import Tensor
 
 from mpi_train.data.batching import HostBatch
 from mpi_train.devices.agreement import TOLERANCES
+from mpi_train.devices.capture import Work
 from mpi_train.devices.device import is_out_of_memory
 from mpi_train.devices.precision import FULL_PRECISION, Precision
-from mpi_train.devices.replay import Work
-from mpi_train.evaluation.evaluator import on_host
-from mpi_train.evaluation.micro_batches import MicroBatches, Shard
+from mpi_train.inference.evaluator import on_host
+from mpi_train.inference.micro_batches import MicroBatches, Shard
 from mpi_train.liveness import note_advance
 from mpi_train.loss import SUMS_SHAPE, Loss
-from mpi_train.model.backends.predictor import FusedPredictor
+from mpi_train.model.m3gnet.backends.predictor import FusedPredictor
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.parallel.partners import PartnerLeft
 from mpi_train.records import Floats
@@ -59,7 +59,7 @@ class LocalGradient(NamedTuple):
             total, remaining = None, len(shard.structures)
             for host_batch in batches:
                 remaining -= len(host_batch.structures)
-                # A replay runs no Python, so it could not tell of final buckets.
+                # A launch runs no Python, so it could not tell of final buckets.
                 is_silent = remaining or host_batch.is_on_ladder
                 one_pass = self.one_pass(None if is_silent else on_final_buckets)
                 (sums,) = self.micro_batches.compute(one_pass, host_batch, *scales)

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from mpi_train.devices.replay import Replayer, Work
-from mpi_train.evaluation.evaluator import on_host
+from mpi_train.devices.capture import GraphCapture, Work
+from mpi_train.inference.evaluator import on_host
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.optim.optimizer import COSTLY_RULES
 from mpi_train.optim.stacks import concatenate
@@ -57,13 +57,13 @@ def divide(flat: FlatParameters, ranks: int) -> list[Piece]:
 class Owner:
     """This rank's part in an update, around that of its restricted optimizer."""
 
-    def __init__(self, state: TrainingState, exchange: Exchange, replayer: Replayer) -> None:
+    def __init__(self, state: TrainingState, exchange: Exchange, capture: GraphCapture) -> None:
         self.optimizer, self.exchange, flat = state.optimizer, exchange, state.flat
         piece = exchange.options.owned[exchange.group.rank]
         names = [name for name, span in flat.spans().items() if span in piece]
         self.optimizer.restrict_to(names)
         self._gradients = [flat.gradient[span] for span in piece]
-        self._replayer = replayer
+        self._capture = capture
         state.owners = exchange.group
 
     def load_gradient(self) -> float:
@@ -76,7 +76,7 @@ class Owner:
             return [optimizer.load(for_covariances)]
 
         work = Work((optimizer.own, for_covariances), load, optimizer.buffers)
-        (norm,) = self._replayer.run(work) if self._replayer.is_on else load()
+        (norm,) = self._capture.run(work) if self._capture.is_on else load()
         return float(np.sqrt(np.square(self.exchange.group.stack(on_host(norm))).sum()))
 
     def share_step(self) -> None:

@@ -11,10 +11,10 @@ from mpi_train.data.batching import HostBatch
 from mpi_train.data.cuts import Cut, faster_cut
 from mpi_train.data.dataset import Dataset
 from mpi_train.data.shards import PassCosts, cost_of, shard_batch
-from mpi_train.evaluation.micro_batches import MicroBatches, Shard
+from mpi_train.inference.micro_batches import MicroBatches, Shard
 from mpi_train.loss import label_counts
 from mpi_train.records import Floats, Integers
-from mpi_train.step.replay import StepReplay
+from mpi_train.step.capture import StepCapture
 from mpi_train.step.speeds import Speeds
 from mpi_train.step.state import TrainingState
 from mpi_train.step.timer import StepTimer
@@ -52,7 +52,7 @@ class Planner:
     state: TrainingState
     dataset: Dataset
     micro_batches: MicroBatches
-    replay: StepReplay
+    capture: StepCapture
     speeds: Speeds
     pass_costs: PassCosts
     groups: Integers  # [world's ranks]; those with the same number exchange gradients
@@ -92,6 +92,6 @@ class Planner:
         rank = int((self.groups[: self.rank] == self.groups[self.rank]).sum())
         own = batch[cut.structures_of(rank) if cut else ranks == rank]
         counts = label_counts(self.dataset, batch)
-        shard = Shard(self.replay.next_batcher(), own, self.state.loss.coefficient(counts))
+        shard = Shard(self.capture.next_batcher(), own, self.state.loss.coefficient(counts))
         prepared = self.micro_batches.prepare(shard, in_one_pass=cut is not None)
         return Plan(division, counts, shard, prepared)

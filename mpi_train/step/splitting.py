@@ -1,6 +1,6 @@
 """A training pass over structures that other ranks have parts of.
 
-As in `evaluation/pieces.py`, a rank computes its own atoms' edges, and the ghosts' features are
+As in `inference/pieces.py`, a rank computes its own atoms' edges, and the ghosts' features are
 exchanged between blocks. Here that is a step on the tape, which derives the other three sweeps.
 """
 
@@ -15,7 +15,7 @@ from mpi_train.data.cuts import Cut
 from mpi_train.devices.device import Device
 from mpi_train.kernels.linear import FixedLinear
 from mpi_train.kernels.tape import Tensors
-from mpi_train.model.backends.predictor import FusedPredictor, Ghosts
+from mpi_train.model.m3gnet.backends.predictor import FusedPredictor, Ghosts
 from mpi_train.parallel.group import Group
 from mpi_train.parallel.link_probe import shortest_meeting
 from mpi_train.parallel.partners import Partners

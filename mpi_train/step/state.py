@@ -12,7 +12,7 @@ from mpi_train.config.resolved import Settings
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.loss import Loss
-from mpi_train.model.m3gnet import M3GNet
+from mpi_train.model.m3gnet.model import M3GNet
 from mpi_train.optim.flat import FlatParameters, StateTensors
 from mpi_train.optim.loss_scale import LossScale
 from mpi_train.optim.optimizer import Optimizer
@@ -21,7 +21,7 @@ from mpi_train.optim.schedule import count_plateaus
 from mpi_train.optim.soap_settings import SoapSettings
 from mpi_train.parallel.group import Group
 from mpi_train.parallel.world import World
-from mpi_train.run.checkpoint_layout import SavedTensors, Snapshot
+from mpi_train.run_folder.checkpoint_layout import SavedTensors, Snapshot
 from mpi_train.step.progress import Progress
 from mpi_train.step.snes.parameters import snes_optimizer
 

@@ -16,10 +16,10 @@ from mpi_train.parallel.exchange import Exchange
 from mpi_train.parallel.group import as_run_error
 from mpi_train.parallel.replicas import Replicas
 from mpi_train.records import Integers
+from mpi_train.step.capture import StepCapture
 from mpi_train.step.gradient import NO_WORK, LocalGradient
 from mpi_train.step.owners import Owner
 from mpi_train.step.planning import Plan, Planner
-from mpi_train.step.replay import StepReplay
 from mpi_train.step.speeds import Speeds
 from mpi_train.step.splitting import SplitPass
 from mpi_train.step.state import TrainingState
@@ -55,7 +55,7 @@ class Stepper:
     owner: Owner | None  # None where every rank updates all parameters
     timer: StepTimer
     scales_loss: bool
-    replay: StepReplay
+    capture: StepCapture
 
     def take(
         self, batches: Sequence[Integers], requests: Callable[[], Requests]
@@ -65,7 +65,7 @@ class Stepper:
             before = self._seconds_for_gradients
             status = self.step(plan, requests)
             seconds = self._seconds_for_gradients - before
-            self.replay.note_step(plan.shard.batcher, seconds, plan.division.costs.sum())
+            self.capture.note_step(plan.shard.batcher, seconds, plan.division.costs.sum())
             self.speeds.note_step(plan.division.costs, status.seconds)
             tuning = self.state.settings.tuning
             if (
@@ -174,7 +174,7 @@ class Stepper:
             elif state.optimizer.uses_norm:
                 norm = exchange.norm() if exchange.group.size > 1 else status.norm[0]
             lr = state.learning_rate(state.steps_taken)
-            self.replay.update(state.optimizer, lr, self._loss_scale, norm)
+            self.capture.update(state.optimizer, lr, self._loss_scale, norm)
             self.device.mark_step()
         if self.owner is not None:
             with self.timer("exchange"):

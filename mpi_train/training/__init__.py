@@ -1,1 +1,1 @@
-"""The training state, the step and the loop."""
+"""The training loop, what it advances, and what it writes."""

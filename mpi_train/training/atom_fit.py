@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpi_train.calibration.atom_energies import reproduce_atoms
 from mpi_train.console import logger
-from mpi_train.evaluation.distributed import broadcast_model
-from mpi_train.model.m3gnet import M3GNet
-from mpi_train.model.stock_files import checkpoint_from_model, read_model
+from mpi_train.inference.distributed import broadcast_model
+from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.m3gnet.stock_files import checkpoint_from_model, read_model
+from mpi_train.startup.references.atom_energies import reproduce_atoms
 from mpi_train.training.epochs import scoring_loss
 from mpi_train.training.model_files import stock_metrics, write_model
 from mpi_train.training.setup import Setup

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from mpi_train.calibration.general_structures import CHECKED
 from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
-from mpi_train.evaluation.evaluator import Evaluator, Predicted
+from mpi_train.inference.evaluator import Evaluator, Predicted
 from mpi_train.parallel.world import World
 from mpi_train.startup import general
+from mpi_train.startup.general_structures import CHECKED
 from mpi_train.startup.splits import Splits
 from mpi_train.step.state import TrainingState
 from mpi_train.stop_signals import StopRequest

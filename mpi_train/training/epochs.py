@@ -11,7 +11,7 @@ from mpi_train.config.resolved import Settings
 from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
 from mpi_train.errors import StoppedEarly
-from mpi_train.evaluation.evaluator import Evaluator
+from mpi_train.inference.evaluator import Evaluator
 from mpi_train.loss import Loss
 from mpi_train.parallel.link_model import LinkSettings, slow_link_advice
 from mpi_train.parallel.world import World

@@ -5,7 +5,7 @@ import numpy as np
 from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
 from mpi_train.errors import Diverged
-from mpi_train.evaluation.evaluator import Evaluator
+from mpi_train.inference.evaluator import Evaluator
 from mpi_train.records import Floats, Integers
 from mpi_train.startup.splits import Splits
 from mpi_train.step.progress import Progress

@@ -12,8 +12,8 @@ from mpi_train.console import logger
 from mpi_train.errors import StoppedEarly
 from mpi_train.optim.schedule import DECAYING_TO_THE_END
 from mpi_train.parallel.group import RanksLost
-from mpi_train.run.folder import RunFolder
-from mpi_train.run.mirror import Mirror
+from mpi_train.run_folder.folder import RunFolder
+from mpi_train.run_folder.mirror import Mirror
 from mpi_train.startup.resume import outgrown_rate
 from mpi_train.startup.stored_settings import BY_RECIPE, KEPT_OPTIONS, in_words
 from mpi_train.training.epochs import scoring_loss

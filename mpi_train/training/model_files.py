@@ -7,17 +7,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from mpi_train.calibration.atom_energies import atom_errors, reproduce_atoms
-from mpi_train.calibration.isolated_atoms import TOLERANCE, atomic_numbers_of
 from mpi_train.console import logger
 from mpi_train.data.summary import symbols
 from mpi_train.errors import InputError
 from mpi_train.files import BEST_MODEL, load_torch_file, torch_bytes, write_whole
-from mpi_train.model.m3gnet import M3GNet
-from mpi_train.model.small_references import with_small_references
-from mpi_train.model.stock_files import checkpoint_from_model, model_from_checkpoint, read_model
-from mpi_train.run.checkpoint_layout import Snapshot
-from mpi_train.run.folder import SMALL_REFERENCES_MODEL
+from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.m3gnet.small_references import with_small_references
+from mpi_train.model.m3gnet.stock_files import (
+    checkpoint_from_model,
+    model_from_checkpoint,
+    read_model,
+)
+from mpi_train.run_folder.checkpoint_layout import Snapshot
+from mpi_train.run_folder.folder import SMALL_REFERENCES_MODEL
+from mpi_train.startup.references.atom_energies import atom_errors, reproduce_atoms
+from mpi_train.startup.references.isolated_atoms import TOLERANCE, atomic_numbers_of
 from mpi_train.startup.splits import Splits
 from mpi_train.step.progress import Progress
 

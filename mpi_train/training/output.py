@@ -19,15 +19,15 @@ from mpi_train import __version__
 from mpi_train.config.toml_file import to_toml
 from mpi_train.errors import RunError
 from mpi_train.files import explaining_write_errors, write_whole
-from mpi_train.model.m3gnet import M3GNet
-from mpi_train.model.stock_files import model_from_checkpoint
+from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.m3gnet.stock_files import model_from_checkpoint
 from mpi_train.parallel.world import library_name
-from mpi_train.run.checkpoint_layout import Snapshot
-from mpi_train.run.checkpoints import encode, make_room_for, write_checkpoint
-from mpi_train.run.folder import BEST_MODEL, CONFIG, LAST_MODEL, LOG, MEMBERS, RunFolder
-from mpi_train.run.mirror import Mirror
-from mpi_train.run.time_budget import TimeBudget
-from mpi_train.run.tracker import Tracker
+from mpi_train.run_folder.checkpoint_layout import Snapshot
+from mpi_train.run_folder.checkpoints import encode, make_room_for, write_checkpoint
+from mpi_train.run_folder.folder import BEST_MODEL, CONFIG, LAST_MODEL, LOG, MEMBERS, RunFolder
+from mpi_train.run_folder.mirror import Mirror
+from mpi_train.run_folder.time_budget import TimeBudget
+from mpi_train.run_folder.tracker import Tracker
 from mpi_train.tables import Row
 from mpi_train.training.atom_fit import fit_best_model
 from mpi_train.training.model_files import (

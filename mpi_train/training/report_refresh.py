@@ -8,15 +8,15 @@ from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
 from mpi_train.data.shards import cost_of
 from mpi_train.errors import RunError, StoppedEarly
-from mpi_train.evaluation.evaluator import Evaluator, Predicted
 from mpi_train.files import write_whole
+from mpi_train.inference.evaluator import Evaluator, Predicted
 from mpi_train.parallel.world import World
 from mpi_train.report.holes import Predict, check_holes, hole_warning
 from mpi_train.report.page import lines_that_load, write_report
 from mpi_train.report.predicted_sets import predict_set
-from mpi_train.run.folder import FINDINGS, REPORT, RunFolder
-from mpi_train.run.time_budget import TimeBudget
-from mpi_train.run.warning_list import OF_THIS_JOB
+from mpi_train.run_folder.folder import FINDINGS, REPORT, RunFolder
+from mpi_train.run_folder.time_budget import TimeBudget
+from mpi_train.run_folder.warning_list import OF_THIS_JOB
 from mpi_train.startup.splits import Splits
 from mpi_train.step.timer import StepTimer
 from mpi_train.stop_signals import StopRequest

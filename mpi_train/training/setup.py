@@ -2,22 +2,22 @@
 
 from pathlib import Path
 
-from mpi_train.checks.batch_advice import advise_on_the_batch
-from mpi_train.checks.device_optimizer import require_working_rule
-from mpi_train.checks.device_step import SelfTest
-from mpi_train.checks.precision_trial import precision_after_trial
 from mpi_train.config.resolved import resolve
 from mpi_train.config.train import TrainConfig
 from mpi_train.config.tuning import Tuning
 from mpi_train.console import logger
-from mpi_train.evaluation.placement import evaluator_on, log_kernels
-from mpi_train.model.backends.choice import make_predictor
-from mpi_train.model.stock_files import model_from_checkpoint
+from mpi_train.inference.placement import evaluator_on, log_kernels
+from mpi_train.model.m3gnet.backends.choice import make_predictor
+from mpi_train.model.m3gnet.stock_files import model_from_checkpoint
 from mpi_train.optim.optimizer import RULES
 from mpi_train.optim.soap_settings import SoapSettings
 from mpi_train.parallel.world import World
-from mpi_train.run.checkpoint_layout import Checkpoint
+from mpi_train.run_folder.checkpoint_layout import Checkpoint
 from mpi_train.session import Session
+from mpi_train.startup.checks.device_optimizer import require_working_rule
+from mpi_train.startup.checks.device_step import SelfTest
+from mpi_train.startup.checks.precision_trial import precision_after_trial
+from mpi_train.startup.recipe.batch_advice import advise_on_the_batch
 from mpi_train.startup.splits import Splits
 from mpi_train.startup.stored_settings import SOAP, TUNING
 from mpi_train.step.build import StepOptions, build_step

@@ -7,7 +7,7 @@ import numpy as np
 
 from mpi_train.config.resolved import Settings
 from mpi_train.data.dataset import Subset
-from mpi_train.evaluation.evaluator import Predicted
+from mpi_train.inference.evaluator import Predicted
 from mpi_train.step.progress import Progress
 from mpi_train.tables import Row
 from mpi_train.training.trainee import IS_FITTED

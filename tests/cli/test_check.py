@@ -8,11 +8,11 @@ import pytest
 from ase.calculators.emt import EMT
 
 from mpi_train.devices.precision import Precision
-from mpi_train.model.backends import choice, predictor
+from mpi_train.model.m3gnet.backends import choice, predictor
 from mpi_train.optim import soap
 from tests import jobs, sabotage
-from tests.calibration.cells import cells, isolated, write
 from tests.devices.stand_in import stand_in_device
+from tests.startup.cells import cells, isolated, write
 
 
 def test_check_reports_ranks_self_test_link_data_and_speed_and_writes_no_run(workspace):
@@ -32,9 +32,11 @@ def test_the_forecast_follows_from_the_measured_times(
 ):
     """With a gradient that takes no time, an update of 0.5 s, and nothing to hide the exchange."""
     times = np.ones(3), np.full((3, 1), 1e-12), np.full((3, 1), 0.5)
-    monkeypatch.setattr("mpi_train.checks.forecast.Forecaster._time_steps", lambda *_: times)
+    monkeypatch.setattr(
+        "mpi_train.startup.checks.forecast.Forecaster._time_steps", lambda *_: times
+    )
     link = SimpleNamespace(latency=0, bandwidth=1, exchange_seconds=lambda *_: exchange)
-    monkeypatch.setattr("mpi_train.commands.check.measure_link", lambda _: link)
+    monkeypatch.setattr("mpi_train.cli.commands.check.measure_link", lambda _: link)
     expected = f"{step:,} ms a step, {4 * step / 1e3:.1f} s an epoch, efficiency {efficiency}%"
     assert expected in cli("check", *jobs.TINY)
 
@@ -88,7 +90,7 @@ def test_check_names_the_options_for_a_slow_link_and_for_no_other(cli, workspace
 
     for seconds, is_advised in ((0.0, False), (1e3, True)):
         link = SimpleNamespace(latency=0, bandwidth=1, exchange_seconds=partial(per_byte, seconds))
-        monkeypatch.setattr("mpi_train.commands.check.measure_link", lambda _, own=link: own)
+        monkeypatch.setattr("mpi_train.cli.commands.check.measure_link", lambda _, own=link: own)
         assert ("--exchange_dtype int4 --sync_every" in cli("check", *jobs.TINY)) == is_advised
 
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from mpi_train.files import torch_bytes
-from mpi_train.model.shape import ModelShape
-from mpi_train.model.stock_files import checkpoint_from_model
+from mpi_train.model.m3gnet.shape import ModelShape
+from mpi_train.model.m3gnet.stock_files import checkpoint_from_model
 from tests import jobs
 from tests.structures import amplified_model
 

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 from ase.calculators.singlepoint import SinglePointCalculator
 
-from mpi_train.active.selection import select
 from mpi_train.config.predict import PredictOptions
 from mpi_train.data.readers import ReadNotes, read_frames
 from mpi_train.devices.device import Device
-from mpi_train.evaluation import prediction
 from mpi_train.files import torch_bytes
-from mpi_train.model.shape import ModelShape
-from mpi_train.model.stock_files import checkpoint_from_model
+from mpi_train.inference import prediction
+from mpi_train.inference.selection import select
+from mpi_train.model.m3gnet.shape import ModelShape
+from mpi_train.model.m3gnet.stock_files import checkpoint_from_model
 from mpi_train.parallel.world import join_world
 from tests.structures import amplified_model
 

@@ -19,7 +19,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 {module}.{function} = lambda *_, **__: os.kill(os.getpid(), {number})
 sys.exit(run_program())
 """
-PREDICTING, WRITING = "mpi_train.evaluation.prediction.annotate", "shutil.copyfileobj"
+PREDICTING, WRITING = "mpi_train.inference.prediction.annotate", "shutil.copyfileobj"
 
 
 def python(*arguments, environment=None, **options):

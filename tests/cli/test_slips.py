@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from mpi_train.calibration import initial_weights
-from mpi_train.model.basis import Basis
-from mpi_train.run.checkpoints import encode, read_checkpoint
+from mpi_train.model.m3gnet.basis import Basis
+from mpi_train.run_folder.checkpoints import encode, read_checkpoint
+from mpi_train.startup import initial_weights
 from tests import jobs
 
 ONE_EPOCH = [*jobs.TINY, "--epochs", 1]

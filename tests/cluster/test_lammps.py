@@ -5,7 +5,7 @@ import sys
 from tests import jobs
 from tests.cluster.slurm import Slurm
 from tests.cluster.training import SLURM
-from tests.lammps import inputs
+from tests.workflows.lammps import inputs
 
 
 def test_two_hosts_give_stocks_results(rig, folder, stock):

@@ -3,12 +3,12 @@
 import torch
 from ase.build import bulk
 
-from mpi_train.benchmark.real_step import real_step
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.devices.precision import FULL_PRECISION
-from mpi_train.evaluation.placement import evaluator_on
-from mpi_train.model.shape import ModelShape
+from mpi_train.diagnostics.bench.real_step import real_step
+from mpi_train.inference.placement import evaluator_on
+from mpi_train.model.m3gnet.shape import ModelShape
 from tests.structures import amplified_model, labelled_frames, rattled
 
 TINY = ModelShape(units=8, num_blocks=1)

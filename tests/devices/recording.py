@@ -12,10 +12,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from mpi_train.benchmark.counting import OperationCounter
 from mpi_train.devices.device import Device
 from mpi_train.devices.failures import QUEUE_FAILURE
 from mpi_train.devices.graphs import GraphPool
+from mpi_train.diagnostics.bench.counting import OperationCounter
 from mpi_train.optim import adam
 from tests.devices.runtimes import install_npu
 from tests.devices.stand_in import StandIn
@@ -34,8 +34,8 @@ class Runtime:
         self.default = self.current = Stream()
         self.Stream = itertools.cycle([Stream() for _ in range(32)]).__next__
         self.graphs = []
-        self.replays = 0
-        self.is_replaying = False
+        self.launches = 0
+        self.is_launching = False
         self.fault = None  # one of those that RecordedGraph knows, or a function that alters calls
         self.sound_graphs = 0  # that are captured before it sets in
 
@@ -97,11 +97,11 @@ class RecordedGraph(TorchDispatchMode):
 
     @torch.no_grad()
     def replay(self):
-        if self.fault == "replay":
+        if self.fault == "launch":
             raise RuntimeError("AclmdlRIExecuteAsync failed, error code 207008")
-        self.runtime.replays += 1
+        self.runtime.launches += 1
         calls = self.calls[: len(self.calls) // 2] if self.fault == "incomplete" else self.calls
-        with mock.patch.object(self.runtime, "is_replaying", True):
+        with mock.patch.object(self.runtime, "is_launching", True):
             for func, args, kwargs, kept in calls:
                 result = func(*args, **kwargs)
                 if not func._schema.is_mutable:
@@ -149,14 +149,14 @@ def install_capturing_npu(monkeypatch):
 
 
 class HostCounter(OperationCounter):
-    """It leaves out what a replay runs on the device."""
+    """It leaves out what a launch runs on the device."""
 
     def __init__(self, runtime):
         super().__init__()
         self.runtime = runtime
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if self.runtime.is_replaying:
+        if self.runtime.is_launching:
             return func(*args, **(kwargs or {}))
         return super().__torch_dispatch__(func, types, args, kwargs)
 

@@ -9,14 +9,14 @@ from ase.build import bulk
 from numpy.testing import assert_allclose
 
 from mpi_train import Calculator, RunError
-from mpi_train.checks.device_optimizer import require_working_rule
-from mpi_train.checks.device_step import SelfTest
 from mpi_train.devices import failures
 from mpi_train.devices.precision import Precision
 from mpi_train.kernels.pointwise import Silu
-from mpi_train.model.backends import choice
-from mpi_train.model.shape import ModelShape
-from mpi_train.model.stock_files import checkpoint_from_model
+from mpi_train.model.m3gnet.backends import choice
+from mpi_train.model.m3gnet.shape import ModelShape
+from mpi_train.model.m3gnet.stock_files import checkpoint_from_model
+from mpi_train.startup.checks.device_optimizer import require_working_rule
+from mpi_train.startup.checks.device_step import SelfTest
 from mpi_train.step.gradient import LocalGradient
 from tests import jobs
 from tests.devices.stand_in import StandIn, stand_in_device

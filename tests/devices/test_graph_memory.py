@@ -12,10 +12,10 @@ from mpi_train.calculator import Calculator
 from mpi_train.data.dataset import Subset
 from mpi_train.devices import graphs
 from mpi_train.devices.accelerators import Ascend
-from mpi_train.devices.replay import Replayer, Work
-from mpi_train.evaluation.micro_batches import default_micro_batch_edges
+from mpi_train.devices.capture import GraphCapture, Work
+from mpi_train.inference.micro_batches import default_micro_batch_edges
 from mpi_train.loss import Loss
-from mpi_train.model.stock_files import checkpoint_from_model
+from mpi_train.model.m3gnet.stock_files import checkpoint_from_model
 from mpi_train.parallel.world import LoneWorld
 from mpi_train.step.status import Requests
 from tests.devices.real_step import FRAMES, TINY, step_on
@@ -31,10 +31,10 @@ def without_garbage_collection():
 
 
 def with_graph(device):
-    replayer = Replayer(device)
+    capture = GraphCapture(device)
     for _ in range(2):
-        replayer.run(Work(0, lambda x: [x * x]), [torch.ones(1)])
-    return replayer
+        capture.run(Work(0, lambda x: [x * x]), [torch.ones(1)])
+    return capture
 
 
 def forget(runtime):
@@ -71,17 +71,17 @@ def test_no_graph_is_captured_on_the_stream_of_another_owners_graph():
     with recording_card() as runtime:
         kept = with_graph(RecordingCard())
         for _ in range(70):
-            replayer = with_graph(RecordingCard())
-            assert replayer.is_on
-            replayer.cycle = replayer  # as a caller may make one
+            capture = with_graph(RecordingCard())
+            assert capture.is_on
+            capture.cycle = capture  # as a caller may make one
     first, *others = (graph.stream for graph in runtime.graphs)
     assert kept.is_on and len(others) == 70 and first not in others
 
 
 def test_an_owner_that_finds_no_stream_goes_without_graphs(logged_warnings):
     with recording_card():
-        replayers = [with_graph(RecordingCard()) for _ in range(graphs.STREAMS + 1)]
-    assert [own.is_on for own in replayers] == [True] * graphs.STREAMS + [False]
+        captures = [with_graph(RecordingCard()) for _ in range(graphs.STREAMS + 1)]
+    assert [own.is_on for own in captures] == [True] * graphs.STREAMS + [False]
     assert "streams of the card hold other models' graphs" in logged_warnings[0]
 
 

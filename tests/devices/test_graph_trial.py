@@ -7,12 +7,12 @@ import torch
 from ase.build import bulk
 from ase.calculators.singlepoint import SinglePointCalculator
 
+from mpi_train.devices.capture import GraphCapture, Work
 from mpi_train.devices.precision import FULL_PRECISION, Precision
-from mpi_train.devices.replay import Replayer, Work
-from mpi_train.evaluation.evaluator import on_host
-from mpi_train.model.backends.portable import PortablePredictor
-from mpi_train.model.shape import ModelShape
-from mpi_train.model.stock_files import checkpoint_from_model
+from mpi_train.inference.evaluator import on_host
+from mpi_train.model.m3gnet.backends.portable import PortablePredictor
+from mpi_train.model.m3gnet.shape import ModelShape
+from mpi_train.model.m3gnet.stock_files import checkpoint_from_model
 from mpi_train.parallel.world import LoneWorld
 from tests import jobs
 from tests.devices.real_step import step_on
@@ -71,7 +71,7 @@ def test_a_continued_and_well_fitted_run_in_fp16_keeps_its_graphs_for_200_steps(
     assert "; float16 products" in output and "Graph capture is off" not in output
     history = jobs.history("results")
     assert len(history) == 11 and history[-1]["valid_mae_f"] < 1e-3
-    assert runtime.replays >= 2 * 200 - len(runtime.graphs)  # a pass and an update in each step
+    assert runtime.launches >= 2 * 200 - len(runtime.graphs)  # a pass and an update in each step
 
 
 def wrong_kernel(name, occurrence, after=0):
@@ -103,16 +103,16 @@ def test_one_wrong_kernel_is_caught_at_a_good_fit(precision, fault, logged_warni
     with recording_card(fault):
         gradient_after_trial(fitted_step(precision)[0], 2.0**10)
     (warning,) = logged_warnings
-    assert "Graph capture is off: a replay differs" in warning
+    assert "Graph capture is off: a launch differs" in warning
 
 
 @PRECISIONS
 def test_the_trial_leaves_the_gradient_of_the_real_labels(precision):
     with recording_card(shuffles=False) as runtime:
         tried, eager = (fitted_step(precision)[0] for _ in range(2))
-        eager.local.micro_batches.replayer._is_full = True
+        eager.local.micro_batches.capture._is_full = True
         assert torch.equal(*(gradient_after_trial(own, 2.0**10) for own in (tried, eager)))
-    assert runtime.replays == 1
+    assert runtime.launches == 1
 
 
 @pytest.mark.parametrize("fault", [None, wrong_kernel("bmm", -1)], ids=["sound", "wrong"])
@@ -120,16 +120,16 @@ def test_a_loss_scale_that_only_small_errors_allow_does_not_hold_up_the_trial(fa
     with recording_card(fault) as runtime:
         stepper, _ = fitted_step(FP16, huber_delta=100.0)
         gradient_after_trial(stepper, 2.0**18)
-    assert runtime.replays == 1 and stepper.device.can_capture == (fault is None)
+    assert runtime.launches == 1 and stepper.device.can_capture == (fault is None)
 
 
 @pytest.mark.parametrize("error", [0, 1])
 def test_a_result_that_is_only_rounding_is_judged_by_that_of_eager_runs(error):
     terms = 1e3 * torch.randn(50, 100, generator=torch.Generator().manual_seed(0))
     terms, index = torch.cat([terms, -terms]), torch.zeros(100, dtype=torch.int64)
-    replayer = Replayer(RecordingCard())
+    capture = GraphCapture(RecordingCard())
     with recording_card():
         for shift in (error, 0):  # the graph keeps the first
             work = Work(0, lambda x, n=shift: [x.new_zeros(1, 100).index_add(0, index, x) + n])
-            replayer.run(work, [terms])
-    assert replayer.is_on == (not error)
+            capture.run(work, [terms])
+    assert capture.is_on == (not error)

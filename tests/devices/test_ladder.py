@@ -11,11 +11,11 @@ from mpi_train.data.dataset import dataset_from_frames
 from mpi_train.data.ladder import Ladder, Sizes
 from mpi_train.devices.device import Device
 from mpi_train.loss import Loss
-from mpi_train.model.backends.portable import PortablePredictor
+from mpi_train.model.m3gnet.backends.portable import PortablePredictor
 from mpi_train.optim.flat import FlatParameters
-from mpi_train.startup.recipe import default_batch_size
+from mpi_train.startup.recipe.defaults import default_batch_size
 from tests.structures import amplified_model, assorted, labelled_frames, rattled, shared_file
-from tools.replay_padding import padding_of, read_set
+from tools.capture_padding import padding_of, read_set
 
 
 @pytest.mark.parametrize(

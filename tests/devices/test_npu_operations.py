@@ -9,11 +9,11 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mpi_train.benchmark.counting import OperationCounter
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import AMP_DTYPES, Precision
-from mpi_train.model.backends.choice import make_predictor
-from mpi_train.model.shape import ModelShape
+from mpi_train.diagnostics.bench.counting import OperationCounter
+from mpi_train.model.m3gnet.backends.choice import make_predictor
+from mpi_train.model.m3gnet.shape import ModelShape
 from mpi_train.parallel.world import LoneWorld
 from mpi_train.step.status import Requests
 from tests import jobs
@@ -40,13 +40,13 @@ def test_on_two_ranks_the_default_step_has_only_capturable_operators_and_five_wa
     jobs.run(tmp_path, [], ranks=2, module="tests.devices.two_rank_audit")
     for rank in range(2):
         found = json.loads((tmp_path / f"audit.{rank}.json").read_text())
-        assert found["rule"] == "Soap" and found["is_replaying"] and found["graphs"] == 5
+        assert found["rule"] == "Soap" and found["is_launching"] and found["graphs"] == 5
         assert set(found["names"]) - CAPTURABLE == {"_local_scalar_dense"}  # the checksum's
         assert found["dtypes"] == ["torch.float16", "torch.float32", "torch.int32", "torch.int64"]
         operations, waits = np.array(found["steps"]).T
         # For the error sums, the checksum, the gradient that MPI sums, its norm, and the step.
-        replayed = [2, 4, 5, 6, 8, 9, 10]
-        assert set(waits[replayed]) == {5} and operations[replayed].max() <= 40
+        captured = [2, 4, 5, 6, 8, 9, 10]
+        assert set(waits[captured]) == {5} and operations[captured].max() <= 40
         # The covariances go to the host four steps before the new axes are needed.
         assert waits[3] > waits[7]
 

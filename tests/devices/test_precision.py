@@ -7,18 +7,18 @@ import pytest
 import torch
 from ase.build import bulk
 
-from mpi_train.checks import precision_trial
-from mpi_train.checks.device_step import SelfTest
-from mpi_train.checks.precision_trial import Deviation, deviation_of, precision_after_trial
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import FULL_PRECISION, Precision
-from mpi_train.evaluation.placement import evaluator_on
-from mpi_train.model.backends.autograd import PlainPredictor
-from mpi_train.model.backends.portable import PortablePredictor
-from mpi_train.model.shape import ModelShape
-from mpi_train.model.stock_files import read_model
+from mpi_train.inference.placement import evaluator_on
+from mpi_train.model.m3gnet.backends.autograd import PlainPredictor
+from mpi_train.model.m3gnet.backends.portable import PortablePredictor
+from mpi_train.model.m3gnet.shape import ModelShape
+from mpi_train.model.m3gnet.stock_files import read_model
+from mpi_train.startup.checks import precision_trial
+from mpi_train.startup.checks.device_step import SelfTest
+from mpi_train.startup.checks.precision_trial import Deviation, deviation_of, precision_after_trial
 from tests import jobs
 from tests.devices.stand_in import stand_in_device
 from tests.kernels.comparing import library_or_skip, results, worst_error

@@ -11,8 +11,8 @@ from mpi_train import Calculator, InputError, train
 from mpi_train.cli.settings import read_settings
 from mpi_train.devices.select import open_device
 from mpi_train.devices.torch_settings import standard_torch_settings
-from mpi_train.model.shape import ModelShape
-from mpi_train.model.stock_files import checkpoint_from_model
+from mpi_train.model.m3gnet.shape import ModelShape
+from mpi_train.model.m3gnet.stock_files import checkpoint_from_model
 from mpi_train.training.output import RunWriter
 from tests import jobs
 from tests.devices.runtimes import NpuMatmul, install_npu

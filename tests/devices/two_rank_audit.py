@@ -36,7 +36,7 @@ def main():
         "names": sorted(trace.names),
         "dtypes": sorted(map(str, trace.dtypes)),
         "graphs": len(device.runtime.graphs),
-        "is_replaying": device.can_capture,
+        "is_launching": device.can_capture,
         "steps": rows,
     }
     Path(f"audit.{world.rank}.json").write_text(json.dumps(found))

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mpi_train.benchmark.counting import OperationCounter, count_card_step
-from mpi_train.benchmark.scenarios import SHAPES, scenarios_for
 from mpi_train.config.bench import BenchConfig
+from mpi_train.diagnostics.bench.counting import OperationCounter, count_card_step
+from mpi_train.diagnostics.bench.scenarios import SHAPES, scenarios_for
 from mpi_train.kernels.triton.launch import launch
 
 

@@ -13,11 +13,11 @@ from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.kernels.pointwise import Silu
 from mpi_train.kernels.triton import launch
 from mpi_train.kernels.triton.steps import Hidden
-from mpi_train.model.backends import choice, separate_trial
-from mpi_train.model.backends.check import fault_of, first_line_of
-from mpi_train.model.backends.choice import make_predictor
-from mpi_train.model.shape import ModelShape
-from mpi_train.model.stock_files import checkpoint_from_model
+from mpi_train.model.m3gnet.backends import choice, separate_trial
+from mpi_train.model.m3gnet.backends.check import fault_of, first_line_of
+from mpi_train.model.m3gnet.backends.choice import make_predictor
+from mpi_train.model.m3gnet.shape import ModelShape
+from mpi_train.model.m3gnet.stock_files import checkpoint_from_model
 from tests import jobs
 from tests.kernels.comparing import forget_checks, library_or_skip, require_triton
 from tests.structures import amplified_model, rattled

@@ -14,11 +14,11 @@ from mpi_train.devices.device import Device
 from mpi_train.devices.precision import Precision
 from mpi_train.kernels.native import compiler
 from mpi_train.kernels.native.calls import Pass
-from mpi_train.model.backends import choice as predictors
-from mpi_train.model.backends.autograd import PlainPredictor
-from mpi_train.model.backends.choice import make_predictor
-from mpi_train.model.backends.native import NativePredictor
-from mpi_train.model.backends.portable import PortablePredictor
+from mpi_train.model.m3gnet.backends import choice as predictors
+from mpi_train.model.m3gnet.backends.autograd import PlainPredictor
+from mpi_train.model.m3gnet.backends.choice import make_predictor
+from mpi_train.model.m3gnet.backends.native import NativePredictor
+from mpi_train.model.m3gnet.backends.portable import PortablePredictor
 from tests.kernels.comparing import forget_checks, library_or_skip
 from tests.structures import amplified_model
 

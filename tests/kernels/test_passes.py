@@ -11,7 +11,7 @@ from mpi_train.devices.device import is_out_of_memory
 from mpi_train.kernels.native.calls import Pass
 from mpi_train.kernels.native.workspace import Workspace
 from mpi_train.loss import Loss
-from mpi_train.model.backends.portable import PortablePredictor
+from mpi_train.model.m3gnet.backends.portable import PortablePredictor
 from mpi_train.optim.flat import FlatParameters
 from tests.kernels.comparing import exact_results, native, results, worst_error
 from tests.structures import amplified_model, assorted, batch_of, labelled_frames

@@ -8,12 +8,12 @@ import torch
 from ase import Atoms
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mpi_train.benchmark.counting import OperationCounter
 from mpi_train.devices.precision import Precision
+from mpi_train.diagnostics.bench.counting import OperationCounter
 from mpi_train.kernels.triton import launch
-from mpi_train.model.backends.check import random_problem
-from mpi_train.model.backends.triton import TritonPredictor
-from mpi_train.model.shape import ModelShape
+from mpi_train.model.m3gnet.backends.check import random_problem
+from mpi_train.model.m3gnet.backends.triton import TritonPredictor
+from mpi_train.model.m3gnet.shape import ModelShape
 from tests.kernels.comparing import exact_results, require_triton, results, worst_error
 from tests.kernels.test_gradients import BF16_ERROR, FP16_ERROR, FRAMES, FixedShapes
 from tests.structures import amplified_model, batch_of, labelled_frames
@@ -121,7 +121,7 @@ class Recording(TorchDispatchMode):
                 kept.copy_(result)
 
 
-def test_a_recorded_pass_replays_on_other_structures_and_weights():
+def test_a_recorded_pass_launches_on_other_structures_and_weights():
     model, graphs = random_problem(32)
     predictor = TritonPredictor(model)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]

@@ -6,7 +6,11 @@ import pytest
 import torch
 
 from mpi_train.errors import InputError
-from mpi_train.model.stock_files import checkpoint_from_model, model_from_checkpoint, read_model
+from mpi_train.model.m3gnet.stock_files import (
+    checkpoint_from_model,
+    model_from_checkpoint,
+    read_model,
+)
 from tests.structures import amplified_model, predict, skewed_crystal
 
 LEARNED = "graph_conv.1.gated_mlp_atom.sigma.0.linear.weight"

@@ -8,12 +8,12 @@ import pytest
 from ase.build import bulk
 
 from mpi_train.data.dataset import Subset, dataset_from_frames
-from mpi_train.evaluation.evaluator import Predicted
+from mpi_train.inference.evaluator import Predicted
 from mpi_train.records import Origin
 from mpi_train.report.error_statistics import ErrorStatistics
 from mpi_train.report.figures import parity_plots
 from mpi_train.report.page import write_report
-from mpi_train.run.folder import RunFolder
+from mpi_train.run_folder.folder import RunFolder
 from tests.report.browser import chromium, open_report
 from tests.report.test_holes import COPPER_DIMER, check, predictor, wall
 from tests.structures import frame_of

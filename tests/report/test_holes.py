@@ -7,7 +7,7 @@ from ase.build import bulk
 from scipy.spatial.distance import pdist
 
 from mpi_train.data.dataset import Subset, dataset_from_frames
-from mpi_train.evaluation.evaluator import Predicted
+from mpi_train.inference.evaluator import Predicted
 from mpi_train.parallel.world import join_world
 from mpi_train.report.holes import check_holes, hole_warning
 from tests.structures import frame_of

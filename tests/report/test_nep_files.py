@@ -11,10 +11,10 @@ from ase.build import molecule
 from numpy.testing import assert_allclose
 
 from mpi_train.data.dataset import Subset, dataset_from_frames
-from mpi_train.evaluation.evaluator import Predicted
+from mpi_train.inference.evaluator import Predicted
 from mpi_train.report.error_statistics import ErrorStatistics
-from mpi_train.run.folder import NEP_FILES
-from mpi_train.run.nep_files import prediction_lines
+from mpi_train.run_folder.folder import NEP_FILES
+from mpi_train.run_folder.nep_files import prediction_lines
 from tests import jobs
 from tests.structures import frame_of, rattled, shared_file
 

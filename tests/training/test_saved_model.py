@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from mpi_train import Calculator
-from mpi_train.model.stock_files import SHIFT
-from mpi_train.run.checkpoints import encode, read_checkpoint, write_checkpoint
+from mpi_train.model.m3gnet.stock_files import SHIFT
+from mpi_train.run_folder.checkpoints import encode, read_checkpoint, write_checkpoint
 from mpi_train.training import atom_fit
 from tests import jobs
-from tests.calibration.cells import isolated
+from tests.startup.cells import isolated
 
 COMMITTEE = ["--population", 2, "--population_mode", "committee", "--epochs", 1]
 MODELS = ("results/*.pth", "results/members/*/*.pth")
@@ -22,8 +22,8 @@ MODELS = ("results/*.pth", "results/members/*/*.pth")
 @pytest.fixture
 def tuning(pretrained, workspace, monkeypatch):
     """Flags that fine-tune on copper, gold and water, with an isolated atom."""
-    monkeypatch.setattr("mpi_train.calibration.atom_energies.MOST_HELD_ATOMS", 8)
-    monkeypatch.setattr("mpi_train.calibration.atom_energies.MOST_FRAMES", 2)
+    monkeypatch.setattr("mpi_train.startup.references.atom_energies.MOST_HELD_ATOMS", 8)
+    monkeypatch.setattr("mpi_train.startup.references.atom_energies.MOST_FRAMES", 2)
     ase.io.write("train.xyz", isolated("Cu", 0.1), append=True, parallel=False)
     return pretrained[0]
 

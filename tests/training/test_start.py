@@ -56,7 +56,7 @@ def test_the_start_competes_with_a_population_and_replaces_ruined_members(cli, s
 
 
 def test_members_that_narrowly_miss_the_start_still_differ(cli, start, monkeypatch):
-    monkeypatch.setattr("mpi_train.population.run.NEAR_MISS", float("inf"))
+    monkeypatch.setattr("mpi_train.training.population.run.NEAR_MISS", float("inf"))
     members = ["--population", 2, "--population_mode", "committee"]
     assert NOTHING_BEAT_IT in cli("--load_model_path", start, *HARMFUL, *members)
     atoms = ase.io.read("test.xyz", 0, parallel=False)

@@ -3,13 +3,13 @@
 from types import SimpleNamespace
 from typing import Any, cast
 
-from mpi_train.checks.batch_advice import advised_batch_size
 from mpi_train.config.reading import ReadOptions
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.data.readers import ReadNotes, find_sources, read_frames
 from mpi_train.devices.device import Device
-from mpi_train.model.shape import ModelShape
+from mpi_train.model.m3gnet.shape import ModelShape
+from mpi_train.startup.recipe.batch_advice import advised_batch_size
 from tools.accuracy.runs import Rows, Workshop
 
 RUNS = ((1, 10), (4, 13), (8, 20), (8, 24))  # hosts and epochs

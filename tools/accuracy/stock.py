@@ -18,7 +18,7 @@ from mattersim.forcefield.m3gnet.scaling import AtomScaling
 from mattersim.forcefield.potential import Potential
 
 from mpi_train.devices.allocator import keeping_freed_memory
-from mpi_train.model.shape import ModelShape
+from mpi_train.model.m3gnet.shape import ModelShape
 
 
 def labelled(path: str) -> tuple[list[Any], list[Any], list[Any]]:

@@ -8,7 +8,7 @@ import numpy as np
 from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
 from mpi_train.data.shards import cost_of, shard_batch
-from mpi_train.evaluation.evaluator import Evaluator, on_host
+from mpi_train.inference.evaluator import Evaluator, on_host
 from mpi_train.loss import WEIGHTED_HUBER, label_counts
 from mpi_train.optim.snes import Snes
 from mpi_train.parallel.replicas import Replicas

@@ -11,8 +11,8 @@ from torch import Tensor
 from mpi_train.data.batching import HostBatch
 from mpi_train.data.dataset import Dataset, Subset
 from mpi_train.devices.device import Device
-from mpi_train.evaluation.evaluator import Evaluator, batcher_for, on_host
-from mpi_train.evaluation.micro_batches import Shard
+from mpi_train.inference.evaluator import Evaluator, batcher_for, on_host
+from mpi_train.inference.micro_batches import Shard
 from mpi_train.loss import SUMS_SHAPE
 from mpi_train.records import Floats, Integers
 from mpi_train.step.snes.parameters import places_in

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mpi_train.config.resolved import Settings
-from mpi_train.model.m3gnet import M3GNet
+from mpi_train.model.m3gnet.model import M3GNet
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.optim.optimizer import Optimizer
 from mpi_train.optim.snes import Snes

@@ -1,4 +1,4 @@
-// The radial basis and the three-body tensor of `model/basis.py`.
+// The radial basis and the three-body tensor of `model/m3gnet/basis.py`.
 //
 // A power of u_ij . u_ik is a weighted sum of products of the two directions' monomials, and so
 // is a Legendre polynomial. Monomials therefore serve here as the harmonics do there:

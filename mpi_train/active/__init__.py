@@ -1,1 +1,0 @@
-"""Active learning: choosing the structures that are most worth labelling."""

@@ -1,1 +1,0 @@
-"""Adapting a model to a data set before the first step."""

@@ -1,0 +1,178 @@
+"""The `check` command: all that can be known before a long job, as text for a bug report."""
+
+import platform
+from pathlib import Path
+
+from mpi_train import __version__
+from mpi_train.cli.commands.train import check_before_training, step_options
+from mpi_train.config.train import TrainConfig
+from mpi_train.console import logger
+from mpi_train.data.dataset import Subset
+from mpi_train.devices.device import Device
+from mpi_train.devices.precision import FULL_PRECISION
+from mpi_train.devices.select import choose_precision
+from mpi_train.errors import InputError
+from mpi_train.inference.placement import log_kernels
+from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.m3gnet.shape import ModelShape
+from mpi_train.model.m3gnet.stock_files import model_from_checkpoint, read_model
+from mpi_train.model.pretrained import find_model
+from mpi_train.optim.optimizer import RULES
+from mpi_train.parallel.link_model import Link, LinkSettings
+from mpi_train.parallel.link_probe import measure_link
+from mpi_train.parallel.world import World
+from mpi_train.run_folder.folder import RunFolder
+from mpi_train.run_folder.tracker import require_tracker
+from mpi_train.session import Session
+from mpi_train.startup.checks.device_optimizer import require_working_rule
+from mpi_train.startup.checks.device_step import SelfTest
+from mpi_train.startup.checks.forecast import Forecast, Forecaster, Timing
+from mpi_train.startup.intake import review_data
+from mpi_train.startup.open_run import RunOpener
+from mpi_train.startup.recipe.batch_advice import MORE_EPOCHS, advised_batch_size
+from mpi_train.startup.recipe.defaults import DEFAULT_OPTIMIZER
+from mpi_train.startup.recipe.link_choice import best_settings
+from mpi_train.startup.resume import find_run, settings_in_force, settings_to_continue
+from mpi_train.startup.starting_model import shape_for
+from mpi_train.step.build import StepOptions
+from mpi_train.tables import format_table
+from mpi_train.training.population.starts import members_to_continue
+
+POOR_EFFICIENCY = 0.6
+
+
+class _UntouchedFolder(RunFolder):
+    def decide_overwrite(self, is_asked: bool, is_restart: bool) -> bool:
+        return is_asked  # and leaves no mark for a restart
+
+
+def run(session: Session, config: TrainConfig) -> None:
+    world, log = session.world, session.log
+    check_before_training(world, config)
+    logger.info(
+        f"mpi_train {__version__}, Python {platform.python_version()}, {platform.platform()}"
+    )
+    model = train = None
+    if config.train_data_path:
+        config, model, train = _open_as_train_would(session, config)
+        shape = model.shape
+    else:
+        config = config.with_starting_model()
+        shape = world.from_root(lambda: _shape_without_data(config))
+    device = session.device_for(config)
+    options = step_options(session, config)
+    test = world.each(lambda: SelfTest(shape, device))
+    _report_self_tests(world, test, config)
+    log.relay_warnings()
+
+    link = measure_link(world)
+    logger.info(
+        f"Link between the {world.host_count} hosts: {1e6 * link.latency:,.0f} µs, "
+        f"{8e-6 * link.bandwidth:,.0f} Mbit/s each way"
+        if link
+        else "All ranks are on one host, so no link is in use"
+    )
+    log_kernels(world, world.each(lambda: test.backend(options.precision, config.backend)))
+    world.each(lambda: test.require(options.precision, config.backend))
+    if (rule := config.optimizer or DEFAULT_OPTIMIZER) in RULES:
+        error = max(world.all_gather(world.each(lambda: require_working_rule(rule, device))))
+        logger.info(f"Updates with {rule} against the CPU's in float64: relative error {error:.0e}")
+    if model is None or train is None:
+        logger.info("Give --train_data_path for the data's review and the expected step time")
+    elif config.optimizer == "snes" or config.population_mode:
+        logger.info("A population hardly uses the link, so no step time is forecast")
+    else:
+        _report_speed(world, config, device, options, model, train, link)
+    log.relay_warnings()
+
+
+def _open_as_train_would(
+    session: Session, config: TrainConfig
+) -> tuple[TrainConfig, M3GNet, Subset]:
+    """Collective. The settings in force, the start and the training frames. It writes no run."""
+    world, folder = session.world, _UntouchedFolder(Path(config.save_path).expanduser())
+    world.on_root(lambda: require_tracker(config))
+    found = find_run(world, config, folder)
+    config = settings_to_continue(config, found, folder)
+    members = world.from_root(lambda: members_to_continue(config))
+    config = config.with_population(members).with_starting_model()
+    device = session.device_for(config)
+    opener = RunOpener(world, device, config, folder, lambda: None, lambda config, *_: config)
+    if found.checkpoint and (opened := opener.saved_run(found.checkpoint)):
+        logger.info(f"`train` would continue the run in {folder.path}")
+        saved, splits = opened
+        model = world.each(lambda: model_from_checkpoint(saved.start, "the starting model"))
+        return settings_in_force(config, saved), model, splits.train
+    model, splits, _ = review_data(world, device, config)
+    return config, model, splits.train
+
+
+def _shape_without_data(config: TrainConfig) -> ModelShape:
+    """Devices and links can be checked before there is a model."""
+    if config.load_model_path is None:
+        return shape_for(config, None)
+    try:
+        loaded = read_model(find_model(config.load_model_path))
+    except InputError as error:
+        logger.warning(f"{error} `train` will stop at this. The check goes on with the 1M shape.")
+        return ModelShape()
+    return shape_for(config, loaded.shape)
+
+
+def _report_self_tests(world: World, test: SelfTest, config: TrainConfig) -> None:
+    def judge_all() -> list[str]:
+        try:
+            mixed = choose_precision(test.device, True, config.amp_dtype, warns=False)
+        except InputError:
+            mixed = None
+        return [
+            str(test.judge(precision, kernels)) if precision else "none"
+            for precision in (FULL_PRECISION, mixed)
+            for kernels in ("plain", config.kernels)
+        ]
+
+    rows = world.gather([str(world.rank), *world.each(judge_all)])
+    header = ["rank", "fp32, plain", "fp32, fused", "AMP, plain", "AMP, fused"]
+    logger.info(
+        "A training step against the CPU's in float64 (relative error):\n"
+        + format_table(header, rows)
+    )
+
+
+def _report_speed(
+    world: World,
+    config: TrainConfig,
+    device: Device,
+    options: StepOptions,
+    model: M3GNet,
+    train: Subset,
+    link: Link | None,
+) -> None:
+    forecaster = Forecaster(world, device, config, options, model, train)
+    own_size = forecaster.state.settings.batch_size
+    advised = max(own_size, advised_batch_size(world, device, train, config))
+    present = LinkSettings(config.exchange_dtype, config.sync_every)
+    for batch_size in sorted({own_size, advised}):
+        timing = forecaster.time(batch_size)
+        best = best_settings(forecaster, timing, link, config)
+        expected = forecaster.expect(timing, link, best if config.slow_link else present)
+        _report_forecast(timing, expected, batch_size)
+
+    flags = [f"--batch_size {advised}"] * (advised != own_size) + best.flags_beyond(present)
+    if flags:
+        logger.info(f"Recommended for these hosts: {' '.join(flags)}")
+        if advised != own_size:
+            logger.info(MORE_EPOCHS)
+    elif timing.ideal / expected.step < POOR_EFFICIENCY:
+        logger.warning("These ranks are poorly used. Try a larger --batch_size, or fewer ranks.")
+
+
+def _report_forecast(timing: Timing, expected: Forecast, batch_size: int) -> None:
+    speeds = ", ".join(f"{speed:,.0f}" for speed in timing.speeds)
+    logger.info(
+        f"Expected at --batch_size {batch_size}: {1e3 * expected.step:,.0f} ms a step, "
+        f"{expected.step * timing.steps_per_epoch:,.1f} s an epoch, "
+        f"efficiency {timing.ideal / expected.step:.0%}\n"
+        f"  compute {1e3 * expected.compute:,.0f} ms, exchange {1e3 * expected.exchange:,.0f} ms\n"
+        f"  edges a second, by rank: {speeds}"
+    )

@@ -1,0 +1,130 @@
+"""The `train` command."""
+
+from typing import Any
+
+from mpi_train.config.accept import Doubts
+from mpi_train.config.nep_input import review_nep_input
+from mpi_train.config.path_options import check_paths
+from mpi_train.config.train import TrainConfig
+from mpi_train.data.dataset import Subset
+from mpi_train.data.readers import find_sources
+from mpi_train.devices.select import choose_precision
+from mpi_train.model.m3gnet.stock_files import model_from_checkpoint
+from mpi_train.parallel.buffers import uses_device_buffers
+from mpi_train.parallel.world import World
+from mpi_train.report.page import mark_the_end
+from mpi_train.run_folder.folder import RunFolder
+from mpi_train.run_folder.tracker import require_tracker
+from mpi_train.session import Session
+from mpi_train.startup.checks.forecast import Forecaster
+from mpi_train.startup.open_run import RunOpener
+from mpi_train.startup.recipe.link_choice import with_link_settings
+from mpi_train.startup.resume import find_run, settings_in_force, settings_to_continue
+from mpi_train.step.build import StepOptions
+from mpi_train.training.job import Job
+from mpi_train.training.population.run import Population
+from mpi_train.training.population.spread import calibrate_spread
+from mpi_train.training.population.starts import members_to_continue, with_true_start
+from mpi_train.training.setup import Setup
+from mpi_train.training.single_run import SingleRun
+
+
+def run(session: Session, config: TrainConfig) -> None:
+    """Collective. Starts or continues the run in `config.save_path`, and takes it to its end."""
+    world, folder = session.world, RunFolder.named(config.save_path)
+    session.stop.max_time = config.max_time
+    job: Job | None = None
+
+    def write_end(status: str, message: str) -> None:
+        if job is not None and job.writer.is_open:
+            job.write_end(status, message)
+        else:
+            mark_the_end(folder, session.log.warnings, status, message)
+
+    try:
+        with world.freeing_groups(), session.recording_the_end(write_end):
+            world.on_root(folder.claim_if_begun)
+            check_before_training(world, config)
+            world.on_root(lambda: _check_inputs_and_claim(config, folder))
+            job, is_new = _open_job(session, config, folder)
+            job.run(is_new)
+    finally:
+        folder.release()
+        session.log.close()
+
+
+def check_before_training(world: World, config: TrainConfig) -> None:
+    """Collective. What `train` and `check` refuse before any work."""
+
+    def check_settings() -> None:
+        review_nep_input(config.train_data_path, Doubts(config.accept))
+        folder = RunFolder.named(config.save_path)
+        # In a continued run, a stored setting may be what gives an option its effect.
+        if config.overwrite or not folder.holding(("checkpoint*.pt",)):
+            config.refuse_options_without_effect()
+
+    world.each(lambda: check_paths(config, world.is_root) if world.host.is_root else None)
+    world.on_root(check_settings)
+
+
+def step_options(session: Session, config: TrainConfig) -> StepOptions:
+    """Collective. With the precision that the device offers, before any trial of it."""
+    world, device = session.world, session.device_for(config)
+    return StepOptions(
+        world.each(lambda: choose_precision(device, config.wants_amp, config.amp_dtype)),
+        config.backend,
+        uses_device_buffers(world, device, config.mpi_buffers, _rounding_flag(config)),
+        session.stop.raise_if_signalled,
+    )
+
+
+def _rounding_flag(config: TrainConfig) -> str | None:
+    if config.exchange_dtype != "fp32":
+        return f"--exchange_dtype {config.exchange_dtype}"
+    return "--slow_link" if config.slow_link else None
+
+
+def _check_inputs_and_claim(config: TrainConfig, folder: RunFolder) -> None:
+    """Before a download or a long read."""
+    require_tracker(config)
+    held_out = (config.valid_data_path, config.test_data_path)
+    for patterns in (config.train_data_path, config.replay_data_path, *held_out):
+        if patterns:
+            find_sources(patterns)
+    folder.claim()
+
+
+def _open_job(session: Session, config: TrainConfig, folder: RunFolder) -> tuple[Job, bool]:
+    """Also returns whether the run is new."""
+    world, watchdog = session.world, session.watchdog
+    watchdog.activity = "the reading of the checkpoint"
+    with session.log.warnings.about("run"):  # such as of a damaged checkpoint
+        found = find_run(world, config, folder)
+    # The stored settings decide the kind of job, its arithmetic and how its data is read.
+    config = settings_to_continue(config, found, folder)
+    members = world.from_root(lambda: members_to_continue(config))
+    config = config.with_population(members).with_starting_model()
+    options = step_options(session, config)
+    device = session.device_for(config)
+    session.log.relay_warnings()
+
+    def fit_to_the_link(config: TrainConfig, start: dict[str, Any], train: Subset) -> TrainConfig:
+        model = world.each(lambda: model_from_checkpoint(start, "the starting model"))
+        return with_link_settings(config, Forecaster(world, device, config, options, model, train))
+
+    watchdog.activity = "the reading of the data and the model"
+    opener = RunOpener(world, device, config, folder, session.stop_if_signalled, fit_to_the_link)
+    # What is said of a new run's start is said only once.
+    with session.log.warnings.about("job" if found.checkpoint else "run"):
+        origin, splits = opener.open(found)
+    origin = with_true_start(origin, config, world)
+    setup = Setup(session, settings_in_force(config, origin), origin, splits, options)
+    if origin.state is None and not config.from_scratch:
+        setup.state.progress.start = setup.baseline.start_row()
+    trainee = (Population if config.population_mode else SingleRun)(setup, origin.state)
+
+    def last_check() -> None:
+        if setup.settings.population_mode == "committee":
+            calibrate_spread(setup, folder.path)
+
+    return Job(setup, trainee, folder, found.mirror, last_check), origin.state is None

@@ -1,0 +1,1 @@
+"""Checking and timing a device: `selftest` and `bench`."""

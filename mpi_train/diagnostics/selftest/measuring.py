@@ -1,0 +1,148 @@
+"""One path's results and times. The CPU's results for comparison come the same way."""
+
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+
+from mpi_train.calculator import Calculator
+from mpi_train.config.selftest import PATHS, SelftestConfig
+from mpi_train.config.train import TrainConfig
+from mpi_train.data.dataset import Subset
+from mpi_train.devices.device import Device
+from mpi_train.devices.select import choose_precision
+from mpi_train.diagnostics.bench.real_step import real_step
+from mpi_train.diagnostics.bench.scenarios import Scenario
+from mpi_train.diagnostics.bench.stock import StockRunner
+from mpi_train.diagnostics.selftest.compiled import CompiledGradient
+from mpi_train.diagnostics.selftest.problems import model_for, two_batches, water_with
+from mpi_train.inference.evaluator import on_host
+from mpi_train.inference.placement import evaluator_on
+from mpi_train.loss import WEIGHTED_HUBER
+from mpi_train.parallel.world import World
+from mpi_train.records import Floats
+from mpi_train.startup.checks.forecast import SETTLED_UPDATES
+from mpi_train.step.status import Requests
+from mpi_train.step.synchronous import Stepper
+
+Findings = Iterator[tuple[str, Any]]
+
+# The loss is quadratic throughout: in its linear part, a rounding error can flip a term's sign.
+TRAINING = TrainConfig(scheduler="step", huber_delta=1024.0, stress_loss_ratio=1e-3)
+TRAINING_STEPS = 8
+TRAINING_LR, TIMING_LR = 1e-3, 1e-6  # with the latter, many steps cannot diverge
+WARM_UP = 3  # calls, of which the last is the first to be captured
+# SOAP searches for its axes once in so many steps.
+TIMED_STEPS, TIMED_SECONDS = 32, 2.5
+DISPLACEMENT = 0.01  # Å, per step of dynamics
+
+
+@dataclasses.dataclass(frozen=True)
+class Measurement:
+    config: SelftestConfig
+    path: str
+    device: Device
+    world: World
+
+    def results(self) -> Findings:
+        """Arrays, and facts about how they were computed."""
+        if self.path != "stock":
+            yield from self._training()
+        if self.path != "torch.compile":
+            atoms = self._water(24)
+            moved = [self._move(atoms, number) for number in range(WARM_UP + 1)]
+            yield "forces", moved[-1]
+
+    def times(self) -> Findings:
+        """Seconds per step."""
+        atoms_each = self.config.water_atoms or (192 if self.device.is_accelerator else 24)
+        yield "cells", self._time_training(two_batches("cells"))
+        yield "water", self._time_training(two_batches("water", atoms_each))
+        if self.path != "torch.compile":
+            atoms, numbers = self._water(atoms_each), itertools.count()
+            yield "dynamics", self._time(lambda: self._move(atoms, next(numbers)), WARM_UP)
+
+    def _stepper(self, scenario: Scenario, lr: float) -> Stepper:
+        size, flags = len(scenario.batches[0]), PATHS[self.path].flags
+        config = dataclasses.replace(TRAINING, batch_size=size, lr=lr, **flags)
+        evaluator = evaluator_on(self.device, model_for(self.config), config)
+        precision = choose_precision(self.device, config.wants_amp, None)
+        stepper = real_step(
+            self.world, evaluator, Subset.whole(scenario.dataset), config, precision
+        )
+        if self.path == "torch.compile":
+            return dataclasses.replace(stepper, local=CompiledGradient(*stepper.local))
+        return stepper
+
+    def _training(self) -> Findings:
+        scenario = two_batches("cells")
+        stepper, (first, second) = self._stepper(scenario, TRAINING_LR), scenario.batches
+        state, plans = stepper.state, stepper.planner.plans([first, second])
+        shares = [plan.shard for plan in plans]
+
+        def loss_now() -> float:
+            """Of the second batch. It leaves the gradient."""
+            while not (found := stepper.local.compute(shares[1], scale())).is_finite:
+                if not (stepper.scales_loss and state.loss_scale.back_off()):
+                    raise ArithmeticError("the loss or its gradient is not finite")
+            return float(shares[1].coefficient @ found.sums[WEIGHTED_HUBER])
+
+        def scale() -> float:
+            return state.loss_scale.value if stepper.scales_loss else 1.0
+
+        yield "kernels", stepper.local.predictor.backend
+        yield "precision", stepper.local.predictor.precision.name  # type: ignore[attr-defined]
+        loss_now()  # finds the loss scale
+        for _ in range(WARM_UP - 1):
+            stepper.local.compute(shares[0], scale())
+        before = loss_now()
+        yield "gradient", on_host(state.flat.gradient) / scale()
+        list(stepper.take([first, second] * (TRAINING_STEPS // 2), Requests))
+        yield "learned", np.array([before - loss_now()])
+        yield "launches", stepper.local.micro_batches.capture.launches
+
+    def _time_training(self, scenario: Scenario) -> float:
+        if self.path == "stock":
+            stock = StockRunner(scenario, model_for(self.config), self.device)
+            # Several at a call, since an epoch has a cost of its own.
+            epoch = [0, 1] * 4 if self.device.is_accelerator else [0]
+            return self._time(lambda: stock.train(epoch), 1) / len(epoch)
+        stepper = self._stepper(scenario, TIMING_LR)
+        stepper.state.optimizer.updates = SETTLED_UPDATES
+        steps = stepper.take(scenario.batches * (2 * TIMED_STEPS), Requests)
+        # Two searches for the axes must pass before every kind of update is captured.
+        warm_up = 2 * TIMED_STEPS if stepper.local.micro_batches.capture.is_on else 1
+        return self._time(lambda: next(steps), warm_up)
+
+    def _time(self, step: Callable[[], object], warm_up: int) -> float:
+        for _ in range(warm_up):
+            step()
+        self.device.synchronize()
+        start, count = time.perf_counter(), 0
+        while count < TIMED_STEPS and (not count or time.perf_counter() - start < TIMED_SECONDS):
+            step()
+            count += 1
+        self.device.synchronize()
+        return (time.perf_counter() - start) / count
+
+    def _water(self, count: int) -> Atoms:
+        place = str(self.device.torch_device) if self.device.is_accelerator else "cpu"
+
+        def calculator(file: str) -> Any:
+            if self.path == "stock":
+                from mattersim.forcefield.potential import MatterSimCalculator
+
+                return MatterSimCalculator.from_checkpoint(file, device=place)
+            flags = {key: own for key, own in PATHS[self.path].flags.items() if key != "use_amp"}
+            return Calculator(file, place, **flags)
+
+        return water_with(model_for(self.config), calculator, count)
+
+    @staticmethod
+    def _move(atoms: Atoms, number: int) -> Floats:
+        atoms.rattle(DISPLACEMENT, seed=number)
+        return np.asarray(atoms.get_forces(), np.float64)

@@ -1,0 +1,139 @@
+"""Predictions and errors of one model, without mixed precision."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpi_train.data.batching import Batcher, HostBatch
+from mpi_train.data.dataset import Dataset, Subset
+from mpi_train.data.domains import Domain
+from mpi_train.data.shards import cost_of, share_in_order
+from mpi_train.devices.capture import Work, addresses_of
+from mpi_train.devices.device import Device
+from mpi_train.inference.domain_results import AtomResults, per_volume
+from mpi_train.inference.micro_batches import MicroBatches, Shard
+from mpi_train.inference.pieces import DomainPredictor, piece_limit
+from mpi_train.loss import SUMS_SHAPE, Loss, label_counts
+from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.parallel.group import Group
+from mpi_train.records import Floats
+from mpi_train.tensors import Batch, Predictor
+
+
+class Predicted(NamedTuple):
+    """On the host, in the order of the structures that were asked for."""
+
+    energy: Floats  # [structures], eV, with the reference energies
+    forces: Floats  # [atoms, 3], eV/Å
+    stress: Floats  # [structures, 3, 3], eV/Å³, ASE's sign
+
+    @classmethod
+    def of_one(cls, found: AtomResults, cell: Floats) -> "Predicted":
+        stress = per_volume(found.virial, cell)
+        return cls(found.energies.sum(keepdims=True), found.forces, stress[None])
+
+    @classmethod
+    def joined(cls, parts: list["Predicted"]) -> "Predicted":
+        nothing = cls(np.zeros(0), np.zeros((0, 3)), np.zeros((0, 3, 3)))
+        return cls(*(np.concatenate(column) for column in zip(nothing, *parts, strict=True)))
+
+
+def batcher_for(model: M3GNet, dataset: Dataset, device: Device) -> Batcher:
+    cutoff, dtype = model.shape.threebody_cutoff, model.scale.dtype
+    return Batcher(dataset, cutoff, model.reference_energies, device, dtype)
+
+
+def on_host(values: Tensor) -> Floats:
+    return values.detach().cpu().numpy().astype(np.float64)
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    model: M3GNet
+    predictor: Predictor
+    micro_batches: MicroBatches
+
+    def predict(self, subset: Subset) -> Predicted:
+        """On this rank alone. A structure that is too large for the memory goes piece by piece."""
+        limit = piece_limit(self.model, self.predictor, self.micro_batches.device)
+        large = {
+            index: self.by_domain(limit)(Domain.whole(subset.dataset, subset.rows[index])).by_atom()
+            for index in np.flatnonzero(cost_of(*subset) > limit).tolist()
+        }
+        return self.predict_except(subset, large)
+
+    def by_domain(self, limit: int | None = None) -> DomainPredictor:
+        """With the present weights."""
+        return DomainPredictor(self.model, self.predictor, self.micro_batches.device, limit)
+
+    def predict_except(self, subset: Subset, found: dict[int, AtomResults]) -> Predicted:
+        """`found` has the results of some structures already, by their place in `subset`."""
+        (dataset, rows), parts, start = subset, [], 0
+        for index in sorted(found):
+            parts.append(self._predict_in_batches(Subset(dataset, rows[start:index])))
+            parts.append(Predicted.of_one(found[index], dataset.cell[rows[index]]))
+            start = index + 1
+        return Predicted.joined([*parts, self._predict_in_batches(Subset(dataset, rows[start:]))])
+
+    def _predict_in_batches(self, subset: Subset) -> Predicted:
+        dataset = subset.dataset
+
+        def work(batches: Iterator[HostBatch]) -> Predicted:
+            parts = []
+            for batch in batches:
+                rows = batch.structures
+                found = self.predictor(batch.to(self.micro_batches.device).graphs, train=False)
+                energy, forces, stress = map(on_host, found)  # longer where the batch is padded
+                references = dataset.sum_by_element(rows, self.model.reference_energies)
+                atoms = dataset.atom_count[rows].sum()
+                parts.append(
+                    Predicted(energy[: len(rows)] + references, forces[:atoms], stress[: len(rows)])
+                )
+            return Predicted.joined(parts)
+
+        return self.micro_batches.run(
+            Shard(batcher_for(self.model, dataset, self.micro_batches.device), subset.rows), work
+        )
+
+    def predict_together(self, group: Group, subset: Subset) -> Predicted:
+        """Collective. The result is empty except on the root."""
+        own = _own_part(group, subset, np.ones(group.size))
+        return Predicted.joined(group.gather(group.each(lambda: self.predict(own))))
+
+    def score(
+        self,
+        group: Group,
+        subset: Subset,
+        loss: Loss,
+        speeds: Floats,
+        between_micro_batches: Callable[[], None] = lambda: None,
+    ) -> dict[str, float]:
+        """Collective. Every rank gets the same metrics."""
+        predictor = self.predictor
+
+        def errors(batch: Batch) -> list[Tensor]:
+            _, sums, details = loss.in_detail(predictor(batch.graphs, train=False), batch.targets)
+            return [sums, *details]
+
+        one_pass = Work((id(predictor), addresses_of(self.model), loss), errors, used_outputs=1)
+
+        def work(batches: Iterator[HostBatch]) -> Floats:
+            sums: list[Tensor] = []
+            for host_batch in batches:
+                between_micro_batches()
+                sums += self.micro_batches.compute(one_pass, host_batch)
+            return on_host(torch.stack(sums)).sum(axis=0) if sums else np.zeros(SUMS_SHAPE)
+
+        batcher = batcher_for(self.model, subset.dataset, self.micro_batches.device)
+        batcher = replace(batcher, ladder=self.micro_batches.ladder)
+        shard = Shard(batcher, _own_part(group, subset, speeds).rows)
+        sums = group.stack(group.each(lambda: self.micro_batches.run(shard, work))).sum(axis=0)
+        return loss.metrics(sums, label_counts(*subset))
+
+
+def _own_part(group: Group, subset: Subset, speeds: Floats) -> Subset:
+    return Subset(subset.dataset, subset.rows[share_in_order(cost_of(*subset), speeds)[group.rank]])

@@ -1,0 +1,143 @@
+"""Choosing the structures that are most worth labelling."""
+
+import contextlib
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+from ase import Atoms
+
+from mpi_train.config.predict import PredictOptions, SelectOptions
+from mpi_train.console import logger
+from mpi_train.devices.device import Device
+from mpi_train.errors import InputError
+from mpi_train.files import explaining_write_errors
+from mpi_train.inference.committee import force_spreads
+from mpi_train.inference.descriptors import SelectedSet, Signature, signature_of
+from mpi_train.inference.prediction import NamedModel, Predictions, Totals, predict
+from mpi_train.inference.prediction_file import without_results
+from mpi_train.parallel.group import Group
+from mpi_train.records import Frame
+
+
+class Candidate(NamedTuple):
+    spread: float  # eV/Å
+    signature: Signature
+    atoms: Atoms  # ready for DFT
+
+
+def select(
+    group: Group,
+    device: Device,
+    models: Sequence[NamedModel],
+    frames: Iterable[Frame],
+    options: PredictOptions,
+    count: int,
+    least_distance: float = SelectOptions.select_distance,
+    scratch_folder: Path | None = None,
+    spread_factor: float | None = None,
+) -> tuple[list[Atoms], Totals]:
+    """Collective. At most `count` distinct structures, the least certain first, on every rank.
+
+    Only the root reads `frames`. It keeps the candidates in a file in `scratch_folder`.
+    """
+    if len({name for name, _ in models}) < 2:
+        raise InputError(
+            "--select needs the spread of several models. Give --load_model_path two or more, or "
+            "the folder of a run with --population_mode committee."
+        )
+    with contextlib.closing(Candidates(scratch_folder)) as candidates:
+        group.on_root(candidates.open)
+        totals = predict(
+            group,
+            device,
+            models,
+            frames,
+            options,
+            candidates.add,
+            _as_candidates,
+            False,
+            spread_factor,
+        )
+        if not totals.frames:
+            return [], totals
+        return group.from_root(lambda: candidates.choose(count, least_distance)), totals
+
+
+def _as_candidates(predictions: Predictions) -> list[Candidate]:
+    frames, annotated, by_model, graphs, cutoff = predictions
+    by_atom = force_spreads(np.stack([predicted.forces for predicted in by_model]))
+    spreads, candidates = np.split(by_atom, graphs.atom_start[1:-1]), []
+    for row, frame in enumerate(frames):
+        atoms = without_results(annotated[row])
+        atoms.info |= {"source_file": frame.origin.path, "source_frame": frame.origin.frame}
+        signature = signature_of(graphs, row, cutoff, spreads[row])
+        # The least certain atom decides. An average would hide a new defect in a large cell.
+        candidates.append(Candidate(atoms.info["max_force_spread"], signature, atoms))
+    return candidates
+
+
+class Candidates:
+    """They wait in a file without a name, so that any number of them fits the memory."""
+
+    _spool: IO[bytes]
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._place = f"a temporary file in {folder or tempfile.gettempdir()}"
+        self._open_files = contextlib.ExitStack()
+        self._offsets: list[int] = []
+        self._spreads: list[float] = []
+
+    def open(self) -> None:
+        with explaining_write_errors(self._place):
+            spool = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        self._spool = self._open_files.enter_context(spool)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # of a full disk, which `add` has reported
+            self._open_files.close()
+
+    def add(self, candidates: list[Candidate]) -> None:
+        with explaining_write_errors(self._place):
+            for candidate in candidates:
+                self._offsets.append(self._spool.tell())
+                self._spreads.append(candidate.spread)
+                pickle.dump(candidate, self._spool)
+            self._spool.flush()
+
+    def choose(self, count: int, least_distance: float) -> list[Atoms]:
+        """By falling spread, less any within `least_distance` (Å) of one that is already chosen."""
+        if not any(self._spreads):
+            raise InputError(
+                "The models agree on every force, so --select has nothing to go by. Give "
+                "--load_model_path models that differ, such as a committee's."
+            )
+        chosen, known, passed_over = list[Candidate](), SelectedSet(), 0
+        for candidate in self._by_falling_spread():
+            if known.distance_to(candidate.signature) < least_distance:
+                passed_over += 1
+                continue
+            known.add(candidate.signature)
+            chosen.append(candidate)
+            if len(chosen) == count:
+                break
+        logger.info(
+            f"Selected {len(chosen):,} of {len(self._spreads):,} frames; max_force_spread is "
+            f"{chosen[-1].spread:.3g} to {chosen[0].spread:.3g} eV/Å (the median of all is "
+            f"{np.median(self._spreads):.3g}). Near-duplicates passed over: {passed_over:,}"
+        )
+        if len(chosen) < count:
+            logger.warning(
+                f"--select asks for {count:,}, but only {len(chosen):,} frames are distinct. "
+                "Add structures, or lower --select_distance."
+            )
+        return [candidate.atoms for candidate in chosen]
+
+    def _by_falling_spread(self) -> Iterator[Candidate]:
+        for index in np.argsort(-np.array(self._spreads), kind="stable"):
+            self._spool.seek(self._offsets[index])
+            yield pickle.load(self._spool)

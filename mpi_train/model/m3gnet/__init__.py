@@ -1,0 +1,1 @@
+"""M3GNet, its derivatives and MatterSim's files."""

@@ -1,0 +1,94 @@
+"""The four sweeps as a part of autograd's graph."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mpi_train.devices.precision import FULL_PRECISION, Precision
+from mpi_train.kernels.tape import Step, Tape, Weight
+from mpi_train.model.m3gnet.backends.autograd import prediction_from
+from mpi_train.model.m3gnet.backends.network import EdgeStages, record_network
+from mpi_train.model.m3gnet.model import M3GNet, names_by_block
+from mpi_train.tensors import Graphs, Prediction
+
+
+class Ghosts(NamedTuple):
+    """Atoms whose edges another rank computes. They add nothing to this rank's prediction."""
+
+    is_own: Tensor  # [atoms], 1 or 0
+    exchange: Step  # fills in their features, and keeps nothing from sweep to sweep
+
+
+class FusedPredictor(ABC):
+    """A training prediction can be differentiated once, and before the weights change."""
+
+    backend: str
+
+    def __init__(self, model: M3GNet, precision: Precision = FULL_PRECISION) -> None:
+        self.model, self.precision = model, precision
+
+    @abstractmethod
+    def stages(self, tape: Tape, graphs: Graphs) -> EdgeStages: ...
+
+    def parameters(self) -> dict[str, Tensor]:
+        """What the tape takes as weights. Autograd leads from these to the model's own."""
+        parameters: dict[str, Tensor] = dict(self.model.named_parameters())
+        del parameters["shift_correction"]
+        return parameters | {"scale": parameters["scale"].unsqueeze(1)}
+
+    def __call__(self, graphs: Graphs, *, train: bool, ghosts: Ghosts | None = None) -> Prediction:
+        is_own, exchange = ghosts or (None, None)
+        with torch.set_grad_enabled(train):
+            parameters = self.parameters()
+            weights = {
+                name: Weight(values.detach(), train and values.requires_grad)
+                for name, values in parameters.items()
+            }
+            tape = Tape(graphs.vector, train=any(weight.is_trained for weight in weights.values()))
+            with torch.no_grad():
+                stages, blocks = self.stages(tape, graphs), self.model.shape.num_blocks
+                output = record_network(tape, stages, weights, graphs, blocks, exchange)
+                per_atom, edge_gradient = output.tensor, tape.adjoint(output, is_own)
+            for names in names_by_block(parameters) if tape.train else ():
+                per_atom, edge_gradient = _LaterSweeps.apply(
+                    (tape, [weights[name] for name in names]),
+                    per_atom,
+                    edge_gradient,
+                    *(parameters[name] for name in names),
+                )
+            energy = self.model.energy_from(per_atom.squeeze(1), graphs, is_own)
+            return prediction_from(energy, edge_gradient, graphs)
+
+
+class _LaterSweeps(torch.autograd.Function):
+    """Ties the results of the first two sweeps to one block's parameters, by way of the last two.
+
+    With a node for each block, its gradients can leave for other hosts before the sweep has ended.
+    """
+
+    @staticmethod
+    def forward(
+        context: Any,
+        sweeps: tuple[Tape, list[Weight]],
+        per_atom: Tensor,
+        edge_gradient: Tensor,
+        *parameters: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        context.pending = [sweeps]
+        return per_atom.detach(), edge_gradient.detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, per_atom: Tensor, edge_gradient: Tensor) -> Any:
+        if not context.pending:
+            raise RuntimeError("A fused prediction can be differentiated only once.")
+        tape, weights = context.pending.pop()
+        tape.complete(weights, per_atom, edge_gradient)
+        gradients = (
+            weight.gradient.reshape_as(weight.value) if weight.is_trained else None
+            for weight in weights
+        )
+        return None, per_atom, edge_gradient, *gradients

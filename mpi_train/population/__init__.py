@@ -1,1 +1,0 @@
-"""Training several models at once: tuned settings, committees and an evolution strategy."""

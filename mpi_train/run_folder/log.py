@@ -1,0 +1,88 @@
+"""The log. Rank 0 writes it, passes on the other ranks' warnings, and keeps all for the summary."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from mpi_train.console import listening, logger, text_of
+from mpi_train.parallel.world import World, is_fault_tolerant
+from mpi_train.run_folder.warning_list import Scope, WarningList
+
+
+class RunLog:
+    """Lines are held back until the run folder is known to be this job's to write."""
+
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self._held: list[str] = []
+        self.warnings = WarningList()  # whole on rank 0
+        self._unsent: dict[str, Scope] = {}  # another rank's warnings
+        self._stream: IO[bytes] | None = None
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator["RunLog"]:
+        with listening(self._note, logging.DEBUG), contextlib.closing(self):
+            yield self
+
+    @contextlib.contextmanager
+    def inner_job(self) -> Iterator[None]:
+        """Collective. A job within it has a log file and a list of warnings of its own."""
+        self.relay_warnings()
+        outer = self.warnings, self._stream
+        self.warnings, self._stream = WarningList(), None
+        try:
+            yield
+        finally:
+            self.close()
+            self.warnings, self._stream = outer
+            self._write_held()
+
+    def close(self) -> None:
+        """Later lines are held back for the next file."""
+        if self._stream is not None:
+            self._stream.close()
+            self._stream = None
+
+    def open(self, path: Path) -> None:
+        self.close()
+        self._stream = path.open("ab", buffering=0)
+        self._write_held()
+
+    def append(self, text: str) -> None:
+        """To the file alone, for what the caller is about to be told in another way."""
+        self._write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
+
+    def relay_warnings(self) -> None:
+        """Collective."""
+        own, self._unsent = self._unsent, {}
+        ranks_by_warning: dict[tuple[str, Scope], list[int]] = {}
+        for rank, warnings in enumerate(self.world.gather(own)):
+            for warning in warnings.items():
+                ranks_by_warning.setdefault(warning, []).append(rank)
+        for (text, scope), ranks in ranks_by_warning.items():
+            if not any(said.endswith(text) for said in self.warnings.scopes):
+                others = f" and {len(ranks) - 1} more" if len(ranks) > 1 else ""
+                with self.warnings.about(scope):
+                    logger.warning(f"On {self.world.name_of(ranks[0])}{others}: {text}")
+        if is_fault_tolerant():  # where any rank may become rank 0
+            self.warnings.scopes = self.world.broadcast(self.warnings.scopes)
+
+    def _note(self, record: logging.LogRecord) -> None:
+        if record.levelno == logging.WARNING:
+            keep = self.warnings.add if self.world.is_root else self._unsent.setdefault
+            keep(record.getMessage(), getattr(record, "scope", self.warnings.scope))
+        if self.world.is_root:
+            self.append(text_of(record))
+
+    def _write_held(self) -> None:
+        text, self._held = "".join(self._held), []
+        self._write(text)
+
+    def _write(self, text: str) -> None:
+        if self._stream is None:
+            return self._held.append(text)
+        with contextlib.suppress(OSError):  # the next checkpoint reports a full disk
+            self._stream.write(text.encode(errors="backslashreplace"))

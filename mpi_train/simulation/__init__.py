@@ -1,0 +1,1 @@
+"""Dynamics and relaxation, with the guards that notice when a model leads them astray."""

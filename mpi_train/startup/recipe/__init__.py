@@ -1,0 +1,1 @@
+"""The defaults that depend on the data, the starting model or the hosts."""

@@ -1,0 +1,164 @@
+"""What a fine-tuning measures before its first step: its coordinates and its learning rate."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mpi_train.config.train import TrainConfig
+from mpi_train.console import logger
+from mpi_train.data.dataset import Subset
+from mpi_train.devices.device import Device
+from mpi_train.devices.precision import FULL_PRECISION
+from mpi_train.devices.select import choose_precision
+from mpi_train.errors import InputError
+from mpi_train.inference.placement import evaluator_on
+from mpi_train.model.m3gnet.backends.choice import make_predictor
+from mpi_train.model.m3gnet.stock_files import model_from_checkpoint
+from mpi_train.optim.flat import FlatParameters, StateTensors
+from mpi_train.optim.whitening import (
+    FACTOR_DAMPING,
+    SHARP_FACTOR_DAMPING,
+    Whitening,
+    sensitivity,
+    whitening_for,
+)
+from mpi_train.parallel.group import Group
+from mpi_train.records import LABELS
+from mpi_train.startup import general
+from mpi_train.startup.general_structures import HELD, elements_of
+from mpi_train.startup.labels.outliers import without_large_forces
+from mpi_train.startup.recipe.defaults import DEFAULT_OPTIMIZER, large_batch, recipe_for
+from mpi_train.startup.recipe.fisher import (
+    STRESS_WEIGHT,
+    GradientProbe,
+    measure_fisher,
+    weighted_sum,
+)
+from mpi_train.startup.recipe.rate_trial import RateTrial, measure_agreement
+from mpi_train.startup.references.recording import inherited_rate
+from mpi_train.startup.splits import Splits
+from mpi_train.step.state import choose_trained
+
+STRUCTURES_PER_ELEMENT, FEWEST_STRUCTURES = 2, 24  # generated ones
+REPLAY_EDGES = 50_000  # at a --replay_ratio of 1
+TRAINING_EDGES, FEWEST_FRAMES, MOST_COMPARED = 25_000, 4, 32
+NO_FORCE_ERROR = 5e-3  # eV/Å
+TRAINING_DATA_WEIGHT = 0.15  # in the Fisher matrix, against 1 for the general structures
+
+
+class Prepared(NamedTuple):
+    whitening: StateTensors  # empty where steps are taken in the weights themselves
+    trial: RateTrial | None
+
+
+def prepare_fine_tuning(
+    group: Group,
+    device: Device,
+    config: TrainConfig,
+    start: dict[str, Any],
+    splits: Splits,
+    between_rounds: Callable[[], None],
+) -> Prepared:
+    """Collective. `start` is the starting model's checkpoint."""
+    is_measured = recipe_for(config).keep_general  # MatterSim's recipe and SNES measure nothing
+    keeps_general = is_measured if config.keep_general is None else config.keep_general
+    if not (is_measured or keeps_general or splits.replay):
+        return Prepared({}, None)
+
+    def build() -> GradientProbe:
+        model = model_from_checkpoint(start, "the starting model")
+        choose_trained(model, config)
+        evaluator = evaluator_on(device, model, config)
+        return GradientProbe(group, evaluator, FlatParameters(model), between_rounds)
+
+    probe = group.each(build)
+    quick = group.each(lambda: _in_bf16_where_quicker(probe, config))
+    train = Subset(
+        splits.train.dataset, group.from_root(lambda: without_large_forces(splits.train).rows)
+    )
+    own = measure_fisher(quick, general.sample_within(train, TRAINING_EDGES, FEWEST_FRAMES))
+    if group.broadcast(not own):
+        raise InputError(
+            "The starting model has no finite gradient on the training frames. Check their "
+            "geometry, and the model."
+        )
+    held = _held_structures(probe, config, splits, keeps_general)
+    terms = [(weight, measure_fisher(quick, frames)) for weight, frames in held]
+    # A small --replay_loss_ratio must not make the model look insensitive, and so raise the rate.
+    own_weight = max(TRAINING_DATA_WEIGHT, 1.0 - sum(weight for weight, _ in held))
+    fisher = weighted_sum([(own_weight, own), *terms])
+    whitening = group.broadcast_tensors(group.on_root(lambda: whitening_for(fisher)))
+    if not is_measured or (config.lr is not None and large_batch(config, splits.train).growth <= 1):
+        return Prepared(whitening, None)
+    moved = group.from_root(lambda: sensitivity(fisher))
+    trial = _try_the_start(probe, config, train, whitening, moved)
+    if (large := large_batch(config, splits.train, trial.odds)).sharpness:
+        fisher = weighted_sum([(large.between(own_weight, 1.0), own), *terms])
+        damping = large.between(FACTOR_DAMPING, SHARP_FACTOR_DAMPING)
+        whitening = group.broadcast_tensors(group.on_root(lambda: whitening_for(fisher, damping)))
+        trial = trial._replace(sensitivity=group.from_root(lambda: sensitivity(fisher)))
+    record, optimizer = probe.evaluator.model.record, config.optimizer or DEFAULT_OPTIMIZER
+    inherited = group.from_root(lambda: inherited_rate(record, splits.train, optimizer))
+    if inherited and config.lr is None:
+        logger.info("The start was trained on some of these frames, so its last rate counts too")
+    return Prepared(whitening, trial._replace(inherited=inherited))
+
+
+def _in_bf16_where_quicker(probe: GradientProbe, config: TrainConfig) -> GradientProbe:
+    """Random labels leave far more noise in the Fisher matrix than its rounding does."""
+    model, device = probe.evaluator.model, probe.evaluator.micro_batches.device
+    if device.is_accelerator:  # whose mixed precision has not been tested yet
+        return probe
+    precision = choose_precision(device, config.wants_amp, "bf16", warns=False)
+    if precision == FULL_PRECISION or precision.emulated:
+        return probe
+    return probe.predicting_with(make_predictor(model, device, precision, config.backend))
+
+
+def _held_structures(
+    probe: GradientProbe, config: TrainConfig, splits: Splits, keeps_general: bool
+) -> list[tuple[float, Subset]]:
+    """Each kind with its weight."""
+    model, held = probe.evaluator.model, []
+    if keeps_general:
+        elements = len(elements_of(model)[0])
+        count = max(STRUCTURES_PER_ELEMENT * elements, FEWEST_STRUCTURES)
+        logger.info(f"Keeping the start's predictions for {count} generated structures")
+        held.append((1.0, general.generated(probe.group, model, count, HELD)))
+    if splits.replay is not None:
+        replay, _ = general.split_replay(splits.replay)
+        frames = general.sample_within(replay, config.replay_ratio * REPLAY_EDGES, FEWEST_FRAMES)
+        logger.info(
+            f"Keeping the start's predictions for {len(frames.rows):,} of the "
+            f"{len(splits.replay.rows):,} replay frames"
+        )
+        held.append((config.replay_loss_ratio, frames))
+    return held
+
+
+def _try_the_start(
+    probe: GradientProbe,
+    config: TrainConfig,
+    train: Subset,
+    whitening: StateTensors,
+    sensitivity: float,
+) -> RateTrial:
+    """On the forces. Where they are absent, or zero by symmetry, on the other labels too."""
+    data, rows = train
+    is_trained = data.has_label[rows] * data.weights[rows] * np.array(config.loss_ratios) > 0
+    mapping, trials = Whitening(probe.flat, whitening), list[RateTrial]()
+    for label, weight in (("forces", 1.0), ("energy", 1.0), ("stress", STRESS_WEIGHT)):
+        labelled = Subset(data, rows[is_trained[:, LABELS.index(label)]])
+        frames = general.sample_within(labelled, TRAINING_EDGES, FEWEST_FRAMES, MOST_COMPARED)
+        error, agreement = measure_agreement(probe, frames, mapping, label)
+        trials.append(RateTrial(weight * error, agreement, sensitivity))
+        if trials[0].error > NO_FORCE_ERROR:
+            break
+    trial = max(trials, key=lambda own: own.rate_that_mends(1))
+    if config.lr is None:
+        logger.info(
+            "The learning rate follows from the start's errors, of which the frames share "
+            f"{trial.agreement**0.5:.0%}"
+        )
+    return trial

@@ -1,0 +1,1 @@
+"""Training several models at once: a committee, or members that compete by pbt."""

@@ -1,0 +1,163 @@
+"""Where the members of a fine-tuned committee start: each from its own model, or with noise."""
+
+import copy
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from mpi_train.config.population import DEFAULT_MEMBER_NOISE
+from mpi_train.config.train import TrainConfig
+from mpi_train.console import logger
+from mpi_train.data.dataset import Subset
+from mpi_train.errors import InputError
+from mpi_train.files import BEST_MODEL
+from mpi_train.inference.committee import committee_size, find_models, model_digests
+from mpi_train.inference.distributed import broadcast_model
+from mpi_train.inference.evaluator import Evaluator
+from mpi_train.inference.placement import evaluator_on
+from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.m3gnet.stock_files import SHIFT, read_model
+from mpi_train.parallel.world import World
+from mpi_train.records import Floats
+from mpi_train.run_folder.checkpoint_layout import Checkpoint
+from mpi_train.run_folder.folder import RunFolder
+from mpi_train.startup.general import sample_within
+from mpi_train.step.state import choose_trained
+from mpi_train.tables import Row
+from mpi_train.training.epochs import scoring_loss
+from mpi_train.training.setup import Setup
+
+SAMPLE_EDGES, FEWEST_FRAMES = 10_000, 2
+TRIAL_NOISE, LARGEST_NOISE = 0.01, 0.3  # relative to a weight matrix's RMS
+ROUNDING = 1e-9  # eV, of a reference energy
+LEAST_ERROR = 0.02  # eV/Å. A start that fits the data already must still give unlike members.
+
+
+def members_to_continue(config: TrainConfig) -> int:
+    """Of the committee that a new committee starts from, or 0."""
+    if config.population_mode != "committee" or not config.load_model_path:
+        return 0
+    return committee_size(Path(config.load_model_path).expanduser())
+
+
+def with_true_start(origin: Checkpoint, config: TrainConfig, world: World) -> Checkpoint:
+    """Collective. Up to release 0.2, a committee stored some member's references as its start's.
+
+    Member 0 has the start's, but for the offset that `take_own_weights` gave it.
+    """
+    if config.population_mode != "committee" or origin.state is None:
+        return origin
+    members = [own["reference_energies"].numpy() for own in origin.state["population"]["members"]]
+
+    def of_the_start() -> Floats | None:
+        if config.from_scratch:
+            return members[0]
+        if not (source := _find_source(config, origin)):
+            return None  # then members are alike, or their committee is gone
+        own, best = read_model(source[0]), read_model(source[0].parents[2] / BEST_MODEL)
+        return members[0] - (own.reference_energies - best.reference_energies)
+
+    references, weights = world.from_root(of_the_start), origin.start["model"]
+    if references is None or np.abs(references - weights[SHIFT].numpy()).max() < ROUNDING:
+        return origin
+    weights = weights | {SHIFT: torch.tensor(references)}
+    return origin._replace(start=origin.start | {"model": weights})
+
+
+def _find_source(config: TrainConfig, origin: Checkpoint) -> list[Path]:
+    """The members that a committee starts from. --overwrite may have moved them aside by now."""
+    folder = Path(config.load_model_path or "").expanduser()
+    start = [origin.identity.digests["load_model_path"]]
+    for place in (folder, *RunFolder(folder).earlier_runs()[::-1]) if folder.is_dir() else ():
+        if committee_size(place) and model_digests([place / BEST_MODEL]) == start:
+            return find_models([str(place)])
+    return []
+
+
+class MemberStarts:
+    """All methods are collective."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.world, config = setup, setup.session.world, setup.config
+        self._is_tuned = config.population_mode == "committee" and not config.from_scratch
+        self._source = []
+        if self._is_tuned:
+            self._source = self.world.from_root(lambda: _find_source(config, setup.origin))
+        if self._source:
+            logger.info(f"Members start from the {len(self._source)} of {config.load_model_path}")
+
+    def take_own_weights(self, member: int, model: M3GNet) -> Row | None:
+        """Turns the run's start into the member's. Returns its errors, if it is another model."""
+        if not self._source:
+            return None
+        path = self._source[member % len(self._source)]
+        own = broadcast_model(self.world, lambda: read_model(path))
+        best = broadcast_model(self.world, lambda: read_model(path.parents[2] / BEST_MODEL))
+        choose_trained(model, self.setup.settings)
+        parts = zip(model.named_parameters(), own.parameters(), best.parameters(), strict=True)
+        with torch.no_grad():
+            for (name, parameter), of_own, of_best in parts:
+                # The run's start is the best member, after its scales were adapted to the data.
+                if name not in ("scale", "shift_correction"):
+                    if not parameter.requires_grad and not torch.equal(of_own, of_best):
+                        raise InputError(
+                            "The members differ in the blocks that --freeze_blocks would hold. "
+                            f"Leave it out, or start from {path.parents[2] / BEST_MODEL} alone."
+                        )
+                    parameter.copy_(of_own)
+                elif parameter.requires_grad:
+                    parameter.add_((of_own - of_best).to(parameter.dtype))
+        model.reference_energies += own.reference_energies - best.reference_energies
+        return self._errors_of(model)
+
+    def noise_for(self, member: int, model: M3GNet) -> dict[str, torch.Tensor]:
+        """For a member that shares its start with an earlier one, by parameter name.
+
+        The noise is in the readout, from which training removes it wherever there is data. It is
+        scaled to move the forces by --member_noise times their error.
+        """
+        config, train = self.setup.config, self.setup.splits.train
+        part = DEFAULT_MEMBER_NOISE if config.member_noise is None else config.member_noise
+        if not (self._is_tuned and part) or member < max(len(self._source), 1):
+            return {}
+        random, noise = np.random.RandomState([config.seed, member, 7]), {}
+        tried = copy.deepcopy(model)
+        with torch.no_grad():
+            for name, weight in tried.named_parameters():
+                if name.startswith("readout.") and "weight" in name:
+                    drawn = torch.from_numpy(random.standard_normal(weight.shape)).to(weight.dtype)
+                    noise[name] = drawn * weight.square().mean().sqrt()
+                    weight.add_(TRIAL_NOISE * noise[name])
+        labelled = train.having("forces")
+        frames = Subset(train.dataset, labelled if len(labelled) else train.rows)
+        sample = sample_within(frames, SAMPLE_EDGES, FEWEST_FRAMES)
+        before, after = (self._forces(own, sample) for own in (model, tried))
+        data = sample.dataset
+        errors = (before - data.forces[data.atoms_of(sample.rows)])[
+            data.has_force_label(sample.rows)
+        ]
+        wanted = TRIAL_NOISE * part * max(_rms(errors), LEAST_ERROR)
+        size = wanted / max(_rms(after - before), wanted / LARGEST_NOISE)
+        size = float(f"{size:.2g}")  # so that the rank count's rounding changes nothing
+        return {name: size * values for name, values in noise.items()}
+
+    def _evaluator(self, model: M3GNet) -> Evaluator:
+        setup = self.setup
+        return self.world.each(
+            lambda: evaluator_on(setup.device, copy.deepcopy(model), setup.config)
+        )
+
+    def _forces(self, model: M3GNet, frames: Subset) -> Floats:
+        predicted = self._evaluator(model).predict_together(self.world, frames)
+        return self.world.broadcast(predicted.forces)
+
+    def _errors_of(self, model: M3GNet) -> Row:
+        splits, loss = self.setup.splits, scoring_loss(self.setup.settings)
+        name, frames = ("valid", splits.valid) if splits.valid else ("train", splits.train)
+        errors = self._evaluator(model).score(self.world, frames, loss, np.ones(self.world.size))
+        return {f"{name}_{key}": value for key, value in errors.items()}
+
+
+def _rms(values: Floats) -> float:
+    return float(np.sqrt(np.square(values).mean())) if values.size else 0.0

@@ -1,0 +1,95 @@
+"""The tensors of the members that this rank trains, and their way to other ranks."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+
+import torch
+
+from mpi_train.optim.flat import StateTensors
+from mpi_train.parallel.world import World
+from mpi_train.run_folder.checkpoint_layout import SavedTensors, Snapshot
+from mpi_train.step.state import TrainingState
+from mpi_train.training.population.layout import lay_out
+from mpi_train.training.population.member import Member
+
+
+def member_snapshot(
+    state: TrainingState, hosts: list[SavedTensors], rule: StateTensors | None = None
+) -> Snapshot:
+    """A copy, which later steps leave alone."""
+    snapshot = state.snapshot(hosts, rule)
+    snapshot["reference_energies"] = torch.from_numpy(state.model.reference_energies)
+    return copy.deepcopy(snapshot)
+
+
+class Team:
+    """One member at a time is on the device. The others wait on the host, as snapshots.
+
+    Only a team of one rank has several members.
+    """
+
+    def __init__(self, world: World, members: int, state: TrainingState) -> None:
+        """Collective."""
+        self.world, self._state = world, state
+        self.layout = lay_out(world.host_of_rank, members)
+        self.members = self.layout.members_of(world.rank)
+        self.ranks = world.team(self.members[0])
+        self._waiting: dict[int, Snapshot] = {}
+        self._on_device: int | None = None
+
+    def put(self, member: int, snapshot: Snapshot) -> None:
+        self._waiting[member] = snapshot
+        if member == self._on_device:
+            self._on_device = None
+
+    def load(self, member: Member) -> None:
+        """For its turn. The state gets its tensors, its seed and its progress together."""
+        state = self._state
+        if member.number != self._on_device:
+            if self._on_device is not None:
+                self._waiting[self._on_device] = member_snapshot(state, state.host_snapshots())
+            snapshot, self._on_device = self._waiting.pop(member.number), member.number
+            state.restore(snapshot)
+            state.restore_host(snapshot["hosts"], self.ranks)
+            # In place, since the batches are built from this array.
+            state.model.reference_energies[:] = snapshot["reference_energies"].numpy()
+        state.settings, state.progress = member.settings, member.progress
+
+    def send(self, member: int, target: int) -> Snapshot | None:
+        """Collective over the world. Point to point, so that it crosses the network once."""
+        own = self._snapshot_of(member) if member in self.members else None
+        return self.world.pass_tensors(own, self.layout.ranks_of(member)[0], target)
+
+    def copy(self, parent: int, child: int, keeps_best_model: bool) -> None:
+        """Collective over the world."""
+        received = self.send(parent, self.layout.ranks_of(child)[0])
+        if child in self.members:
+            snapshot: Snapshot = self.ranks.broadcast_tensors(received)
+            if keeps_best_model:
+                own = self._snapshot_of(child)["tensors"]["best_weights"]
+                snapshot["tensors"]["best_weights"] = own
+            self.put(child, snapshot)
+
+    @contextlib.contextmanager
+    def predicting_with_best_of(self, member: int) -> Iterator[None]:
+        """Collective over the world. Within it, every rank's model is that member's best."""
+        state, source = self._state, self.layout.ranks_of(member)[0]
+        references = state.model.reference_energies
+        weights, own_references = state.best_weights.to("cpu", copy=True), references.copy()
+        try:
+            if waiting := self._waiting.get(member):
+                weights = state.flat.joined(waiting["tensors"]["best_weights"])
+                references[:] = waiting["reference_energies"].numpy()
+            self.world.broadcast_array(weights.numpy(), source)
+            self.world.broadcast_array(references, source)
+            with state.flat.replaced_by(weights):
+                yield
+        finally:
+            references[:] = own_references
+
+    def _snapshot_of(self, member: int) -> Snapshot:
+        """Collective over the team, and whole on its first rank."""
+        if member in self._waiting:
+            return self._waiting[member]
+        return member_snapshot(self._state, *self._state.gather(self.ranks))

@@ -1,0 +1,1 @@
+"""What is built on the trainer: active learning, distillation, properties and LAMMPS."""

@@ -1,0 +1,110 @@
+"""The loop's calls of `train`, and of its review. Collective unless a method says otherwise."""
+
+import dataclasses
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ase import Atoms
+
+from mpi_train.config.learn import DEFAULT_LEARNING_MEMBERS, LearnConfig
+from mpi_train.config.reading import ReadOptions
+from mpi_train.config.train import TrainConfig
+from mpi_train.config.values import fields_of
+from mpi_train.errors import Diverged, InputError
+from mpi_train.inference.committee import committee_size
+from mpi_train.records import LABELS
+from mpi_train.run_folder.folder import RunFolder
+from mpi_train.session import Session
+from mpi_train.startup.intake import Intake, review_data
+from mpi_train.workflows.learn import folder as files
+from mpi_train.workflows.learn.folder import LearnFolder
+from mpi_train.workflows.learn.training_files import sides_on_disk, write_for_review, write_sides
+
+# Those of `train` that `learn` has too, with another meaning or for other files.
+OWN_OPTIONS = {*fields_of(ReadOptions), "valid_fraction", "population"} - {"keep_isolated_atoms"}
+OWN_OPTIONS |= {"train_data_path", "valid_data_path"}
+
+
+@dataclasses.dataclass
+class Trainings:
+    session: Session
+    config: LearnConfig
+    folder: LearnFolder
+    train: Callable[[Session, TrainConfig], None]
+
+    def committee_settings(self, start: str) -> dict[str, Any]:
+        members = self.session.world.from_root(lambda: committee_size(Path(start).expanduser()))
+        members = self.config.population or members or DEFAULT_LEARNING_MEMBERS
+        # Labels are too dear to resample. Members differ by their start and the frames' order.
+        return {"population_mode": "committee", "population": members, "resample": False}
+
+    def config_for(self, number: int, start: str, **settings: Any) -> TrainConfig:
+        """As in a run of `train`, a doubt that was accepted once stays accepted."""
+        shared = (fields_of(TrainConfig).keys() & fields_of(LearnConfig).keys()) - OWN_OPTIONS
+        values = {name: getattr(self.config, name) for name in shared}
+        values |= {"load_model_path": start, "seed": (self.config.seed + number) % 2**32}
+        values["accept"] += tuple(self.session.world.from_root(self.folder.accepted))
+        config = TrainConfig(**values | settings)
+        config.refuse_options_without_effect()
+        return config
+
+    def config_for_given_labels(self) -> TrainConfig:
+        """That of `train` on the user's own files, with the user's keys and units."""
+        names = (*fields_of(ReadOptions), "train_data_path", "valid_data_path")
+        reading = {name: getattr(self.config, name) for name in names}
+        return self.config_for(0, self.config.load_model_path, **reading)
+
+    def review(self, config: TrainConfig) -> Intake:
+        """Refuses what `train` would."""
+        session, world = self.session, self.session.world
+        session.watchdog.activity = "the review of the labels"
+        with world.freeing_groups(), session.log.warnings.about("run"):
+            return review_data(world, session.device_for(config), config, session.stop_if_signalled)
+
+    def review_round(
+        self, number: int, start: str, new: Sequence[Atoms], **settings: Any
+    ) -> list[str]:
+        """Of `new` beside all labels in use. Returns the names of the doubts that were accepted.
+
+        A refusal leaves the files that it names. Without `new`, all rounds are compared.
+        """
+        world, place = self.session.world, self.folder.round(number) / files.REVIEW
+        is_apart = self.config.offset_per_file or not new
+        paths = world.from_root(lambda: write_for_review(self.folder, place, new, is_apart))
+        # These act on no file of ours, but the review can tell when they were not the labeller's.
+        settings |= {f"{label}_unit": getattr(self.config, f"{label}_unit") for label in LABELS}
+        intake = self.review(self.config_for(number, start, train_data_path=paths, **settings))
+        world.on_root(lambda: shutil.rmtree(place, ignore_errors=True))
+        return intake.splits.review.accepted
+
+    def fit(self, number: int, start: str, save_path: Path, **settings: Any) -> None:
+        """On the labels up to round `number`."""
+        session, run = self.session, RunFolder(save_path)
+
+        def has_begun() -> bool:
+            return bool(run.holding(("checkpoint*.pt",)))
+
+        def data_paths() -> dict[str, list[Path]]:
+            # A training goes on only with the very bytes that it began with.
+            if not (has_begun() and sides_on_disk(self.folder, number)["train_data_path"]):
+                write_sides(self.folder, number, self.config.offset_per_file)
+            return sides_on_disk(self.folder, number)
+
+        data = session.world.from_root(data_paths)
+        config = self.config_for(number, start, save_path=save_path, **data, **settings)
+        try:
+            with session.log.inner_job():
+                self.train(session, config)
+        except (InputError, Diverged) as error:
+            if session.world.from_root(has_begun):
+                error.args = (
+                    f"{error}\nlearn has no --overwrite. To begin this training anew, remove "
+                    f"{save_path} alone, which holds no label.",
+                )
+            raise
+        finally:
+            if session.world.is_root:
+                for warning in run.read_summary().get("warnings", ()):
+                    session.log.append(f"Warning: In the training of {save_path}: {warning}")

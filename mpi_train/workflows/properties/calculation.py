@@ -1,0 +1,289 @@
+"""Every property of every structure by every model, shared among the ranks.
+
+A task runs whole on one rank with a calculator of its own, so it is the same on any number of them.
+"""
+
+import contextlib
+import importlib.util
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ase import Atoms
+
+from mpi_train.calculator import Calculator
+from mpi_train.config.accept import Doubts
+from mpi_train.config.properties import CALCULATIONS, PropertiesConfig
+from mpi_train.errors import InputError
+from mpi_train.files import write_whole
+from mpi_train.model.record import require_seen_elements
+from mpi_train.parallel.group import Group
+from mpi_train.progress_bar import ProgressBar
+from mpi_train.simulation.relaxation import NoValue, describe_relaxed, relax_structure
+from mpi_train.tables import Row
+from mpi_train.workflows.properties.dynamics import hot_run
+from mpi_train.workflows.properties.elasticity import elastic_tensor, equation_of_state
+from mpi_train.workflows.properties.models import Member, Model, calculator_with, labels_of
+from mpi_train.workflows.properties.phonons import phonons
+from mpi_train.workflows.properties.results import committee_result, empty_result
+from mpi_train.workflows.properties.structures import Structure
+from mpi_train.workflows.properties.vacancies import pure_element, remove_atom, reservoirs
+
+EXTRA = ("phonopy", "spglib")
+SKIPPED = "It was left out by --skip."
+NOT_RELAXED = "It needs the relaxed structure."
+# The kinds of structure that have each property, and what to call it.
+APPLIES_TO = {
+    "equation_of_state": (("crystal",), "equation of state"),
+    "elastic_tensor": (("crystal",), "elastic tensor"),
+    "phonons": (("crystal", "slab", "wire"), "phonon bands"),
+    "vacancies": (("crystal", "slab", "wire"), "vacancy energy"),
+    "hot_run": (("crystal", "slab", "wire", "molecule"), "hot run"),
+}
+
+
+class Task(NamedTuple):
+    member: int
+    structure: int
+    name: str = "relaxation"  # or one of CALCULATIONS
+    element: str = ""  # of a vacancy
+
+
+class Relaxed(NamedTuple):
+    atoms: Atoms
+    values: Row
+
+
+Outcomes = dict[Task, Any]  # each task's result, or its NoValue
+
+
+def require_extra() -> None:
+    if absent := [name for name in EXTRA if importlib.util.find_spec(name) is None]:
+        raise InputError(
+            "properties needs the extra mpi-train[properties]. Install it on every host with "
+            f"`pip install {' '.join(absent)}`."
+        )
+
+
+def calculate_properties(
+    group: Group,
+    models: Sequence[Model],
+    structures: Sequence[Structure],
+    config: PropertiesConfig,
+    device: str = "auto",
+) -> list[Row]:
+    """Collective. Every rank gets a result per structure and model, the models varying fastest."""
+    members = [member for model in models for member in model.members]
+    candidates = [*structures, *_pure_elements(structures, config)]
+    outcomes = group.from_root(lambda: _refusals(members, candidates, len(structures), config))
+    with _calculators(group, members, config, device) as new_calculator:
+
+        def relax(task: Task) -> Relaxed:
+            atoms = candidates[task.structure].atoms
+            atoms = relax_structure(atoms, new_calculator(task.member), config)
+            return Relaxed(atoms.copy(), describe_relaxed(atoms))
+
+        def calculate(task: Task) -> Row:
+            atoms = outcomes[Task(task.member, task.structure)].atoms
+            repeats = structures[task.structure].repeats(config.supercell_width)
+            return _calculate(task, atoms, new_calculator(task.member), repeats, config)
+
+        tasks = [Task(m, s) for s in range(len(candidates)) for m in range(len(members))]
+        outcomes |= _share(group, [t for t in tasks if t not in outcomes], relax, "Relaxing")
+        tasks = list(_tasks(structures, len(members), outcomes, config))
+        outcomes |= _share(group, tasks, calculate, "Calculating properties")
+
+    results = []
+    for index, structure in enumerate(structures):
+        by_member = (_result(m, index, candidates, outcomes, config) for m in range(len(members)))
+        for model, label in zip(models, labels_of(models), strict=True):
+            own = [next(by_member) for _ in model.members]
+            values = own[0] if len(own) == 1 else committee_result(own)
+            results.append(_heading(model, label, structure, config) | values)
+    return results
+
+
+def _share(group: Group, tasks: list[Task], work: Callable[[Task], Any], title: str) -> Outcomes:
+    """Collective. Tasks are dealt out in turn, so those of a kind should stand together."""
+    own = tasks[group.rank :: group.size]
+
+    def work_through() -> Outcomes:
+        outcomes: Outcomes = {}
+        with ProgressBar(title, "tasks", is_shown=group.is_root, total=len(own)) as progress:
+            for task in own:
+                try:
+                    outcomes[task] = work(task)
+                except NoValue as failure:
+                    outcomes[task] = NoValue(str(failure))  # without its frames and their models
+                except InputError:  # from the neighbour search
+                    outcomes[task] = NoValue("Atoms overlapped, or the cell collapsed.")
+                progress.advance()
+        return outcomes
+
+    parts = group.all_gather(group.each(work_through))
+    return {task: outcome for part in parts for task, outcome in part.items()}
+
+
+@contextlib.contextmanager
+def _calculators(
+    group: Group, members: list[Member], config: PropertiesConfig, device: str
+) -> Iterator[Callable[[int], Calculator]]:
+    """Collective. Gives a function that makes a member's calculator on this rank."""
+    with group.each(lambda: tempfile.TemporaryDirectory(prefix="mpi_train-")) as folder:
+        paths = [Path(folder, f"{index}.pth") for index in range(len(members))]
+        for path, member in zip(paths, members, strict=True):
+            group.each(partial(write_whole, path, member.checkpoint))
+
+        def new_calculator(member: int) -> Calculator:
+            return calculator_with(paths[member], device, config)
+
+        group.each(lambda: new_calculator(0))  # so that a bad device is no task's failure
+        yield new_calculator
+
+
+def _pure_elements(structures: Sequence[Structure], config: PropertiesConfig) -> list[Structure]:
+    """Those that the vacancies need, unless the user has given them."""
+    needed = sorted(
+        {
+            element
+            for index, structure in enumerate(structures)
+            for element in structure.elements
+            if not (
+                _why_not("vacancies", structure, config) or reservoirs(index, element, structures)
+            )
+        }
+    )
+    return [structure for structure in map(pure_element, needed) if structure is not None]
+
+
+def _refusals(
+    members: list[Member], structures: list[Structure], given: int, config: PropertiesConfig
+) -> Outcomes:
+    """The relaxations that cannot begin. If that is all of the `given` ones, it is an error."""
+    refusals: Outcomes = {}
+    doubts = Doubts(config.accept)
+    for index, (name, atoms) in enumerate(structures):
+        for number, member in enumerate(members):
+            try:
+                if atoms.numbers.max() > member.max_z:
+                    heaviest = atoms.symbols[int(atoms.numbers.argmax())]
+                    raise InputError(f"{name} has {heaviest}, which is beyond the model's table.")
+                require_seen_elements(member.record, atoms.numbers, name, doubts)
+            except InputError as error:
+                refusals[Task(number, index)] = NoValue(str(error))
+    if sum(task.structure < given for task in refusals) == given * len(members):
+        raise InputError(str(refusals[Task(0, 0)]))
+    return refusals
+
+
+def _why_not(name: str, structure: Structure, config: PropertiesConfig) -> str | None:
+    kinds, noun = APPLIES_TO[name]
+    if structure.kind not in kinds:
+        return f"A {structure.kind} has no {noun}."
+    return SKIPPED if name in config.skip else None
+
+
+def _tasks(
+    structures: Sequence[Structure], members: int, outcomes: Outcomes, config: PropertiesConfig
+) -> Iterator[Task]:
+    for name in CALCULATIONS:
+        for index, structure in enumerate(structures):
+            if _why_not(name, structure, config):
+                continue
+            for element in structure.elements if name == "vacancies" else [""]:
+                for member in range(members):
+                    if isinstance(outcomes[Task(member, index)], Relaxed):
+                        yield Task(member, index, name, element)
+
+
+def _calculate(
+    task: Task, atoms: Atoms, calculator: Calculator, repeats: list[int], config: PropertiesConfig
+) -> Row:
+    match task.name:
+        case "equation_of_state":
+            return equation_of_state(atoms, calculator, config)
+        case "elastic_tensor":
+            return elastic_tensor(atoms, calculator, config)
+        case "phonons":
+            return phonons(atoms, calculator, repeats)
+        case "vacancies":
+            return remove_atom(atoms, calculator, task.element, repeats, config)
+        case _:
+            return hot_run(atoms, calculator, repeats, config)
+
+
+def _result(
+    member: int,
+    index: int,
+    structures: list[Structure],
+    outcomes: Outcomes,
+    config: PropertiesConfig,
+) -> Row:
+    result, structure = empty_result(), structures[index]
+    missing, relaxation = result["missing"], outcomes[Task(member, index)]
+    if isinstance(relaxation, NoValue):
+        missing["relaxation"] = str(relaxation)
+    else:
+        result |= relaxation.values
+        if result["cell_lengths"] is None:
+            tilted = f"The cell was held fixed, since the {structure.kind} is not along x, y or z."
+            missing["cell"] = tilted if structure.atoms.pbc.any() else "A molecule has no cell."
+    for name in reversed(CALCULATIONS):
+        if reason := _why_not(name, structure, config):
+            missing[name] = reason
+        elif "relaxation" in missing:
+            missing[name] = NOT_RELAXED
+        elif name == "vacancies":
+            _add_vacancies(result, member, index, structures, outcomes)
+        elif isinstance(outcome := outcomes[Task(member, index, name)], NoValue):
+            missing[name] = str(outcome)
+        else:
+            result |= outcome
+    return result
+
+
+def _add_vacancies(
+    result: Row, member: int, index: int, structures: list[Structure], outcomes: Outcomes
+) -> None:
+    elements, reasons = structures[index].elements, []
+    result |= {"vacancy_energy": dict.fromkeys(elements), "vacancies": {}}
+    for element in elements:
+        forms = reservoirs(index, element, structures)
+        potentials = {
+            structures[form].name: relaxation.values["energy_per_atom"]
+            for form in forms
+            if isinstance(relaxation := outcomes[Task(member, form)], Relaxed)
+        }
+        removal = outcomes[Task(member, index, "vacancies", element)]
+        if isinstance(removal, NoValue):
+            reasons.append(f"{element}: {removal}")
+        elif not potentials:
+            problem = "could not be relaxed" if forms else "is not known"
+            reasons.append(
+                f"The structure of pure {element} {problem}. Add its crystal to --structure_path."
+            )
+        else:
+            source = min(potentials, key=potentials.__getitem__)
+            potential = {"chemical_potential": potentials[source], "pure_element": source}
+            result["vacancies"][element] = removal | potential
+            result["vacancy_energy"][element] = removal["removal_energy"] + potentials[source]
+    if reasons:
+        result["missing"]["vacancies"] = " ".join(reasons)
+
+
+def _heading(model: Model, label: str, structure: Structure, config: PropertiesConfig) -> Row:
+    return {
+        "name": model.name,
+        "label": label,
+        "files": [{"path": str(own.path), "sha256": own.sha256} for own in model.members],
+        "is_start": model.is_start,
+        "start": model.start,
+        "notes": model.notes,
+        "structure": structure.name,
+        "formula": structure.atoms.get_chemical_formula("metal"),
+        "kind": structure.kind,
+        "atoms": len(structure.atoms),
+        "supercell": structure.repeats(config.supercell_width),
+    }
