@@ -30,3 +30,8 @@ class StoppedEarly(RunError):
     """The job was asked to stop, and the same command continues it."""
 
     exit_status = EXIT_STOPPED
+
+    @classmethod
+    def by(cls, reason: str, note: str = "") -> "StoppedEarly":
+        """`reason` is a signal's name or "--max_time". `note` follows as further sentences."""
+        return cls(f"Stopped by {reason}. {note}".rstrip())

@@ -32,10 +32,17 @@ class Session:
         self.watchdog.has_card = self.devices[key].is_accelerator
         return self.devices[key]
 
-    def stop_if_signalled(self) -> None:
-        """Collective, between the rounds of a long read."""
-        if name := next(filter(None, self.world.all_gather(self.stop.signal_name)), None):
-            raise StoppedEarly(f"Stopped by {name} while reading the data.")
+    def stop_if_asked(self, *, or_late: bool = False, among: World | None = None) -> None:
+        """Raises StoppedEarly on all ranks if one has had a signal. Collective, `among` those.
+
+        With `or_late`, --max_time counts too. That is only for work whose progress is saved, since
+        any other would never come to its end.
+        """
+        own = self.stop.reason if or_late else self.stop.signal_name
+        if reason := next(filter(None, (among or self.world).all_gather(own)), None):
+            raise StoppedEarly.by(reason)
+
+    stop_if_signalled = stop_if_asked
 
     @contextlib.contextmanager
     def recording_the_end(self, write: Callable[[str, str], None]) -> Iterator[None]:

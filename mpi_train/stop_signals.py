@@ -47,7 +47,7 @@ class StopRequest:
     def raise_if_signalled(self) -> None:
         """For long work between steps. --max_time lets it finish, or a run might never advance."""
         if self.signal_name:
-            raise StoppedEarly(f"Stopped by {self.signal_name}.")
+            raise StoppedEarly.by(self.signal_name)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if self.signal_name is None:
