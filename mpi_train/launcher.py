@@ -1,8 +1,10 @@
-"""What the launcher says about this process, which is known before MPI starts, and that start."""
+"""The launcher's variables: what they say about this process, and which a child must not see."""
 
 import contextlib
 import importlib
 import os
+import re
+from pathlib import Path
 
 from mpi_train.errors import RunError
 
@@ -20,6 +22,24 @@ LAUNCHER_VARIABLES = (
     ("RANK", "LOCAL_WORLD_SIZE"),
 )
 RANK_VARIABLES = ("PMIX_RANK", *(rank for rank, _ in LAUNCHER_VARIABLES))
+
+OF_THIS_PROCESS = re.compile(
+    r"MPI_TRAIN_(SUPERVISED|RESTARTS|HOSTS_LEFT)|OMPI_MCA_ess\w*|PMIX_(?!MCA_)\w+"
+)
+# A launcher's own settings cannot be told from the user's, so under one they all go.
+OF_LAUNCHERS = re.compile(
+    r"(OMPI_(?!ALLOW_RUN_AS_ROOT)|PMIX?_|PRTE_|ORTE_|OPAL_(?!PREFIX|LIBDIR)|HYDRA_|HYDI_|MPI_LOCAL"
+    r"|MPIR_CVAR_CH3_INTERFACE|I_MPI_(HYDRA_UUID|INFO_|PIN_(INFO|MAPPING|UNIT))|MV2_COMM_WORLD_"
+    r"|PALS_|HWLOC_(XMLFILE|THISSYSTEM)|MPI4PY_RC_|TORCHELASTIC_|MASTER_(ADDR|PORT)$"
+    r"|UCX_(TLS|NET_DEVICES|MEMTYPE_CACHE)$|(LOCAL_)?(RANK|WORLD_SIZE)$)\w*"
+)
+# A job that a child submits would inherit these, and its srun refuse them beside its own.
+OF_A_SLURM_REQUEST = re.compile(r"SLURM_(TRES_PER_TASK|MEM_PER_(CPU|GPU|NODE))")
+# Those of the allocation stay, so that srun and mpirun still find its nodes.
+OF_A_SLURM_STEP = re.compile(
+    r"SLURM_(STEP|PROCID|LOCALID|NODEID|GTIDS|TASK_PID|CPU_BIND|MEM_BIND|SRUN_COMM|LAUNCH_NODE|PMI"
+    r"|MPI_TYPE|DISTRIBUTION|TOPOLOGY)\w*"
+)
 
 
 def launched_as() -> tuple[int, int, str]:
@@ -42,6 +62,34 @@ def sign_of_other_ranks() -> tuple[str, str] | None:
         if (rank := os.environ.get(name, "")).isdigit() and int(rank) > 0:
             return f"at least {int(rank) + 1}", name
     return None
+
+
+def is_launched() -> bool:
+    # A batch script has SLURM_PROCID without any srun.
+    ranks = set(RANK_VARIABLES) - {"SLURM_PROCID", "RANK"}
+    return bool(launched_as()[2] or ranks & os.environ.keys())
+
+
+def child_environment(*, with_package: bool = False) -> dict[str, str]:
+    """Our environment, less all that would make a child's MPI take itself for our rank.
+
+    `with_package` lets a Python child import this package, also where it is not installed.
+    `os.environ` is from before MPI started, so it lacks what MPI itself has added since.
+    """
+    is_step = "SLURM_STEP_ID" in os.environ
+    dropped = [OF_THIS_PROCESS, OF_A_SLURM_REQUEST, *[OF_LAUNCHERS] * is_launched()]
+    dropped += [OF_A_SLURM_STEP] * is_step
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not any(pattern.fullmatch(name) for pattern in dropped)
+    }
+    if is_step:  # ours holds the job's cores while it sleeps, so another would wait for ever
+        kept["SLURM_OVERLAP"] = "1"
+    if with_package:  # last, since this may be site-packages, which must not hide the user's own
+        paths = [kept.get("PYTHONPATH"), str(Path(__file__).parents[1])]
+        kept["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    return kept
 
 
 def tell_launch_script(status: int | str) -> None:

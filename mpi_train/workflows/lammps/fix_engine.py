@@ -14,6 +14,7 @@ from mpi_train.errors import InputError
 from mpi_train.inference.distributed import FramePredictor
 from mpi_train.inference.domain_results import AtomResults
 from mpi_train.inference.pieces import DomainPredictor
+from mpi_train.launcher import child_environment
 from mpi_train.liveness import excused_wait
 from mpi_train.parallel.group import Group
 from mpi_train.records import Frame, Integers
@@ -30,8 +31,6 @@ from mpi_train.workflows.lammps.pair_style import SubStyle
 from mpi_train.workflows.lammps.rules import AS_A_FIX, FIX_ID, RUNS
 from mpi_train.workflows.lammps.syntax import words_of
 
-# By these, the child's MPI would take itself for a rank of our job.
-LAUNCHER_PREFIXES = ("OMPI_", "OPAL_", "ORTE_", "PRTE_", "PMI", "MV2_", "HYDRA_", "SLURM_STEP")
 ALONE = {"OMPI_MCA_ess_singleton_isolated": "1", "OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self"}
 FROM_VOIGT = [0, 1, 2, 5, 4, 3]  # to LAMMPS's xx yy zz xy xz yz
 THERMO = "thermo_style custom step temp pe emol etotal press vol"  # LAMMPS's own has epair
@@ -166,12 +165,11 @@ class FixEngine(Engine):
 
     def _start(self, arguments: Sequence[str]) -> None:
         ours, theirs = socket.socketpair()
-        kept = {k: v for k, v in os.environ.items() if not k.startswith(LAUNCHER_PREFIXES)}
         program = [sys.executable, "-m", f"{__package__}.child_start", str(theirs.fileno())]
         with theirs:
             self._child = subprocess.Popen(
                 [*program, *arguments],
-                env=kept | ALONE,
+                env=child_environment() | ALONE,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
             )
