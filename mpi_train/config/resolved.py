@@ -6,6 +6,51 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.config.tuning import TODAYS_TUNING, Tuning
 
 
+# The fields of Recipe that a flag can set.
+RECIPE_OPTIONS = (
+    *("optimizer", "batch_size", "lr", "scheduler", "step_size", "max_gradient_norm"),
+    *("weight_decay", "outer_steps", "force_error", "energy_loss_growth", "keep_general"),
+    *("exchange_dtype", "sync_every"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """Each value that depends on the data, the start or the hosts. startup/recipe chooses them.
+
+    A checkpoint holds the fields by name, so they change only with an upgrade.
+    """
+
+    optimizer: str
+    batch_size: int
+    lr: float
+    scheduler: str
+    step_size: int
+    max_gradient_norm: float
+    weight_decay: float
+    outer_steps: bool
+    force_error: str
+    energy_loss_growth: float
+    keep_general: bool
+    exchange_dtype: str
+    sync_every: int
+
+    warm_up_part: float  # of the steps, under a rate that decays to the end
+    longest_warm_up: int  # steps
+    outer_steps_interval: int
+    outer_steps_lr: float
+    outer_steps_momentum: float
+    soap_momentum: float
+    soap_damping: float
+    soap_covariance_interval: int
+    soap_search_interval: int
+    soap_pull: float
+    layer_rates: bool  # whether layers with large weights take larger steps
+
+    given: list[str]  # the options that flags have set
+    reasons: dict[str, str]  # by field, for those that matter to this run
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """Named as the options of `train` are."""
