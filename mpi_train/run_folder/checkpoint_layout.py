@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from torch import Tensor
 
+from mpi_train.config.resolved import RECIPE_OPTIONS, Recipe
 from mpi_train.errors import InputError
 
 FORMAT = 3
@@ -24,6 +25,7 @@ class RunIdentity(NamedTuple):
     settings: dict[str, Any]
     digests: dict[str, str | None]  # of the data and the starting model, by option
     review: dict[str, Any]  # what was decided about the frames: the fields of startup's Review
+    recipe: Recipe | None = None
 
 
 class SavedTensors(TypedDict):
@@ -114,6 +116,9 @@ def upgrade(stored: Stored) -> None:
     """In place."""
     for number in range(stored["format"], FORMAT):
         UPGRADES[number](stored)
+    identity = stored["identity"]
+    if not identity.get("recipe"):
+        identity["recipe"] = _recipe_of(identity["settings"], bool(stored["whitening"]))
     population = (stored["state"] or {}).get("population")
     if population and population["format"] > POPULATION_FORMAT:
         raise InputError(
@@ -150,6 +155,24 @@ def _from_format_2(stored: Stored) -> None:
     """Its frames and SOAP's settings follow from the data: see startup/earlier_releases.py."""
     stored["identity"]["settings"]["tuning"] = dict(TUNING_OF_FORMAT_2)
     stored["frames"] = {}
+
+
+def _recipe_of(settings: dict[str, Any], is_whitened: bool) -> dict[str, Any]:
+    given = [name for name in RECIPE_OPTIONS if name not in settings["by_recipe"]]
+    soap = settings.get("soap") or dict.fromkeys(
+        ("momentum", "damping", "covariance_interval", "search_interval", "pull"), 0
+    )
+    return {
+        **{name: settings[name] for name in RECIPE_OPTIONS},
+        **{name.replace("outer_", "outer_steps_"): own for name, own in settings["tuning"].items()},
+        **{f"soap_{name}": value for name, value in soap.items()},
+        "layer_rates": settings["optimizer"] in ("muon", "soap") and not is_whitened,
+        "given": given,
+        "reasons": {
+            name: "given" if name in given else "chosen by an earlier release"
+            for name in ("optimizer", "batch_size", "lr", "scheduler")
+        },
+    }
 
 
 UPGRADES = {1: _from_format_1, 2: _from_format_2}  # each leads to the next format

@@ -1,11 +1,13 @@
 """Reading and writing checkpoint files."""
 
+import dataclasses
 import io
 import json
 import zipfile
 from pathlib import Path
 
 from mpi_train import __version__
+from mpi_train.config.resolved import Recipe
 from mpi_train.console import logger
 from mpi_train.errors import InputError
 from mpi_train.files import load_torch_file, torch_bytes, write_whole
@@ -18,7 +20,8 @@ class Damaged(Exception):
 
 
 def encode(checkpoint: Checkpoint) -> bytes:
-    content = checkpoint._asdict() | {"identity": json.dumps(checkpoint.identity._asdict())}
+    identity = json.dumps(checkpoint.identity._asdict(), default=dataclasses.asdict)
+    content = checkpoint._asdict() | {"identity": identity}
     return torch_bytes({"format": FORMAT, "written_by": __version__} | content)
 
 
@@ -39,7 +42,8 @@ def decode(content: bytes, name: str) -> Checkpoint:
             f"and this version, {__version__}, reads up to format {FORMAT}. Upgrade mpi_train."
         )
     upgrade(stored)  # a fault in this must not pass for damage, which sets the file aside
-    stored["identity"] = RunIdentity(**stored["identity"])
+    recipe = Recipe(**stored["identity"].pop("recipe"))
+    stored["identity"] = RunIdentity(**stored["identity"], recipe=recipe)
     return Checkpoint(*(stored[field] for field in Checkpoint._fields))
 
 

@@ -104,9 +104,14 @@ class RunOpener:
             settings[name] = json.loads(json.dumps(getattr(self.config, name)))
         resume.report_lowered_epochs(saved, self.config)
         saved = self._with_whitening(saved, splits)
-        if SOAP not in settings:
+        recipe = saved.identity.recipe
+        if recipe and not recipe.soap_search_interval:
             soap = soap_settings_then(settings, splits.train, bool(saved.whitening))
             settings[SOAP] = soap._asdict()
+            values: dict[str, Any] = {f"soap_{name}": own for name, own in settings[SOAP].items()}
+            values["layer_rates"] = recipe.layer_rates and not saved.whitening
+            identity = saved.identity._replace(recipe=dataclasses.replace(recipe, **values))
+            saved = saved._replace(identity=identity)
         return saved, splits
 
     def _with_whitening(self, saved: Checkpoint, splits: Splits) -> Checkpoint:

@@ -113,7 +113,7 @@ def model_digest(path: Path) -> str:
 
 def open_reading_options(checkpoint: Checkpoint) -> list[str]:
     """Those that the run's own version did not have, until they are first given."""
-    _, stored, _, review = checkpoint.identity
+    stored, review = checkpoint.identity.settings, checkpoint.identity.review
     unset = [name for name, value in READING_SINCE_FORMAT_1.items() if stored[name] == value]
     return unset if review.get("is_from_format_1") else []
 
