@@ -1,5 +1,6 @@
 """The ASE calculator. Nothing that it imports needs MPI."""
 
+import copy
 import os
 from collections.abc import Sequence
 from functools import cached_property
@@ -8,7 +9,6 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 from ase.calculators import calculator as ase_calculator
-from ase.data import chemical_symbols
 from ase.outputs import Properties
 from ase.stress import full_3x3_to_voigt_6_stress
 
@@ -30,8 +30,8 @@ from mpi_train.inference.committee import (
 )
 from mpi_train.inference.domain_results import AtomResults, per_volume
 from mpi_train.inference.pieces import DomainPredictor, domain_predictor_on
-from mpi_train.model.m3gnet.stock_files import read_model
-from mpi_train.model.record import require_seen_elements
+from mpi_train.model.files import read_model
+from mpi_train.model.potential import Potential, require_known_elements
 from mpi_train.records import Frame, Origin
 
 ModelPath = str | os.PathLike[str]
@@ -61,11 +61,10 @@ class Calculator(ase_calculator.Calculator):
         graph_capture: bool = True,
         accept: str | Sequence[str] = (),
     ) -> None:
-        super().__init__()
         kind, _, card = str(device).partition(":")
         if card and not card.isdecimal():
             raise InputError(f"device needs a name such as npu or npu:1, but got {device!r}.")
-        self._options = HardwareOptions(
+        options = HardwareOptions(
             device=kind,
             dtype=dtype,
             enable_op_fusion=enable_op_fusion,
@@ -73,17 +72,41 @@ class Calculator(ase_calculator.Calculator):
             graph_capture=graph_capture,
             kernels=kernels,
         )
-        check_values(self._options)
-        self._is_per_atom = False
+        check_values(options)
         self._card = int(card) if card else None
         names = [path_or_paths] if isinstance(path_or_paths, str | os.PathLike) else path_or_paths
         with options_as_keywords(), standard_torch_settings():
-            self._options.check_kernels()
-            self._doubts = Doubts(checked_names(accept))
-            paths = find_models(map(str, names))
-            self._models, self._spread_factor = list(map(read_model, paths)), spread_factor(paths)
-        if not self._models:
+            options.check_kernels()
+            doubts, paths = Doubts(checked_names(accept)), find_models(map(str, names))
+            models = list(map(read_model, paths))
+        if not models:
             raise InputError("Calculator needs at least one model.")
+        self._set_up(models, options, doubts, spread_factor(paths))
+
+    @classmethod
+    def for_models(
+        cls,
+        models: Sequence[Potential],
+        device: Device,
+        options: HardwareOptions,
+        accept: tuple[str, ...] = (),
+    ) -> "Calculator":
+        """For this package's commands, which have their models and their device already."""
+        calculator = cls.__new__(cls)
+        calculator._device = device
+        calculator._set_up(copy.deepcopy(models), options, Doubts(accept), None)
+        return calculator
+
+    def _set_up(
+        self,
+        models: Sequence[Potential],
+        options: HardwareOptions,
+        doubts: Doubts,
+        factor: float | None,
+    ) -> None:
+        super().__init__()
+        self._models, self._spread_factor = models, factor
+        self._options, self._doubts, self._is_per_atom = options, doubts, False
         if len(self._models) > 1:
             self.implemented_properties = [*self.implemented_properties, *SPREADS]
             self.implemented_properties += [CALIBRATED] if self._spread_factor else []
@@ -159,15 +182,8 @@ class Calculator(ase_calculator.Calculator):
     def _frame_of(self, atoms: Atoms | None) -> Frame:
         if not atoms:
             raise InputError("The structure has no atoms.")
-        max_z = min(model.shape.max_z for model in self._models)
-        unknown = atoms.numbers[(atoms.numbers < 1) | (atoms.numbers > max_z)]
-        if len(unknown):
-            raise InputError(
-                f"The structure has {chemical_symbols[unknown[0]]}, but the model knows only the "
-                f"elements from H to {chemical_symbols[max_z]}."
-            )
         for model in self._models:
-            require_seen_elements(model.record, atoms.numbers, "The structure", self._doubts)
+            require_known_elements(model, atoms.numbers, "The structure", self._doubts)
         origin = Origin("The calculator's structure", 0)
         return Frame(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, origin)
 

@@ -11,7 +11,7 @@ from ase.build import bulk, fcc111, molecule
 from mpi_train.data.batching import Batcher
 from mpi_train.data.dataset import dataset_from_frames
 from mpi_train.devices.device import Device
-from mpi_train.model.m3gnet.backends.autograd import PlainPredictor
+from mpi_train.model.autograd import PlainPredictor
 from mpi_train.model.m3gnet.model import M3GNet
 from mpi_train.model.m3gnet.shape import ModelShape
 from mpi_train.records import Frame, Origin

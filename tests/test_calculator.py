@@ -23,7 +23,6 @@ from mpi_train.data.domains import Domain
 from mpi_train.data.moving_neighbours import MovingNeighbours
 from mpi_train.data.neighbours import find_edges
 from mpi_train.model.m3gnet.shape import ModelShape
-from mpi_train.model.m3gnet.stock_files import checkpoint_from_model
 from tests import jobs
 from tests.structures import amplified_model, assorted, frame_of, rattled, skewed_crystal
 
@@ -34,7 +33,7 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     for seed, cutoff in enumerate((5.0, 4.5)):
         model = amplified_model(ModelShape(units=16, num_blocks=2, cutoff=cutoff), seed=seed)
-        torch.save(checkpoint_from_model(model), folder / f"{seed}.pth")
+        torch.save(model.as_checkpoint(), folder / f"{seed}.pth")
     return sorted(folder.iterdir())
 
 

@@ -19,7 +19,7 @@ from mpi_train.data.readers import ReadNotes, find_sources, read_frames
 from mpi_train.devices.device import Device
 from mpi_train.errors import InputError
 from mpi_train.inference.placement import evaluator_on
-from mpi_train.model.m3gnet.stock_files import read_model
+from mpi_train.model.files import read_model
 from mpi_train.model.pretrained import find_model
 from mpi_train.records import Integers
 from mpi_train.startup.labels import offsets

@@ -14,9 +14,9 @@ from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.inference.evaluator import Evaluator, Predicted, batcher_for, on_host
 from mpi_train.inference.micro_batches import MicroBatches, Shard, default_micro_batch_edges
 from mpi_train.loss import Loss, label_counts
+from mpi_train.model.files import read_model
 from mpi_train.model.m3gnet.backends.choice import make_predictor
 from mpi_train.model.m3gnet.model import M3GNet
-from mpi_train.model.m3gnet.stock_files import read_model
 from mpi_train.model.pretrained import find_model
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.optim.loss_scale import LossScale
@@ -69,7 +69,7 @@ def results(
     """The predictions, and the gradient of a step on all the frames."""
     flat, loss = FlatParameters(model), Loss()
     predictor = make_predictor(model, device, precision)
-    micro_batches = MicroBatches(device, default_micro_batch_edges(device, model.shape, 4))
+    micro_batches = MicroBatches(device, default_micro_batch_edges(device, model))
     batcher = batcher_for(model, frames.dataset, device)
     shard = Shard(batcher, frames.rows, loss.coefficient(label_counts(*frames)))
     local, scale = LocalGradient(flat, predictor, loss, micro_batches), LossScale()

@@ -5,7 +5,6 @@ from dataclasses import dataclass, fields
 from mpi_train.config.train import TrainConfig
 from mpi_train.config.tuning import TODAYS_TUNING, Tuning
 
-
 # The fields of Recipe that a flag can set.
 RECIPE_OPTIONS = (
     *("optimizer", "batch_size", "lr", "scheduler", "step_size", "max_gradient_norm"),

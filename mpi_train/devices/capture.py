@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from mpi_train.config.spelling import setting
 from mpi_train.console import logger
@@ -172,9 +172,9 @@ class GraphCapture:
             self.stop(f"a launch differs from the eager result by {worst:.0e}, relatively")
 
 
-def addresses_of(model: nn.Module) -> Hashable:
+def addresses_of(parameters: Iterable[tuple[str, Tensor]]) -> Hashable:
     """For a key. A graph would go on reading parameters at the place that they have left."""
-    return tuple(parameter.data_ptr() for parameter in model.parameters())
+    return tuple(parameter.data_ptr() for _, parameter in parameters)
 
 
 def _restore(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:

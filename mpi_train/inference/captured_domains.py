@@ -12,17 +12,15 @@ from mpi_train.devices.capture import GraphCapture, Work
 from mpi_train.devices.device import Device, is_out_of_memory
 from mpi_train.devices.failures import using
 from mpi_train.inference.domain_results import DomainResult
-from mpi_train.kernels.tape import Tensors
-from mpi_train.model.m3gnet.backends.blocks import Blocks
-from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.potential import Layers, Tensors
 from mpi_train.tensors import Graphs
 
 
 class CapturedDomains:
-    def __init__(self, model: M3GNet, blocks: Blocks, device: Device, ladder: Ladder) -> None:
+    def __init__(self, layers: Layers, dtype: torch.dtype, device: Device, ladder: Ladder) -> None:
         self.device, self.ladder, self.capture = device, ladder, GraphCapture(device)
-        self._work = Work(None, partial(_sweep, blocks, model.shape.num_blocks))
-        self._real = np.float64 if model.scale.dtype == torch.float64 else np.float32
+        self._work = Work(None, partial(_sweep, layers))
+        self._real = np.float64 if dtype == torch.float64 else np.float32
 
     def __call__(self, domain: Domain, limit: int) -> DomainResult | None:
         """Without any shift. None if `domain`, which has no ghosts, must go the usual way."""
@@ -55,12 +53,12 @@ class CapturedDomains:
         ]
 
 
-def _sweep(blocks: Blocks, block_count: int, *fields: Tensor) -> list[Tensor]:
+def _sweep(layers: Layers, *fields: Tensor) -> list[Tensor]:
     """The atoms' energies [atoms, 1], and their sum's gradient by the edge vectors."""
     graphs, runs = Graphs(*fields), []
     values: Tensors = (graphs.vector,)
-    for number in range(block_count):
-        runs.append(blocks.run(number, graphs, values))
+    for number in range(layers.depth):
+        runs.append(layers.run(number, graphs, values))
         values = runs[-1].outputs
     energies = values[0].clone()
     values = (torch.ones_like(energies),)

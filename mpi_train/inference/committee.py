@@ -1,7 +1,6 @@
 """The models that make up a committee, and how far they disagree."""
 
 import contextlib
-import hashlib
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 
 from mpi_train.errors import InputError
 from mpi_train.files import BEST_MODEL, MEMBERS, SPREAD, SUMMARY
+from mpi_train.model.files import model_digest
 from mpi_train.model.pretrained import find_model
 from mpi_train.paths import readable_path
 from mpi_train.records import Floats
@@ -50,7 +50,7 @@ def spread_factor(paths: Sequence[Path]) -> float | None:
 
 
 def model_digests(paths: Iterable[Path]) -> list[str]:
-    return [hashlib.sha256(path.read_bytes()).hexdigest() for path in paths]
+    return list(map(model_digest, paths))
 
 
 def committee_size(folder: Path) -> int:

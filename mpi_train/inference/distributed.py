@@ -1,6 +1,7 @@
 """What ranks do together for a prediction: sharing a model, and dividing one structure."""
 
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 
@@ -9,8 +10,7 @@ from mpi_train.data.moving_neighbours import MovingNeighbours
 from mpi_train.data.neighbours import face_distances
 from mpi_train.inference.domain_results import AtomResults, DomainResult
 from mpi_train.inference.pieces import DomainPredictor
-from mpi_train.model.m3gnet.model import M3GNet
-from mpi_train.model.m3gnet.stock_files import checkpoint_from_model, model_from_checkpoint
+from mpi_train.model.potential import Potential
 from mpi_train.parallel.group import Group
 from mpi_train.parallel.halo import HaloExchange
 from mpi_train.records import Frame, Integers
@@ -18,14 +18,16 @@ from mpi_train.records import Frame, Integers
 DIVIDE_EVERY = 200  # predictions, after which the atoms of a liquid may have mixed
 
 
-def broadcast_model(group: Group, make_on_root: Callable[[], M3GNet]) -> M3GNet:
-    """Collective. Every rank gets a model of its own, on the CPU in float64."""
-    content = group.broadcast_tensors(group.on_root(lambda: checkpoint_from_model(make_on_root())))
-    return group.each(lambda: model_from_checkpoint(content, "rank 0's model"))
+def broadcast_model(group: Group, make_on_root: Callable[[], Potential | None]) -> Potential:
+    """Gives every rank a model of its own, on the CPU in float64. Collective."""
+    model = group.on_root(make_on_root)
+    kind = cast(type[Potential], group.broadcast(type(model)))
+    content = group.broadcast_tensors(group.on_root(lambda: model and model.as_checkpoint()))
+    return group.each(lambda: kind.from_checkpoint(content, "rank 0's model"))
 
 
 class SharedPredictor:
-    """Collective. Each rank predicts its own domain of one structure."""
+    """Predicts one structure, of which each rank has a domain. Collective."""
 
     def __init__(self, group: Group, predictor: DomainPredictor) -> None:
         self.predictor = predictor

@@ -18,7 +18,7 @@ from mpi_train.inference.domain_results import AtomResults, per_volume
 from mpi_train.inference.micro_batches import MicroBatches, Shard
 from mpi_train.inference.pieces import DomainPredictor, piece_limit
 from mpi_train.loss import SUMS_SHAPE, Loss, label_counts
-from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.potential import Potential, dtype_of
 from mpi_train.parallel.group import Group
 from mpi_train.records import Floats
 from mpi_train.tensors import Batch, Predictor
@@ -42,8 +42,8 @@ class Predicted(NamedTuple):
         return cls(*(np.concatenate(column) for column in zip(nothing, *parts, strict=True)))
 
 
-def batcher_for(model: M3GNet, dataset: Dataset, device: Device) -> Batcher:
-    cutoff, dtype = model.shape.threebody_cutoff, model.scale.dtype
+def batcher_for(model: Potential, dataset: Dataset, device: Device) -> Batcher:
+    cutoff, dtype = model.shape.threebody_cutoff, dtype_of(model)
     return Batcher(dataset, cutoff, model.reference_energies, device, dtype)
 
 
@@ -53,7 +53,7 @@ def on_host(values: Tensor) -> Floats:
 
 @dataclass(frozen=True)
 class Evaluator:
-    model: M3GNet
+    model: Potential
     predictor: Predictor
     micro_batches: MicroBatches
 
@@ -119,7 +119,11 @@ class Evaluator:
             _, sums, details = loss.in_detail(predictor(batch.graphs, train=False), batch.targets)
             return [sums, *details]
 
-        one_pass = Work((id(predictor), addresses_of(self.model), loss), errors, used_outputs=1)
+        one_pass = Work(
+            (id(predictor), addresses_of(self.model.named_parameters()), loss),
+            errors,
+            used_outputs=1,
+        )
 
         def work(batches: Iterator[HostBatch]) -> Floats:
             sums: list[Tensor] = []

@@ -18,13 +18,10 @@ from mpi_train.devices.device import Device, is_out_of_memory
 from mpi_train.devices.failures import using
 from mpi_train.errors import TooLarge
 from mpi_train.liveness import note_advance
-from mpi_train.model.m3gnet.model import M3GNet
-from mpi_train.model.m3gnet.shape import ModelShape
+from mpi_train.model.potential import Potential, dtype_of
 from mpi_train.records import Floats, Integers
 
 T = TypeVar("T")
-# What a training pass holds at its peak, in values an edge, unit and block.
-VALUES_PER_EDGE_UNIT_BLOCK = 120
 USABLE_MEMORY = 0.8
 CAPTURED_PART = 1 / 3  # of the largest pass: graphs keep their memory, beside that of eager passes
 # The loss scale suits the real errors, so in fp16 those of a graph's trial may overflow.
@@ -39,22 +36,21 @@ class Shard(NamedTuple):
     coefficient: Floats = NO_LOSS
 
 
-def default_micro_batch_edges(device: Device, shape: ModelShape, bytes_per_value: int) -> int:
+def default_micro_batch_edges(device: Device, model: Potential) -> int:
     free = device.free_memory()
     if free is None:  # threads do not share a pass's fixed cost, so they get longer passes
         return CPU_MICRO_BATCH_EDGES * min(torch.get_num_threads(), 2)
-    per_edge = VALUES_PER_EDGE_UNIT_BLOCK * shape.units * shape.num_blocks * bytes_per_value
+    per_edge = model.values_in_training() * dtype_of(model).itemsize
     padding = 2 if device.wants_fixed_shapes else 1
     return max(1, int(USABLE_MEMORY * free / (per_edge * padding)))
 
 
-def ladder_for(device: Device, model: M3GNet, options: HardwareOptions) -> Ladder | None:
+def ladder_for(device: Device, model: Potential, options: HardwareOptions) -> Ladder | None:
     """For passes that are to be captured, if the device can."""
     if not (device.can_capture and options.graph_capture):
         return None
-    shape, bytes_per_value = model.shape, model.scale.itemsize
-    fitting = int(CAPTURED_PART * default_micro_batch_edges(device, shape, bytes_per_value))
-    return Ladder(shape.cutoff, shape.threebody_cutoff, min(fitting, MOST_EDGES))
+    fitting = int(CAPTURED_PART * default_micro_batch_edges(device, model))
+    return Ladder(model.shape.cutoff, model.shape.threebody_cutoff, min(fitting, MOST_EDGES))
 
 
 class MicroBatches:

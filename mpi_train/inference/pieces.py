@@ -1,9 +1,9 @@
 """Predicting a domain of any size within a bound on the memory, alone or with other ranks.
 
-A block needs an atom's own edges, and only the features of its neighbours. So the domain is cut
-into pieces, all pieces go through one block before any goes through the next, and in between the
+A layer needs an atom's own edges, and only the features of its neighbours. So the domain is cut
+into pieces, all pieces go through one layer before any goes through the next, and in between the
 ranks exchange their ghosts' features. The adjoints take the same way back. With several pieces,
-only each block's inputs are kept, and the block is computed again for its adjoint.
+only each layer's inputs are kept, and the layer is computed again for its adjoint.
 """
 
 import math
@@ -29,20 +29,14 @@ from mpi_train.errors import RunError
 from mpi_train.inference.captured_domains import CapturedDomains
 from mpi_train.inference.domain_results import DomainResult
 from mpi_train.inference.micro_batches import ladder_for
-from mpi_train.kernels.tape import Tensors
-from mpi_train.model.m3gnet.backends.blocks import BlockRun, blocks_of
-from mpi_train.model.m3gnet.backends.choice import predictor_on
-from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.potential import LayerRun, Potential, Tensors, dtype_of, parameters_of
 from mpi_train.records import Integers
 from mpi_train.tensors import Graphs, Predictor
 
 T = TypeVar("T")
-CPU_BYTES = 1.5e9  # for the blocks of one piece
+CPU_BYTES = 1.5e9  # for the layers of one piece
 USABLE_MEMORY = 0.6  # of a card's, for the same
-STORED_MEMORY = 0.3  # of a card's, for the blocks' inputs. More than that is kept on the host.
-# What a prediction holds at its peak, in values per edge, unit and block.
-NATIVE_VALUES, OTHER_VALUES = 10, 40
-EXTRA_UNITS = 32  # stand for the basis, the indices and the padding of rows
+STORED_MEMORY = 0.3  # of a card's, for the layers' inputs. More than that is kept on the host.
 RETRIES = 6
 
 
@@ -65,14 +59,19 @@ class OutOfMemory(RunError):
     """On some rank. All ranks raise it, so that all can try again."""
 
 
-def piece_limit(model: M3GNet, predictor: Predictor, device: Device) -> int:
-    """The edges and atoms that can go through all blocks at once."""
+def piece_limit(model: Potential, predictor: Predictor, device: Device) -> int:
+    """The edges and atoms that can go through all layers at once."""
     free = device.free_memory()
     budget = CPU_BYTES if free is None else USABLE_MEMORY * free
-    values = NATIVE_VALUES if predictor.backend == "native" else OTHER_VALUES
-    values *= (model.shape.units + EXTRA_UNITS) * model.shape.num_blocks
-    padding = 2 if device.wants_fixed_shapes else 1
-    return max(1, int(budget / (values * model.scale.dtype.itemsize * padding)))
+    per_edge = model.values_in_prediction(predictor) * dtype_of(model).itemsize
+    return max(1, int(budget / (per_edge * (2 if device.wants_fixed_shapes else 1))))
+
+
+def predictor_on(device: Device, model: Potential, options: HardwareOptions) -> Predictor:
+    """Moves `model` to the device, and checks the kernels there."""
+    dtype = getattr(torch, options.dtype)
+    model.to(dtype).to(device.torch_device)  # in this order: float64 must not reach an NPU
+    return model.predictor(device, kernels=options.backend)
 
 
 @dataclass
@@ -82,8 +81,8 @@ class Piece:
     is_own: Tensor  # [atoms, 1], 1 or 0
     edges: Integers | slice  # of the domain
     edge_count: int
-    runs: list[BlockRun] = field(default_factory=list)  # by block, where they are kept
-    stored: list[Tensors] = field(default_factory=list)  # the blocks' outputs, less the atoms
+    runs: list[LayerRun] = field(default_factory=list)  # by layer, where they are kept
+    stored: list[Tensors] = field(default_factory=list)  # the layers' outputs, less the atoms
     adjoints: Tensors = ()  # of the latest outputs, less the atoms
 
 
@@ -91,15 +90,16 @@ class DomainPredictor:
     """`model` is on `device` already, and keeps its weights while this is in use."""
 
     def __init__(
-        self, model: M3GNet, predictor: Predictor, device: Device, limit: int | None = None
+        self, model: Potential, predictor: Predictor, device: Device, limit: int | None = None
     ) -> None:
         self.model, self.device, self.cutoff = model, device, model.shape.cutoff
-        self.predictor, self.blocks = predictor, blocks_of(model, predictor)
+        self.predictor, self.layers = predictor, model.layers(predictor)
         self.limit = limit or piece_limit(model, predictor, device)  # edges and atoms per piece
         self.free_memory = device.free_memory()
         self.captured: CapturedDomains | None = None
-        correction = model.shift_correction.detach().cpu().numpy()
-        self._shifts = model.reference_energies + correction  # eV, by atomic number
+        trained = (shift.detach().cpu().numpy() for shift in parameters_of(model, "shift"))
+        self._shifts = model.reference_energies + sum(trained)  # eV, by atomic number
+        self.like = torch.empty(0, dtype=dtype_of(model), device=device.torch_device)
 
     def __call__(self, domain: Domain, halo: Halo | None = None) -> DomainResult:
         """Collective among the ranks of `halo`, which a domain with ghosts needs."""
@@ -122,12 +122,14 @@ class DomainPredictor:
         return result
 
 
-def domain_predictor_on(device: Device, model: M3GNet, options: HardwareOptions) -> DomainPredictor:
+def domain_predictor_on(
+    device: Device, model: Potential, options: HardwareOptions
+) -> DomainPredictor:
     """Moves `model` to the device."""
     predictor = predictor_on(device, model, options)
     by_domain = DomainPredictor(model, predictor, device, options.micro_batch_edges)
     if ladder := ladder_for(device, model, options):
-        by_domain.captured = CapturedDomains(model, by_domain.blocks, device, ladder)
+        by_domain.captured = CapturedDomains(by_domain.layers, dtype_of(model), device, ladder)
     return by_domain
 
 
@@ -135,13 +137,13 @@ class Sweeps:
     """One prediction. Its tables are [rows, width]: the atoms' features, or their adjoints."""
 
     def __init__(self, owner: DomainPredictor, domain: Domain, halo: Halo | None) -> None:
-        self.blocks, self.device, self.domain, self.halo = owner.blocks, owner.device, domain, halo
-        self.shape, self.like = owner.model.shape, owner.model.scale
+        self.layers, self.device, self.domain, self.halo = owner.layers, owner.device, domain, halo
+        self.threebody_cutoff, self.like = owner.model.shape.threebody_cutoff, owner.like
         self.real = np.float64 if self.like.dtype == torch.float64 else np.float32
         self.count = math.ceil((len(domain.centre) + domain.own) / owner.limit)
         self.pieces: list[Piece] = []
         self.in_transit: NDArray[Any] = np.zeros(0)  # rows to send, and then those received
-        stored = len(domain.centre) * self.blocks.width * (self.shape.num_blocks - 1)
+        stored = len(domain.centre) * self.layers.width * (self.layers.depth - 1)
         fits = stored * self.like.dtype.itemsize <= STORED_MEMORY * (owner.free_memory or math.inf)
         self.store = self.like.device if fits else torch.device("cpu")
 
@@ -149,12 +151,12 @@ class Sweeps:
         """All that can fail is inside `_each`, so that no rank is left waiting in an exchange."""
         self._each(self._cut)
         tables: list[Tensor | None] = [None]
-        for number in range(self.shape.num_blocks - 1):
+        for number in range(self.layers.depth - 1):
             tables.append(self._each(partial(self._forward, number, tables[-1])))
             if self.halo is not None:
                 self.in_transit = self.halo.to_ghosts(self.in_transit)
         adjoint = None
-        for number in reversed(range(self.shape.num_blocks)):
+        for number in reversed(range(self.layers.depth)):
             adjoint = self._each(partial(self._backward, number, tables.pop(), adjoint))
             if self.halo is not None and number:
                 self.in_transit = self.halo.from_ghosts(self.in_transit)
@@ -189,7 +191,7 @@ class Sweeps:
         self.energies = self.like.new_zeros(len(domain.ids), 1)
 
     def _piece(self, part: Domain, rows: Integers, edges: Integers | slice) -> Piece:
-        cutoff = self.shape.threebody_cutoff
+        cutoff = self.threebody_cutoff
         near = np.flatnonzero(np.einsum("ij,ij->i", part.vector, part.vector) < cutoff**2)
         arrays: dict[str, NDArray[Any]] = {
             "numbers": part.numbers,
@@ -212,31 +214,31 @@ class Sweeps:
         converted = array.astype(self.real if array.dtype.kind == "f" else np.int64, copy=False)
         return self.device.host_tensor(converted).to(self.like.device, non_blocking=True)
 
-    def _run(self, number: int, piece: Piece, table: Tensor | None, rest: Tensors) -> BlockRun:
+    def _run(self, number: int, piece: Piece, table: Tensor | None, rest: Tensors) -> LayerRun:
         if table is None:
-            return self.blocks.run(number, piece.graphs, (piece.graphs.vector,))
+            return self.layers.run(number, piece.graphs, (piece.graphs.vector,))
         rest = tuple(tensor.to(table.device) for tensor in rest)
-        return self.blocks.run(number, piece.graphs, (table.index_select(0, piece.rows), *rest))
+        return self.layers.run(number, piece.graphs, (table.index_select(0, piece.rows), *rest))
 
     def _forward(self, number: int, table: Tensor | None) -> Tensor:
         self._fill_ghosts(table)
-        result = self.like.new_zeros(len(self.domain.ids), self.blocks.width)
+        result = self.like.new_zeros(len(self.domain.ids), self.layers.width)
         for piece in self.pieces:
-            atoms = self._through_block(number, piece, table)
+            atoms = self._through_layer(number, piece, table)
             result.index_add_(0, piece.rows, atoms * piece.is_own)
             self.device.mark_step()
         if self.halo is not None:
             self._send(result.index_select(0, self._on_device(self.halo.sent)))
         return result
 
-    def _through_block(self, number: int, piece: Piece, table: Tensor | None) -> Tensor:
+    def _through_layer(self, number: int, piece: Piece, table: Tensor | None) -> Tensor:
         """The piece's new atoms."""
         rest = piece.stored[-1] if number else ()
         if self.count == 1:
             piece.runs.append(run := self._run(number, piece, table, rest))
             piece.stored.append(run.outputs[1:])
             return run.outputs[0]
-        # The block may overwrite its edges, so it gets a copy, which then holds the new ones.
+        # The layer may overwrite its edges, so it gets a copy, which then holds the new ones.
         edges = self._new_edges(piece)
         run = self._run(number, piece, table, (edges.copy_(rest[0]), *rest[1:]) if number else ())
         basis = rest[1:] if number else (tensor.to(self.store) for tensor in run.outputs[2:])
@@ -245,18 +247,18 @@ class Sweeps:
         return run.outputs[0]
 
     def _new_edges(self, piece: Piece) -> Tensor:
-        size = (len(piece.graphs.centre), self.blocks.width)
+        size = (len(piece.graphs.centre), self.layers.width)
         if self.store.type != "cpu":
             return self.like.new_empty(size)
         return torch.from_numpy(np.empty(size, self.real))  # NumPy asks for huge pages
 
     def _backward(self, number: int, table: Tensor | None, adjoint: Tensor | None) -> Tensor:
-        """From the adjoint of this block's atoms, which the last does not have, to its input's."""
+        """From the adjoint of this layer's atoms, which the last does not have, to its input's."""
         if adjoint is None:
             self._fill_ghosts(table)
         elif self.halo is not None:
             adjoint.index_add_(0, self._on_device(self.halo.sent), self._received())
-        result = self.like.new_zeros(len(self.domain.ids) if number else 0, self.blocks.width)
+        result = self.like.new_zeros(len(self.domain.ids) if number else 0, self.layers.width)
         for piece in self.pieces:
             rest = piece.stored.pop() if number else ()
             is_kept = len(piece.runs) > number
@@ -280,10 +282,10 @@ class Sweeps:
 
     def _send(self, rows: Tensor) -> None:
         """The columns of zeros stay behind, since another kind of processor has other ones."""
-        self.in_transit = rows.cpu().numpy()[:, : self.shape.units]
+        self.in_transit = rows.cpu().numpy()[:, : self.layers.units]
 
     def _received(self) -> Tensor:
-        margin = self.blocks.width - self.shape.units
+        margin = self.layers.width - self.layers.units
         return functional.pad(self._on_device(self.in_transit), (0, margin))
 
     def _fill_ghosts(self, table: Tensor | None) -> None:

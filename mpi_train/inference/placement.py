@@ -11,8 +11,8 @@ from mpi_train.devices.device import Device
 from mpi_train.devices.select import allowed_cores, divide_cores, open_device
 from mpi_train.inference.evaluator import Evaluator
 from mpi_train.inference.micro_batches import MicroBatches, default_micro_batch_edges, ladder_for
-from mpi_train.model.m3gnet.backends.choice import predictor_on
-from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.inference.pieces import predictor_on
+from mpi_train.model.potential import Potential
 from mpi_train.parallel.group import Group
 from mpi_train.parallel.world import World, library_name
 from mpi_train.tables import format_table
@@ -39,13 +39,10 @@ def place_ranks(world: World, options: HardwareOptions) -> Device:
     return device
 
 
-def evaluator_on(device: Device, model: M3GNet, options: HardwareOptions) -> Evaluator:
+def evaluator_on(device: Device, model: Potential, options: HardwareOptions) -> Evaluator:
     """Moves `model` to the device, and checks the kernels there."""
     predictor = predictor_on(device, model, options)
-    bytes_per_value = model.scale.dtype.itemsize
-    limit = options.micro_batch_edges or default_micro_batch_edges(
-        device, model.shape, bytes_per_value
-    )
+    limit = options.micro_batch_edges or default_micro_batch_edges(device, model)
     micro_batches = MicroBatches(device, limit, ladder_for(device, model, options))
     return Evaluator(model, predictor, micro_batches)
 

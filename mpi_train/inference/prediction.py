@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -27,8 +26,8 @@ from mpi_train.inference.evaluator import Evaluator, Predicted
 from mpi_train.inference.placement import evaluator_on, log_kernels
 from mpi_train.inference.prediction_file import add_per_atom, annotate, error_sums
 from mpi_train.loss import SUMS_SHAPE, Loss
-from mpi_train.model.m3gnet.model import M3GNet
-from mpi_train.model.m3gnet.stock_files import read_model
+from mpi_train.model.files import model_digest, read_model
+from mpi_train.model.potential import Potential
 from mpi_train.model.record import require_seen_elements
 from mpi_train.parallel.group import Group
 from mpi_train.records import Floats, Frame
@@ -38,7 +37,7 @@ SMALLEST_SHARED = 200  # atoms; dividing a smaller frame among the ranks gains n
 
 class NamedModel(NamedTuple):
     name: str  # recorded with each prediction
-    model: M3GNet
+    model: Potential
 
 
 class Predictions(NamedTuple):
@@ -69,11 +68,13 @@ class Totals:
         return Loss().metrics(self.sums, self.counts) if self.counts.any() else {}
 
 
-def load_models(group: Group, names: Iterable[str]) -> list[NamedModel]:
-    """Collective. `names` are checkpoints, run folders or releases, which only the root needs."""
+def load_models(
+    group: Group, names: Iterable[str], read: Callable[[Path], Potential] = read_model
+) -> list[NamedModel]:
+    """Gives all ranks the checkpoints, run folders or releases that the root has. Collective."""
     models = []
     for file in group.from_root(lambda: find_models(names)):
-        model = broadcast_model(group, partial(read_model, file))
+        model = broadcast_model(group, partial(read, file))
         models.append(NamedModel(group.from_root(partial(_name_of, file)), model))
     return models
 
@@ -120,8 +121,7 @@ def predict(
 
 def _name_of(file: Path) -> str:
     """With a digest, since a run replaces its best model as it goes on."""
-    digest = hashlib.sha256(file.read_bytes()).hexdigest()
-    return f"{' '.join(str(file).split())} (sha256 {digest[:12]})"
+    return f"{' '.join(str(file).split())} (sha256 {model_digest(file)[:12]})"
 
 
 def _with_seen_elements(

@@ -1,14 +1,14 @@
 """All trained parameters in one buffer, so that exchange, clipping and updates are a few calls."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from mpi_train.model.m3gnet.model import names_by_block
+from mpi_train.model.potential import Role, Trainable
 
 StateTensors = dict[str, dict[str, Tensor]]  # by what the tensors are, and then by parameter name
 
@@ -16,9 +16,16 @@ StateTensors = dict[str, dict[str, Tensor]]  # by what the tensors are, and then
 class FlatGradient:
     """One buffer for the gradients of some parameters, in which an update then leaves its step."""
 
-    def __init__(self, shapes: dict[str, torch.Size], like: Tensor) -> None:
-        self.shapes = shapes
+    def __init__(self, shapes: dict[str, torch.Size], roles: dict[str, Role], like: Tensor) -> None:
+        self.shapes, self.roles = shapes, roles
         self.gradient = like.new_zeros(sum(shape.numel() for shape in shapes.values()))
+
+    def only(self, names: Iterable[str]) -> "FlatGradient":
+        """A new buffer, for these parameters in this order."""
+        return FlatGradient({name: self.shapes[name] for name in names}, self.roles, self.gradient)
+
+    def is_matrix(self, name: str) -> bool:
+        return self.roles[name].is_matrix
 
     def by_name(self, flat: Tensor) -> dict[str, Tensor]:
         """Views of any tensor that is laid out like `gradient`."""
@@ -37,19 +44,20 @@ class FlatGradient:
 class FlatParameters(FlatGradient):
     """Makes each trained parameter, and its gradient, a view of `weights` and of `gradient`."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: Trainable) -> None:
         self._trained = {
             name: part for name, part in model.named_parameters() if part.requires_grad
         }
         self.weights = torch.cat([part.detach().flatten() for part in self._trained.values()])
-        super().__init__({name: part.shape for name, part in self._trained.items()}, self.weights)
+        shapes = {name: part.shape for name, part in self._trained.items()}
+        super().__init__(shapes, model.roles(), self.weights)
         weights, gradients = self.by_name(self.weights), self.by_name(self.gradient)
         for name, parameter in self._trained.items():
             parameter.data, parameter.grad = weights[name], gradients[name]
 
         # A bucket is a block's parameters. The last block's come first, as in a backward pass.
-        blocks = names_by_block(self._trained)[::-1]
-        self._members = [[self._trained[name] for name in names] for names in blocks]
+        blocks = groupby(self._trained, lambda name: self.roles[name].block)
+        self._members = [[self._trained[name] for name in names] for _, names in blocks][::-1]
         self.buckets, end = list[slice](), len(self.weights)
         for members in self._members:
             start = end - sum(parameter.numel() for parameter in members)

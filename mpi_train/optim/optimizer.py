@@ -7,7 +7,6 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from mpi_train.model.m3gnet.model import is_matrix
 from mpi_train.optim.adam import Adam
 from mpi_train.optim.flat import FlatGradient, FlatParameters, StateTensors
 from mpi_train.optim.muon import Muon
@@ -65,9 +64,7 @@ class Optimizer:
         self._make_rule_for(flat)
         self.trained_count = len(flat.weights) if isinstance(rule, str) else rule.dimension
         has_rates = rule in ("muon", "soap") and not whitening
-        self._rates = (
-            relative_rates(flat.by_name(flat.weights)).to(flat.weights) if has_rates else None
-        )
+        self._rates = relative_rates(flat).to(flat.weights) if has_rates else None
         self.max_gradient_norm = max_gradient_norm
         self.ema_decay = ema_decay
         self.updates = 0
@@ -77,7 +74,7 @@ class Optimizer:
         self._decay = torch.zeros_like(flat.weights) if weight_decay else None
         if self._decay is not None:
             for name, part in flat.by_name(self._decay).items():
-                part.fill_(weight_decay * is_matrix(name))
+                part.fill_(weight_decay * flat.is_matrix(name))
 
     def _make_rule_for(self, own: FlatGradient) -> None:
         rule, scalars, self.own = self._named_rule, self._scalars, own
@@ -97,7 +94,7 @@ class Optimizer:
         owners' norm, and only leaves its step in that buffer, for `take_step`.
         """
         remembered, flat = self.rule.tensors(), self.flat
-        self._make_rule_for(FlatGradient({name: flat.shapes[name] for name in names}, flat.weights))
+        self._make_rule_for(flat.only(names))
         for kind, parts in self.rule.tensors().items():
             for name, part in parts.items():
                 part.copy_(remembered[kind][name])

@@ -6,10 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpi_train.model.m3gnet.model import is_matrix
-from mpi_train.optim.flat import FlatGradient
-
-ON_BASIS = ("edge_encoder", "radial_weight", "three_body_weight")
+from mpi_train.optim.flat import FlatGradient, FlatParameters
 
 
 class Stack(NamedTuple):
@@ -33,7 +30,7 @@ class Regrouping:
     def __init__(self, flat: FlatGradient) -> None:
         weights = flat.by_name(flat.gradient)
         by_shape: dict[tuple[int, ...], list[str]] = {}
-        for name in filter(is_matrix, weights):
+        for name in filter(flat.is_matrix, weights):
             by_shape.setdefault(weights[name].shape[-2:], []).append(name)
         self.stacks, start = list[Stack](), 0
         for (rows, columns), names in by_shape.items():
@@ -43,8 +40,8 @@ class Regrouping:
             start = end
         self.rest = slice(start, None)
         order = [name for stack in self.stacks for name in stack.counts]
-        order += [name for name in weights if not is_matrix(name)]
-        regrouped = FlatGradient({name: flat.shapes[name] for name in order}, flat.gradient)
+        order += [name for name in weights if not flat.is_matrix(name)]
+        regrouped = flat.only(order)
         self._flat, self.buffer, self.by_name = flat, regrouped.gradient, regrouped.by_name
         own = self.by_name(self.buffer)
         self._gradients = [weights[name].flatten() for name in order]
@@ -64,13 +61,14 @@ def concatenate(parts: list[Tensor], out: Tensor) -> Tensor:
     return torch.cat(parts, out=out) if parts else out
 
 
-def relative_rates(weights: dict[str, Tensor]) -> Tensor:
+def relative_rates(flat: FlatParameters) -> Tensor:
     """[weights]. Layers that act on small basis values start large, and must move as much further.
 
     Their size is taken against that of a square layer which keeps the size of its input. It is
     measured on the weights that the run started from, so a continued run finds the same.
     """
-    rates = [_rate(values) if name.endswith(ON_BASIS) else 1.0 for name, values in weights.items()]
+    weights = flat.by_name(flat.weights)
+    rates = [_rate(own) if flat.roles[name].reads_basis else 1.0 for name, own in weights.items()]
     return torch.from_numpy(np.repeat(rates, [values.numel() for values in weights.values()]))
 
 

@@ -10,7 +10,6 @@ import math
 import torch
 from torch import Tensor
 
-from mpi_train.model.m3gnet.model import is_matrix
 from mpi_train.optim.flat import FlatGradient, StateTensors
 from mpi_train.optim.stacks import Regrouping, Stack
 
@@ -83,7 +82,7 @@ def unit_whitening(flat: FlatGradient) -> StateTensors:
     """For timing: it costs what any other does."""
     whitening: StateTensors = {"left": {}, "right": {}, "scale": {}}
     for name, shape in flat.shapes.items():
-        if is_matrix(name):
+        if flat.is_matrix(name):
             for side, size in zip(("left", "right"), shape[-2:], strict=True):
                 whitening[side][name] = torch.eye(size).expand(shape[:-2].numel(), -1, -1)
         else:

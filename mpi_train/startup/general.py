@@ -4,14 +4,14 @@ import numpy as np
 
 from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.data.shards import cost_of
-from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.potential import Potential
 from mpi_train.parallel.group import Group
 from mpi_train.startup.general_structures import elements_of, general_structures
 
 HELD_OUT_PART, MOST_HELD_OUT = 0.1, 32  # of the replay frames, which are scored after every epoch
 
 
-def generated(group: Group, model: M3GNet, count: int, stream: int) -> Subset:
+def generated(group: Group, model: Potential, count: int, stream: int) -> Subset:
     """Collective. The same on every rank."""
     known, favoured = elements_of(model)
     own = np.array_split(np.arange(count), group.size)[group.rank]

@@ -11,7 +11,7 @@ from ase.data import atomic_numbers, covalent_radii
 from scipy.spatial.transform import Rotation
 from vesin import NeighborList
 
-from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.potential import Potential
 from mpi_train.records import Flags, Floats, Frame, Integers, Origin
 
 HELD, CHECKED = 1, 2  # streams of structures, so that no check is on a held one
@@ -54,7 +54,7 @@ class Contents(NamedTuple):
     offset: Floats  # [atoms, 3], Å from the body's centre
 
 
-def elements_of(model: M3GNet) -> tuple[Integers, Integers]:
+def elements_of(model: Potential) -> tuple[Integers, Integers]:
     """Those that it knows, and those to favour: the elements of all rounds of its training."""
     record = model.record
     whole_table = TABLE[model.shape.max_z >= TABLE]

@@ -10,22 +10,23 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.devices.device import Device
 from mpi_train.errors import InputError
+from mpi_train.inference.distributed import broadcast_model
 from mpi_train.liveness import excused_wait
+from mpi_train.model.files import model_digest, read_model
 from mpi_train.model.m3gnet.model import M3GNet
-from mpi_train.model.m3gnet.stock_files import read_model
+from mpi_train.model.potential import Potential
 from mpi_train.parallel.world import World
 from mpi_train.run_folder.folder import RunFolder
 from mpi_train.run_folder.moved_models import find_starting_model
 from mpi_train.startup.references.recording import with_start
-from mpi_train.startup.resume import model_digest
 from mpi_train.startup.splits import Splits, load_splits, loader_for
-from mpi_train.startup.starting_model import Calibration, shape_for
+from mpi_train.startup.starting_model import Calibration, require_matching_options
 
 FEWEST_NEIGHBOURS = 0.5  # per atom, under a --cutoff that the user has given
 
 
 class Intake(NamedTuple):
-    model: M3GNet  # the start, fitted to the data's reference energies
+    model: Potential  # the start, fitted to the data's reference energies
     splits: Splits  # reviewed
     model_digest: str | None  # of the starting model's file, on rank 0
 
@@ -36,29 +37,40 @@ def review_data(
     config: TrainConfig,
     between_rounds: Callable[[], None] = lambda: None,
     needs_labels: bool = True,
+    kind: type[Potential] = M3GNet,
 ) -> Intake:
     """Collective. Refuses what a new run would refuse, and writes nothing but the data's cache.
 
     Without `needs_labels`, frames that have none are passed over.
     """
-    loaded, digest = world.on_root(lambda: _load_model(config)) or (None, None)
-    shape = world.from_root(lambda: shape_for(config, loaded.shape if loaded else None))
-    loader = loader_for(world, config, shape, between_rounds)
+    model, digest = starting_point(world, config, kind)
+    loader = loader_for(world, config, model.shape, between_rounds)
     graphs = dataclasses.replace(loader.graphs, needs_labels=needs_labels)
     splits = load_splits(dataclasses.replace(loader, graphs=graphs), config)
-    world.on_root(lambda: _require_neighbours(splits.train, shape.cutoff, config))
+    world.on_root(lambda: _require_neighbours(splits.train, model.shape.cutoff, config))
     calibration = Calibration(world, device, config, between_rounds)
     doubts = Doubts(config.accept, splits.review.accepted, splits.review.warnings)
-    return Intake(*calibration.starting_model(splits, shape, loaded, doubts), digest)
-
-
-def _load_model(config: TrainConfig) -> tuple[M3GNet, str] | None:
     if config.load_model_path is None:
-        return None
+        model = calibration.new_model(model, splits.train)
+    return Intake(*calibration.starting_model(splits, model, doubts), digest)
+
+
+def starting_point(
+    world: World, config: TrainConfig, kind: type[Potential] = M3GNet
+) -> tuple[Potential, str | None]:
+    """The model to load, or else a blank one, and on rank 0 its file's digest. Collective."""
+    if (name := config.load_model_path) is None:
+        return world.each(lambda: kind.blank(config)), None
+    model, digest = world.on_root(lambda: _load_model(name, config, kind)) or (None, None)
+    return broadcast_model(world, lambda: model), digest
+
+
+def _load_model(name: str, config: TrainConfig, kind: type[Potential]) -> tuple[Potential, str]:
     with excused_wait():
         folder = RunFolder(Path(config.save_path).expanduser())
-        path = find_starting_model(config.load_model_path, folder)
-    model, digest = read_model(path), model_digest(path)
+        path = find_starting_model(name, folder)
+    model, digest = read_model(path, kind), model_digest(path)
+    require_matching_options(config, model)
     # The file's name alone does not tell one run's best model from another's.
     name = str(Path(path.parent.name, path.name)) if model.record.compositions else path.name
     model.record = with_start(model.record, name, digest)

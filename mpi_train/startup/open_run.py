@@ -1,5 +1,6 @@
 """From settings and files to the point that a job starts from: a new run's or a saved one's."""
 
+import copy
 import dataclasses
 import json
 import uuid
@@ -15,8 +16,7 @@ from mpi_train.data.dataset import Subset
 from mpi_train.data.loading import LoadedData
 from mpi_train.data.readers import READER_VERSION
 from mpi_train.devices.device import Device
-from mpi_train.model.m3gnet.shape import ModelShape
-from mpi_train.model.m3gnet.stock_files import checkpoint_from_model
+from mpi_train.model.potential import Potential
 from mpi_train.parallel.world import World
 from mpi_train.run_folder.checkpoint_layout import Checkpoint, RunIdentity
 from mpi_train.run_folder.folder import LINEAGE, MEMBERS, SCHEDULE, SPLIT, TENSORBOARD, RunFolder
@@ -48,9 +48,10 @@ class RunOpener:
     device: Device
     config: TrainConfig
     folder: RunFolder
+    kind: type[Potential]
     between_rounds: Callable[[], None]
     # Gives a new run's settings those of --slow_link, from its start and its training frames.
-    fit_to_the_link: Callable[[TrainConfig, dict[str, Any], Subset], TrainConfig]
+    fit_to_the_link: Callable[[TrainConfig, Potential, Subset], TrainConfig]
 
     def open(self, found: resume.Found) -> tuple[Checkpoint, Splits]:
         """A new run's checkpoint has no state."""
@@ -77,10 +78,10 @@ class RunOpener:
 
     def saved_run(self, saved: Checkpoint) -> tuple[Checkpoint, Splits] | None:
         world, config = self.world, self.config
-        changes = world.from_root(lambda: resume.setting_changes(saved, config))
+        start = world.each(lambda: self.kind.from_checkpoint(saved.start, "the checkpoint"))
+        changes = world.from_root(lambda: resume.setting_changes(saved, start, config))
         if not changes:
-            shape = ModelShape(**saved.start["model_args"])
-            loader = loader_for(world, config, shape, self.between_rounds)
+            loader = loader_for(world, config, start.shape, self.between_rounds)
             loaded = load_data(loader, config, Review(**saved.identity.review).is_from_format_1)
             digests = digests_of(loaded)
             saved.identity.digests.update(
@@ -88,17 +89,17 @@ class RunOpener:
             )
             changes = resume.data_changes(saved, digests)
             if not changes:
-                return self._continued(saved, loaded)
+                return self._continued(saved, start, loaded)
         if saved.has_stepped:
             raise resume.refusal(changes, self.folder)
         return None  # a run that never took a step has nothing to lose
 
     def _continued(
-        self, saved: Checkpoint, loaded: dict[str, LoadedData]
+        self, saved: Checkpoint, start: Potential, loaded: dict[str, LoadedData]
     ) -> tuple[Checkpoint, Splits]:
         """The checkpoint gains what its release did not store."""
         calibration = Calibration(self.world, self.device, self.config, self.between_rounds)
-        saved, splits = split_as_before(calibration, loaded, saved)
+        saved, splits = split_as_before(calibration, loaded, saved, start)
         settings = saved.identity.settings
         for name in resume.open_reading_options(saved):
             settings[name] = json.loads(json.dumps(getattr(self.config, name)))
@@ -119,21 +120,23 @@ class RunOpener:
         if saved.whitening or splits.replay is None:
             return saved
         config = resume.settings_in_force(self.config, saved)
-        whitening, _ = self._prepare(config, saved.start, splits)
+        start = self.kind.from_checkpoint(saved.start, "the checkpoint")
+        whitening, _ = self._prepare(config, start, splits)
         return saved._replace(whitening=whitening)
 
-    def _prepare(self, config: TrainConfig, start: dict[str, Any], splits: Splits) -> Prepared:
+    def _prepare(self, config: TrainConfig, start: Potential, splits: Splits) -> Prepared:
         world, device = self.world, self.device
         return prepare_fine_tuning(world, device, config, start, splits, self.between_rounds)
 
     def _new_run(self) -> tuple[Checkpoint, Splits]:
         world, config = self.world, self.config
-        model, splits, digest = review_data(world, self.device, config, self.between_rounds)
+        model, splits, digest = review_data(
+            world, self.device, config, self.between_rounds, kind=self.kind
+        )
         digests = splits.digests | {"load_model_path": digest}
-        start = checkpoint_from_model(model)
         if config.slow_link and world.host_count > 1:
-            config = self.fit_to_the_link(config, start, splits.train)
-        whitening, trial = self._prepare(config, start, splits)  # which follow from --sync_every
+            config = self.fit_to_the_link(config, copy.deepcopy(model), splits.train)
+        whitening, trial = self._prepare(config, model, splits)  # which follow from --sync_every
         filled, odds = with_recipe(config, splits.train, trial), trial.odds if trial else 1.0
         settings: dict[str, Any] = storable_values(filled) | {
             BY_RECIPE: unset_options(config),
@@ -144,7 +147,7 @@ class RunOpener:
         model.record = world.from_root(
             lambda: with_rate(model.record, splits.train, settings["optimizer"], rate)
         )
-        start = checkpoint_from_model(model)
+        start = model.as_checkpoint()
         review = dataclasses.asdict(splits.review) | {"reader_version": READER_VERSION}
         identity = world.broadcast(RunIdentity(uuid.uuid4().hex, settings, digests, review))
         frames = as_tensors(splits.frame_lists)

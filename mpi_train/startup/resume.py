@@ -1,6 +1,5 @@
 """Whether a command continues the run in its folder, starts one, or must be refused."""
 
-import hashlib
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,9 +11,8 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
 from mpi_train.errors import InputError
 from mpi_train.launcher import is_automatic_restart
-from mpi_train.model.m3gnet.model import is_matrix
-from mpi_train.model.m3gnet.shape import ModelShape
-from mpi_train.model.m3gnet.stock_files import model_from_checkpoint, read_model
+from mpi_train.model.files import model_digest, read_model
+from mpi_train.model.potential import Potential, given_shape
 from mpi_train.optim.schedule import DECAYING_TO_THE_END
 from mpi_train.parallel.link_model import LinkSettings
 from mpi_train.parallel.world import World
@@ -23,7 +21,6 @@ from mpi_train.run_folder.checkpoints import decode, encode, read_checkpoint
 from mpi_train.run_folder.folder import BEST_MODEL, MEMBERS, MODEL_FILES, RunFolder
 from mpi_train.run_folder.mirror import Mirror
 from mpi_train.startup.recipe.defaults import filled_from, length_factor, unset_options
-from mpi_train.startup.starting_model import SHAPE_OPTIONS
 from mpi_train.startup.stored_settings import (
     BY_RECIPE,
     RESULT_OPTIONS,
@@ -107,10 +104,6 @@ def _require_unused(folder: RunFolder) -> None:
         )
 
 
-def model_digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
-
-
 def open_reading_options(checkpoint: Checkpoint) -> list[str]:
     """Those that the run's own version did not have, until they are first given."""
     stored, review = checkpoint.identity.settings, checkpoint.identity.review
@@ -118,7 +111,7 @@ def open_reading_options(checkpoint: Checkpoint) -> list[str]:
     return unset if review.get("is_from_format_1") else []
 
 
-def setting_changes(checkpoint: Checkpoint, config: TrainConfig) -> list[str]:
+def setting_changes(checkpoint: Checkpoint, start: Potential, config: TrainConfig) -> list[str]:
     """Those that would alter the result, in words. On rank 0, which can see the files."""
     stored = checkpoint.identity.settings
     before = {name: stored[name] for name in RESULT_OPTIONS}
@@ -127,17 +120,14 @@ def setting_changes(checkpoint: Checkpoint, config: TrainConfig) -> list[str]:
         del before[name]
     for name in open_reading_options(checkpoint):
         del before[name]
-    shape = ModelShape(**checkpoint.start["model_args"])
-    before |= {
-        name: getattr(shape, name) for name in SHAPE_OPTIONS if getattr(config, name) is not None
-    }
+    before |= {name: getattr(start.shape, name, None) for name in given_shape(config)}
     changes = _differences(before, config)
     if _shortens_the_decay(checkpoint, config) and config.epochs <= checkpoint.finished_epochs:
         changes.append(
             f"--epochs was {checkpoint.planned_epochs} and is now {config.epochs}, which the run "
             "has already reached"
         )
-    if stored["load_model_path"] and _is_another_model(checkpoint, config):
+    if stored["load_model_path"] and _is_another_model(checkpoint, start, config):
         changes.append(
             f"--load_model_path was {stored['load_model_path']}, and {config.load_model_path} "
             "is not the model that it named then"
@@ -166,7 +156,7 @@ def _differences(before: dict[str, Any], config: TrainConfig) -> list[str]:
     ]
 
 
-def _is_another_model(checkpoint: Checkpoint, config: TrainConfig) -> bool:
+def _is_another_model(checkpoint: Checkpoint, start: Potential, config: TrainConfig) -> bool:
     """The checkpoint holds the starting model, so its file may have moved or gone since."""
     if config.load_model_path is None or not is_given(config, "load_model_path"):
         return False
@@ -182,10 +172,10 @@ def _is_another_model(checkpoint: Checkpoint, config: TrainConfig) -> bool:
     if model_digest(path) == identity.digests["load_model_path"]:
         return False
     # A later release may have written the same model again, with other bytes.
-    then, now = model_from_checkpoint(checkpoint.start, "the checkpoint"), read_model(path)
-    pairs = zip(then.named_parameters(), now.parameters(), strict=False)
-    return then.shape != now.shape or not all(
-        torch.equal(own, other) for (name, own), other in pairs if is_matrix(name)
+    now, roles = read_model(path, type(start)), start.roles()
+    pairs = zip(start.named_parameters(), now.named_parameters(), strict=False)
+    return start.shape != now.shape or not all(
+        torch.equal(own, other) for (name, own), (_, other) in pairs if roles[name].is_matrix
     )
 
 

@@ -20,7 +20,7 @@ from mpi_train.data.readers.levels import conflict
 from mpi_train.data.summary import describe, name_frames, report_notes, report_overlap, symbols
 from mpi_train.errors import InputError
 from mpi_train.liveness import excused_wait
-from mpi_train.model.m3gnet.shape import ModelShape
+from mpi_train.model.potential import Shape
 from mpi_train.model.record import TrainingRecord, require_seen_elements
 from mpi_train.parallel.world import World
 from mpi_train.records import LABELS, Flags, Integers
@@ -72,7 +72,7 @@ def trained_labels(config: TrainConfig) -> tuple[str, ...]:
 
 
 def loader_for(
-    world: World, config: TrainConfig, shape: ModelShape, between_rounds: Callable[[], None]
+    world: World, config: TrainConfig, shape: Shape, between_rounds: Callable[[], None]
 ) -> DataLoader:
     graphs = GraphBuilder(shape.cutoff, shape.max_z, True, config.skip_bad_frames)
     return DataLoader(world, config, graphs, config.cache_path, between_rounds)

@@ -16,13 +16,11 @@ from mpi_train.errors import InputError
 from mpi_train.inference.distributed import broadcast_model
 from mpi_train.inference.evaluator import Evaluator, Predicted
 from mpi_train.inference.placement import evaluator_on
-from mpi_train.model.m3gnet.model import M3GNet
-from mpi_train.model.m3gnet.shape import ModelShape
+from mpi_train.model.potential import Potential, given_shape
 from mpi_train.model.pretrained import RELEASE_SHA256
 from mpi_train.model.record import TrainingRecord
 from mpi_train.parallel.world import World
 from mpi_train.records import Floats
-from mpi_train.startup.initial_weights import new_model
 from mpi_train.startup.labels.offsets import check_offsets
 from mpi_train.startup.labels.outliers import without_large_forces
 from mpi_train.startup.labels.review import (
@@ -53,35 +51,25 @@ from mpi_train.startup.splits import (
     trained_labels,
 )
 
-SHAPE_OPTIONS = ("units", "num_blocks", "cutoff", "threebody_cutoff")
 MOST_VALIDATION_FRAMES = 64  # whose signs and units are checked
 Sampled = tuple[Subset, Predicted]  # some frames, and on the root, their predictions
 
 
-def shape_for(config: TrainConfig, loaded: ModelShape | None) -> ModelShape:
-    asked = {name: value for name in SHAPE_OPTIONS if (value := getattr(config, name)) is not None}
-    if loaded is None:
-        shape = ModelShape(**asked)
-        if shape.threebody_cutoff > shape.cutoff:
-            if config.threebody_cutoff is not None:
-                raise InputError(
-                    f"--threebody_cutoff must not exceed the cutoff, {shape.cutoff} Å."
-                )
-            return dataclasses.replace(shape, threebody_cutoff=shape.cutoff)
-        return shape
-    if config.freeze_blocks > loaded.num_blocks:
+def require_matching_options(config: TrainConfig, loaded: Potential) -> None:
+    """Refuses options that do not fit the model in --load_model_path."""
+    blocks = 1 + max(role.block for role in loaded.roles().values())
+    if config.freeze_blocks > blocks:
         raise InputError(
             f"--freeze_blocks is {config.freeze_blocks}, but {config.load_model_path} has "
-            f"{loaded.num_blocks} blocks. With that many frozen, the readout alone is trained."
+            f"{blocks} blocks. With that many frozen, the readout alone is trained."
         )
-    for name, value in asked.items():
-        if value != getattr(loaded, name):
+    for name, value in given_shape(config).items():
+        if value != (own := getattr(loaded.shape, name, None)):
             raise InputError(
-                f"--{name} {value} differs from the {getattr(loaded, name)} that "
-                f"{config.load_model_path} was trained with. Leave it out of the flags and of "
-                "mpi_train.toml, or train new weights with --from_scratch."
+                f"--{name} {value} differs from the {own} that {config.load_model_path} was "
+                "trained with. Leave it out of the flags and of mpi_train.toml, or train new "
+                "weights with --from_scratch."
             )
-    return loaded
 
 
 class Calibration(NamedTuple):
@@ -93,11 +81,14 @@ class Calibration(NamedTuple):
     between_rounds: Callable[[], None] = lambda: None  # may raise, on all ranks, to stop
 
     def starting_model(
-        self, splits: Splits, shape: ModelShape, loaded: M3GNet | None, doubts: Doubts
-    ) -> tuple[M3GNet, Splits]:
-        """`loaded` and `doubts` matter on the root only. The model is on the CPU."""
+        self, splits: Splits, start: Potential, doubts: Doubts
+    ) -> tuple[Potential, Splits]:
+        """Reviews the labels against `start`, and fits a copy of it to them, on the CPU.
+
+        `doubts` matters on the root only.
+        """
         world, config = self.world, self.config
-        model = broadcast_model(world, lambda: loaded or self._new_model(shape, splits.train))
+        model = copy.deepcopy(start)
         world.on_root(lambda: require_seen_in_held_out(splits, model.record, doubts))
         evaluator = self._evaluator(model)
         judged, samples = self._judged(splits, None if config.from_scratch else evaluator)
@@ -117,9 +108,20 @@ class Calibration(NamedTuple):
         review = dataclasses.replace(review, accepted=doubts.accepted, warnings=doubts.warnings)
         return adapted, reviewed._replace(review=world.broadcast(review))
 
-    def other_new_model(self, splits: Splits, shape: ModelShape) -> M3GNet:
+    def new_model(self, like: Potential, train: Subset) -> Potential:
+        """With new weights, and the shape of `like`."""
+
+        def draw() -> Potential:
+            sample = self._sample(without_large_forces(train))
+            model = like.with_new_weights(sample, self.config.seed)
+            model.record = TrainingRecord(known_elements=())
+            return model
+
+        return broadcast_model(self.world, draw)
+
+    def other_new_model(self, splits: Splits, like: Potential) -> Potential:
         """For another member of a run whose frames have been reviewed."""
-        model = broadcast_model(self.world, lambda: self._new_model(shape, splits.train))
+        model = self.new_model(like, splits.train)
         evaluator = self._evaluator(model)
         sampled = self._sampled(evaluator, splits.train)
         return self._adapted(model, evaluator, splits, sampled, None, Doubts(()))
@@ -138,19 +140,19 @@ class Calibration(NamedTuple):
 
     def _adapted(
         self,
-        model: M3GNet,
+        model: Potential,
         evaluator: Evaluator,
         splits: Splits,
         sampled: Sampled,
         residuals: Residuals | None,
         doubts: Doubts,
-    ) -> M3GNet:
+    ) -> Potential:
         """`residuals` are of the training frames, and None for new weights."""
         world, config, train = self.world, self.config, splits.train
         sample, predicted = sampled
         of_atoms = evaluator.predict_together(world, splits.isolated_atoms)
 
-        def on_root() -> M3GNet:
+        def on_root() -> Potential:
             labelled, size = with_energy(without_large_forces(train)), len(model.reference_energies)
             if residuals is None:
                 per_atom = _estimated_residuals(labelled, sample, predicted, size)
@@ -168,7 +170,7 @@ class Calibration(NamedTuple):
             world.on_root(lambda: require_no_ruin(sample, predicted, after, size, doubts))
         return adapted
 
-    def _evaluator(self, model: M3GNet) -> Evaluator:
+    def _evaluator(self, model: Potential) -> Evaluator:
         return self.world.each(lambda: evaluator_on(self.device, copy.deepcopy(model), self.config))
 
     def _judged(
@@ -190,7 +192,7 @@ class Calibration(NamedTuple):
 
     # The rest runs on the root alone.
 
-    def _check_scales(self, model: M3GNet, samples: list[Sampled], doubts: Doubts) -> None:
+    def _check_scales(self, model: Potential, samples: list[Sampled], doubts: Doubts) -> None:
         is_general, labels = _is_general(model), trained_labels(self.config)
         for sample, predicted in samples:
             check_label_scales(sample, predicted, is_general, labels, self.config, doubts)
@@ -201,12 +203,9 @@ class Calibration(NamedTuple):
         usual = MOST_FRAMES_FOR_NEW_WEIGHTS if is_small else MOST_FRAMES
         return draw_sample(train, most_frames or usual)
 
-    def _new_model(self, shape: ModelShape, train: Subset) -> M3GNet:
-        model = new_model(shape, self._sample(without_large_forces(train)), self.config.seed)
-        model.record = TrainingRecord(known_elements=())
-        return model
-
-    def _offsets(self, judged: list[Judged], model: M3GNet, doubts: Doubts) -> dict[str, list[Any]]:
+    def _offsets(
+        self, judged: list[Judged], model: Potential, doubts: Doubts
+    ) -> dict[str, list[Any]]:
         size = len(model.reference_energies)
         if self.config.include_energy and self.config.offset_per_file:
             return offsets_for(judged, size, _is_general(model), doubts)
@@ -217,7 +216,7 @@ class Calibration(NamedTuple):
     def _review(
         self,
         judged: list[Judged],
-        model: M3GNet,
+        model: Potential,
         splits: Splits,
         offsets: dict[str, list[Any]],
         doubts: Doubts,
@@ -238,7 +237,7 @@ class Calibration(NamedTuple):
             )
         return review
 
-    def _adapt(self, model: M3GNet, splits: Splits, evidence: Evidence, doubts: Doubts) -> None:
+    def _adapt(self, model: Potential, splits: Splits, evidence: Evidence, doubts: Doubts) -> None:
         config, before = self.config, model.reference_energies
         if config.re_normalize:
             re_normalize(model, config, splits.train)
@@ -251,7 +250,7 @@ class Calibration(NamedTuple):
         model.record = with_round(model.record, splits.train, change, config.include_energy)
 
 
-def _is_general(model: M3GNet) -> bool:
+def _is_general(model: Potential) -> bool:
     """A model without a record may be a weak one from scratch, so only the start's hash tells."""
     return any(digest in RELEASE_SHA256 for _, digest in model.record.started_from[:1])
 

@@ -8,11 +8,7 @@ import torch
 from mpi_train.config.accept import Doubts
 from mpi_train.data.loading import LoadedData
 from mpi_train.data.readers import READER_VERSION
-from mpi_train.model.m3gnet.stock_files import (
-    checkpoint_from_model,
-    model_from_checkpoint,
-    record_from,
-)
+from mpi_train.model.potential import Potential
 from mpi_train.run_folder.checkpoint_layout import Checkpoint, follow_corrected_labels
 from mpi_train.startup.earlier_releases import frames_then
 from mpi_train.startup.frame_list import FrameList, Refound, as_tensors, find_again
@@ -37,7 +33,7 @@ FINISHED = (
 
 
 def split_as_before(
-    calibration: Calibration, loaded: dict[str, LoadedData], saved: Checkpoint
+    calibration: Calibration, loaded: dict[str, LoadedData], saved: Checkpoint, start: Potential
 ) -> tuple[Checkpoint, Splits]:
     """Collective. The files are the run's own. The checkpoint follows a change in their reading."""
     world, config, review = calibration.world, calibration.config, Review(**saved.identity.review)
@@ -63,10 +59,11 @@ def split_as_before(
     uses = {name: own.use for name, own in found.items()}
     splits = splits_by_use(world, loaded, config, uses, review, doubts)
     if calibrates:
-        saved, splits = _calibrated_again(calibration, saved, splits, doubts)
+        saved, splits = _calibrated_again(calibration, saved, start, splits, doubts)
     else:
-        record = record_from(saved.start, "the checkpoint")
-        world.on_root(lambda: require_seen_in_held_out(splits, record, doubts))  # new test data
+        world.on_root(
+            lambda: require_seen_in_held_out(splits, start.record, doubts)
+        )  # new test data
         splits = splits.reviewed(splits.review)
     accepted, warnings = world.broadcast((doubts.accepted, doubts.warnings))
     review = dataclasses.replace(
@@ -92,14 +89,13 @@ def _changes(found: dict[str, Refound], if_corrected: str) -> list[str]:
 
 
 def _calibrated_again(
-    calibration: Calibration, saved: Checkpoint, splits: Splits, doubts: Doubts
+    calibration: Calibration, saved: Checkpoint, start: Potential, splits: Splits, doubts: Doubts
 ) -> tuple[Checkpoint, Splits]:
     """The outliers, the reference energies and the best epoch followed from the old labels."""
-    start = model_from_checkpoint(saved.start, "the checkpoint")
     # Otherwise the energies that it was fitted to would be held, as an earlier round's are.
     unfitted = copy.deepcopy(start)
     unfitted.record = dataclasses.replace(start.record, fitted_compositions=())
-    fitted, splits = calibration.starting_model(splits, start.shape, unfitted, doubts)
+    fitted, splits = calibration.starting_model(splits, unfitted, doubts)
     if calibration.config.re_normalize:  # whose shifts go with the scale that was trained with
         fitted.reference_energies = start.reference_energies
     if saved.state is not None:
@@ -109,4 +105,4 @@ def _calibrated_again(
     start.record = dataclasses.replace(
         fitted.record, fitted_compositions=start.record.fitted_compositions
     )
-    return saved._replace(start=checkpoint_from_model(start)), splits
+    return saved._replace(start=start.as_checkpoint()), splits

@@ -6,8 +6,8 @@ from mpi_train.config.given import is_given, ruled_out_by, with_fallbacks
 from mpi_train.config.train import TrainConfig
 from mpi_train.config.values import fields_of, option_of
 from mpi_train.console import logger
+from mpi_train.model.potential import SHAPE_OPTIONS
 from mpi_train.run_folder.checkpoint_layout import Checkpoint
-from mpi_train.startup.starting_model import SHAPE_OPTIONS
 
 BY_RECIPE = "by_recipe"  # among a run's stored settings: those that the user left unset
 SOAP, TUNING = "soap", "tuning"  # also among them: the fields of SoapSettings and of Tuning

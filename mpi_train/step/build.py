@@ -10,7 +10,6 @@ from mpi_train.data.dataset import Subset
 from mpi_train.data.shards import CARD_PASS_EDGES, CPU_PASS_EDGES, PassCosts
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.inference.evaluator import Evaluator
-from mpi_train.model.m3gnet.backends.choice import make_predictor
 from mpi_train.parallel.exchange import Exchange, ExchangeOptions
 from mpi_train.parallel.link_model import LinkSettings
 from mpi_train.parallel.replicas import Replicas
@@ -66,7 +65,7 @@ def build_step(
     is_mixed = options.precision != FULL_PRECISION
     predictor = world.each(  # on every rank, since hosts may differ in their precision
         lambda: (
-            make_predictor(state.model, device, options.precision, options.kernels)
+            state.model.predictor(device, options.precision, options.kernels)
             if is_mixed
             else evaluator.predictor
         )

@@ -12,7 +12,7 @@ from mpi_train.config.resolved import Settings
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.loss import Loss
-from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.potential import Potential
 from mpi_train.optim.flat import FlatParameters, StateTensors
 from mpi_train.optim.loss_scale import LossScale
 from mpi_train.optim.optimizer import Optimizer
@@ -26,14 +26,16 @@ from mpi_train.step.progress import Progress
 from mpi_train.step.snes.parameters import snes_optimizer
 
 
-def choose_trained(model: M3GNet, config: TrainConfig | Settings) -> None:
-    model.freeze(config.freeze_blocks)
-    model.scale.requires_grad_(config.trainable_scale)
-    model.shift_correction.requires_grad_(config.trainable_shift)
+def choose_trained(model: Potential, config: TrainConfig | Settings) -> None:
+    is_trained = {"readout": True, "scale": config.trainable_scale, "shift": config.trainable_shift}
+    roles = model.roles()
+    for name, parameter in model.named_parameters():
+        role = roles[name]
+        parameter.requires_grad_(is_trained.get(role.part, role.block >= config.freeze_blocks))
 
 
 def _new_optimizer(
-    model: M3GNet,
+    model: Potential,
     settings: Settings,
     train: Subset,
     whitening: StateTensors,
@@ -57,7 +59,7 @@ class TrainingState:
 
     def __init__(
         self,
-        model: M3GNet,
+        model: Potential,
         settings: Settings,
         train: Subset,
         whitening: StateTensors,

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from mpi_train.console import logger
 from mpi_train.inference.distributed import broadcast_model
-from mpi_train.model.m3gnet.model import M3GNet
-from mpi_train.model.m3gnet.stock_files import checkpoint_from_model, read_model
+from mpi_train.model.files import read_model
+from mpi_train.model.potential import Potential, parameters_of
 from mpi_train.startup.references.atom_energies import reproduce_atoms
 from mpi_train.training.epochs import scoring_loss
-from mpi_train.training.model_files import stock_metrics, write_model
+from mpi_train.training.model_files import ModelFiles, content_of
 from mpi_train.training.setup import Setup
 from mpi_train.training.trainee import IS_FITTED, Best
 
@@ -33,11 +33,11 @@ def fit_best_model(setup: Setup, best: Best, path: Path) -> Best:
         return best
     setup.session.watchdog.activity = "the fit to the isolated atoms"
 
-    def is_fitted(model: M3GNet) -> bool:
+    def is_fitted(model: Potential) -> bool:
         with best.in_place():
             return world.from_root(lambda: not _have_one_readout(model, in_use))
 
-    saved = broadcast_model(world, lambda: read_model(path))
+    saved = broadcast_model(world, lambda: read_model(path, setup.kind))
     is_new = not is_fitted(saved)
     if is_new and world.broadcast(best.progress.best_epoch):
         world.on_root(lambda: reproduce_atoms(saved, splits.isolated_atoms, splits.train))
@@ -61,22 +61,22 @@ def fit_best_model(setup: Setup, best: Best, path: Path) -> Best:
         if world.broadcast(not errors["loss"] <= best.progress.start.get("valid_loss", math.inf)):
             logger.info(f"Fitted to the isolated atoms, {path.name} would lose to the start.")
             return best
-        epoch, metrics = best.progress.best_epoch - 1, stock_metrics(errors)
-        world.on_root(lambda: write_model(path, checkpoint_from_model(saved, epoch, metrics)))
+        epoch = best.progress.best_epoch
+        world.on_root(lambda: ModelFiles(saved).write(path, content_of(saved, epoch, errors)))
     return Best(f"{best.name}, fitted to the isolated atoms", best.progress, in_place, changes)
 
 
-def _readout(model: M3GNet) -> list[Tensor]:
-    return [part.detach() for part in model.readout.parameters()]
+def _readout(model: Potential) -> list[Tensor]:
+    return [part.detach() for part in parameters_of(model, "readout")]
 
 
-def _have_one_readout(saved: M3GNet, in_use: M3GNet) -> bool:
+def _have_one_readout(saved: Potential, in_use: Potential) -> bool:
     pairs = zip(_readout(saved), _readout(in_use), strict=True)
     return all(torch.equal(part.to(own.dtype), own.cpu()) for part, own in pairs)
 
 
 @contextlib.contextmanager
-def _readout_replaced(model: M3GNet, source: M3GNet) -> Iterator[None]:
+def _readout_replaced(model: Potential, source: Potential) -> Iterator[None]:
     def put(values: list[Tensor]) -> None:
         for part, value in zip(_readout(model), values, strict=True):
             part.copy_(value.to(part.dtype))

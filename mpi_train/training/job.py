@@ -99,10 +99,10 @@ class Job:
         self.writer.save()
 
     def _announce_settings(self) -> None:
-        setup, settings, shape = self.setup, self.setup.settings, self.setup.state.model.shape
+        setup, settings = self.setup, self.setup.settings
         arithmetic = str(setup.options.precision.operand_dtype or setup.config.dtype)
         logger.info(
-            f"M3GNet with {shape.units} units, {shape.num_blocks} blocks and "
+            f"{setup.state.model.description} and "
             f"{setup.state.optimizer.trained_count:,} trained parameters; "
             f"{arithmetic.removeprefix('torch.')} products; "
             f"{settings.steps_per_epoch:,} steps an epoch at batch {settings.batch_size}; "
@@ -160,7 +160,9 @@ class Job:
         watchdog.activity = "the predictions for the report"
         self.report.examine(best, setup.baseline.predict_start if has_start else None)
         self.report.finish(best, setup.timer, details)
-        details |= world.from_root(lambda: describe_best_model(self.folder.path, setup.splits))
+        details |= world.from_root(
+            lambda: describe_best_model(self.folder.path, setup.splits, self.setup.kind)
+        )
         if world.is_root:
             for warning in verdict(best.row, best.progress, setup.settings):
                 logger.warning(warning)

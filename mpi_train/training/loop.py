@@ -18,7 +18,7 @@ def train_to_the_end(
                 writer.record_epoch()
                 report.after_epoch(trainee.best(), timer)
             if pause.stop_reason and not trainee.position.is_finished:
-                raise StoppedEarly(f"Stopped by {pause.stop_reason}.")
+                raise StoppedEarly.by(pause.stop_reason)
             if pause.wants_save and not trainee.position.is_skipping:
                 writer.save()
     except StoppedEarly:

@@ -1,23 +1,20 @@
 """Model files, made from snapshots and never from the model that is being trained."""
 
+import dataclasses
 import zipfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from ase.data import chemical_symbols
 
 from mpi_train.console import logger
 from mpi_train.data.summary import symbols
 from mpi_train.errors import InputError
 from mpi_train.files import BEST_MODEL, load_torch_file, torch_bytes, write_whole
-from mpi_train.model.m3gnet.model import M3GNet
-from mpi_train.model.m3gnet.small_references import with_small_references
-from mpi_train.model.m3gnet.stock_files import (
-    checkpoint_from_model,
-    model_from_checkpoint,
-    read_model,
-)
+from mpi_train.model.files import read_model
+from mpi_train.model.potential import Potential, parameters_of
 from mpi_train.run_folder.checkpoint_layout import Snapshot
 from mpi_train.run_folder.folder import SMALL_REFERENCES_MODEL
 from mpi_train.startup.references.atom_energies import atom_errors, reproduce_atoms
@@ -27,74 +24,101 @@ from mpi_train.step.progress import Progress
 
 # The keys of MatterSim's validation_metrics, by ours.
 STOCK_METRICS = {"loss": "loss", "mae_e": "MAE_energy", "mae_f": "MAE_force", "mae_s": "MAE_stress"}
+LARGE_REFERENCE = 50.0  # eV. With this, float32 resolves the total of 256 atoms to 1 meV.
+FileContent = dict[str, Any]
 
 
-def stock_checkpoint(spare: M3GNet, snapshot: Snapshot, *, best: bool) -> dict[str, Any]:
-    """Of the best epoch, or with the latest averaged weights. `spare` is a copy of the start."""
-    progress, parameters = Progress.from_json(snapshot["progress"]), dict(spare.named_parameters())
-    with torch.no_grad():
-        for name, part in snapshot["tensors"][
-            "best_weights" if best else "averaged_weights"
-        ].items():
-            parameters[name].copy_(part)
-    if "reference_energies" in snapshot:
-        spare.reference_energies = snapshot["reference_energies"].numpy()
-    epoch = progress.best_epoch if best else progress.epoch
-    return checkpoint_from_model(spare, epoch - 1, stock_metrics(progress.metrics_of(epoch)))
+def content_of(model: Potential, epoch: int, errors: dict[str, float]) -> FileContent:
+    """With the keys of MatterSim's trainer, which counts epochs from 0."""
+    metrics = {theirs: errors.get(ours, 0.0) for ours, theirs in STOCK_METRICS.items()}
+    return model.as_checkpoint() | {"last_epoch": epoch - 1, "validation_metrics": metrics}
 
 
-def stock_metrics(errors: dict[str, float]) -> dict[str, float]:
-    return {theirs: errors.get(ours, 0.0) for ours, theirs in STOCK_METRICS.items()}
+class ModelFiles:
+    """Of one run. `spare` is a copy of its start, in the run's dtype."""
+
+    def __init__(self, spare: Potential) -> None:
+        self._spare = spare
+
+    def content(self, snapshot: Snapshot, *, best: bool) -> FileContent:
+        """Of the best epoch, or with the latest averaged weights."""
+        progress, spare = Progress.from_json(snapshot["progress"]), self._spare
+        weights = snapshot["tensors"]["best_weights" if best else "averaged_weights"]
+        for name, parameter in spare.named_parameters():
+            if name in weights:
+                parameter.detach().copy_(weights[name])
+        if "reference_energies" in snapshot:
+            spare.reference_energies = snapshot["reference_energies"].numpy()
+        epoch = progress.best_epoch if best else progress.epoch
+        return content_of(spare, epoch, progress.metrics_of(epoch))
+
+    def with_atoms_fitted(self, content: FileContent, splits: Splits) -> FileContent:
+        if not len(splits.isolated_atoms.rows):
+            return content
+        model = self._spare.from_checkpoint(content, "the model")
+        reproduce_atoms(model, splits.isolated_atoms, splits.train)
+        return _with_model(content, model)
+
+    def write(self, path: Path, content: FileContent) -> None:
+        write_whole(path, torch_bytes(content))
+        if path.name == BEST_MODEL and (small := self._with_small_references(content)):
+            write_whole(path.with_name(SMALL_REFERENCES_MODEL), torch_bytes(small))
+
+    def holds(self, path: Path, content: FileContent, but_for_the_readout: bool) -> bool:
+        """Whether the file is whole and has those weights, whichever version wrote it."""
+        try:
+            with zipfile.ZipFile(path) as archive:  # torch reads past a wrong checksum
+                if archive.testzip() is not None:
+                    return False
+            stored = load_torch_file(path, path.name)
+            found = self._spare.from_checkpoint(stored, path.name)
+        except (OSError, zipfile.BadZipFile, InputError):
+            return False
+        wanted = self._spare.from_checkpoint(content, path.name)
+        ignored, roles = "readout" if but_for_the_readout else None, wanted.roles().values()
+        pairs = zip(roles, parameters_of(found), parameters_of(wanted), strict=False)
+        return (
+            (stored.get("last_epoch"), found.shape) == (content["last_epoch"], wanted.shape)
+            and np.array_equal(found.reference_energies, wanted.reference_energies)
+            and all(torch.equal(own, other) for role, own, other in pairs if role.part != ignored)
+        )
+
+    def restore_small_references(self, path: Path) -> None:
+        """Beside a best_model.pth that is kept."""
+        small = self._with_small_references(load_torch_file(path, path.name))
+        beside = path.with_name(SMALL_REFERENCES_MODEL)
+        if small and not self.holds(beside, small, but_for_the_readout=False):
+            write_whole(beside, torch_bytes(small))
+
+    def _with_small_references(self, content: FileContent) -> FileContent | None:
+        """For MatterSim, which sums in float32. None if they are small already.
+
+        There, 256 atoms of -5,000 eV each have a total that is good to 0.1 eV only.
+        """
+        model = self._spare.from_checkpoint(content, "the model")
+        references = model.reference_energies
+        large = np.where(np.abs(references) > LARGE_REFERENCE, references, 0)
+        if not large.any():
+            return None
+        model.reference_energies = references - large
+        model.record = dataclasses.replace(model.record, fitted_compositions=())
+        if all(torch.equal(own, own.float().double()) for own in parameters_of(model)):
+            model.to(torch.float32)  # half the size
+        subtracted = {chemical_symbols[z]: float(large[z]) for z in np.flatnonzero(large)}  # eV
+        return _with_model(content, model) | {"subtracted_energies": subtracted}
 
 
-def with_atoms_fitted(checkpoint: dict[str, Any], splits: Splits) -> dict[str, Any]:
-    if not len(splits.isolated_atoms.rows):
-        return checkpoint
-    model = model_from_checkpoint(checkpoint, "the model")
-    reproduce_atoms(model, splits.isolated_atoms, splits.train)
-    return checkpoint | {"model": checkpoint_from_model(model)["model"]}
+def _with_model(content: FileContent, model: Potential) -> FileContent:
+    return model.as_checkpoint() | {
+        key: content[key] for key in ("last_epoch", "validation_metrics")
+    }
 
 
-def write_model(path: Path, checkpoint: dict[str, Any]) -> None:
-    write_whole(path, torch_bytes(checkpoint))
-    if path.name == BEST_MODEL and (small := with_small_references(checkpoint)):
-        write_whole(path.with_name(SMALL_REFERENCES_MODEL), torch_bytes(small))
-
-
-def holds_model(path: Path, checkpoint: dict[str, Any], but_for_the_readout: bool) -> bool:
-    """Whether the file is whole and has those weights, whichever version wrote it."""
-    try:
-        with zipfile.ZipFile(path) as archive:  # torch reads past a wrong checksum
-            if archive.testzip() is not None:
-                return False
-        stored = load_torch_file(path, path.name)
-        found, wanted = (model_from_checkpoint(own, path.name) for own in (stored, checkpoint))
-    except (OSError, zipfile.BadZipFile, InputError):
-        return False
-    if but_for_the_readout:
-        found.readout = wanted.readout
-    return (
-        (stored.get("last_epoch"), found.shape) == (checkpoint["last_epoch"], wanted.shape)
-        and np.array_equal(found.reference_energies, wanted.reference_energies)
-        and all(map(torch.equal, found.parameters(), wanted.parameters()))
-    )
-
-
-def restore_small_references(path: Path) -> None:
-    """Beside a best_model.pth that is kept."""
-    small, beside = (
-        with_small_references(load_torch_file(path, path.name)),
-        path.with_name(SMALL_REFERENCES_MODEL),
-    )
-    if small and not holds_model(beside, small, but_for_the_readout=False):
-        write_whole(beside, torch_bytes(small))
-
-
-def describe_best_model(folder: Path, splits: Splits) -> dict[str, Any]:
+def describe_best_model(folder: Path, splits: Splits, kind: type[Potential]) -> dict[str, Any]:
     """Logs what its users should know, and returns that for the summary."""
     details: dict[str, Any] = {}
     if len(splits.isolated_atoms.rows):
-        errors = atom_errors(read_model(folder / BEST_MODEL), splits.isolated_atoms)
+        errors = atom_errors(read_model(folder / BEST_MODEL, kind), splits.isolated_atoms)
         names = symbols(atomic_numbers_of(splits.isolated_atoms)).split()
         details["isolated_atom_errors"] = dict(zip(names, errors.tolist(), strict=True))  # eV
         listed = ", ".join(

@@ -19,8 +19,6 @@ from mpi_train import __version__
 from mpi_train.config.toml_file import to_toml
 from mpi_train.errors import RunError
 from mpi_train.files import explaining_write_errors, write_whole
-from mpi_train.model.m3gnet.model import M3GNet
-from mpi_train.model.m3gnet.stock_files import model_from_checkpoint
 from mpi_train.parallel.world import library_name
 from mpi_train.run_folder.checkpoint_layout import Snapshot
 from mpi_train.run_folder.checkpoints import encode, make_room_for, write_checkpoint
@@ -30,13 +28,7 @@ from mpi_train.run_folder.time_budget import TimeBudget
 from mpi_train.run_folder.tracker import Tracker
 from mpi_train.tables import Row
 from mpi_train.training.atom_fit import fit_best_model
-from mpi_train.training.model_files import (
-    holds_model,
-    restore_small_references,
-    stock_checkpoint,
-    with_atoms_fitted,
-    write_model,
-)
+from mpi_train.training.model_files import ModelFiles
 from mpi_train.training.setup import Setup
 from mpi_train.training.trainee import Best, Trainee
 from mpi_train.training.verdict import verdict
@@ -174,28 +166,27 @@ class RunWriter:
             self._saved_best = best.name, best.row
 
     @functools.cached_property
-    def _spare_model(self) -> M3GNet:
-        start = model_from_checkpoint(self._latest.start, "the checkpoint")
-        return start.to(getattr(torch, self.config.dtype))
+    def _models(self) -> ModelFiles:
+        return ModelFiles(self.setup.starting_model().to(getattr(torch, self.config.dtype)))
 
     def _write_model(self, path: Path, snapshot: Snapshot, best: bool) -> None:
-        checkpoint = stock_checkpoint(self._spare_model, snapshot, best=best)
+        models, checkpoint = self._models, self._models.content(snapshot, best=best)
         splits, is_the_result = self.setup.splits, path == self.folder.path / BEST_MODEL
         # An earlier job may have fitted these to the isolated atoms, which changes the readout.
         is_settled = is_the_result or self.trainee.position.is_finished
         may_be_fitted = is_settled and bool(len(splits.isolated_atoms.rows))
-        is_kept = path not in self._known_models and holds_model(path, checkpoint, may_be_fitted)
+        is_kept = path not in self._known_models and models.holds(path, checkpoint, may_be_fitted)
         self._known_models.add(path)
         if is_kept:
             if path.name == BEST_MODEL:
-                restore_small_references(path)
+                models.restore_small_references(path)
         elif is_the_result:  # as it was validated, until `finish_best_model`
             self._forget_the_last_checks()
-            write_model(path, checkpoint)
+            models.write(path, checkpoint)
         elif best and not self.trainee.best().progress.best_epoch:  # members fall back on the start
-            write_model(path, checkpoint)
+            models.write(path, checkpoint)
         else:
-            write_model(path, with_atoms_fitted(checkpoint, splits))
+            models.write(path, models.with_atoms_fitted(checkpoint, splits))
 
     def _forget_the_last_checks(self) -> None:
         self._of_best_model = {}

@@ -7,8 +7,7 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.config.tuning import Tuning
 from mpi_train.console import logger
 from mpi_train.inference.placement import evaluator_on, log_kernels
-from mpi_train.model.m3gnet.backends.choice import make_predictor
-from mpi_train.model.m3gnet.stock_files import model_from_checkpoint
+from mpi_train.model.potential import Potential
 from mpi_train.optim.optimizer import RULES
 from mpi_train.optim.soap_settings import SoapSettings
 from mpi_train.parallel.world import World
@@ -34,13 +33,14 @@ class Setup:
         self,
         session: Session,
         config: TrainConfig,
+        kind: type[Potential],
         origin: Checkpoint,
         splits: Splits,
         options: StepOptions,
     ) -> None:
         """`config` has its recipe filled in. The state is that before the run's first step."""
         self.session, self.config, self.splits = session, config, splits
-        self.origin, self.options = origin._replace(state=None), options
+        self.kind, self.origin, self.options = kind, origin._replace(state=None), options
         stored = origin.identity.settings
         self.settings = resolve(config, len(splits.train.rows), Tuning(**stored[TUNING]))
         self.soap = SoapSettings(**stored[SOAP])
@@ -50,19 +50,23 @@ class Setup:
         log_kernels(session.world, session.world.each(self._put_on_device))
         self.baseline = Baseline(session.world, self.state, self.evaluator, splits, session.stop)
 
+    def starting_model(self) -> Potential:
+        """A new copy, on the CPU in float64. Any rank may ask alone."""
+        return self.kind.from_checkpoint(self.origin.start, "the checkpoint")
+
     def _put_on_device(self) -> str:
         """Returns the name of the training steps' backend."""
         config, device, train = self.config, self.device, self.splits.train
-        model = model_from_checkpoint(self.origin.start, "the checkpoint")
+        model = self.starting_model()
         self.evaluator = evaluator_on(device, model, config)
         precision = precision_after_trial(self.options.precision, self.evaluator, train, config)
         self.options = self.options._replace(precision=precision)
         if device.is_accelerator:
-            SelfTest(model.shape, device).require(precision, config.backend)
+            SelfTest(model, device).require(precision, config.backend)
             if self.settings.optimizer in RULES:
                 require_working_rule(self.settings.optimizer, device)
         self.state = TrainingState(model, self.settings, train, self.origin.whitening, self.soap)
-        return make_predictor(model, device, precision, config.backend).backend
+        return model.predictor(device, precision, config.backend).backend
 
     def epochs_on(self, ranks: World) -> Epochs:
         settings, train = self.settings, self.splits.train

@@ -6,7 +6,6 @@ import pytest
 
 from mpi_train.files import torch_bytes
 from mpi_train.model.m3gnet.shape import ModelShape
-from mpi_train.model.m3gnet.stock_files import checkpoint_from_model
 from tests import jobs
 from tests.structures import amplified_model
 
@@ -74,7 +73,7 @@ def test_predicting_again_keeps_the_labels(predict):
 
 def test_several_models_give_their_mean_and_spread(predict, reference):
     other = amplified_model(ModelShape(units=8, num_blocks=1, cutoff=4.2))
-    Path("other.pth").write_bytes(torch_bytes(checkpoint_from_model(other)))
+    Path("other.pth").write_bytes(torch_bytes(other.as_checkpoint()))
     models = [reference / "results", "other.pth"]
     alone = [predict("test.xyz", model) for model in models]
     for both, one, two in zip(predict("test.xyz", *models), *alone, strict=True):

@@ -16,7 +16,6 @@ from mpi_train.files import torch_bytes
 from mpi_train.inference import prediction
 from mpi_train.inference.selection import select
 from mpi_train.model.m3gnet.shape import ModelShape
-from mpi_train.model.m3gnet.stock_files import checkpoint_from_model
 from mpi_train.parallel.world import join_world
 from tests.structures import amplified_model
 
@@ -42,7 +41,7 @@ def predict(cli, reference, workspace):
 @pytest.fixture
 def second_model(workspace):
     other = amplified_model(ModelShape(units=8, num_blocks=1))
-    Path("other.pth").write_bytes(torch_bytes(checkpoint_from_model(other)))
+    Path("other.pth").write_bytes(torch_bytes(other.as_checkpoint()))
     return ["--load_model_path", "other.pth"]
 
 

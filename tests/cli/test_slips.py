@@ -7,7 +7,6 @@ import pytest
 
 from mpi_train.model.m3gnet.basis import Basis
 from mpi_train.run_folder.checkpoints import encode, read_checkpoint
-from mpi_train.startup import initial_weights
 from tests import jobs
 
 ONE_EPOCH = [*jobs.TINY, "--epochs", 1]
@@ -59,5 +58,5 @@ def test_a_frame_too_large_for_measuring_new_weights_is_named(cli, workspace, mo
 
 
 def test_a_model_too_large_for_the_host_is_refused(cli, workspace, monkeypatch):
-    monkeypatch.setattr(initial_weights, "BYTES_PER_WEIGHT", 1e15)
+    monkeypatch.setattr("mpi_train.model.m3gnet.model.BYTES_PER_WEIGHT", 1e15)
     assert "--units 8 and --num_blocks 1 make about" in cli(*ONE_EPOCH, status=2)

@@ -21,7 +21,6 @@ from mpi_train.files import torch_bytes
 from mpi_train.loss import Loss
 from mpi_train.model.m3gnet.backends.triton import TritonPredictor
 from mpi_train.model.m3gnet.shape import ModelShape
-from mpi_train.model.m3gnet.stock_files import checkpoint_from_model
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.parallel.world import LoneWorld
 from mpi_train.step.status import Requests
@@ -220,7 +219,7 @@ def test_validation_follows_weights_that_change_or_move(world):
 
 def test_dynamics_is_captured_and_follows_the_cpus(tmp_path):
     file = tmp_path / "model.pth"
-    file.write_bytes(torch_bytes(checkpoint_from_model(amplified_model(TINY, torch.float32))))
+    file.write_bytes(torch_bytes(amplified_model(TINY, torch.float32).as_checkpoint()))
     atoms, cpu = bulk("Cu", cubic=True), Calculator(file, enable_op_fusion=False)
     with recording_card() as runtime:
         card, eager = Calculator(file), Calculator(file, graph_capture=False)

@@ -13,8 +13,8 @@ from mpi_train.devices import failures
 from mpi_train.devices.precision import Precision
 from mpi_train.kernels.pointwise import Silu
 from mpi_train.model.m3gnet.backends import choice
+from mpi_train.model.m3gnet.model import M3GNet
 from mpi_train.model.m3gnet.shape import ModelShape
-from mpi_train.model.m3gnet.stock_files import checkpoint_from_model
 from mpi_train.startup.checks.device_optimizer import require_working_rule
 from mpi_train.startup.checks.device_step import SelfTest
 from mpi_train.step.gradient import LocalGradient
@@ -33,7 +33,7 @@ def sound_cards(monkeypatch):
 
 @pytest.fixture
 def model(tmp_path):
-    torch.save(checkpoint_from_model(amplified_model(SHAPE)), tmp_path / "model.pth")
+    torch.save(amplified_model(SHAPE).as_checkpoint(), tmp_path / "model.pth")
     return tmp_path / "model.pth"
 
 
@@ -80,7 +80,7 @@ def test_a_run_in_mixed_precision_tests_the_gradient_in_fp32_too(monkeypatch):
     monkeypatch.setattr(Silu, "_curvature", lambda *given: 1.05 * curvature(*given))
     monkeypatch.setattr(choice, "fault_of", lambda *_, **__: None)  # which would find it first
     with stand_in_device():
-        test, mixed = SelfTest(SHAPE, StandIn()), Precision(torch.bfloat16, emulated=True)
+        test, mixed = SelfTest(M3GNet(SHAPE), StandIn()), Precision(torch.bfloat16, emulated=True)
         assert test.judge(mixed, kernels="auto").passed
         with pytest.raises(RunError, match="Pass --no-enable_op_fusion"):
             test.require(mixed, kernels="auto")
@@ -114,6 +114,6 @@ def test_a_failed_queue_is_not_blamed_on_the_path_under_test(subject):
     with stand_in_device() as card, pytest.raises(failures.DeviceLost):
         card.queue_fails = True
         if subject == "step":
-            SelfTest(SHAPE, StandIn()).judge(Precision(), kernels="auto")
+            SelfTest(M3GNet(SHAPE), StandIn()).judge(Precision(), kernels="auto")
         else:
             require_working_rule("soap", StandIn())

@@ -15,7 +15,7 @@ from mpi_train.devices.accelerators import Ascend
 from mpi_train.devices.capture import GraphCapture, Work
 from mpi_train.inference.micro_batches import default_micro_batch_edges
 from mpi_train.loss import Loss
-from mpi_train.model.m3gnet.stock_files import checkpoint_from_model
+from mpi_train.model.m3gnet.model import M3GNet
 from mpi_train.parallel.world import LoneWorld
 from mpi_train.step.status import Requests
 from tests.devices.real_step import FRAMES, TINY, step_on
@@ -45,7 +45,7 @@ def forget(runtime):
 
 
 def test_a_dropped_calculator_frees_its_graphs_at_once(tmp_path):
-    torch.save(checkpoint_from_model(amplified_model(TINY)), tmp_path / "model.pth")
+    torch.save(amplified_model(TINY).as_checkpoint(), tmp_path / "model.pth")
     with recording_card() as runtime:
         calculator = Calculator(tmp_path / "model.pth")
         for seed in range(2):
@@ -89,9 +89,9 @@ def test_cached_memory_is_free_unless_a_graph_holds_it(monkeypatch):
     npu = install_capturing_npu(monkeypatch)
     gc.collect()
     card = Ascend(0)
-    edges = default_micro_batch_edges(card, TINY, 4)
+    edges = default_micro_batch_edges(card, M3GNet(TINY))
     npu.reserved = 900 << 20  # of 1024 MiB
-    assert default_micro_batch_edges(card, TINY, 4) == edges
+    assert default_micro_batch_edges(card, M3GNet(TINY)) == edges
     npu.allocated = 24 << 20
     assert card.free_memory() == 1000 << 20
 

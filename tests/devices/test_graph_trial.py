@@ -12,7 +12,6 @@ from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.inference.evaluator import on_host
 from mpi_train.model.m3gnet.backends.portable import PortablePredictor
 from mpi_train.model.m3gnet.shape import ModelShape
-from mpi_train.model.m3gnet.stock_files import checkpoint_from_model
 from mpi_train.parallel.world import LoneWorld
 from tests import jobs
 from tests.devices.real_step import step_on
@@ -55,7 +54,7 @@ def gradient_after_trial(stepper, loss_scale):
 
 
 def test_a_continued_and_well_fitted_run_in_fp16_keeps_its_graphs_for_200_steps(cli, workspace):
-    torch.save(checkpoint_from_model(amplified_model(SHAPE, torch.float32)), "start.pth")
+    torch.save(amplified_model(SHAPE, torch.float32).as_checkpoint(), "start.pth")
     frames = []
     for atoms, labels in fitted(22, FP16):
         atoms.calc = SinglePointCalculator(atoms, **labels)

@@ -12,7 +12,6 @@ from mpi_train.cli.settings import read_settings
 from mpi_train.devices.select import open_device
 from mpi_train.devices.torch_settings import standard_torch_settings
 from mpi_train.model.m3gnet.shape import ModelShape
-from mpi_train.model.m3gnet.stock_files import checkpoint_from_model
 from mpi_train.training.output import RunWriter
 from tests import jobs
 from tests.devices.runtimes import NpuMatmul, install_npu
@@ -49,7 +48,7 @@ def default_float64():
 )
 def test_the_calculator_gives_the_same_under_any_setting(tmp_path, setting, fusion):
     path, atoms = tmp_path / "model.pth", rattled(bulk("Cu", cubic=True))
-    torch.save(checkpoint_from_model(amplified_model(ModelShape(units=8, num_blocks=1))), path)
+    torch.save(amplified_model(ModelShape(units=8, num_blocks=1)).as_checkpoint(), path)
     outside = Calculator(path, enable_op_fusion=fusion)
     expected = outside.get_forces(atoms)
     outside.reset()

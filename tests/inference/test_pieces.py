@@ -18,7 +18,6 @@ from mpi_train.inference import pieces
 from mpi_train.model.m3gnet.backends.blocks import FusedBlocks
 from mpi_train.model.m3gnet.backends.triton import TritonPredictor
 from mpi_train.model.m3gnet.shape import ModelShape
-from mpi_train.model.m3gnet.stock_files import checkpoint_from_model
 from tests import jobs
 from tests.devices.npu_registry import CAPTURABLE, Trace
 from tests.devices.stand_in import stand_in_device
@@ -31,7 +30,7 @@ MODEL = amplified_model(ModelShape(units=12, num_blocks=3))
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
     path = tmp_path_factory.mktemp("model") / "model.pth"
-    torch.save(checkpoint_from_model(MODEL), path)
+    torch.save(MODEL.as_checkpoint(), path)
     return path
 
 
@@ -77,7 +76,7 @@ def test_pieces_with_the_triton_kernels(limit):
 
 def test_a_model_of_one_block(tmp_path):
     model, atoms = amplified_model(ModelShape(units=8, num_blocks=1)), crystal()
-    torch.save(checkpoint_from_model(model), tmp_path / "one.pth")
+    torch.save(model.as_checkpoint(), tmp_path / "one.pth")
     atoms.calc = Calculator(tmp_path / "one.pth", micro_batch_edges=200)
     assert_as_a_whole(atoms, 3e-5, model)
 

@@ -8,8 +8,8 @@ import torch
 from mpi_train.kernels.native.calls import Rounding
 from mpi_train.kernels.native.compiler import NativeUnavailableError, load_library
 from mpi_train.loss import Loss
+from mpi_train.model.autograd import PlainPredictor
 from mpi_train.model.m3gnet.backends import choice
-from mpi_train.model.m3gnet.backends.autograd import PlainPredictor
 from mpi_train.model.m3gnet.backends.native import NativePredictor
 from mpi_train.optim.flat import FlatParameters
 from tests.conftest import require

@@ -17,7 +17,6 @@ from mpi_train.model.m3gnet.backends import choice, separate_trial
 from mpi_train.model.m3gnet.backends.check import fault_of, first_line_of
 from mpi_train.model.m3gnet.backends.choice import make_predictor
 from mpi_train.model.m3gnet.shape import ModelShape
-from mpi_train.model.m3gnet.stock_files import checkpoint_from_model
 from tests import jobs
 from tests.kernels.comparing import forget_checks, library_or_skip, require_triton
 from tests.structures import amplified_model, rattled
@@ -189,7 +188,7 @@ def test_the_calculator_takes_and_names_each_backend(tmp_path, warnings, monkeyp
     require_triton()
     library_or_skip()
     path, copper = tmp_path / "model.pth", rattled(bulk("Cu", cubic=True))
-    torch.save(checkpoint_from_model(amplified_model(SHAPE)), path)
+    torch.save(amplified_model(SHAPE).as_checkpoint(), path)
     plain = Calculator(path, "cpu", enable_op_fusion=False)
     assert (plain.kernels, Calculator(path, "cpu").kernels) == ("plain", "native")
     for name in ("portable", "native", "triton"):

@@ -14,8 +14,8 @@ from mpi_train.devices.device import Device
 from mpi_train.devices.precision import Precision
 from mpi_train.kernels.native import compiler
 from mpi_train.kernels.native.calls import Pass
+from mpi_train.model.autograd import PlainPredictor
 from mpi_train.model.m3gnet.backends import choice as predictors
-from mpi_train.model.m3gnet.backends.autograd import PlainPredictor
 from mpi_train.model.m3gnet.backends.choice import make_predictor
 from mpi_train.model.m3gnet.backends.native import NativePredictor
 from mpi_train.model.m3gnet.backends.portable import PortablePredictor

@@ -9,7 +9,7 @@ from ase import Atoms
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import Precision
 from mpi_train.kernels.native.calls import Rounding
-from mpi_train.model.m3gnet.backends.autograd import PlainPredictor
+from mpi_train.model.autograd import PlainPredictor
 from mpi_train.model.m3gnet.backends.portable import PortablePredictor
 from mpi_train.model.m3gnet.shape import ModelShape
 from tests.kernels.comparing import exact_results, native, results, worst_error

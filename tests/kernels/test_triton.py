@@ -8,12 +8,14 @@ import torch
 from ase import Atoms
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from mpi_train.config.train import TrainConfig
 from mpi_train.devices.precision import Precision
 from mpi_train.diagnostics.bench.counting import OperationCounter
 from mpi_train.kernels.triton import launch
 from mpi_train.model.m3gnet.backends.check import random_problem
 from mpi_train.model.m3gnet.backends.triton import TritonPredictor
 from mpi_train.model.m3gnet.shape import ModelShape
+from mpi_train.step.state import choose_trained
 from tests.kernels.comparing import exact_results, require_triton, results, worst_error
 from tests.kernels.test_gradients import BF16_ERROR, FP16_ERROR, FRAMES, FixedShapes
 from tests.structures import amplified_model, batch_of, labelled_frames
@@ -66,7 +68,7 @@ def test_padding_changes_no_gradient():
 
 def test_frozen_blocks():
     model = amplified_model(dtype=torch.float32)
-    model.freeze(1)
+    choose_trained(model, TrainConfig(freeze_blocks=1))
     assert error_of(model) < 1e-4
 
 

@@ -6,10 +6,10 @@ from ase.build import bulk, molecule
 from mpi_train import Calculator
 from mpi_train.files import torch_bytes
 from mpi_train.loss import Loss
-from mpi_train.model.m3gnet.backends.autograd import PlainPredictor
+from mpi_train.model.autograd import PlainPredictor
+from mpi_train.model.files import read_model
 from mpi_train.model.m3gnet.constants import basis_constants
 from mpi_train.model.m3gnet.shape import ModelShape
-from mpi_train.model.m3gnet.stock_files import checkpoint_from_model, read_model
 from mpi_train.model.m3gnet.stock_names import to_stock
 from mpi_train.records import GPA_PER_EV_A3
 from tests.structures import (
@@ -83,7 +83,7 @@ def test_predictions_loss_and_gradients_match(stock, tmp_path, name):
 def test_stock_calculator_predicts_what_we_do_from_our_file(stock, tmp_path):
     model = amplified_model()
     path = tmp_path / "ours.pth"
-    path.write_bytes(torch_bytes(checkpoint_from_model(model)))
+    path.write_bytes(torch_bytes(model.as_checkpoint()))
     for atoms in assorted():
         energy, forces, _ = predict(model, atoms)
         energy += model.reference_energies[atoms.numbers].sum()
@@ -109,7 +109,7 @@ def test_the_released_models_predict_what_they_do_in_stock(stock, request, fixtu
 
 def test_our_file_has_exactly_the_tensors_of_stock(stock):
     model = amplified_model()
-    checkpoint = checkpoint_from_model(model)
+    checkpoint = model.as_checkpoint()
     theirs = stock.M3Gnet(device="cpu", **checkpoint["model_args"])
     shapes = {name: values.shape for name, values in theirs.state_dict().items()}
     assert {name: values.shape for name, values in checkpoint["model"].items()} == shapes

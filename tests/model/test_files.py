@@ -6,11 +6,8 @@ import pytest
 import torch
 
 from mpi_train.errors import InputError
-from mpi_train.model.m3gnet.stock_files import (
-    checkpoint_from_model,
-    model_from_checkpoint,
-    read_model,
-)
+from mpi_train.model.files import read_model
+from mpi_train.model.m3gnet.model import M3GNet
 from tests.structures import amplified_model, predict, skewed_crystal
 
 LEARNED = "graph_conv.1.gated_mlp_atom.sigma.0.linear.weight"
@@ -18,21 +15,21 @@ LEARNED = "graph_conv.1.gated_mlp_atom.sigma.0.linear.weight"
 
 @pytest.fixture
 def checkpoint():
-    return checkpoint_from_model(amplified_model())
+    return amplified_model().as_checkpoint()
 
 
 def test_reference_energies_survive_in_float64():
     model = amplified_model(dtype=torch.float32)
     model.shift_correction.data.zero_()
     model.reference_energies[8] = -2041.123456789
-    again = model_from_checkpoint(checkpoint_from_model(model), "file")
+    again = M3GNet.from_checkpoint(model.as_checkpoint(), "file")
     assert again.reference_energies[8] == -2041.123456789
 
 
 def test_missing_constants_are_computed_and_extra_keys_named(checkpoint, logged_warnings):
-    expected = predict(model_from_checkpoint(checkpoint, "file"), skewed_crystal())[1]
+    expected = predict(M3GNet.from_checkpoint(checkpoint, "file"), skewed_crystal())[1]
     state = {key: value for key, value in checkpoint["model"].items() if "bf." not in key}
-    model = model_from_checkpoint(checkpoint | {"model": state | {"spare": torch.ones(1)}}, "file")
+    model = M3GNet.from_checkpoint(checkpoint | {"model": state | {"spare": torch.ones(1)}}, "file")
     assert "does not use: spare" in logged_warnings[0]
     np.testing.assert_array_equal(predict(model, skewed_crystal())[1], expected)
 
@@ -61,7 +58,7 @@ def test_missing_constants_are_computed_and_extra_keys_named(checkpoint, logged_
 def test_what_stock_would_load_wrongly_is_refused(checkpoint, part, key, value, expected):
     checkpoint[part][key] = value
     with pytest.raises(InputError, match=expected):
-        model_from_checkpoint(checkpoint, "file")
+        M3GNet.from_checkpoint(checkpoint, "file")
 
 
 @pytest.mark.parametrize(

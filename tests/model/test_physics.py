@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 from mpi_train.devices.device import Device
 from mpi_train.loss import Loss
-from mpi_train.model.m3gnet.backends.autograd import PlainPredictor
+from mpi_train.model.autograd import PlainPredictor
 from tests.structures import (
     SMALL,
     amplified_model,

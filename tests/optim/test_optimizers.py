@@ -2,8 +2,8 @@
 
 import pytest
 
+from mpi_train.model.m3gnet.model import M3GNet
 from mpi_train.optim.schedule import Schedule
-from mpi_train.startup.initial_weights import new_model
 from tests import jobs, sabotage
 
 
@@ -64,12 +64,14 @@ def test_a_model_whose_gate_has_shut_is_pointed_out(cli, workspace, monkeypatch,
     monkeypatch.setattr("mpi_train.training.instability.STRUCTURES_AT_ONCE", 3)
     assert "predicts no forces" not in cli(*arguments)
 
+    with_new_weights = M3GNet.with_new_weights
+
     def shut(*given):
-        model = new_model(*given)
+        model = with_new_weights(*given)
         model.readout.last_bias.data[1] = -1e3
         return model
 
-    monkeypatch.setattr("mpi_train.startup.starting_model.new_model", shut)
+    monkeypatch.setattr(M3GNet, "with_new_weights", shut)
     assert "predicts no forces after epoch 1" in cli(*arguments, status=1)
 
 

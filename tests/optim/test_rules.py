@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from mpi_train.config.tuning import Tuning
+from mpi_train.model.potential import Role
 from mpi_train.optim import soap
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.optim.optimizer import Optimizer
@@ -17,15 +18,21 @@ from mpi_train.optim.outer import OuterOptimizer
 from mpi_train.optim.schedule import Schedule, count_plateaus
 from mpi_train.optim.soap_settings import SoapSettings
 from mpi_train.optim.whitening import Whitening, unit_whitening
+from mpi_train.startup.checks.device_optimizer import LooseParameters
 
 SHAPES = {"wide_weight": (2, 4, 6), "bias": (5,), "radial_weight": (6, 3), "other_weight": (4, 6)}
+
+
+class Layers(LooseParameters):
+    def roles(self):
+        return super().roles() | {"radial_weight": Role(is_matrix=True, reads_basis=True)}
 
 
 def small_layers():
     """Small enough for every relative rate to be 1."""
     torch.manual_seed(0)
     layers = {name: 0.1 * torch.randn(shape, dtype=torch.float64) for name, shape in SHAPES.items()}
-    return nn.ParameterDict(layers)
+    return Layers(layers)
 
 
 def random_gradients(steps):
@@ -269,7 +276,7 @@ def test_soap_gives_the_same_bits_on_any_number_of_threads(monkeypatch):
     for threads in (2, 1):
         torch.set_num_threads(threads)
         shapes = {"square_weight": (4, 128, 128), "thin_weight": (128, 4)}
-        flat = FlatParameters(nn.ParameterDict({n: torch.zeros(s) for n, s in shapes.items()}))
+        flat = FlatParameters(LooseParameters({n: torch.zeros(s) for n, s in shapes.items()}))
         optimizer, generator = Optimizer(flat, 0, 0, "soap"), torch.Generator().manual_seed(0)
         for _ in range(5):
             flat.gradient.normal_(generator=generator)

@@ -16,7 +16,7 @@ from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.errors import InputError
 from mpi_train.inference.evaluator import Predicted
 from mpi_train.loss import Loss, label_counts
-from mpi_train.model.m3gnet.backends.autograd import PlainPredictor
+from mpi_train.model.autograd import PlainPredictor
 from mpi_train.records import LABELS
 from mpi_train.startup.holding_out import split_at_random
 from mpi_train.startup.labels.slopes import check_label_scales

@@ -10,7 +10,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 
 from mpi_train.data.dataset import dataset_from_frames
 from mpi_train.loss import Loss, label_counts
-from mpi_train.model.m3gnet.backends.autograd import PlainPredictor
+from mpi_train.model.autograd import PlainPredictor
 from tests import jobs
 from tests.structures import amplified_model, assorted, batch_of, labelled_frames, predict
 

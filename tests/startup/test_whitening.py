@@ -9,7 +9,6 @@ from ase import Atoms
 from ase.data import covalent_radii
 from ase.neighborlist import neighbor_list
 from mpi4py import MPI
-from torch import nn
 
 from mpi_train.config.hardware import HardwareOptions
 from mpi_train.data.dataset import Subset, dataset_from_frames
@@ -18,6 +17,7 @@ from mpi_train.inference.placement import evaluator_on
 from mpi_train.optim import whitening
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.parallel.group import Group
+from mpi_train.startup.checks.device_optimizer import LooseParameters
 from mpi_train.startup.general_structures import TABLE, general_structures
 from mpi_train.startup.recipe import fisher
 from mpi_train.startup.recipe.rate_trial import measure_agreement
@@ -53,7 +53,7 @@ def test_the_sensitivity_is_how_far_random_steps_move_the_predictions(probe, mon
     for _ in range(40):
         step = torch.randn_like(flat.weights)
         for name, part in flat.by_name(step).items():
-            part.mul_(1e-6 * fisher.is_matrix(name))
+            part.mul_(1e-6 * flat.is_matrix(name))
         with flat.replaced_by(flat.weights + step):
             after = probe.evaluator.predict(one)
         energy = (after.energy - before.energy)[0] / len(frame.numbers)
@@ -85,7 +85,7 @@ def test_whitening_makes_a_kronecker_product_a_multiple_of_the_identity():
     left, right = (7 * part / fisher.mean_diagonal(part) for part in (left, right))
     level = torch.full((1, 1, 1), 7.0).double()
     measured = {"level": {"weight": level}, "left": {"weight": left}, "right": {"weight": right}}
-    flat = FlatParameters(nn.Linear(4, 3, bias=False).double())
+    flat = FlatParameters(LooseParameters({"weight": torch.zeros(3, 4).double()}))
     mapping, columns = whitening.Whitening(flat, whitening.whitening_for(measured, 0.0)), []
     for unit in torch.eye(12):
         flat.gradient.copy_(unit)

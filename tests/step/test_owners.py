@@ -10,6 +10,7 @@ from mpi_train.optim.optimizer import Optimizer
 from mpi_train.optim.whitening import unit_whitening
 from mpi_train.parallel.allreduce import length_of
 from mpi_train.run_folder.checkpoints import read_checkpoint
+from mpi_train.startup.checks.device_optimizer import LooseParameters
 from mpi_train.step.owners import divide
 from tests import in_turn, jobs
 from tests.in_turn import job
@@ -76,7 +77,7 @@ def test_the_released_shape_is_divided_whole_and_evenly(ranks):
 
 @pytest.mark.parametrize("rule", ["soap", "muon"])
 def test_a_rank_that_owns_nothing_can_still_follow_the_updates(rule):
-    flat = FlatParameters(torch.nn.Linear(3, 3))
+    flat = FlatParameters(LooseParameters({"weight": torch.eye(3), "bias": torch.ones(3)}))
     optimizer = Optimizer(flat, 1.0, 0.9, rule, whitening=unit_whitening(flat))
     optimizer.restrict_to([])
     for _ in range(20):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from mpi_train.model.m3gnet.backends.autograd import PlainPredictor
+from mpi_train.model.autograd import PlainPredictor
 from mpi_train.optim import loss_scale
 from mpi_train.optim.schedule import Schedule, count_plateaus
 from tests import jobs

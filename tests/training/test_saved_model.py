@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from mpi_train import Calculator
-from mpi_train.model.m3gnet.stock_files import SHIFT
+from mpi_train.model.m3gnet.stock_checkpoint import SHIFT
 from mpi_train.run_folder.checkpoints import encode, read_checkpoint, write_checkpoint
 from mpi_train.training import atom_fit
 from tests import jobs

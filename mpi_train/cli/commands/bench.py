@@ -30,7 +30,6 @@ from mpi_train.files import (
     refuse_to_replace_inputs,
     write_whole,
 )
-from mpi_train.model.m3gnet.backends.choice import make_predictor
 
 if TYPE_CHECKING:  # the import would load MPI
     from mpi_train.session import Session
@@ -113,7 +112,7 @@ def _kernels_of_fused(config: BenchConfig, device: Device) -> str | None:
     if not {"fused", "default"} & set(config.paths):
         return None
     model = random_model(SHAPES[config.shapes[0]]).to(device.torch_device)
-    return make_predictor(model, device, kernels=config.kernels).backend
+    return model.predictor(device, kernels=config.kernels).backend
 
 
 def _show(text: str) -> None:

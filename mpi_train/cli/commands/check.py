@@ -12,10 +12,11 @@ from mpi_train.devices.device import Device
 from mpi_train.devices.precision import FULL_PRECISION
 from mpi_train.devices.select import choose_precision
 from mpi_train.errors import InputError
+from mpi_train.inference.distributed import broadcast_model
 from mpi_train.inference.placement import log_kernels
+from mpi_train.model.files import read_model
 from mpi_train.model.m3gnet.model import M3GNet
-from mpi_train.model.m3gnet.shape import ModelShape
-from mpi_train.model.m3gnet.stock_files import model_from_checkpoint, read_model
+from mpi_train.model.potential import Potential
 from mpi_train.model.pretrained import find_model
 from mpi_train.optim.optimizer import RULES
 from mpi_train.parallel.link_model import Link, LinkSettings
@@ -33,7 +34,7 @@ from mpi_train.startup.recipe.batch_advice import MORE_EPOCHS, advised_batch_siz
 from mpi_train.startup.recipe.defaults import DEFAULT_OPTIMIZER
 from mpi_train.startup.recipe.link_choice import best_settings
 from mpi_train.startup.resume import find_run, settings_in_force, settings_to_continue
-from mpi_train.startup.starting_model import shape_for
+from mpi_train.startup.starting_model import require_matching_options
 from mpi_train.step.build import StepOptions
 from mpi_train.tables import format_table
 from mpi_train.training.population.starts import members_to_continue
@@ -52,16 +53,15 @@ def run(session: Session, config: TrainConfig) -> None:
     logger.info(
         f"mpi_train {__version__}, Python {platform.python_version()}, {platform.platform()}"
     )
-    model = train = None
+    train = None
     if config.train_data_path:
         config, model, train = _open_as_train_would(session, config)
-        shape = model.shape
     else:
         config = config.with_starting_model()
-        shape = world.from_root(lambda: _shape_without_data(config))
+        model = broadcast_model(world, lambda: _model_without_data(config))
     device = session.device_for(config)
     options = step_options(session, config)
-    test = world.each(lambda: SelfTest(shape, device))
+    test = world.each(lambda: SelfTest(model, device))
     _report_self_tests(world, test, config)
     log.relay_warnings()
 
@@ -77,7 +77,7 @@ def run(session: Session, config: TrainConfig) -> None:
     if (rule := config.optimizer or DEFAULT_OPTIMIZER) in RULES:
         error = max(world.all_gather(world.each(lambda: require_working_rule(rule, device))))
         logger.info(f"Updates with {rule} against the CPU's in float64: relative error {error:.0e}")
-    if model is None or train is None:
+    if train is None:
         logger.info("Give --train_data_path for the data's review and the expected step time")
     elif config.optimizer == "snes" or config.population_mode:
         logger.info("A population hardly uses the link, so no step time is forecast")
@@ -88,7 +88,7 @@ def run(session: Session, config: TrainConfig) -> None:
 
 def _open_as_train_would(
     session: Session, config: TrainConfig
-) -> tuple[TrainConfig, M3GNet, Subset]:
+) -> tuple[TrainConfig, Potential, Subset]:
     """Collective. The settings in force, the start and the training frames. It writes no run."""
     world, folder = session.world, _UntouchedFolder(Path(config.save_path).expanduser())
     world.on_root(lambda: require_tracker(config))
@@ -97,26 +97,29 @@ def _open_as_train_would(
     members = world.from_root(lambda: members_to_continue(config))
     config = config.with_population(members).with_starting_model()
     device = session.device_for(config)
-    opener = RunOpener(world, device, config, folder, lambda: None, lambda config, *_: config)
+    opener = RunOpener(
+        world, device, config, folder, M3GNet, lambda: None, lambda config, *_: config
+    )
     if found.checkpoint and (opened := opener.saved_run(found.checkpoint)):
         logger.info(f"`train` would continue the run in {folder.path}")
         saved, splits = opened
-        model = world.each(lambda: model_from_checkpoint(saved.start, "the starting model"))
-        return settings_in_force(config, saved), model, splits.train
+        start = world.each(lambda: M3GNet.from_checkpoint(saved.start, "the starting model"))
+        return settings_in_force(config, saved), start, splits.train
     model, splits, _ = review_data(world, device, config)
     return config, model, splits.train
 
 
-def _shape_without_data(config: TrainConfig) -> ModelShape:
+def _model_without_data(config: TrainConfig) -> Potential:
     """Devices and links can be checked before there is a model."""
     if config.load_model_path is None:
-        return shape_for(config, None)
+        return M3GNet.blank(config)
     try:
         loaded = read_model(find_model(config.load_model_path))
     except InputError as error:
         logger.warning(f"{error} `train` will stop at this. The check goes on with the 1M shape.")
-        return ModelShape()
-    return shape_for(config, loaded.shape)
+        return M3GNet.blank(TrainConfig())
+    require_matching_options(config, loaded)
+    return loaded
 
 
 def _report_self_tests(world: World, test: SelfTest, config: TrainConfig) -> None:
@@ -144,7 +147,7 @@ def _report_speed(
     config: TrainConfig,
     device: Device,
     options: StepOptions,
-    model: M3GNet,
+    model: Potential,
     train: Subset,
     link: Link | None,
 ) -> None:

@@ -11,7 +11,7 @@ from mpi_train.liveness import excused_wait
 from mpi_train.run_folder.folder import BEST_MODEL, FINDINGS, MODEL_LABELLED, REPORT, RunFolder
 from mpi_train.run_folder.tracker import require_tracker
 from mpi_train.session import Session
-from mpi_train.startup.starting_model import shape_for
+from mpi_train.startup.intake import starting_point
 from mpi_train.workflows.distill.comparison import (
     accuracy_warning,
     against_teacher,
@@ -79,7 +79,7 @@ def _label(
 
 def _check_training(session: Session, training: TrainConfig) -> None:
     """What would otherwise be refused only after the labelling."""
-    shape_for(training, None)
+    starting_point(session.world, training)
     train.check_before_training(session.world, training)
     session.world.on_root(lambda: require_tracker(training))
     train.step_options(session, training)

@@ -1,7 +1,5 @@
 """The `train` command."""
 
-from typing import Any
-
 from mpi_train.config.accept import Doubts
 from mpi_train.config.nep_input import review_nep_input
 from mpi_train.config.path_options import check_paths
@@ -9,7 +7,8 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.data.readers import find_sources
 from mpi_train.devices.select import choose_precision
-from mpi_train.model.m3gnet.stock_files import model_from_checkpoint
+from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.potential import Potential
 from mpi_train.parallel.buffers import uses_device_buffers
 from mpi_train.parallel.world import World
 from mpi_train.report.page import mark_the_end
@@ -29,7 +28,7 @@ from mpi_train.training.setup import Setup
 from mpi_train.training.single_run import SingleRun
 
 
-def run(session: Session, config: TrainConfig) -> None:
+def run(session: Session, config: TrainConfig, kind: type[Potential] = M3GNet) -> None:
     """Collective. Starts or continues the run in `config.save_path`, and takes it to its end."""
     world, folder = session.world, RunFolder.named(config.save_path)
     session.stop.max_time = config.max_time
@@ -46,7 +45,7 @@ def run(session: Session, config: TrainConfig) -> None:
             world.on_root(folder.claim_if_begun)
             check_before_training(world, config)
             world.on_root(lambda: _check_inputs_and_claim(config, folder))
-            job, is_new = _open_job(session, config, folder)
+            job, is_new = _open_job(session, config, kind, folder)
             job.run(is_new)
     finally:
         folder.release()
@@ -94,7 +93,9 @@ def _check_inputs_and_claim(config: TrainConfig, folder: RunFolder) -> None:
     folder.claim()
 
 
-def _open_job(session: Session, config: TrainConfig, folder: RunFolder) -> tuple[Job, bool]:
+def _open_job(
+    session: Session, config: TrainConfig, kind: type[Potential], folder: RunFolder
+) -> tuple[Job, bool]:
     """Also returns whether the run is new."""
     world, watchdog = session.world, session.watchdog
     watchdog.activity = "the reading of the checkpoint"
@@ -108,17 +109,18 @@ def _open_job(session: Session, config: TrainConfig, folder: RunFolder) -> tuple
     device = session.device_for(config)
     session.log.relay_warnings()
 
-    def fit_to_the_link(config: TrainConfig, start: dict[str, Any], train: Subset) -> TrainConfig:
-        model = world.each(lambda: model_from_checkpoint(start, "the starting model"))
+    def fit_to_the_link(config: TrainConfig, model: Potential, train: Subset) -> TrainConfig:
         return with_link_settings(config, Forecaster(world, device, config, options, model, train))
 
     watchdog.activity = "the reading of the data and the model"
-    opener = RunOpener(world, device, config, folder, session.stop_if_signalled, fit_to_the_link)
+    opener = RunOpener(
+        world, device, config, folder, kind, session.stop_if_signalled, fit_to_the_link
+    )
     # What is said of a new run's start is said only once.
     with session.log.warnings.about("job" if found.checkpoint else "run"):
         origin, splits = opener.open(found)
-    origin = with_true_start(origin, config, world)
-    setup = Setup(session, settings_in_force(config, origin), origin, splits, options)
+    origin = with_true_start(origin, kind, config, world)
+    setup = Setup(session, settings_in_force(config, origin), kind, origin, splits, options)
     if origin.state is None and not config.from_scratch:
         setup.state.progress.start = setup.baseline.start_row()
     trainee = (Population if config.population_mode else SingleRun)(setup, origin.state)

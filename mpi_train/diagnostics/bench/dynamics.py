@@ -13,7 +13,6 @@ from mpi_train.calculator import Calculator
 from mpi_train.devices.device import Device
 from mpi_train.files import torch_bytes
 from mpi_train.model.m3gnet.model import M3GNet
-from mpi_train.model.m3gnet.stock_files import checkpoint_from_model
 from mpi_train.records import Frame
 
 KELVIN, TIME_STEP = 300, 0.5 * units.fs
@@ -28,7 +27,7 @@ def dynamics(
     atoms.set_momenta(spread * np.random.default_rng(0).normal(size=(len(atoms), 3)))
     with tempfile.TemporaryDirectory() as folder:
         file, place = Path(folder) / "model.pth", str(device.torch_device)
-        file.write_bytes(torch_bytes(checkpoint_from_model(model)))
+        file.write_bytes(torch_bytes(model.as_checkpoint()))
         if path == "stock":
             from mattersim.forcefield.potential import MatterSimCalculator
 

@@ -14,7 +14,6 @@ from mpi_train.diagnostics.bench.runners import LEARNING_RATE
 from mpi_train.diagnostics.bench.scenarios import Scenario
 from mpi_train.loss import Loss
 from mpi_train.model.m3gnet.model import M3GNet
-from mpi_train.model.m3gnet.stock_files import checkpoint_from_model
 from mpi_train.records import GPA_PER_EV_A3
 
 
@@ -39,7 +38,7 @@ class StockRunner:
         from mattersim.forcefield.m3gnet.m3gnet import M3Gnet
         from mattersim.forcefield.potential import Potential
 
-        checkpoint, place = checkpoint_from_model(model), str(device.torch_device)
+        checkpoint, place = model.as_checkpoint(), str(device.torch_device)
         network = M3Gnet(device=place, **checkpoint["model_args"])
         network.load_state_dict(checkpoint["model"])
         self.potential = Potential(network, device=place, lr=LEARNING_RATE)

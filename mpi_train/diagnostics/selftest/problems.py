@@ -15,8 +15,6 @@ from mpi_train.diagnostics.bench.scenarios import Scenario, scenarios_for
 from mpi_train.files import torch_bytes
 from mpi_train.model.m3gnet.model import M3GNet
 from mpi_train.model.m3gnet.shape import ModelShape
-from mpi_train.model.m3gnet.stock_files import checkpoint_from_model
-from mpi_train.startup.initial_weights import new_model
 
 BATCH_SIZES = {"cells": 8, "water": 4}
 
@@ -25,7 +23,11 @@ def model_for(config: SelftestConfig) -> M3GNet:
     """Its messages are of order 1, so that a fault in any layer shows."""
     shape = ModelShape(units=config.units, num_blocks=config.num_blocks)
     frames = [frame for name in BATCH_SIZES for frame in two_batches(name).frames[:2]]
-    return new_model(shape, Subset.whole(dataset_from_frames(frames, shape.cutoff)), seed=0).float()
+    return (
+        M3GNet(shape)
+        .with_new_weights(Subset.whole(dataset_from_frames(frames, shape.cutoff)), seed=0)
+        .float()
+    )
 
 
 def two_batches(name: str, water_atoms: int = 24) -> Scenario:
@@ -47,6 +49,6 @@ def water_with(model: M3GNet, calculator: Any, water_atoms: int) -> Atoms:
     atoms = Atoms(frame.numbers, frame.positions, cell=frame.cell, pbc=frame.pbc)
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "model.pth"
-        file.write_bytes(torch_bytes(checkpoint_from_model(model)))
+        file.write_bytes(torch_bytes(model.as_checkpoint()))
         atoms.calc = calculator(str(file))
     return atoms

@@ -25,8 +25,8 @@ def with_likeness(unrelated: Tensor, elements: int, generator: torch.Generator) 
     # Random waves over the table, whose products approach a Gaussian of the elements' distance.
     units = unrelated.shape[1]
     waves = torch.randn(len(UNLIKE), units, generator=generator, dtype=torch.float64)
-    timer = math.tau * torch.rand(units, generator=generator, dtype=torch.float64)
-    shared = math.sqrt(2) * torch.cos(places @ waves + timer)
+    phases = math.tau * torch.rand(units, generator=generator, dtype=torch.float64)
+    shared = math.sqrt(2) * torch.cos(places @ waves + phases)
     return math.sqrt(own_part) * unrelated + math.sqrt(1 - own_part) * shared
 
 

@@ -1,199 +1,91 @@
-"""MatterSim's M3GNet, rearranged to do the same sums with less work.
+"""M3GNet as a `Potential`: the network, with its files, its kernels and its first weights."""
 
-A gated MLP is `g(x) * sigma(x)`. Its two branches are stacked on a leading axis of size 2, so that
-one product serves both. `stock_names.py` maps these parameters to MatterSim's.
-"""
+import dataclasses
+import os
+from typing import Any
 
-from collections.abc import Iterable
-
-import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.nn import functional
-
+from mpi_train.config.train import TrainConfig
+from mpi_train.data.dataset import Subset
+from mpi_train.devices.device import Device, is_out_of_memory
 from mpi_train.devices.precision import FULL_PRECISION, Precision
-from mpi_train.model.m3gnet.basis import Basis
-from mpi_train.model.m3gnet.constants import basis_constants
+from mpi_train.errors import InputError
+from mpi_train.model.m3gnet import stock_checkpoint
+from mpi_train.model.m3gnet.backends.blocks import blocks_of
+from mpi_train.model.m3gnet.backends.choice import make_predictor
+from mpi_train.model.m3gnet.initial_weights import draw_weights
+from mpi_train.model.m3gnet.isolated_atoms import fit_readout
+from mpi_train.model.m3gnet.network import Network
 from mpi_train.model.m3gnet.shape import ModelShape
-from mpi_train.model.record import TrainingRecord
-from mpi_train.records import Floats
-from mpi_train.tensors import Graphs
+from mpi_train.model.potential import Layers, given_shape
+from mpi_train.records import Floats, Integers
+from mpi_train.tensors import Predictor
+
+WEIGHTS_PER_BLOCK = 16  # times the square of the units
+BYTES_PER_WEIGHT = 32  # in float64: the model, and the copies with which it is sent to the ranks
+# What a pass holds at its peak, in values per edge, unit and block.
+TRAINING_VALUES, NATIVE_PREDICTION_VALUES, OTHER_PREDICTION_VALUES = 120, 10, 40
+EXTRA_UNITS = 32  # stand for the basis, the indices and the padding of rows
 
 
-def _parameter(*size: int) -> nn.Parameter:
-    return nn.Parameter(torch.zeros(size))
+class M3GNet(Network):
+    @property
+    def description(self) -> str:
+        return f"M3GNet with {self.shape.units} units, {self.shape.num_blocks} blocks"
 
-
-def _both_branches(hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """[2, rows, in] to [2, rows, out]."""
-    # Not `baddbmm`, which Ascend refuses for a pass without edges.
-    branches = zip(hidden, weight, bias, strict=True)
-    return torch.stack([functional.linear(*branch) for branch in branches])
-
-
-def _by_branch(joined: Tensor) -> Tensor:
-    """[rows, 2 width] to [2, rows, width], as a view."""
-    return joined.unflatten(1, (2, -1)).transpose(0, 1)
-
-
-def _gate(branches: Tensor) -> Tensor:
-    value, gate = branches.unbind(0)
-    return functional.silu(value) * torch.sigmoid(gate)
-
-
-class EdgeMLP(nn.Module):
-    """The gated MLP of [h_i, h_j, e_ij], less the first layer's part that acts on the atoms."""
-
-    def __init__(self, shape: ModelShape) -> None:
-        super().__init__()
-        self.first_weight = _parameter(2, shape.units, shape.units)
-        self.second_weight = _parameter(2, shape.units, shape.units)
-        self.second_bias = _parameter(2, shape.units)
-        self.radial_weight = _parameter(shape.units, shape.max_n)
-
-    def forward(self, edges: Tensor, from_atoms: Tensor, precision: Precision) -> Tensor:
-        rounded, multiply = precision.operand, precision.multiply
-        first_weight = rounded(self.first_weight.flatten(0, 1))
-        first = multiply(functional.linear, rounded(edges), first_weight)
-        hidden = _by_branch(rounded(functional.silu(first + from_atoms)))
-        second_weight, second_bias = rounded(self.second_weight), rounded(self.second_bias)
-        return _gate(multiply(_both_branches, hidden, second_weight, second_bias))
-
-
-class Block(nn.Module):
-    def __init__(self, shape: ModelShape) -> None:
-        super().__init__()
-        units = shape.units
-        self.channel_gate_weight = _parameter(shape.channels, units)
-        self.channel_gate_bias = _parameter(shape.channels)
-        self.three_body_weight = _parameter(2, units, shape.channels)
-        # Both edge MLPs read the same atom features. Axes: MLP, branch, out, in.
-        self.centre_weight = _parameter(2, 2, units, units)
-        self.centre_bias = _parameter(2, 2, units)
-        self.neighbour_weight = _parameter(2, 2, units, units)
-        self.edge_update = EdgeMLP(shape)
-        self.atom_update = EdgeMLP(shape)
-
-    def forward(
-        self,
-        atoms: Tensor,  # [atoms, units]
-        edges: Tensor,  # [edges, units]
-        radial: Tensor,  # [edges, max_n]
-        three_body: Tensor,  # [near edges, channels]
-        graphs: Graphs,
-        precision: Precision,
-    ) -> tuple[Tensor, Tensor]:
-        # Without a bias this update is 0 beyond the three-body cutoff, so those edges are skipped.
-        edges = edges.index_add(0, graphs.near, self._three_body_update(atoms, three_body, graphs))
-        for_edges, for_atoms = self._project_and_gather(atoms, graphs).chunk(2, dim=1)
-
-        decay = functional.linear(radial, self.edge_update.radial_weight)
-        edges = edges + self.edge_update(edges, for_edges, precision) * decay
-
-        decay = functional.silu(functional.linear(radial, self.atom_update.radial_weight))
-        messages = self.atom_update(edges, for_atoms, precision) * decay
-        return atoms.index_add(0, graphs.centre, messages), edges
-
-    def _three_body_update(self, atoms: Tensor, three_body: Tensor, graphs: Graphs) -> Tensor:
-        gate = functional.linear(atoms, self.channel_gate_weight, self.channel_gate_bias)
-        gated = three_body * torch.sigmoid(gate).index_select(0, graphs.near_centre)
-        return _gate(_by_branch(functional.linear(gated, self.three_body_weight.flatten(0, 1))))
-
-    def _project_and_gather(self, atoms: Tensor, graphs: Graphs) -> Tensor:
-        """[edges, 4 units]. Atoms are far fewer than edges, so the product comes first."""
-        centre = functional.linear(
-            atoms, self.centre_weight.flatten(0, 2), self.centre_bias.flatten()
+    @classmethod
+    def blank(cls, config: TrainConfig) -> "M3GNet":
+        shape = _shape_for(config)
+        weights = WEIGHTS_PER_BLOCK * shape.units**2 * shape.num_blocks
+        # Linux grants more memory than it has, and then kills the process without a message.
+        if BYTES_PER_WEIGHT * weights < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+            try:
+                return cls(shape).double()
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+        raise InputError(
+            f"--units {shape.units} and --num_blocks {shape.num_blocks} make about {weights:.1e} "
+            "weights, which do not fit this host's memory. Lower them."
         )
-        neighbour = functional.linear(atoms, self.neighbour_weight.flatten(0, 2))
-        return centre.index_select(0, graphs.centre) + neighbour.index_select(0, graphs.neighbour)
+
+    def with_new_weights(self, sample: Subset, seed: int) -> "M3GNet":
+        model = M3GNet(self.shape).double()
+        draw_weights(model, sample, seed)
+        return model
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Any, name: str) -> "M3GNet":
+        return stock_checkpoint.read(cls, checkpoint, name)
+
+    def as_checkpoint(self) -> dict[str, Any]:
+        return stock_checkpoint.written(self)
+
+    def predictor(
+        self, device: Device, precision: Precision = FULL_PRECISION, kernels: str = "auto"
+    ) -> Predictor:
+        return make_predictor(self, device, precision, kernels)
+
+    def layers(self, predictor: Predictor) -> Layers:
+        return blocks_of(self, predictor)
+
+    def values_in_training(self) -> int:
+        return TRAINING_VALUES * self.shape.units * self.shape.num_blocks
+
+    def values_in_prediction(self, predictor: Predictor) -> int:
+        is_native = predictor.backend == "native"
+        values = NATIVE_PREDICTION_VALUES if is_native else OTHER_PREDICTION_VALUES
+        return values * (self.shape.units + EXTRA_UNITS) * self.shape.num_blocks
+
+    def fit_isolated_atoms(
+        self, numbers: Integers, energies: Floats, held: list[Subset], tolerance: float
+    ) -> None:
+        fit_readout(self, numbers, energies, held, tolerance)
 
 
-class Readout(nn.Module):
-    def __init__(self, units: int) -> None:
-        super().__init__()
-        self.first_weight = _parameter(2, units, units)
-        self.first_bias = _parameter(2, units)
-        self.second_weight = _parameter(2, units, units)
-        self.second_bias = _parameter(2, units)
-        self.last_weight = _parameter(2, 1, units)
-        self.last_bias = _parameter(2, 1)
-
-    def forward(self, atoms: Tensor) -> Tensor:
-        """[atoms, units] to [atoms]."""
-        first = functional.linear(atoms, self.first_weight.flatten(0, 1), self.first_bias.flatten())
-        hidden = _by_branch(functional.silu(first))
-        hidden = functional.silu(_both_branches(hidden, self.second_weight, self.second_bias))
-        value, gate = _both_branches(hidden, self.last_weight, self.last_bias).squeeze(2).unbind(0)
-        return value * torch.sigmoid(gate)
-
-
-class M3GNet(nn.Module):
-    """A new one has zero weights: load a checkpoint into it, or initialise it."""
-
-    def __init__(self, shape: ModelShape, constants: dict[str, Tensor] | None = None) -> None:
-        super().__init__()
-        self.shape = shape
-        self.record = TrainingRecord()
-        self.constants = constants or basis_constants(shape)
-        self.basis = Basis(shape, self.constants)
-        self.embedding = _parameter(shape.max_z + 1, shape.units)
-        self.edge_encoder = _parameter(shape.units, shape.max_n)
-        self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.num_blocks))
-        self.readout = Readout(shape.units)
-        self.scale = nn.Parameter(torch.ones(shape.max_z + 1), requires_grad=False)  # eV
-        # MatterSim's shift is the sum of these two. The large part stays on the host in float64,
-        # because float32 resolves an all-electron total energy to no better than a few meV.
-        self.reference_energies: Floats = np.zeros(shape.max_z + 1)  # eV
-        self.shift_correction = nn.Parameter(torch.zeros(shape.max_z + 1), requires_grad=False)
-
-    def forward(
-        self, vector: Tensor, graphs: Graphs, precision: Precision = FULL_PRECISION
-    ) -> Tensor:
-        """Energies [structures] in eV, less the reference energies, from edge vectors in Å."""
-        atoms, edges, radial, three_body = self.first_features(vector, graphs)
-        for block in self.blocks:
-            atoms, edges = block(atoms, edges, radial, three_body, graphs, precision)
-        return self.energy_from(self.atom_energies(atoms, graphs), graphs)
-
-    def first_features(self, vector: Tensor, graphs: Graphs) -> tuple[Tensor, ...]:
-        """The four inputs of the first block."""
-        radial, three_body = self.basis(vector, graphs)
-        atoms = self.embedding.index_select(0, graphs.numbers)
-        edges = functional.silu(functional.linear(radial, self.edge_encoder))
-        return atoms, edges, radial, three_body
-
-    def atom_energies(self, atoms: Tensor, graphs: Graphs) -> Tensor:
-        """[atoms] in eV, without any shift, from the last block's features."""
-        return self.scale.index_select(0, graphs.numbers) * self.readout(atoms)
-
-    def freeze(self, blocks: int) -> None:
-        """Keeps the first `blocks` blocks, and with them what they read, from being trained."""
-        self.blocks[:blocks].requires_grad_(False)
-        self.embedding.requires_grad_(not blocks)
-        self.edge_encoder.requires_grad_(not blocks)
-
-    def energy_from(
-        self, per_atom: Tensor, graphs: Graphs, counted: Tensor | None = None
-    ) -> Tensor:
-        """Energies [structures] from the atoms' scaled outputs [atoms], times `counted` [atoms]."""
-        per_atom = per_atom + self.shift_correction.index_select(0, graphs.numbers)
-        per_atom = per_atom if counted is None else per_atom * counted
-        return torch.zeros_like(graphs.inverse_volume).index_add(0, graphs.structure, per_atom)
-
-
-def is_matrix(name: str) -> bool:
-    """Whether a parameter's last two axes are a layer's outputs and inputs."""
-    return name.endswith("weight") or name == "edge_encoder"
-
-
-def names_by_block(names: Iterable[str]) -> list[list[str]]:
-    """Parameter names in their order, cut between blocks. The rest join the nearest block."""
-    groups: list[list[str]] = [[]]
-    current = "0"
-    for name in names:
-        block = name.split(".")[1] if name.startswith("blocks.") else current
-        if block != current and groups[-1]:
-            groups.append([])
-        current = block
-        groups[-1].append(name)
-    return groups
+def _shape_for(config: TrainConfig) -> ModelShape:
+    shape = ModelShape(**given_shape(config))
+    if shape.threebody_cutoff <= shape.cutoff:
+        return shape
+    if config.threebody_cutoff is not None:
+        raise InputError(f"--threebody_cutoff must not exceed the cutoff, {shape.cutoff} Å.")
+    return dataclasses.replace(shape, threebody_cutoff=shape.cutoff)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from mpi_train.devices.device import Device
 from mpi_train.devices.failures import DeviceLost, using
 from mpi_train.errors import RunError
+from mpi_train.model.potential import Role
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.optim.optimizer import Optimizer
 
@@ -15,6 +16,13 @@ from mpi_train.optim.optimizer import Optimizer
 SHAPES = {"first_weight": (3, 8, 8), "bias": (8,), "second_weight": (4, 4)}
 UPDATES = 7  # with and without a search for SOAP's axes
 TOLERANCE = 0.05
+
+
+class LooseParameters(nn.ParameterDict):
+    """Something to optimize that is no model."""
+
+    def roles(self) -> dict[str, Role]:
+        return {name: Role(is_matrix=values.ndim > 1) for name, values in self.items()}
 
 
 def require_working_rule(rule: str, device: Device) -> float:
@@ -39,7 +47,7 @@ def require_working_rule(rule: str, device: Device) -> float:
 
 
 def _change(rule: str, device: Device, dtype: torch.dtype) -> Tensor:
-    layers = nn.ParameterDict({name: torch.zeros(shape) for name, shape in SHAPES.items()})
+    layers = LooseParameters({name: torch.zeros(shape) for name, shape in SHAPES.items()})
     flat = FlatParameters(layers.to(dtype).to(device.torch_device))
     optimizer = Optimizer(flat, max_gradient_norm=1.0, ema_decay=0.99, rule=rule)
     generator = torch.Generator().manual_seed(0)

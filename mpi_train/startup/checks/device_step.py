@@ -16,11 +16,9 @@ from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.errors import RunError
 from mpi_train.inference.evaluator import Evaluator, on_host
 from mpi_train.inference.micro_batches import MicroBatches
-from mpi_train.model.m3gnet.backends.choice import make_predictor
-from mpi_train.model.m3gnet.shape import ModelShape
+from mpi_train.model.potential import Potential
 from mpi_train.parallel.world import LoneWorld
 from mpi_train.records import Floats, Frame, Origin
-from mpi_train.startup.initial_weights import new_model
 from mpi_train.startup.recipe.defaults import with_recipe
 from mpi_train.step.build import StepOptions, build_step
 from mpi_train.step.state import TrainingState
@@ -55,10 +53,10 @@ class Verdict(NamedTuple):
 
 
 class SelfTest:
-    def __init__(self, shape: ModelShape, device: Device) -> None:
+    def __init__(self, like: Potential, device: Device) -> None:
         self.device = device
-        self._data = Subset.whole(dataset_from_frames(_frames(), shape.cutoff))
-        self._model = new_model(shape, self._data, seed=0)
+        self._data = Subset.whole(dataset_from_frames(_frames(), like.shape.cutoff))
+        self._model = like.with_new_weights(self._data, seed=0)
         self._expected = self._step(cpu := Device(), torch.float64, FULL_PRECISION, "plain")
         cpu.stop_workers()
 
@@ -79,8 +77,8 @@ class SelfTest:
 
     def backend(self, precision: Precision, kernels: str) -> str:
         """The one that `kernels` leads to. A named one that cannot run is refused."""
-        model = copy.deepcopy(self._model).float().to(self.device.torch_device)
-        return make_predictor(model, self.device, precision, kernels).backend
+        model = copy.deepcopy(self._model).to(torch.float32).to(self.device.torch_device)
+        return model.predictor(self.device, precision, kernels).backend
 
     def require(self, precision: Precision, kernels: str) -> None:
         """Raises an error that names the flags which avoid the path that fails."""
@@ -114,7 +112,7 @@ class SelfTest:
         data, options = self._data, StepOptions(precision, kernels)
         settings = resolve(with_recipe(SMOOTH_STEP, data), len(data.rows))
         state = TrainingState(model, settings, data, whitening={})
-        predictor = make_predictor(model, device, kernels=kernels)
+        predictor = model.predictor(device, kernels=kernels)
         evaluator, flat = Evaluator(model, predictor, MicroBatches(device, 10**6)), state.flat
         scale = FP16_LOSS_SCALE if precision.operand_dtype == torch.float16 else 1.0
         step = cast(

@@ -13,7 +13,7 @@ from mpi_train.data.dataset import Subset
 from mpi_train.data.shards import cost_of
 from mpi_train.devices.device import Device
 from mpi_train.inference.placement import evaluator_on
-from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.potential import Potential
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.optim.optimizer import Optimizer
 from mpi_train.optim.soap import Soap
@@ -68,7 +68,7 @@ class Forecaster:
         device: Device,
         config: TrainConfig,
         options: StepOptions,
-        model: M3GNet,
+        model: Potential,
         train: Subset,
     ) -> None:
         """`model` must be a spare one."""
@@ -172,7 +172,7 @@ class Forecaster:
 
 
 def settled_state(
-    model: M3GNet, config: TrainConfig, train: Subset, lr: float | None = None
+    model: Potential, config: TrainConfig, train: Subset, lr: float | None = None
 ) -> TrainingState:
     """One whose steps cost what those of a run do. `model` is on its device."""
     config = with_recipe(config, train)

@@ -15,7 +15,6 @@ from mpi_train.data.dataset import Subset
 from mpi_train.devices.failures import DeviceLost
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.inference.evaluator import Evaluator
-from mpi_train.model.m3gnet.backends.choice import make_predictor
 
 MOST_FRAMES = 16
 MOST_EDGES = 20_000
@@ -77,7 +76,7 @@ def trial_frames(train: Subset, most_edges: int = MOST_EDGES) -> Subset:
 def deviation_of(
     precision: Precision, evaluator: Evaluator, frames: Subset, kernels: str
 ) -> Deviation:
-    predictor = make_predictor(evaluator.model, evaluator.micro_batches.device, precision, kernels)
+    predictor = evaluator.model.predictor(evaluator.micro_batches.device, precision, kernels)
     exact = evaluator.predict(frames)
     found = replace(evaluator, predictor=predictor).predict(frames)
     per_atom = (found.energy - exact.energy) / frames.dataset.atom_count[frames.rows]

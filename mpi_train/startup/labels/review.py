@@ -11,7 +11,7 @@ from mpi_train.config.accept import Doubts
 from mpi_train.console import logger
 from mpi_train.data.dataset import Dataset, Subset
 from mpi_train.data.summary import name_frames, symbols
-from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.potential import Potential
 from mpi_train.records import Flags, Integers
 from mpi_train.startup.labels.offsets import Errors, fit_offsets, groups_of, shifted_energies
 from mpi_train.startup.labels.outliers import (
@@ -126,7 +126,7 @@ def with_offsets(judged: Judged, offsets: dict[str, list[Any]]) -> Judged:
     )
 
 
-def review_frames(sets: list[Judged], start: M3GNet, is_trained: bool, doubts: Doubts) -> Review:
+def review_frames(sets: list[Judged], start: Potential, is_trained: bool, doubts: Doubts) -> Review:
     """The training frames come first. Residuals are against `start` if it `is_trained`."""
     review = Review()
     options = np.concatenate([np.full(len(each.frames.rows), each.option) for each in sets])
@@ -167,7 +167,7 @@ def review_frames(sets: list[Judged], start: M3GNet, is_trained: bool, doubts: D
     return review
 
 
-def _energies(sets: list[Judged], is_judged: Flags, start: M3GNet, is_general: bool) -> Energies:
+def _energies(sets: list[Judged], is_judged: Flags, start: Potential, is_general: bool) -> Energies:
     size = len(start.reference_energies)
     compositions = Compositions.joined([Compositions.of(each.frames, size) for each in sets])
     compositions = compositions.select(is_judged)

@@ -12,7 +12,6 @@ from mpi_train.config.resolved import Settings
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.data.shards import cost_of
-from mpi_train.model.m3gnet.shape import ModelShape
 from mpi_train.optim.schedule import DECAYING_TO_THE_END
 from mpi_train.optim.soap_settings import SoapSettings
 from mpi_train.startup.recipe.large_batches import DEFAULT_BATCH, LargeBatch
@@ -23,6 +22,7 @@ BATCH_COST_FACTOR = 3.0  # times the root of an epoch's edges
 LARGEST_RATE_FACTOR = math.sqrt(2)  # for large batches; twice the rate is close to a collapse
 # With more, a batch says less about each, and the full rate shuts a new model's last gate for good.
 FEW_ELEMENTS = 4
+TUNED_UNITS = 128  # the width for which the rates of new weights are given
 # Beyond this, weights drift at the full rate until single frames blow up.
 SHORT_RUN_STEPS, LOWEST_LENGTH_FACTOR = 2000, 0.25
 # Of the error that a batch's frames share, the part by which one step moves the predictions.
@@ -140,7 +140,7 @@ def _factor_for_new_weights(config: TrainConfig, train: Subset, batch_size: int)
     # Hosts that step apart see only their own shares, and their outer step adds to the rate.
     largest = 1 if config.sync_every > 1 else max(LARGEST_RATE_FACTOR * room, 1)
     factor = min(math.sqrt(batch_size / natural_batch_size(train)), largest)
-    factor *= math.sqrt(ModelShape.units / (config.units or ModelShape.units))
+    factor *= math.sqrt(TUNED_UNITS / (config.units or TUNED_UNITS))
     return factor * math.sqrt(FEW_ELEMENTS / max(len(train.elements()), FEW_ELEMENTS))
 
 

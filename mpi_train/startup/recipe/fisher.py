@@ -18,7 +18,6 @@ from mpi_train.data.shards import cost_of, split_into_micro_batches
 from mpi_train.inference.evaluator import Evaluator, batcher_for
 from mpi_train.inference.micro_batches import Shard
 from mpi_train.loss import Loss
-from mpi_train.model.m3gnet.model import is_matrix
 from mpi_train.optim.flat import FlatParameters, StateTensors
 from mpi_train.optim.whitening import TINY, mean_diagonal
 from mpi_train.parallel.group import Group
@@ -91,12 +90,12 @@ def measure_fisher(probe: GradientProbe, frames: Subset) -> StateTensors:
     far larger than the rest, so each gradient counts equally, and the level is their median.
     """
     probe = probe.predicting_with(Softened(probe.evaluator.predictor))
-    gradients = _as_matrices(probe.flat.by_name(probe.flat.gradient))
+    gradients = _as_matrices(probe.flat)
     factors = {
         side: {
             name: part.new_zeros(len(part), part.shape[axis], part.shape[axis])
             for name, part in gradients.items()
-            if is_matrix(name)
+            if probe.flat.is_matrix(name)
         }
         for side, axis in (("left", 1), ("right", 2))
     }
@@ -141,11 +140,11 @@ def weighted_sum(terms: list[tuple[float, StateTensors]]) -> StateTensors:
     return total
 
 
-def _as_matrices(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Views [matrices, rows, columns]. A bias or a table is one matrix with one row."""
+def _as_matrices(flat: FlatParameters) -> dict[str, Tensor]:
+    """The gradient's views [matrices, rows, columns]. A bias or a table is one row."""
     return {
-        name: part.view(-1, *part.shape[-2:]) if is_matrix(name) else part.view(1, 1, -1)
-        for name, part in parameters.items()
+        name: part.view(-1, *part.shape[-2:]) if flat.is_matrix(name) else part.view(1, 1, -1)
+        for name, part in flat.by_name(flat.gradient).items()
     }
 
 
@@ -155,7 +154,7 @@ def _absorb(gradients: dict[str, Tensor], factors: StateTensors) -> Tensor:
     for name, gradient in gradients.items():
         level = (gradient * gradient).mean(dim=(1, 2), keepdim=True)
         levels.append(level.flatten())
-        if is_matrix(name):
+        if name in factors["left"]:
             unit = gradient / (level + TINY).sqrt()
             factors["left"][name].baddbmm_(unit, unit.mT)
             factors["right"][name].baddbmm_(unit.mT, unit)

@@ -1,7 +1,8 @@
 """What a fine-tuning measures before its first step: its coordinates and its learning rate."""
 
+import copy
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,8 +14,7 @@ from mpi_train.devices.precision import FULL_PRECISION
 from mpi_train.devices.select import choose_precision
 from mpi_train.errors import InputError
 from mpi_train.inference.placement import evaluator_on
-from mpi_train.model.m3gnet.backends.choice import make_predictor
-from mpi_train.model.m3gnet.stock_files import model_from_checkpoint
+from mpi_train.model.potential import Potential
 from mpi_train.optim.flat import FlatParameters, StateTensors
 from mpi_train.optim.whitening import (
     FACTOR_DAMPING,
@@ -56,18 +56,18 @@ def prepare_fine_tuning(
     group: Group,
     device: Device,
     config: TrainConfig,
-    start: dict[str, Any],
+    start: Potential,
     splits: Splits,
     between_rounds: Callable[[], None],
 ) -> Prepared:
-    """Collective. `start` is the starting model's checkpoint."""
+    """Collective."""
     is_measured = recipe_for(config).keep_general  # MatterSim's recipe and SNES measure nothing
     keeps_general = is_measured if config.keep_general is None else config.keep_general
     if not (is_measured or keeps_general or splits.replay):
         return Prepared({}, None)
 
     def build() -> GradientProbe:
-        model = model_from_checkpoint(start, "the starting model")
+        model = copy.deepcopy(start)
         choose_trained(model, config)
         evaluator = evaluator_on(device, model, config)
         return GradientProbe(group, evaluator, FlatParameters(model), between_rounds)
@@ -113,7 +113,7 @@ def _in_bf16_where_quicker(probe: GradientProbe, config: TrainConfig) -> Gradien
     precision = choose_precision(device, config.wants_amp, "bf16", warns=False)
     if precision == FULL_PRECISION or precision.emulated:
         return probe
-    return probe.predicting_with(make_predictor(model, device, precision, config.backend))
+    return probe.predicting_with(model.predictor(device, precision, config.backend))
 
 
 def _held_structures(

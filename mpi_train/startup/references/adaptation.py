@@ -9,7 +9,7 @@ from mpi_train.config.references import ReferenceChoice
 from mpi_train.console import logger
 from mpi_train.data.summary import symbols
 from mpi_train.errors import InputError
-from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.potential import Potential
 from mpi_train.records import Floats
 from mpi_train.startup.references.compositions import (
     ROUNDING,
@@ -38,7 +38,7 @@ class Evidence(NamedTuple):
 
 
 def adapt_references(
-    model: M3GNet, evidence: Evidence, choice: ReferenceChoice, is_new: bool, doubts: Doubts
+    model: Potential, evidence: Evidence, choice: ReferenceChoice, is_new: bool, doubts: Doubts
 ) -> None:
     """`is_new` says that the weights are untrained, so that they can learn any offset."""
     size = len(model.reference_energies)

@@ -10,7 +10,7 @@ from mpi_train.data.dataset import Subset
 from mpi_train.data.summary import symbols
 from mpi_train.errors import InputError
 from mpi_train.inference.evaluator import Predicted
-from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.potential import Potential, parameters_of
 from mpi_train.records import Floats
 from mpi_train.startup.references.compositions import Compositions
 from mpi_train.startup.references.refit import reference_change
@@ -22,20 +22,22 @@ RUINED = 2.0  # a factor on the error
 HARMLESS_ENERGY_ERROR = 0.3  # eV/atom
 
 
-def re_normalize(model: M3GNet, config: TrainConfig, train: Subset) -> None:
+def re_normalize(model: Potential, config: TrainConfig, train: Subset) -> None:
     def chosen(key: str, given: float | None, current: Floats) -> Floats:
         if given is None:
             return statistic_by_element(key, train, current)
         return np.full_like(current, given)
 
-    scale = chosen(config.scale_key, config.init_scale, model.scale.numpy())
+    if not (tables := parameters_of(model, "scale")):
+        raise InputError("This kind of model has no scales, so leave out --re_normalize.")
+    scale = chosen(config.scale_key, config.init_scale, tables[0].numpy())
     if not scale[train.elements()].all():
         dead = symbols(z for z in train.elements() if not scale[z])
         raise InputError(
             f"--re_normalize gives {dead} a scale of 0, with which nothing can be learnt. "
             "Choose another --scale_key, or set --init_scale."
         )
-    model.scale.copy_(torch.from_numpy(scale))
+    tables[0].copy_(torch.from_numpy(scale))
     model.reference_energies = chosen(config.shift_key, config.init_shift, model.reference_energies)
     logger.info(f"Scale and shift set anew for {symbols(train.elements())}")
 

@@ -22,11 +22,6 @@ def statistic_by_element(key: str, train: Subset, current: Floats) -> Floats:
     return values
 
 
-def force_rms(subset: Subset) -> float:
-    """eV/Å"""
-    return float(_of_forces("forces_rms", subset))
-
-
 def _of_forces(key: str, subset: Subset) -> Floats:
     atoms = subset.dataset.atoms_of(subset.rows)
     squares = np.square(subset.dataset.forces[atoms]).mean(axis=1)

@@ -11,8 +11,7 @@ import torch
 
 from mpi_train.config.resolved import Settings
 from mpi_train.data.dataset import Subset
-from mpi_train.model.m3gnet.model import M3GNet
-from mpi_train.model.m3gnet.stock_files import model_from_checkpoint
+from mpi_train.model.potential import Potential
 from mpi_train.startup.starting_model import Calibration
 from mpi_train.step.progress import Progress
 from mpi_train.training.setup import Setup
@@ -39,11 +38,11 @@ def frames_of(member: int, settings: Settings, train: Subset) -> Subset:
     return Subset(train.dataset, np.sort(random.choice(train.rows, len(train.rows))))
 
 
-def initial_model(member: int, setup: Setup) -> M3GNet:
+def initial_model(member: int, setup: Setup) -> Potential:
     """Collective."""
-    config, model = setup.config, model_from_checkpoint(setup.origin.start, "the checkpoint")
+    config, model = setup.config, setup.starting_model()
     if member and config.population_mode == "committee" and config.from_scratch:
         own = dataclasses.replace(config, seed=seed_of(member, config.seed))
         calibration = Calibration(setup.session.world, setup.device, own)
-        model = calibration.other_new_model(setup.splits, model.shape)
+        model = calibration.other_new_model(setup.splits, model)
     return model.to(getattr(torch, config.dtype))

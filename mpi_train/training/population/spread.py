@@ -11,7 +11,7 @@ from mpi_train.files import BEST_MODEL, MEMBERS, SPREAD, write_whole
 from mpi_train.inference.committee import force_spreads, model_digests
 from mpi_train.inference.distributed import broadcast_model
 from mpi_train.inference.placement import evaluator_on
-from mpi_train.model.m3gnet.stock_files import read_model
+from mpi_train.model.files import read_model
 from mpi_train.records import Floats
 from mpi_train.startup.general import sample_within
 from mpi_train.training.setup import Setup
@@ -33,7 +33,7 @@ def calibrate_spread(setup: Setup, folder: Path) -> None:
     paths = [folder / MEMBERS / str(own) / BEST_MODEL for own in range(setup.settings.population)]
 
     def forces_of(path: Path) -> Floats:
-        model = broadcast_model(world, lambda: read_model(path))
+        model = broadcast_model(world, lambda: read_model(path, setup.kind))
         evaluator = world.each(lambda: evaluator_on(setup.device, model, setup.config))
         return evaluator.predict_together(world, frames).forces
 

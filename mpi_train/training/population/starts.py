@@ -16,8 +16,8 @@ from mpi_train.inference.committee import committee_size, find_models, model_dig
 from mpi_train.inference.distributed import broadcast_model
 from mpi_train.inference.evaluator import Evaluator
 from mpi_train.inference.placement import evaluator_on
-from mpi_train.model.m3gnet.model import M3GNet
-from mpi_train.model.m3gnet.stock_files import SHIFT, read_model
+from mpi_train.model.files import read_model
+from mpi_train.model.potential import Potential, parameters_of
 from mpi_train.parallel.world import World
 from mpi_train.records import Floats
 from mpi_train.run_folder.checkpoint_layout import Checkpoint
@@ -41,7 +41,9 @@ def members_to_continue(config: TrainConfig) -> int:
     return committee_size(Path(config.load_model_path).expanduser())
 
 
-def with_true_start(origin: Checkpoint, config: TrainConfig, world: World) -> Checkpoint:
+def with_true_start(
+    origin: Checkpoint, kind: type[Potential], config: TrainConfig, world: World
+) -> Checkpoint:
     """Collective. Up to release 0.2, a committee stored some member's references as its start's.
 
     Member 0 has the start's, but for the offset that `take_own_weights` gave it.
@@ -55,14 +57,17 @@ def with_true_start(origin: Checkpoint, config: TrainConfig, world: World) -> Ch
             return members[0]
         if not (source := _find_source(config, origin)):
             return None  # then members are alike, or their committee is gone
-        own, best = read_model(source[0]), read_model(source[0].parents[2] / BEST_MODEL)
+        own, best = (
+            read_model(path, kind) for path in (source[0], source[0].parents[2] / BEST_MODEL)
+        )
         return members[0] - (own.reference_energies - best.reference_energies)
 
-    references, weights = world.from_root(of_the_start), origin.start["model"]
-    if references is None or np.abs(references - weights[SHIFT].numpy()).max() < ROUNDING:
+    references = world.from_root(of_the_start)
+    start = kind.from_checkpoint(origin.start, "the checkpoint")
+    if references is None or np.abs(references - start.reference_energies).max() < ROUNDING:
         return origin
-    weights = weights | {SHIFT: torch.tensor(references)}
-    return origin._replace(start=origin.start | {"model": weights})
+    start.reference_energies = references
+    return origin._replace(start=start.as_checkpoint())
 
 
 def _find_source(config: TrainConfig, origin: Checkpoint) -> list[Path]:
@@ -87,19 +92,21 @@ class MemberStarts:
         if self._source:
             logger.info(f"Members start from the {len(self._source)} of {config.load_model_path}")
 
-    def take_own_weights(self, member: int, model: M3GNet) -> Row | None:
+    def take_own_weights(self, member: int, model: Potential) -> Row | None:
         """Turns the run's start into the member's. Returns its errors, if it is another model."""
         if not self._source:
             return None
         path = self._source[member % len(self._source)]
-        own = broadcast_model(self.world, lambda: read_model(path))
-        best = broadcast_model(self.world, lambda: read_model(path.parents[2] / BEST_MODEL))
+        own = broadcast_model(self.world, lambda: read_model(path, type(model)))
+        best = broadcast_model(
+            self.world, lambda: read_model(path.parents[2] / BEST_MODEL, type(model))
+        )
         choose_trained(model, self.setup.settings)
-        parts = zip(model.named_parameters(), own.parameters(), best.parameters(), strict=True)
+        parts = zip(model.roles().values(), *map(parameters_of, (model, own, best)), strict=True)
         with torch.no_grad():
-            for (name, parameter), of_own, of_best in parts:
+            for role, parameter, of_own, of_best in parts:
                 # The run's start is the best member, after its scales were adapted to the data.
-                if name not in ("scale", "shift_correction"):
+                if role.part not in ("scale", "shift"):
                     if not parameter.requires_grad and not torch.equal(of_own, of_best):
                         raise InputError(
                             "The members differ in the blocks that --freeze_blocks would hold. "
@@ -111,7 +118,7 @@ class MemberStarts:
         model.reference_energies += own.reference_energies - best.reference_energies
         return self._errors_of(model)
 
-    def noise_for(self, member: int, model: M3GNet) -> dict[str, torch.Tensor]:
+    def noise_for(self, member: int, model: Potential) -> dict[str, torch.Tensor]:
         """For a member that shares its start with an earlier one, by parameter name.
 
         The noise is in the readout, from which training removes it wherever there is data. It is
@@ -122,10 +129,10 @@ class MemberStarts:
         if not (self._is_tuned and part) or member < max(len(self._source), 1):
             return {}
         random, noise = np.random.RandomState([config.seed, member, 7]), {}
-        tried = copy.deepcopy(model)
+        tried, roles = copy.deepcopy(model), model.roles()
         with torch.no_grad():
             for name, weight in tried.named_parameters():
-                if name.startswith("readout.") and "weight" in name:
+                if roles[name].part == "readout" and roles[name].is_matrix:
                     drawn = torch.from_numpy(random.standard_normal(weight.shape)).to(weight.dtype)
                     noise[name] = drawn * weight.square().mean().sqrt()
                     weight.add_(TRIAL_NOISE * noise[name])
@@ -142,17 +149,17 @@ class MemberStarts:
         size = float(f"{size:.2g}")  # so that the rank count's rounding changes nothing
         return {name: size * values for name, values in noise.items()}
 
-    def _evaluator(self, model: M3GNet) -> Evaluator:
+    def _evaluator(self, model: Potential) -> Evaluator:
         setup = self.setup
         return self.world.each(
             lambda: evaluator_on(setup.device, copy.deepcopy(model), setup.config)
         )
 
-    def _forces(self, model: M3GNet, frames: Subset) -> Floats:
+    def _forces(self, model: Potential, frames: Subset) -> Floats:
         predicted = self._evaluator(model).predict_together(self.world, frames)
         return self.world.broadcast(predicted.forces)
 
-    def _errors_of(self, model: M3GNet) -> Row:
+    def _errors_of(self, model: Potential) -> Row:
         splits, loss = self.setup.splits, scoring_loss(self.setup.settings)
         name, frames = ("valid", splits.valid) if splits.valid else ("train", splits.train)
         errors = self._evaluator(model).score(self.world, frames, loss, np.ones(self.world.size))

@@ -15,7 +15,7 @@ from mpi_train.data.dataset import Subset
 from mpi_train.files import torch_bytes
 from mpi_train.inference.prediction import NamedModel, predict
 from mpi_train.liveness import note_advance
-from mpi_train.model.m3gnet.stock_files import checkpoint_from_model
+from mpi_train.model.potential import parameters_of
 from mpi_train.records import Frame
 from mpi_train.report.figures import SET_NAMES
 from mpi_train.session import Session
@@ -43,7 +43,7 @@ def compare(session: Session, models: Models, data: GivenData, config: DistillCo
 
     rows = {
         role: {
-            "parameters": sum(part.numel() for _, model in own for part in model.parameters()),
+            "parameters": sum(part.numel() for _, model in own for part in parameters_of(model)),
             "errors": {name: errors(own, subset) for name, subset in data.labelled.items()},
         }
         for role, own in models.items()
@@ -158,7 +158,7 @@ def _calculator(models: Sequence[NamedModel], config: DistillConfig) -> Calculat
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, f"{number}.pth") for number in range(len(models))]
         for path, (_, model) in zip(paths, models, strict=True):
-            path.write_bytes(torch_bytes(checkpoint_from_model(model)))
+            path.write_bytes(torch_bytes(model.as_checkpoint()))
         return Calculator(
             paths,
             config.device,

@@ -12,8 +12,8 @@ from mpi_train.errors import InputError
 from mpi_train.files import PARTIAL_SUFFIX
 from mpi_train.inference.committee import find_models
 from mpi_train.launcher import is_automatic_restart
+from mpi_train.model.files import model_digest
 from mpi_train.run_folder.folder import RUN_FILES, RunFolder
-from mpi_train.startup.resume import model_digest
 from mpi_train.workflows.distill.given_data import GivenData, Sources
 from mpi_train.workflows.distill.record import DISTILLATION, OWN_FILES, Record, read_record
 from mpi_train.workflows.distill.teacher import Teacher

@@ -22,8 +22,7 @@ from mpi_train.config.learn import FEWEST_MD_RUNS, LearnConfig
 from mpi_train.errors import InputError
 from mpi_train.files import torch_bytes, write_whole
 from mpi_train.inference.prediction import NamedModel
-from mpi_train.model.m3gnet.model import M3GNet
-from mpi_train.model.m3gnet.stock_files import checkpoint_from_model
+from mpi_train.model.potential import Potential
 from mpi_train.model.record import require_seen_elements
 from mpi_train.progress_bar import ProgressBar
 from mpi_train.session import Session
@@ -93,7 +92,7 @@ def plan_runs(structures: Sequence[Atoms], config: LearnConfig) -> list[MdRun]:
 
 
 def require_known_elements(
-    structures: Sequence[Atoms], models: Iterable[M3GNet], config: LearnConfig
+    structures: Sequence[Atoms], models: Iterable[Potential], config: LearnConfig
 ) -> None:
     doubts = Doubts(config.accept)
     for model in models:
@@ -124,9 +123,7 @@ def explore(
     def calculator_for(index: int) -> Calculator:
         model = members[(index + round_number) % len(members)]
         with tempfile.TemporaryDirectory(prefix="mpi_train-") as folder:
-            write_whole(
-                path := Path(folder, "model.pth"), torch_bytes(checkpoint_from_model(model))
-            )
+            write_whole(path := Path(folder, "model.pth"), torch_bytes(model.as_checkpoint()))
             return calculator_with(path, device, config)
 
     def work() -> dict[int, Trajectory]:

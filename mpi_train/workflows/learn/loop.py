@@ -14,11 +14,11 @@ from mpi_train.errors import RunError, StoppedEarly
 from mpi_train.files import BEST_MODEL, explaining_write_errors
 from mpi_train.inference.committee import find_models, model_digests
 from mpi_train.liveness import excused_wait
-from mpi_train.model.m3gnet.stock_files import read_model
+from mpi_train.model.files import read_model
 from mpi_train.run_folder.folder import CONFIG, REPORT, RunFolder
 from mpi_train.session import Session
 from mpi_train.startup.splits import trained_labels
-from mpi_train.startup.starting_model import shape_for
+from mpi_train.startup.starting_model import require_matching_options
 from mpi_train.tables import Row
 from mpi_train.workflows.learn import folder as files
 from mpi_train.workflows.learn.exploration import MdRun, plan_runs, require_known_elements
@@ -174,7 +174,7 @@ class Loop:
         structures = read_structures(config.structure_path, config)
         runs, paths = plan_runs(structures, config), find_models([config.load_model_path])
         models = list(map(read_model, paths))
-        shape_for(training, models[0].shape)
+        require_matching_options(training, models[0])
         if not config.train_data_path:
             require_known_elements(structures, models, config)
         folder.require_same_start(

@@ -18,7 +18,7 @@ from mpi_train.devices.device import Device
 from mpi_train.errors import InputError, RunError
 from mpi_train.files import BEST_MODEL, LEARN_IDENTITY, LEARN_TRAINING, MEMBERS, torch_bytes
 from mpi_train.inference.committee import find_models
-from mpi_train.model.m3gnet.stock_files import checkpoint_from_model, read_model
+from mpi_train.model.files import read_model
 from mpi_train.model.pretrained import RELEASE_SHA256, RELEASES, find_model
 from mpi_train.model.record import TrainingRecord
 from mpi_train.run_folder.folder import CONFIG
@@ -78,7 +78,7 @@ def calculator_with(path: Path, device: str, options: PredictOptions) -> Calcula
 
 def _member(path: Path) -> Member:
     model = read_model(path)
-    checkpoint = torch_bytes(checkpoint_from_model(model))
+    checkpoint = torch_bytes(model.as_checkpoint())
     return Member(path, _digest(path), checkpoint, model.record, model.shape.max_z)
 
 

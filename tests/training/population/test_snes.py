@@ -8,9 +8,10 @@ from ase.calculators.singlepoint import SinglePointCalculator
 
 from mpi_train import Calculator
 from mpi_train.files import torch_bytes
-from mpi_train.model.m3gnet.stock_files import checkpoint_from_model, read_model
+from mpi_train.model.files import read_model
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.optim.snes import Snes
+from mpi_train.startup.checks.device_optimizer import LooseParameters
 from tests import jobs
 from tests.training.population import runs
 
@@ -35,7 +36,7 @@ def rosenbrock(x):
 def evolved(function, dimension, generations, sigma, individuals=50):
     """From NEP's start, a mean within ±1."""
     start = torch.from_numpy(np.random.RandomState(0).uniform(-1, 1, dimension))
-    flat = FlatParameters(torch.nn.ParameterList([start]))
+    flat = FlatParameters(LooseParameters({"mean": start}))
     rule = Snes(flat, torch.full_like(start, sigma), individuals, seed=0)
     for generation in range(generations):
         rule.rank(function(rule.sample(generation)))
@@ -63,7 +64,7 @@ def test_it_approaches_the_output_layer_that_made_the_labels(cli, reference, wor
     teacher = read_model(start)
     teacher.readout.last_weight.data[0, 0, ::2] *= 0.5
     teacher.scale.data[29] *= 1.3
-    Path("teacher.pth").write_bytes(torch_bytes(checkpoint_from_model(teacher)))
+    Path("teacher.pth").write_bytes(torch_bytes(teacher.as_checkpoint()))
     frames = ase.io.read("train.xyz", ":", parallel=False)
     calculator = Calculator("teacher.pth", device="cpu")
     for atoms in frames:

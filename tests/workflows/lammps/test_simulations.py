@@ -12,7 +12,6 @@ from numpy.testing import assert_allclose
 
 from mpi_train import Calculator
 from mpi_train.model.m3gnet.shape import ModelShape
-from mpi_train.model.m3gnet.stock_files import checkpoint_from_model
 from tests.structures import amplified_model, rattled
 from tests.workflows.lammps import inputs
 from tests.workflows.lammps.inputs import PAIR, Report, assert_as_stock, box_of, report, salt
@@ -182,7 +181,7 @@ def folder(request, model, release, released_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp(build)
     shutil.copy(model, folder)
     other = amplified_model(ModelShape(units=8, num_blocks=1, cutoff=6.0))
-    torch.save(checkpoint_from_model(other), folder / "other.pth")
+    torch.save(other.as_checkpoint(), folder / "other.pth")
     overlays = overlay("zbl") + (overlay("d3") if build == "conda" else "")
     text = stages() + overlays + scaled() + per_atom()
     text += monte_carlo(release, released_model) + dynamics(released_model)

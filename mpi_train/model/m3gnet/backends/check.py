@@ -11,12 +11,12 @@ from torch import Tensor
 from mpi_train.devices.device import Device
 from mpi_train.devices.failures import DeviceLost, using
 from mpi_train.devices.precision import Precision
-from mpi_train.model.m3gnet.backends.autograd import PlainPredictor
-from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.autograd import PlainPredictor
+from mpi_train.model.m3gnet.network import Network
 from mpi_train.model.m3gnet.shape import ModelShape
 from mpi_train.tensors import Graphs, Predictor
 
-MakePredictor = Callable[[M3GNet, Precision], Predictor]
+MakePredictor = Callable[[Network, Precision], Predictor]
 
 # Wide enough for every kind of block in `products.h`, with enough edges for two tiles.
 SHAPE = ModelShape(units=96, num_blocks=1, max_z=3)
@@ -67,7 +67,7 @@ def first_line_of(error: Exception) -> str:
     return f"{type(error).__name__}: {telling[0].strip() if telling else ''}".rstrip(".: ")
 
 
-def random_problem(units: int = SHAPE.units, rows: int | None = None) -> tuple[M3GNet, Graphs]:
+def random_problem(units: int = SHAPE.units, rows: int | None = None) -> tuple[Network, Graphs]:
     """The same at each call, in float32 on the CPU. `rows` asks for so many atoms and edges."""
     random = np.random.default_rng(0)  # leaves torch's generator alone
     model = _random_model(random, units)
@@ -83,7 +83,7 @@ def _moved(graphs: Graphs, device: Device, dtype: torch.dtype) -> Graphs:
 
 
 def _results(
-    predictor: Predictor, model: M3GNet, graphs: Graphs, train: bool
+    predictor: Predictor, model: Network, graphs: Graphs, train: bool
 ) -> list[list[Tensor]]:
     """On the host: the prediction, and with `train`, the gradients."""
     with torch.enable_grad():
@@ -96,8 +96,8 @@ def _results(
     return [[part.detach().cpu() for part in group] for group in groups]
 
 
-def _random_model(random: np.random.Generator, units: int) -> M3GNet:
-    model = M3GNet(dataclasses.replace(SHAPE, units=units)).float()
+def _random_model(random: np.random.Generator, units: int) -> Network:
+    model = Network(dataclasses.replace(SHAPE, units=units)).float()
     for values in model.state_dict().values():
         drawn = random.normal(scale=values.shape[-1] ** -0.5, size=values.shape)
         values.copy_(torch.from_numpy(drawn))

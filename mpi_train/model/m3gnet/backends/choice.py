@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 
-from mpi_train.config.hardware import HardwareOptions
 from mpi_train.config.spelling import setting
 from mpi_train.console import logger
 from mpi_train.devices.device import Device
@@ -16,13 +15,13 @@ from mpi_train.errors import InputError, RunError
 from mpi_train.kernels.native.calls import Rounding
 from mpi_train.kernels.native.compiler import NativeUnavailableError, load_library
 from mpi_train.kernels.triton.launch import is_interpreted
-from mpi_train.model.m3gnet.backends.autograd import PlainPredictor
+from mpi_train.model.autograd import PlainPredictor
 from mpi_train.model.m3gnet.backends.check import SHAPE, MakePredictor, fault_of, first_line_of
 from mpi_train.model.m3gnet.backends.native import NativePredictor, rounding_for
 from mpi_train.model.m3gnet.backends.portable import PortablePredictor
 from mpi_train.model.m3gnet.backends.separate_trial import fault_in_separate_trial
 from mpi_train.model.m3gnet.backends.triton import TritonPredictor, padded_units
-from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.m3gnet.network import Network
 from mpi_train.tensors import Predictor
 
 CPU = Device()
@@ -44,7 +43,7 @@ class Backend(NamedTuple):
     trial_units: Callable[[int], int] = lambda _: SHAPE.units  # from the model's
 
 
-def _native(model: M3GNet, precision: Precision) -> Predictor:
+def _native(model: Network, precision: Precision) -> Predictor:
     library, rounding = load_library(), rounding_for(precision)
     if rounding == Rounding.PAIRED_BF16 and not library.has_pair_instruction():
         rounding = Rounding.ROUNDED_BF16
@@ -96,7 +95,7 @@ def fallback_order(device: Device, dtype: torch.dtype) -> tuple[str, ...]:
 
 
 def make_predictor(
-    model: M3GNet, device: Device, precision: Precision = FULL_PRECISION, kernels: str = "auto"
+    model: Network, device: Device, precision: Precision = FULL_PRECISION, kernels: str = "auto"
 ) -> Predictor:
     """`model` is on `device` already. `kernels` is `auto` or a name in BACKENDS.
 
@@ -124,13 +123,6 @@ def make_predictor(
         f"Pass {setting('device', 'cpu')}, and please report this with "
         "the output of `python -m mpi_train check`."
     )
-
-
-def predictor_on(device: Device, model: M3GNet, options: HardwareOptions) -> Predictor:
-    """Moves `model` to the device, and checks the kernels there."""
-    dtype = getattr(torch, options.dtype)
-    model.to(dtype).to(device.torch_device)  # in this order: float64 must not reach an NPU
-    return make_predictor(model, device, kernels=options.backend)
 
 
 def checked_library() -> ctypes.CDLL | None:

@@ -20,7 +20,7 @@ from mpi_train.kernels.native.steps import (
 )
 from mpi_train.kernels.native.workspace import Workspace
 from mpi_train.kernels.tape import Tape, Value, Weight
-from mpi_train.model.m3gnet.backends.network import (
+from mpi_train.model.m3gnet.backends.forward_sweep import (
     EdgeStages,
     MlpInputs,
     MlpWeights,
@@ -32,7 +32,7 @@ from mpi_train.model.m3gnet.backends.network import (
 from mpi_train.model.m3gnet.backends.padding import padded, padded_parameters
 from mpi_train.model.m3gnet.backends.predictor import FusedPredictor
 from mpi_train.model.m3gnet.basis import Basis, bessel_series
-from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.m3gnet.network import Network
 from mpi_train.tensors import Graphs
 
 
@@ -49,7 +49,7 @@ class NativePredictor(FusedPredictor):
 
     backend = "native"
 
-    def __init__(self, model: M3GNet, library: ctypes.CDLL, rounding: Rounding) -> None:
+    def __init__(self, model: Network, library: ctypes.CDLL, rounding: Rounding) -> None:
         super().__init__(model)
         self.library, self.rounding = library, rounding
         self.units = model.shape.units + -model.shape.units % library.unit_multiple()

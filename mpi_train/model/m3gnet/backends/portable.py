@@ -21,7 +21,7 @@ from mpi_train.kernels.linear import (
 )
 from mpi_train.kernels.pointwise import Product, Sigmoid, Silu
 from mpi_train.kernels.tape import Tape, Value, Weight
-from mpi_train.model.m3gnet.backends.network import (
+from mpi_train.model.m3gnet.backends.forward_sweep import (
     EdgeStages,
     MlpInputs,
     MlpWeights,

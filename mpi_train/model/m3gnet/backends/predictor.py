@@ -1,6 +1,7 @@
 """The four sweeps as a part of autograd's graph."""
 
 from abc import ABC, abstractmethod
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -9,9 +10,9 @@ from torch.autograd.function import once_differentiable
 
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.kernels.tape import Step, Tape, Weight
-from mpi_train.model.m3gnet.backends.autograd import prediction_from
-from mpi_train.model.m3gnet.backends.network import EdgeStages, record_network
-from mpi_train.model.m3gnet.model import M3GNet, names_by_block
+from mpi_train.model.autograd import prediction_from
+from mpi_train.model.m3gnet.backends.forward_sweep import EdgeStages, record_network
+from mpi_train.model.m3gnet.network import Network
 from mpi_train.tensors import Graphs, Prediction
 
 
@@ -27,8 +28,11 @@ class FusedPredictor(ABC):
 
     backend: str
 
-    def __init__(self, model: M3GNet, precision: Precision = FULL_PRECISION) -> None:
+    def __init__(self, model: Network, precision: Precision = FULL_PRECISION) -> None:
         self.model, self.precision = model, precision
+        roles = model.roles()
+        on_tape = (name for name in roles if name != "shift_correction")
+        self._names_by_block = [list(own) for _, own in groupby(on_tape, lambda n: roles[n].block)]
 
     @abstractmethod
     def stages(self, tape: Tape, graphs: Graphs) -> EdgeStages: ...
@@ -52,7 +56,7 @@ class FusedPredictor(ABC):
                 stages, blocks = self.stages(tape, graphs), self.model.shape.num_blocks
                 output = record_network(tape, stages, weights, graphs, blocks, exchange)
                 per_atom, edge_gradient = output.tensor, tape.adjoint(output, is_own)
-            for names in names_by_block(parameters) if tape.train else ():
+            for names in self._names_by_block if tape.train else ():
                 per_atom, edge_gradient = _LaterSweeps.apply(
                     (tape, [weights[name] for name in names]),
                     per_atom,

@@ -12,7 +12,7 @@ from mpi_train.kernels.triton.basis import CHANNELS, RADIAL, BasisTables, Triton
 from mpi_train.kernels.triton.readout import Activation
 from mpi_train.kernels.triton.steps import ChannelGate, Hidden, JointLinear, Pass
 from mpi_train.kernels.triton.updates import AtomUpdate, EdgeUpdate, Encoder, ThreeBodyUpdate
-from mpi_train.model.m3gnet.backends.network import (
+from mpi_train.model.m3gnet.backends.forward_sweep import (
     EdgeStages,
     MlpInputs,
     MlpWeights,
@@ -23,7 +23,7 @@ from mpi_train.model.m3gnet.backends.network import (
 from mpi_train.model.m3gnet.backends.padding import padded, padded_parameters
 from mpi_train.model.m3gnet.backends.predictor import FusedPredictor
 from mpi_train.model.m3gnet.basis import Basis, bessel_series
-from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.m3gnet.network import Network
 from mpi_train.tensors import Graphs
 
 UNIT_MULTIPLE = 32  # so that tiles need no mask on their columns, and rows start on 64 bytes
@@ -38,7 +38,7 @@ class TritonPredictor(FusedPredictor):
 
     backend = "triton"
 
-    def __init__(self, model: M3GNet, precision: Precision = FULL_PRECISION) -> None:
+    def __init__(self, model: Network, precision: Precision = FULL_PRECISION) -> None:
         super().__init__(model, precision)
         self.units = padded_units(model.shape.units)
         tables = _basis_tables(Basis(model.shape, model.constants))

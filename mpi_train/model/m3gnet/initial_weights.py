@@ -3,33 +3,26 @@
 MatterSim's own give forces near 1e-3 eV/Å, from which a short run does not recover.
 """
 
-import os
-
 import numpy as np
 import torch
 
 from mpi_train.data.batching import Batcher
 from mpi_train.data.dataset import Subset
 from mpi_train.devices.device import Device, is_out_of_memory
-from mpi_train.errors import InputError, RunError
+from mpi_train.errors import RunError
 from mpi_train.model.m3gnet.embedding import with_likeness
-from mpi_train.model.m3gnet.model import M3GNet
-from mpi_train.model.m3gnet.shape import ModelShape
-from mpi_train.startup.references.statistics import force_rms
+from mpi_train.model.m3gnet.network import Network
 
 SILU_GAIN = 1.7  # undoes the drop in RMS across a SiLU
 MESSAGE_GAIN = 3.0  # a gated MLP gives values well below 1
 SMALLEST_SCALE = 0.1  # eV, for data whose forces are all near zero
 SMALLEST_BASIS_SIZE = 0.01  # for data with hardly any edges or triplets
 FRAMES_MEASURED = 64
-WEIGHTS_PER_BLOCK = 16  # times the square of the units
-BYTES_PER_WEIGHT = 32  # in float64: the model, and the copies with which it is sent to the ranks
 
 
-def new_model(shape: ModelShape, sample: Subset, seed: int) -> M3GNet:
-    model = _empty_model(shape)
+def draw_weights(model: Network, sample: Subset, seed: int) -> None:
     radial_size, three_body_size, neighbours = _measure(model, sample)
-    per_input = shape.units**-0.5
+    per_input = model.shape.units**-0.5
     spreads = {
         "embedding": 1.0,
         "edge_encoder": 1 / radial_size,
@@ -53,27 +46,12 @@ def new_model(shape: ModelShape, sample: Subset, seed: int) -> M3GNet:
                 values.normal_(0, spread, generator=generator)
     embedding = model.embedding.detach()
     embedding.copy_(with_likeness(embedding, len(sample.elements()), generator))
-    with_forces = Subset(sample.dataset, sample.having("forces"))
-    model.scale.fill_(max(force_rms(with_forces), SMALLEST_SCALE) if len(with_forces.rows) else 1.0)
-    return model
+    forces = sample.dataset.forces[sample.dataset.atoms_of(sample.having("forces"))]
+    scale = np.sqrt(np.square(forces).mean(axis=1).mean()) if len(forces) else 1.0
+    model.scale.fill_(max(float(scale), SMALLEST_SCALE))
 
 
-def _empty_model(shape: ModelShape) -> M3GNet:
-    weights = WEIGHTS_PER_BLOCK * shape.units**2 * shape.num_blocks
-    # Linux grants more memory than it has, and then kills the process without a message.
-    if BYTES_PER_WEIGHT * weights < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
-        try:
-            return M3GNet(shape).double()
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-    raise InputError(
-        f"--units {shape.units} and --num_blocks {shape.num_blocks} make about {weights:.1e} "
-        "weights, which do not fit this host's memory. Lower them."
-    )
-
-
-def _measure(model: M3GNet, sample: Subset) -> tuple[float, float, float]:
+def _measure(model: Network, sample: Subset) -> tuple[float, float, float]:
     """The RMS lengths of an edge's radial and three-body values, and the neighbours of an atom."""
     data, cpu = sample.dataset, Device()
     rows = sample.rows[:: -(-len(sample.rows) // FRAMES_MEASURED)]

@@ -2,8 +2,7 @@
 
 import dataclasses
 import math
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,13 +11,13 @@ from mpi_train import __version__
 from mpi_train.config.train import LONGEST_CUTOFF
 from mpi_train.console import logger
 from mpi_train.errors import InputError
-from mpi_train.files import load_torch_file
 from mpi_train.model.m3gnet.constants import basis_constants
-from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.m3gnet.network import Network
 from mpi_train.model.m3gnet.shape import MAX_BASIS_SIZE, ModelShape
 from mpi_train.model.m3gnet.stock_names import stock_views, to_stock
 from mpi_train.model.record import TrainingRecord
 
+Kind = TypeVar("Kind", bound=Network)
 SHIFT = "normalizer.shift"
 RECORD = "training_record"  # a key that MatterSim passes over
 STOCK_DEFAULT_SHAPE = ModelShape(num_blocks=4)  # what MatterSim assumes for an absent argument
@@ -28,16 +27,7 @@ LIMITS |= dict.fromkeys(("cutoff", "threebody_cutoff"), LONGEST_CUTOFF)
 ADVICE = "Give a .pth file that MatterSim or mpi_train wrote."
 
 
-def read_model(path: Path) -> M3GNet:
-    """On the CPU in float64, so that nothing is lost before the run's dtype is applied."""
-    try:
-        checkpoint = load_torch_file(path, str(path))
-    except InputError as error:
-        raise InputError(f"{error} {ADVICE}") from None
-    return model_from_checkpoint(checkpoint, str(path))
-
-
-def model_from_checkpoint(checkpoint: Any, name: str) -> M3GNet:
+def read(kind: type[Kind], checkpoint: Any, name: str) -> Kind:
     parts = ("model", "model_args")
     if not isinstance(checkpoint, dict) or not all(
         isinstance(checkpoint.get(part), dict) for part in parts
@@ -57,7 +47,7 @@ def model_from_checkpoint(checkpoint: Any, name: str) -> M3GNet:
         key: _take(unread, key, computed.shape, name) if key in unread else computed
         for key, computed in basis_constants(shape).items()
     }
-    model = M3GNet(shape, constants).double()
+    model = kind(shape, constants).double()
     for key, views in stock_views(model.state_dict(), shape.num_blocks).items():
         widths = [view.shape[-1] for view in views]
         stored = _take(unread, key, (*views[0].shape[:-1], sum(widths)), name)
@@ -65,7 +55,7 @@ def model_from_checkpoint(checkpoint: Any, name: str) -> M3GNet:
             view.copy_(part)
     references = _take(unread, SHIFT, model.scale.shape, name).double().numpy()
     model.reference_energies = references.copy()  # a committee writes its members' into it
-    model.record = record_from(checkpoint, name)
+    model.record = _record_from(checkpoint, name)
     if surplus := [key for key in unread if str(key).startswith(LEARNED_MODULES)]:
         raise InputError(
             f"{name} holds {surplus[0]}, for which an M3GNet with its model_args (num_blocks = "
@@ -79,10 +69,7 @@ def model_from_checkpoint(checkpoint: Any, name: str) -> M3GNet:
     return model
 
 
-def checkpoint_from_model(
-    model: M3GNet, last_epoch: int = -1, metrics: dict[str, float] | None = None
-) -> dict[str, Any]:
-    """`last_epoch` counts from 0, as in MatterSim."""
+def written(model: Network) -> dict[str, Any]:
     ours = {name: values.detach().cpu() for name, values in model.state_dict().items()}
     state = to_stock(ours, model.shape.num_blocks) | model.constants
     # Kept in float64 for our own use. MatterSim rounds it to float32 as it loads.
@@ -91,14 +78,14 @@ def checkpoint_from_model(
         "model_name": "m3gnet",
         "model": state,
         "model_args": dataclasses.asdict(model.shape),
-        "last_epoch": last_epoch,
-        "validation_metrics": metrics or {},
+        "last_epoch": -1,
+        "validation_metrics": {},
         "description": f"Trained with mpi_train {__version__}",
         RECORD: model.record.as_plain_values(),
     }
 
 
-def record_from(checkpoint: dict[str, Any], name: str) -> TrainingRecord:
+def _record_from(checkpoint: dict[str, Any], name: str) -> TrainingRecord:
     if RECORD not in checkpoint:
         return TrainingRecord()
     try:

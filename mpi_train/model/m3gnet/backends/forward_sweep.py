@@ -1,4 +1,4 @@
-"""The forward sweep of `m3gnet.py`, step by step. The tape derives the other three from it."""
+"""The forward sweep of `network.py`, step by step. The tape derives the other three from it."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol

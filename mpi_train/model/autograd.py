@@ -1,12 +1,13 @@
 """Forces and stress from the energy's gradient with respect to the edge vectors."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from mpi_train.devices.precision import FULL_PRECISION, Precision
-from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.potential import LayerRun, Tensors
 from mpi_train.tensors import Graphs, Prediction
 
 
@@ -14,7 +15,8 @@ from mpi_train.tensors import Graphs, Prediction
 class PlainPredictor:
     """The model differentiated by autograd. Every faster path must equal this one."""
 
-    model: M3GNet
+    # The energies [structures] in eV, less the reference energies, from the edge vectors in Å.
+    model: Callable[[Tensor, Graphs, Precision], Tensor]
     precision: Precision = FULL_PRECISION
     backend = "plain"
 
@@ -24,6 +26,15 @@ class PlainPredictor:
             energy = self.model(vector, graphs, self.precision)
             (gradient,) = torch.autograd.grad(energy.sum(), vector, create_graph=train)
         return prediction_from(energy if train else energy.detach(), gradient, graphs)
+
+
+def plain_layer_run(layer: Callable[..., Tensors], inputs: Tensors) -> LayerRun:
+    """`layer` of `inputs`, differentiated by autograd."""
+    given = tuple(tensor.detach().requires_grad_() for tensor in inputs)
+    with torch.enable_grad():
+        results = layer(*given)
+    outputs = tuple(tensor.detach() for tensor in results)
+    return LayerRun(outputs, lambda adjoints: torch.autograd.grad(results, given, adjoints))
 
 
 def prediction_from(energy: Tensor, edge_gradient: Tensor, graphs: Graphs) -> Prediction:
