@@ -1,7 +1,9 @@
 """The real Weights & Biases, offline, and the real TensorBoard."""
 
 import importlib.util
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -57,13 +59,15 @@ def test_a_callers_own_wandb_run_goes_on(workspace):
     assert len(list(workspace.glob("wandb/offline-run-*"))) == 2
 
 
-def test_one_that_fails_leaves_the_run_and_the_other_alone(cli, workspace, monkeypatch):
-    def refuse(*_):
-        raise ConnectionError(f"bad key {KEY}")
-
-    monkeypatch.setenv("WANDB_API_KEY", KEY)
-    monkeypatch.setitem(tracker.SERVICES, "wandb", refuse)
-    output = cli(*jobs.EXACT, "--epochs", 1, "--wandb", "--tensorboard")
-    assert "without --wandb, which failed: bad key ***" in output
+@pytest.mark.parametrize("fails_in", ["init", "log"])
+def test_one_that_fails_leaves_the_run_and_the_other_alone(cli, workspace, monkeypatch, fails_in):
+    wandb = mock.MagicMock(__spec__=importlib.util.find_spec("wandb"))
+    failing = wandb.init if fails_in == "init" else wandb.init.return_value.log
+    failing.side_effect = ConnectionError(f"bad key {KEY}")
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    monkeypatch.setenv("WANDB_API_KEY", KEY if fails_in == "init" else "")
+    flags = [] if fails_in == "init" else ["--wandb_api_key", KEY]
+    output = cli(*jobs.EXACT, "--epochs", 2, "--wandb", "--tensorboard", *flags)
+    assert "without --wandb, which failed: bad key ***" in output and failing.call_count == 1
     assert KEY not in Path("results/train.log").read_text()
     assert b"val/mae_f" in next(Path("results/tensorboard").iterdir()).read_bytes()

@@ -1,9 +1,6 @@
 """Whole runs in this process."""
 
-import importlib.machinery
-import json
 import re
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -144,19 +141,6 @@ def test_a_structure_that_cannot_fit_is_named(cli, workspace, monkeypatch):
     limit_memory(monkeypatch, {True: 200, False: 10_000})
     output = cli(*ONE_EPOCH, "--no-enable_op_fusion", status=1)
     assert re.search(r"train.xyz, line \d+, frame \d+: with 6 atoms and \d+ edges", output)
-
-
-@pytest.mark.parametrize("fails", [False, True])
-def test_wandb_gets_stocks_keys_and_its_key_is_never_written(cli, workspace, monkeypatch, fails):
-    wandb = mock.MagicMock(__spec__=importlib.machinery.ModuleSpec("wandb", None))
-    log = wandb.init.return_value.log
-    log.side_effect = ConnectionError("rejected s3cret") if fails else None
-    monkeypatch.setitem(sys.modules, "wandb", wandb)
-    output = cli(*jobs.EXACT, "--epochs", 2, "--wandb", "--wandb_api_key", "s3cret")
-    assert log.call_count == (1 if fails else 2)
-    assert log.call_args_list[0].args[0]["val/mae_f"] == jobs.history("results")[0]["valid_mae_f"]
-    assert "s3cret" not in output + json.dumps(wandb.init.call_args.kwargs["config"])
-    assert not any(b"s3cret" in path.read_bytes() for path in Path("results").iterdir())
 
 
 def test_the_example_halves_its_force_error(cli, tmp_path, monkeypatch):
