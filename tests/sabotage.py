@@ -126,14 +126,14 @@ def record_splitting(fail_in_round):
 def round_differently():
     from mpi_train.optim.optimizer import Optimizer
 
-    update = Optimizer.update
+    apply = Optimizer.apply
 
     def perturbed(optimizer, *arguments):
-        update(optimizer, *arguments)
+        apply(optimizer, *arguments)
         if optimizer.updates == 2:
             optimizer.flat.weights.mul_(1.01)
 
-    Optimizer.update = perturbed
+    Optimizer.apply = perturbed
 
 
 def round_steps_differently():
