@@ -25,7 +25,7 @@ class Session:
         self.devices: dict[tuple[str, str], Device] = {}
 
     def device_for(self, options: HardwareOptions) -> Device:
-        """Collective. This rank's device, which is opened and announced once."""
+        """This rank's device, which is opened and announced once. Collective."""
         key = options.device, options.dtype
         if key not in self.devices:
             self.devices[key] = place_ranks(self.world, options)
@@ -46,7 +46,7 @@ class Session:
 
     @contextlib.contextmanager
     def recording_the_end(self, write: Callable[[str, str], None]) -> Iterator[None]:
-        """Collective. However the work within ends early, rank 0 calls `write(status, message)`.
+        """Has rank 0 call `write(status, message)` if the work within ends early. Collective.
 
         That covers an error on any rank, a stall and a signal. The status is "stopped" or "failed".
         `write` may be called from the watchdog's thread, so it must need no other rank.
@@ -76,7 +76,7 @@ class Session:
 
 @contextlib.contextmanager
 def open_session(world: World, stop: StopRequest) -> Iterator[Session]:
-    """Collective. A RunError is raised on every rank, and anything else perhaps on one alone."""
+    """Opens one. Collective: a RunError comes on every rank, and any other perhaps on one."""
     try:
         with warnings.catch_warnings(), RunLog(world).recording() as log:
             # ASE notices mpi4py even though every call of ours says parallel=False.
@@ -103,7 +103,7 @@ def _stopping_threads(session: Session) -> Iterator[None]:
 
 
 def end_the_others(world: World, error: BaseException) -> None:
-    """They would wait for ever for a rank that has failed alone."""
+    """Logs the error and aborts the job, whose other ranks would wait for ever for this one."""
     place = f"On {world.name_of(world.rank)}: " if isinstance(error, Exception) else ""
     logger.error(place + cause_in_words(error))
     world.abort(EXIT_FAILED)

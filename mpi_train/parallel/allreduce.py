@@ -43,7 +43,7 @@ class HostAllreduce:
         self.sleeps = False
 
     def sum(self, values: Vector, span: slice = slice(None)) -> None:
-        """Collective, in place, over `values[span]`."""
+        """Replaces `values[span]` by its sum over the ranks. Collective."""
         part, host = values[span], self.host
         if self.leaders is None:
             return self._call(host, "Allreduce", MPI.IN_PLACE, part)
@@ -77,7 +77,7 @@ class HostAllreduce:
         self._spread(leaders, self._encode(total, own), values, pieces, self.sleeps)
 
     def share(self, group: Group, own: Vector, values: Vector, pieces: Sequence[Piece]) -> None:
-        """Collective. Fills `values` with each rank's piece, rounded by the codec."""
+        """Fills `values` with each rank's piece, rounded by the codec. Collective."""
         self._spread(group, self.codec.encode(own), values, pieces, sleeps=False)
 
     def _spread(

@@ -13,7 +13,7 @@ DEVICE_BUFFERS_VARIABLE = "MPI_TRAIN_DEVICE_BUFFERS"  # by which launch/ucx_cuda
 
 
 def uses_device_buffers(world: World, device: Device, asked: str, rounding: str | None) -> bool:
-    """Collective. mpi4py hands MPI any pointer, and an MPI that cannot read it crashes.
+    """Whether MPI gets the device's memory, which crashes one that cannot read it. Collective.
 
     `rounding` is the flag, if any, by which values may be rounded for the link.
     """

@@ -59,7 +59,7 @@ class Exchange:
                 self._sent.append(self._sender.submit(self._sum, span, self.device.fence()))
 
     def finish(self) -> None:
-        """Collective. Leaves the sum in `values`."""
+        """Leaves the sum in `values`. Collective."""
         if self.group.size == 1:
             return
         if self.options.on_device:
@@ -79,7 +79,7 @@ class Exchange:
             self.values.copy_(self._staged, non_blocking=True)
 
     def share(self, own: Tensor) -> None:
-        """Collective. Fills `values` with every rank's `own` piece."""
+        """Fills `values` with every rank's `own` piece. Collective."""
         self.allreduce.share(
             self.group, own.cpu().numpy(), self._staged.numpy(), self.options.owned
         )
@@ -87,7 +87,7 @@ class Exchange:
             self.values.copy_(self._staged, non_blocking=True)
 
     def abandon(self) -> None:
-        """Collective, for a sum that will not be used. Other ranks may have begun it."""
+        """Ends a sum that will not be used, since other ranks may have begun it. Collective."""
         if self.overlaps:
             self.finish()
 

@@ -27,7 +27,7 @@ class RanksLost(Exception):
 
 
 class Group:
-    """Every method is collective: all ranks of the group call it, in the same order."""
+    """Ranks with a communicator. Every method is collective: all call it, in the same order."""
 
     def __init__(self, comm: MPI.Intracomm) -> None:
         self._use(comm)

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class HaloExchange:
-    """Every method is collective. Atoms are known by ids, of which each has one owner."""
+    """Moves rows between ghosts and their owners, by atom id. Every method is collective."""
 
     def __init__(self, group: Group) -> None:
         self.group = group

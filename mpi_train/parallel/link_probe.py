@@ -14,7 +14,7 @@ LONG_ENOUGH_SECONDS = 0.25  # so that a switch's or a shaper's burst allowance d
 
 
 def measure_link(world: World) -> Link | None:
-    """Collective. The slowest link of a ring of the hosts, or None where there is one host."""
+    """The slowest link of a ring of the hosts, or None where there is one host. Collective."""
     if world.host_count == 1:
         return None
     link = _measure(world.leaders) if world.host.is_root else None
@@ -22,7 +22,7 @@ def measure_link(world: World) -> Link | None:
 
 
 def shortest_meeting(group: Group) -> float:
-    """Collective. Seconds of a small exchange: the least of several, as a core may be busy."""
+    """Seconds of a small exchange: the least of several, as a core may be busy. Collective."""
     seconds = []
     for _ in range(MEETINGS):
         start = time.perf_counter()

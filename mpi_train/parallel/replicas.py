@@ -22,7 +22,7 @@ class Replicas:
         return int(self.weights.view(torch.int32).sum(dtype=torch.int32))
 
     def align(self, checksums: Floats) -> None:
-        """Collective. `checksums` is [ranks]. Where they differ, all take rank 0's weights."""
+        """Gives all ranks rank 0's weights where their `checksums` [ranks] differ. Collective."""
         if (checksums == checksums[0]).all():
             return
         if self.group.is_root and not self._has_warned:

@@ -12,10 +12,9 @@ POLL_SECONDS = 1e-3
 
 
 class WakeUp:
-    """Only `listeners` hear a call. Each must bring the ranks that it works with."""
+    """Calls `listeners`, each of which must bring the ranks that it works with. Made by all."""
 
     def __init__(self, world: World, listeners: Sequence[int]) -> None:
-        """Collective."""
         self._group, self._listeners = world.split(), listeners
 
     def is_heard(self) -> bool:
@@ -23,7 +22,7 @@ class WakeUp:
             return comm.Iprobe()
 
     def meet(self, is_urgent: Callable[[], bool]) -> None:
-        """Collective. Waits for all ranks, and calls them as soon as `is_urgent` holds."""
+        """Waits for all ranks, and calls them as soon as `is_urgent` holds. Collective."""
         group, calls = self._group, list[MPI.Request]()
         with group.communicating() as comm:
             arrival = comm.Ibarrier()

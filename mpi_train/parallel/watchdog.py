@@ -46,7 +46,7 @@ class Watchdog:
 
     @contextlib.contextmanager
     def watching(self, timeout: float) -> Iterator[None]:
-        """Collective. `timeout` is in seconds."""
+        """Ends the job if a rank is silent or stuck for `timeout` seconds within it. Collective."""
         self.timeout = timeout
         self._interval = min(timeout / BEATS_PER_TIMEOUT, LONGEST_BEAT_SECONDS)
         self.start()
@@ -62,7 +62,7 @@ class Watchdog:
         self.stop(with_farewell=True)
 
     def start(self) -> None:
-        """Collective."""
+        """Starts this rank's thread, on a communicator of its own. Collective."""
         self._comm = self.world.split().comm
         peers = range(1, self.world.size) if self.world.is_root else [0]
         has_threads = MPI.Query_thread() == MPI.THREAD_MULTIPLE

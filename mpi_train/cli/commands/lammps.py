@@ -55,7 +55,7 @@ class Models:
         self._loaded: dict[tuple[Path, int], DomainPredictor] = {}
 
     def load(self, name: str) -> DomainPredictor:
-        """Collective."""
+        """The predictor of the model with that name. Collective."""
         version = self.group.from_root(lambda: _version_of(name))
         if version not in self._loaded:
             self._loaded.clear()
@@ -83,7 +83,7 @@ def _read_input(file: str | None) -> list[Command]:
 
 
 def _start(world: World, config: LammpsConfig) -> PairEngine | FixEngine:
-    """Collective."""
+    """Starts LAMMPS, with the model as a pair style if all ranks' builds allow it. Collective."""
     reasons = world.all_gather(load_for_pair_style())
     rank, reason = next(((rank, why) for rank, why in enumerate(reasons) if why), (0, None))
     cause = f"on {world.name_of(rank)}, {reason}" if reason else "--coupling fix is given"

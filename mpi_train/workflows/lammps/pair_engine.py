@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from mpi_train.console import logger
 from mpi_train.data.domains import Domain
-from mpi_train.errors import EXIT_FAILED, InputError, RunError
+from mpi_train.errors import InputError, RunError
 from mpi_train.inference.distributed import SharedPredictor
 from mpi_train.inference.domain_results import DomainResult
 from mpi_train.inference.pieces import DomainPredictor
 from mpi_train.liveness import excused_wait
-from mpi_train.parallel.group import Group, as_run_error
+from mpi_train.parallel.group import Group
 from mpi_train.parallel.world import World
 from mpi_train.records import Flags, Frame, Integers
+from mpi_train.session import end_the_others
 from mpi_train.workflows.lammps.engine import (
     ORIGIN,
     Engine,
@@ -162,9 +162,7 @@ class PairEngine(Engine):
     def _end_the_others(self, error: BaseException) -> None:
         if self.world.size > 1:
             flush_output()
-            reason = as_run_error(error) if isinstance(error, Exception) else "Interrupted."
-            logger.error(f"On {self.world.name_of(self.world.rank)}: {reason}")
-            self.world.abort(EXIT_FAILED)
+            end_the_others(self.world, error)
 
 
 def _hand_over(data: Any, result: DomainResult, images: Integers, is_present: Flags) -> None:

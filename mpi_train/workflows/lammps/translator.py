@@ -26,7 +26,7 @@ NOT_WITHIN_A_RUN = PAIR_COMMANDS | {"jump", "include", "clear"}
 
 
 class Translator:
-    """Collective. `load` gives the predictor of the model with a name."""
+    """Runs commands, with the model as `pair_style mpi_train`. `load` finds it. Collective."""
 
     def __init__(
         self, engine: Engine, load: Callable[[str], DomainPredictor], doubts: Doubts
