@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from mpi_train.config.default_data import with_default_data
 from mpi_train.config.train import TrainConfig
-from mpi_train.console import printing_the_log
+from mpi_train.console import sharing_the_log
 from mpi_train.devices.allocator import keeping_freed_memory
 from mpi_train.devices.environment import import_torch_for_a_caller
 from mpi_train.errors import EXIT_FAILED, EXIT_FINISHED, InputError, RunError
@@ -26,7 +26,8 @@ def train(config: TrainConfig) -> TrainResult:
     """Does what the `train` command does, but reads no mpi_train.toml.
 
     Under a launcher, every rank calls it, and rank 0's settings count. Where the command would
-    exit with 2, 75 or 1, every rank raises InputError, StoppedEarly or RunError.
+    exit with 2, 75 or 1, every rank raises InputError, StoppedEarly or RunError. Rank 0's
+    messages go to the caller's loguru sinks, and to train.log whatever those are.
     """
     if not isinstance(config, TrainConfig):
         raise InputError(f"train() needs a TrainConfig, but got {type(config).__name__}.")
@@ -50,7 +51,7 @@ def train(config: TrainConfig) -> TrainResult:
         borrowed.callback(world.free)
         borrowed.callback(torch.set_num_threads, torch.get_num_threads())
         borrowed.enter_context(keeping_freed_memory())
-        borrowed.enter_context(printing_the_log(is_speaker=lambda: world.is_root))
+        borrowed.enter_context(sharing_the_log(is_speaker=lambda: world.is_root))
         try:
             with standard_torch_settings(), open_session(world, stop) as session:
                 agreed = world.from_root(lambda: with_default_data(config))

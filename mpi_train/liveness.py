@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 # These wait for a compiler or a server under their own time-outs, or for the log's reader.
-WAITING_PACKAGES = frozenset({"subprocess", "urllib", "http", "wandb", "logging", "tqdm"})
+WAITING_PACKAGES = frozenset({"subprocess", "urllib", "http", "wandb", "loguru", "tqdm"})
 
 _excused_waits: list[None] = []  # an entry for each that is under way, in any thread
 _advances = 0

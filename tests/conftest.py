@@ -1,9 +1,9 @@
 import importlib.util
-import logging
 import os
 import signal
 
 import ase.io
+import loguru
 import numpy as np
 import pytest
 import torch
@@ -89,11 +89,21 @@ def as_in_the_foreground():
 
 @pytest.fixture
 def logged_warnings():
-    from mpi_train.console import listening
+    from mpi_train.console import logger
 
     said = []
-    with listening(lambda record: said.append(record.getMessage()), logging.WARNING):
+    with logger.listening(lambda line: line.level == "WARNING" and said.append(line.text)):
         yield said
+
+
+@pytest.fixture
+def loguru_records():
+    """What a caller's only sink gets, at loguru's default level."""
+    records = []
+    loguru.logger.remove()
+    loguru.logger.add(lambda message: records.append(message.record))
+    yield records
+    loguru.logger.configure(handlers=[], activation=[("", True)])
 
 
 @pytest.fixture

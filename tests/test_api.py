@@ -8,11 +8,13 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import loguru
 import pytest
 import torch
 
 from mpi_train import InputError, StoppedEarly, TrainConfig, train
 from mpi_train.cli.settings import read_settings
+from mpi_train.console import logger
 from mpi_train.stop_signals import STOP_SIGNALS
 from mpi_train.training.output import RunWriter
 from tests import jobs
@@ -37,9 +39,19 @@ train(TrainConfig(**{settings!r} | dict(save_path="fails")))
 """
 
 REPEATED = """
-import ctypes, json, os, signal, threading, warnings
+import ctypes, json, logging, os, signal, threading, warnings
 import torch
+from loguru import logger
+from mattersim.utils.logger_utils import get_logger
 from mpi4py import MPI
+
+get_logger()  # which puts MatterSim's sink on stdout
+logger.add(f"rank{{MPI.COMM_WORLD.rank}}.log", format="{{extra}} {{name}} {{message}}")
+logger.configure(extra={{"own": 1}}, patcher=lambda record: record["extra"].update(patched=2))
+logger.disable("mpi_train.training.epochs")
+logging.basicConfig(level=logging.INFO)
+sinks = repr(logger)
+
 from mpi_train import InputError, TrainConfig, train
 from mpi_train.training.output import RunWriter
 
@@ -67,6 +79,8 @@ def process():
         "signals": [repr(signal.getsignal(number)) for number in (2, 10, 15)],
         "torch": [torch.get_num_threads(), torch.is_grad_enabled(), str(torch.get_default_dtype())],
         "warnings": repr(warnings.filters),
+        "has_its_sinks": repr(logger) == sinks,
+        "logging": repr([logging.root, logging.root.handlers, logging.root.manager.disable]),
         "maps_large_blocks": maps_large_blocks(),
     }}
 
@@ -86,6 +100,7 @@ try:
     train(TrainConfig(**{settings!r} | dict(cutoff=0.1, threebody_cutoff=0.1)))
 except InputError:
     after = process()
+logger.success("The caller goes on")
 if MPI.COMM_WORLD.rank == 0:
     open("process.json", "w").write(json.dumps([before, after, during[0]]))
 """
@@ -99,7 +114,7 @@ def config(workspace):
 
 
 def test_it_trains_as_the_command_does_and_puts_everything_back(
-    config, reference, capsys, caplog, monkeypatch
+    config, reference, capsys, caplog, loguru_records, monkeypatch
 ):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr("mpi_train.devices.select.allowed_cores", lambda: frozenset({0}))
@@ -111,7 +126,8 @@ def test_it_trains_as_the_command_does_and_puts_everything_back(
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
 
-    assert "Finished" not in caplog.text and capsys.readouterr().out.count("Finished.") == 1
+    assert "Finished" not in caplog.text + "".join(capsys.readouterr())
+    assert sum("Finished." in record["message"] for record in loguru_records) == 1
     assert [signal.getsignal(number) for number in STOP_SIGNALS] == handlers
     assert threads == 3
     assert result == (Path("results/best_model.pth").resolve(), jobs.summary("results"))
@@ -129,13 +145,28 @@ def test_an_interrupt_saves_and_raises_and_a_thread_can_continue(config, referen
     jobs.assert_same_run("results", reference / "results")
 
 
-def test_a_caller_who_disables_logging_still_gets_the_log(config):
-    logging.disable()
-    try:
-        train(dataclasses.replace(config, epochs=1))
-    finally:
-        logging.disable(logging.NOTSET)
-    assert "Finished." in Path("results/train.log").read_text()
+def test_the_runs_log_is_whole_and_its_own_whatever_a_caller_does_with_loguru(
+    config, loguru_records, monkeypatch
+):
+    def meddle():
+        loguru.logger.warning("The caller's own")
+        loguru.logger.remove()
+        loguru.logger.disable("")
+
+    def record_epoch(writer, usual=RunWriter.record_epoch):
+        with ThreadPoolExecutor() as thread:
+            thread.submit(meddle).result()
+        logger.warning("Odd {text}")
+        usual(writer)
+
+    monkeypatch.setattr(RunWriter, "record_epoch", record_epoch)
+    loguru.logger.disable("mpi_train")
+    warnings = train(dataclasses.replace(config, epochs=1)).summary["warnings"]
+    log = Path("results/train.log").read_text()
+    assert "train: Loss" in log and "Warning: Odd {text}" in log and "Finished." in log
+    assert "Odd {text}" in warnings and "Odd {text}" in Path("results/report.html").read_text()
+    assert "The caller's own" not in log + "".join(warnings)
+    assert [record["message"] for record in loguru_records] == ["The caller's own"]
 
 
 def test_bad_settings_raise():
@@ -153,10 +184,15 @@ def test_a_script_under_mpirun(config, reference, workspace):
     jobs.assert_same_run("results", reference / "results")
 
 
-def test_twenty_calls_leave_no_communicator_thread_or_setting(config, workspace):
+def test_twenty_calls_leave_no_communicator_thread_or_setting(stock, config, workspace):
     settings = {name: value for name, value in vars(config).items() if name != "_fallbacks"}
     Path("repeated.py").write_text(REPEATED.format(settings=settings))
-    jobs.run(workspace, [], ranks=2, module="repeated")
+    output = jobs.run(workspace, [], ranks=2, module="repeated")
     before, after, maps_large_blocks_in_a_run = json.loads(Path("process.json").read_text())
-    assert after == before
+    assert after == before and after["has_its_sinks"]
+    first, second = (Path(f"rank{rank}.log").read_text() for rank in (0, 1))
+    assert output.count("Finished.") == first.count("Finished.") == 19
+    assert "train: Loss" not in first and "train: Loss" in Path("18/train.log").read_text()
+    assert second == "{'own': 1, 'patched': 2} __main__ The caller goes on\n"
+    assert first.endswith(second)
     assert before["maps_large_blocks"] and not maps_large_blocks_in_a_run

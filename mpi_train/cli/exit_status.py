@@ -1,7 +1,6 @@
 """Running a command on all ranks, so that it ends with one message and one exit status."""
 
 import importlib
-import logging
 import os
 
 from mpi_train.cli.settings import read_settings
@@ -44,8 +43,7 @@ def _status_of(world: World, name: str, words: list[str], stop: StopRequest) -> 
                 command.run(session, config)
     except RunError as error:
         if world.is_root:
-            is_stop = isinstance(error, StoppedEarly)
-            logger.log(logging.INFO if is_stop else logging.ERROR, str(error))
+            (logger.info if isinstance(error, StoppedEarly) else logger.error)(str(error))
         world.wait_for_all()  # a launcher ends all ranks once one has left with an error
         return error.exit_status
     except (Exception, KeyboardInterrupt) as error:

@@ -23,10 +23,11 @@ from mpi_train.config.properties import PropertiesConfig
 from mpi_train.config.selftest import SelftestConfig
 from mpi_train.config.train import TrainConfig
 from mpi_train.config.values import suggestion
+from mpi_train.console import printing_the_log
 from mpi_train.devices.allocator import keeping_freed_memory
 from mpi_train.devices.environment import prepare_environment
 from mpi_train.errors import EXIT_FAILED, EXIT_FINISHED, InputError, RunError
-from mpi_train.launcher import MPI_ADVICE, launched_as, start_mpi
+from mpi_train.launcher import NoMpi, launched_as, start_mpi
 from mpi_train.stop_signals import StopRequest
 
 
@@ -125,7 +126,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return EXIT_FINISHED
     except RunError as error:
         # MPI is not running, so the ranks cannot agree on who speaks.
-        if is_first_rank or MPI_ADVICE in str(error):
+        if is_first_rank or isinstance(error, NoMpi):
             print(f"Error: {error}", file=sys.stderr, flush=True)
         else:
             time.sleep(2)  # a launcher ends all ranks once one fails, perhaps before rank 0 spoke
@@ -153,13 +154,11 @@ def _run_on_all_ranks(name: str, words: list[str]) -> int:
 
 
 def _run_alone(name: str, words: list[str]) -> None:
-    from mpi_train.console import printing_the_log
-
     command = COMMANDS[name]
     flags = split_flags(command.flags_from(words))
-    config = command.config_class(**values_from_flags(command.config_class, flags))
-    check_paths(config)
     with printing_the_log():
+        config = command.config_class(**values_from_flags(command.config_class, flags))
+        check_paths(config)
         module = importlib.import_module(f"mpi_train.cli.commands.{name}")
         (module.run_alone if name == "bench" else module.run)(config)
 

@@ -1,15 +1,15 @@
 """The log. Rank 0 writes it, passes on the other ranks' warnings, and keeps all for the summary."""
 
 import contextlib
-import logging
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from mpi_train.console import listening, logger, text_of
+from mpi_train.console import PREFIXES, Line, Scope, logger
+from mpi_train.files import explaining_write_errors
 from mpi_train.parallel.world import World, is_fault_tolerant
-from mpi_train.run_folder.warning_list import Scope, WarningList
+from mpi_train.run_folder.warning_list import WarningList
 
 
 class RunLog:
@@ -24,12 +24,12 @@ class RunLog:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator["RunLog"]:
-        with listening(self._note, logging.DEBUG), contextlib.closing(self):
+        with logger.listening(self._note), contextlib.closing(self):
             yield self
 
     @contextlib.contextmanager
     def inner_job(self) -> Iterator[None]:
-        """Collective. A job within it has a log file and a list of warnings of its own."""
+        """Gives a job within it a log file and a list of warnings of its own. Collective."""
         self.relay_warnings()
         outer = self.warnings, self._stream
         self.warnings, self._stream = WarningList(), None
@@ -48,7 +48,8 @@ class RunLog:
 
     def open(self, path: Path) -> None:
         self.close()
-        self._stream = path.open("ab", buffering=0)
+        with explaining_write_errors(path):
+            self._stream = path.open("ab", buffering=0)
         self._write_held()
 
     def append(self, text: str) -> None:
@@ -56,7 +57,7 @@ class RunLog:
         self._write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
 
     def relay_warnings(self) -> None:
-        """Collective."""
+        """Has rank 0 log what only other ranks have warned of. Collective."""
         own, self._unsent = self._unsent, {}
         ranks_by_warning: dict[tuple[str, Scope], list[int]] = {}
         for rank, warnings in enumerate(self.world.gather(own)):
@@ -65,17 +66,16 @@ class RunLog:
         for (text, scope), ranks in ranks_by_warning.items():
             if not any(said.endswith(text) for said in self.warnings.scopes):
                 others = f" and {len(ranks) - 1} more" if len(ranks) > 1 else ""
-                with self.warnings.about(scope):
-                    logger.warning(f"On {self.world.name_of(ranks[0])}{others}: {text}")
+                logger.warning(f"On {self.world.name_of(ranks[0])}{others}: {text}", scope)
         if is_fault_tolerant():  # where any rank may become rank 0
             self.warnings.scopes = self.world.broadcast(self.warnings.scopes)
 
-    def _note(self, record: logging.LogRecord) -> None:
-        if record.levelno == logging.WARNING:
+    def _note(self, line: Line) -> None:
+        if line.level == "WARNING":
             keep = self.warnings.add if self.world.is_root else self._unsent.setdefault
-            keep(record.getMessage(), getattr(record, "scope", self.warnings.scope))
+            keep(line.text, line.scope or self.warnings.scope)
         if self.world.is_root:
-            self.append(text_of(record))
+            self.append(PREFIXES.get(line.level, "") + line.text)
 
     def _write_held(self) -> None:
         text, self._held = "".join(self._held), []

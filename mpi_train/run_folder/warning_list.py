@@ -2,14 +2,11 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
-# What a warning is about, in the order in which they are listed:
-#   "model": the saved model, until it is checked again or another takes its place;
-#   "job": this job. A later one says it again if it is still true;
-#   "run": something that happened to the run, and so stays true.
-Scope = Literal["model", "job", "run"]
-OF_THIS_JOB = {"scope": "job"}  # as logger.warning's `extra`, for a fault that may be mended
+from mpi_train.console import Scope
+
+OF_THIS_JOB: Scope = "job"
 
 
 class WarningList:
