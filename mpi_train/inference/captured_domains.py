@@ -12,7 +12,8 @@ from mpi_train.devices.capture import GraphCapture, Work
 from mpi_train.devices.device import Device, is_out_of_memory
 from mpi_train.devices.failures import using
 from mpi_train.inference.domain_results import DomainResult
-from mpi_train.model.potential import Layers, Tensors
+from mpi_train.kernels.tape import Tensors
+from mpi_train.model.potential import Layers
 from mpi_train.tensors import Graphs
 
 

@@ -29,7 +29,8 @@ from mpi_train.errors import RunError
 from mpi_train.inference.captured_domains import CapturedDomains
 from mpi_train.inference.domain_results import DomainResult
 from mpi_train.inference.micro_batches import ladder_for
-from mpi_train.model.potential import LayerRun, Potential, Tensors, dtype_of, parameters_of
+from mpi_train.kernels.tape import Tensors
+from mpi_train.model.potential import LayerRun, Potential, dtype_of, parameters_of
 from mpi_train.records import Integers
 from mpi_train.tensors import Graphs, Predictor
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from mpi_train.devices.precision import FULL_PRECISION, Precision
-from mpi_train.model.potential import LayerRun, Tensors
+from mpi_train.kernels.tape import Tensors
+from mpi_train.model.potential import LayerRun
 from mpi_train.tensors import Graphs, Prediction
 
 

@@ -1,7 +1,7 @@
 """What training and prediction need of a potential. Nothing outside `model` knows more of one."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import torch
 from ase.data import chemical_symbols
@@ -13,12 +13,12 @@ from mpi_train.data.dataset import Subset
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.errors import InputError
+from mpi_train.kernels.tape import Step, Tensors
 from mpi_train.model.record import TrainingRecord, require_seen_elements
 from mpi_train.records import Floats, Integers
-from mpi_train.tensors import Graphs, Predictor
+from mpi_train.tensors import Graphs, Prediction, Predictor
 
 Same = TypeVar("Same")
-Tensors = tuple[Tensor, ...]
 # "scale" and "shift" are optional tables [max_z + 1], in eV. With them, an atom's energy is
 # scale[Z] * readout + shift[Z].
 Part = Literal["body", "readout", "scale", "shift"]
@@ -76,6 +76,26 @@ class Layers(NamedTuple):
     depth: int = 1  # their number
     units: int = 0  # of the features
     width: int = 0  # the units, and perhaps columns of zeros
+
+
+class Ghosts(NamedTuple):
+    """Atoms whose edges another rank computes. They add nothing to this rank's prediction."""
+
+    is_own: Tensor  # [atoms], 1 or 0
+    exchange: Step  # fills in their features between layers, and keeps nothing from sweep to sweep
+
+
+@runtime_checkable
+class PartialPredictor(Predictor, Protocol):
+    """One that can train on a part of a structure. With any other, ranks take whole ones."""
+
+    @property
+    def exchanged_units(self) -> int:
+        """The leading columns of the atoms' features. The others are zeros."""
+
+    def __call__(
+        self, graphs: Graphs, *, train: bool, ghosts: Ghosts | None = None
+    ) -> Prediction: ...
 
 
 class Trainable(Protocol):

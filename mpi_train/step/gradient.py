@@ -16,7 +16,7 @@ from mpi_train.inference.evaluator import on_host
 from mpi_train.inference.micro_batches import MicroBatches, Shard
 from mpi_train.liveness import note_advance
 from mpi_train.loss import SUMS_SHAPE, Loss
-from mpi_train.model.m3gnet.backends.predictor import FusedPredictor
+from mpi_train.model.potential import PartialPredictor
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.parallel.partners import PartnerLeft
 from mpi_train.records import Floats
@@ -77,7 +77,9 @@ class LocalGradient(NamedTuple):
     ) -> LocalResult:
         """Like `compute`, together with the partners. Alone, a rank cannot repeat its pass."""
         device, result = self.micro_batches.device, NO_WORK
-        local = self._replace(predictor=SplitPredictor(cast(FusedPredictor, self.predictor), split))
+        local = self._replace(
+            predictor=SplitPredictor(cast(PartialPredictor, self.predictor), split)
+        )
         self.flat.gradient.zero_()
         try:
             for host_batch in prepared:  # one at most

@@ -1,7 +1,7 @@
 """A training pass over structures that other ranks have parts of.
 
 As in `inference/pieces.py`, a rank computes its own atoms' edges, and the ghosts' features are
-exchanged between blocks. Here that is a step on the tape, which derives the other three sweeps.
+exchanged between layers. Here that is a step on the tape, which derives the other three sweeps.
 """
 
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from mpi_train.data.cuts import Cut
 from mpi_train.devices.device import Device
 from mpi_train.kernels.linear import FixedLinear
 from mpi_train.kernels.tape import Tensors
-from mpi_train.model.m3gnet.backends.predictor import FusedPredictor, Ghosts
+from mpi_train.model.potential import Ghosts, PartialPredictor
 from mpi_train.parallel.group import Group
 from mpi_train.parallel.link_probe import shortest_meeting
 from mpi_train.parallel.partners import Partners
@@ -26,8 +26,8 @@ LONGEST_LATENCY = 2e-3  # seconds; a split pass waits for its partners ten times
 
 
 def can_split(world: World, device: Device, predictor: Predictor, settings: Settings) -> bool:
-    """Collective. A card would lose its graphs, and wait for the host between blocks."""
-    is_able = isinstance(predictor, FusedPredictor) and not device.is_accelerator
+    """Collective. A card would lose its graphs, and wait for the host between layers."""
+    is_able = isinstance(predictor, PartialPredictor) and not device.is_accelerator
     # A rank that dies must find the others in one place from which they can regroup.
     if world.any(not is_able or is_fault_tolerant()):
         return False
@@ -110,7 +110,7 @@ class GhostExchange(FixedLinear):
 class SplitPredictor(NamedTuple):
     """A Predictor of whole structures, from graphs that `split` has narrowed."""
 
-    predictor: FusedPredictor
+    predictor: PartialPredictor
     split: SplitPass
 
     @property
@@ -120,5 +120,5 @@ class SplitPredictor(NamedTuple):
     def __call__(self, graphs: Graphs, *, train: bool) -> Prediction:
         is_own = graphs.vector.new_zeros(len(graphs.numbers))
         is_own[self.split.own] = 1
-        ghosts = Ghosts(is_own, GhostExchange(self.split, self.predictor.model.shape.units))
+        ghosts = Ghosts(is_own, GhostExchange(self.split, self.predictor.exchanged_units))
         return self.split.completed(self.predictor(graphs, train=train, ghosts=ghosts))

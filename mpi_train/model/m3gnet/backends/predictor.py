@@ -2,25 +2,19 @@
 
 from abc import ABC, abstractmethod
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mpi_train.devices.precision import FULL_PRECISION, Precision
-from mpi_train.kernels.tape import Step, Tape, Weight
+from mpi_train.kernels.tape import Tape, Weight
 from mpi_train.model.autograd import prediction_from
 from mpi_train.model.m3gnet.backends.forward_sweep import EdgeStages, record_network
 from mpi_train.model.m3gnet.network import Network
+from mpi_train.model.potential import Ghosts
 from mpi_train.tensors import Graphs, Prediction
-
-
-class Ghosts(NamedTuple):
-    """Atoms whose edges another rank computes. They add nothing to this rank's prediction."""
-
-    is_own: Tensor  # [atoms], 1 or 0
-    exchange: Step  # fills in their features, and keeps nothing from sweep to sweep
 
 
 class FusedPredictor(ABC):
@@ -33,6 +27,10 @@ class FusedPredictor(ABC):
         roles = model.roles()
         on_tape = (name for name in roles if name != "shift_correction")
         self._names_by_block = [list(own) for _, own in groupby(on_tape, lambda n: roles[n].block)]
+
+    @property
+    def exchanged_units(self) -> int:
+        return self.model.shape.units
 
     @abstractmethod
     def stages(self, tape: Tape, graphs: Graphs) -> EdgeStages: ...
