@@ -1,19 +1,24 @@
 """What any work on several ranks needs: the ranks, their devices, the log and the watchdog."""
 
 import contextlib
+import os
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
+
+import torch
 
 from mpi_train.config.hardware import HardwareOptions
 from mpi_train.console import logger
 from mpi_train.devices.device import Device
+from mpi_train.devices.select import allowed_cores, divide_cores, open_device
 from mpi_train.errors import EXIT_FAILED, RunError, StoppedEarly
-from mpi_train.inference.placement import place_ranks
 from mpi_train.parallel.group import RanksLost
 from mpi_train.parallel.watchdog import Watchdog, cause_in_words
-from mpi_train.parallel.world import World
+from mpi_train.parallel.world import World, library_name
 from mpi_train.run_folder.log import RunLog
 from mpi_train.stop_signals import StopRequest
+from mpi_train.tables import format_table
 
 
 class Session:
@@ -28,7 +33,7 @@ class Session:
         """This rank's device, which is opened and announced once. Collective."""
         key = options.device, options.dtype
         if key not in self.devices:
-            self.devices[key] = place_ranks(self.world, options)
+            self.devices[key] = _place_ranks(self.world, options)
         self.watchdog.has_card = self.devices[key].is_accelerator
         return self.devices[key]
 
@@ -72,6 +77,39 @@ class Session:
                 "stopped" if isinstance(error, StoppedEarly) else "failed", cause_in_words(error)
             )
             raise
+
+
+def _place_ranks(world: World, options: HardwareOptions) -> Device:
+    """Gives each rank its cores and its device, and tells the user who got what. Collective."""
+    cores = world.host.all_gather(allowed_cores())
+    divide_cores(cores)
+    device = world.each(lambda: open_device(options.device, world.host.rank, options.dtype))
+    description, card = world.each(lambda: (device.describe(), device.card_identity()))
+
+    host = world.host_names[world.rank]
+    rows = world.gather([world.rank, host, description, torch.__version__, library_name()])
+    logger.info("Ranks:\n" + format_table(["rank", "host", "device", "torch", "MPI"], rows))
+    users = Counter(filter(None, world.host.gather(card)))
+    if users and max(users.values()) > 1:
+        logger.warning(
+            f"{max(users.values())} ranks share one card on {host}, which is slower than one "
+            "rank alone. Start as many ranks on a host as it has cards."
+        )
+    if world.host.is_root:
+        _warn_if_pinned(frozenset().union(*cores), host)
+    return device
+
+
+def _warn_if_pinned(used: frozenset[int], host: str) -> None:
+    try:
+        offered = os.sched_getaffinity(os.getppid())
+    except (AttributeError, OSError):
+        return
+    if "OMPI_COMM_WORLD_SIZE" in os.environ and len(used) < len(offered):
+        logger.warning(
+            f"The launcher has pinned the ranks on {host} to {len(used)} of its {len(offered)} "
+            "cores. Pass --bind-to none to mpirun, as the scripts in launch/ do."
+        )
 
 
 @contextlib.contextmanager
