@@ -51,7 +51,7 @@ class FramePredictor:
         self._atoms = self._calls_left = 0
 
     def __call__(self, frame: Frame | None, per_atom: bool, holder: int = 0) -> AtomResults | None:
-        """Collective. Only `holder` passes the frame, and only it gets the results."""
+        """Predicts the frame that `holder` passes, which alone gets the results. Collective."""
         group = self.group
         bare = frame and Frame(frame.numbers, frame.positions, frame.cell, frame.pbc, frame.origin)
         shared = group.broadcast(bare, holder)

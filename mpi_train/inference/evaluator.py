@@ -100,7 +100,7 @@ class Evaluator:
         )
 
     def predict_together(self, group: Group, subset: Subset) -> Predicted:
-        """Collective. The result is empty except on the root."""
+        """Predicts on all ranks. Collective, and the result is empty except on the root."""
         own = _own_part(group, subset, np.ones(group.size))
         return Predicted.joined(group.gather(group.each(lambda: self.predict(own))))
 
@@ -112,7 +112,7 @@ class Evaluator:
         speeds: Floats,
         between_micro_batches: Callable[[], None] = lambda: None,
     ) -> dict[str, float]:
-        """Collective. Every rank gets the same metrics."""
+        """The errors of `subset`, the same on every rank. Collective."""
         predictor = self.predictor
 
         def errors(batch: Batch) -> list[Tensor]:

@@ -90,7 +90,7 @@ def predict(
     per_atom: bool = False,
     spread_factor: float | None = None,
 ) -> Totals:
-    """Collective. The models are left as they are, and every rank gets the totals.
+    """Predicts `frames` on all ranks, which all get the totals. Collective. No model changes.
 
     Only the root reads `frames`. Each rank passes its predictions through `convert`, and the root
     passes the results to `receive`, in the frames' order. A large frame is divided among the ranks.
@@ -147,7 +147,7 @@ def _predict_round(
     per_atom: bool,
     spread_factor: float | None,
 ) -> tuple[Predictions, list[str]]:
-    """Collective. Each rank passes its own frames. Also the reason for each that is left out."""
+    """Predicts each rank's own frames, and says why any is left out. Collective."""
     frames, graphs, left_out = group.each(partial(_graphs_of, frames, evaluators, options))
     shared = _frames_to_share(group, frames)
     # All that is collective comes first, since the rest may fail on one rank alone.
@@ -179,7 +179,7 @@ def _graphs_of(
 
 
 def _frames_to_share(group: Group, frames: Sequence[Frame]) -> list[tuple[int, int]]:
-    """Collective. The rank and the row of each frame that is more than one rank's fair share."""
+    """The rank and the row of each frame that is more than one rank's fair share. Collective."""
     sizes = group.all_gather([len(frame.numbers) for frame in frames])
     most = max(SMALLEST_SHARED, sum(map(sum, sizes)) / group.size)
     shared = [
@@ -198,7 +198,7 @@ def _predict_shared(
     options: PredictOptions,
     per_atom: bool,
 ) -> dict[int, AtomResults]:
-    """Collective. The results for this rank's frames among `shared`, by row."""
+    """The results for this rank's frames among `shared`, by row. Collective."""
     results = {}
     for rank, row in shared:
         predictor = group.each(lambda: evaluator.by_domain(options.micro_batch_edges))

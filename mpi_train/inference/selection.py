@@ -40,7 +40,7 @@ def select(
     scratch_folder: Path | None = None,
     spread_factor: float | None = None,
 ) -> tuple[list[Atoms], Totals]:
-    """Collective. At most `count` distinct structures, the least certain first, on every rank.
+    """At most `count` distinct structures, the least certain first, on every rank. Collective.
 
     Only the root reads `frames`. It keeps the candidates in a file in `scratch_folder`.
     """

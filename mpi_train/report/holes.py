@@ -51,7 +51,7 @@ def check_holes(
     predict: Predict,
     predict_start: Predict | None = None,
 ) -> Row | None:
-    """Collective. The root returns plain values for the report. `cutoff` is the model's, in Å."""
+    """Scans for holes within `cutoff` Å. The root gets plain values for the report. Collective."""
     pairs = group.each(lambda: _closest_pairs(train))
     scans = group.each(lambda: [_scan(train.dataset, pair, cutoff) for pair in pairs[:MOST_PAIRS]])
     scans = [scan for scan in scans if len(scan.frames) > POINTS // 2]

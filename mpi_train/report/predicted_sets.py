@@ -30,7 +30,7 @@ def predict_set(
     folder: RunFolder,
     between_rounds: Callable[[], None],
 ) -> dict[str, Any] | None:
-    """Collective. The root returns the set's error statistics, and writes its NEP files, if any."""
+    """Predicts a set. The root gets its error statistics, and writes its NEP files. Collective."""
     data, rows = subset
     limit = min(ATOMS_PER_RANK * group.size, MOST_ATOMS)
     has_files = set_name in NEP_SET_NAMES

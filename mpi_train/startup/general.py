@@ -12,7 +12,7 @@ HELD_OUT_PART, MOST_HELD_OUT = 0.1, 32  # of the replay frames, which are scored
 
 
 def generated(group: Group, model: Potential, count: int, stream: int) -> Subset:
-    """Collective. The same on every rank."""
+    """So many general structures, the same on every rank. Collective."""
     known, favoured = elements_of(model)
     own = np.array_split(np.arange(count), group.size)[group.rank]
     parts = group.all_gather(group.each(lambda: general_structures(known, favoured, own, stream)))

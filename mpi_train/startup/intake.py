@@ -39,7 +39,7 @@ def review_data(
     needs_labels: bool = True,
     kind: type[Potential] = M3GNet,
 ) -> Intake:
-    """Collective. Refuses what a new run would refuse, and writes nothing but the data's cache.
+    """Refuses what a new run would refuse, and writes nothing but the data's cache. Collective.
 
     Without `needs_labels`, frames that have none are passed over.
     """

@@ -38,7 +38,7 @@ class Steps(Protocol):
     def take(
         self, batches: Sequence[Integers], requests: Callable[[], Requests]
     ) -> Iterator[Requests]:
-        """Collective. Yields whenever all ranks agree on the weights, and so may save or stop."""
+        """Takes the steps, and yields whenever all ranks agree and so may save. Collective."""
 
 
 class StepOptions(NamedTuple):
@@ -58,7 +58,7 @@ def build_step(
     timer: StepTimer,
     options: StepOptions,
 ) -> Steps:
-    """Collective. `evaluator` has the state's model."""
+    """The steps that the settings ask for. `evaluator` has the state's model. Collective."""
     settings, device, flat = state.settings, evaluator.micro_batches.device, state.flat
     if settings.optimizer == "snes":
         return Generations(world, state, train, evaluator, timer, options.between_micro_batches)
@@ -111,6 +111,6 @@ def build_step(
 
 
 def pass_costs_on(world: World, evaluator: Evaluator) -> PassCosts:
-    """Collective."""
+    """Each rank's largest pass, and what a pass costs it in any case. Collective."""
     fixed = CARD_PASS_EDGES if evaluator.micro_batches.device.is_accelerator else CPU_PASS_EDGES
     return PassCosts(*world.stack(np.array([evaluator.micro_batches.limit, fixed])).T)

@@ -26,7 +26,7 @@ LARGEST_EXCESS = 1.5  # of a host's piece over the mean; its link carries as muc
 def choose_owners(
     world: World, flat: FlatParameters, rule: str, link: LinkSettings, has_device_buffers: bool
 ) -> list[Piece]:
-    """Collective. A piece for each rank that shares gradients, or none if all update everything."""
+    """A piece for each rank that shares gradients, or none if all update everything. Collective."""
     group = world.host if link.sync_every > 1 else world
     # Where ranks may be lost, any survivor must have the whole state.
     if world.any(is_fault_tolerant() or has_device_buffers):
@@ -67,7 +67,7 @@ class Owner:
         state.owners = exchange.group
 
     def load_gradient(self) -> float:
-        """Collective. Returns the norm over all owners."""
+        """Hands the optimizer its part, and returns the norm over all owners. Collective."""
         optimizer, gradients = self.optimizer, self._gradients
         for_covariances = optimizer.prepare_load()
 
@@ -80,5 +80,5 @@ class Owner:
         return float(np.sqrt(np.square(self.exchange.group.stack(on_host(norm))).sum()))
 
     def share_step(self) -> None:
-        """Collective. Leaves all owners' steps in the flat gradient."""
+        """Leaves all owners' steps in the flat gradient. Collective."""
         self.exchange.share(self.optimizer.own.gradient)

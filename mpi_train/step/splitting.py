@@ -26,7 +26,7 @@ LONGEST_LATENCY = 2e-3  # seconds; a split pass waits for its partners ten times
 
 
 def can_split(world: World, device: Device, predictor: Predictor, settings: Settings) -> bool:
-    """Collective. A card would lose its graphs, and wait for the host between layers."""
+    """Whether ranks may divide a frame. Collective. A card would lose its graphs, and wait."""
     is_able = isinstance(predictor, PartialPredictor) and not device.is_accelerator
     # A rank that dies must find the others in one place from which they can regroup.
     if world.any(not is_able or is_fault_tolerant()):

@@ -22,7 +22,7 @@ class Requests(NamedTuple):
 
 
 def share_status(group: Group, own: Status) -> Status:
-    """Collective. `own` is a NamedTuple, each of whose fields gains a first axis of ranks."""
+    """All ranks' `own`, a NamedTuple whose fields gain a first axis of ranks. Collective."""
     fields = [np.asarray(value, np.float64) for value in own]
     rows = group.stack(np.concatenate([field.ravel() for field in fields]))
     columns = np.split(rows, np.cumsum([field.size for field in fields[:-1]]), axis=1)

@@ -52,7 +52,7 @@ class StepTimer:
         return np.array(list(self.seconds.values()))
 
     def before_step(self, world: World, steps_left: int) -> None:
-        """Collective."""
+        """Starts or ends the trace, where that is due. Collective."""
         is_due = self.steps >= STEPS_BEFORE_TRACE or steps_left <= TRACED_STEPS
         if self._profiler is not None and self.steps - self._first_traced >= TRACED_STEPS:
             self.finish_trace(world)
@@ -61,7 +61,7 @@ class StepTimer:
         self.steps += 1
 
     def finish_trace(self, world: World) -> None:
-        """Collective."""
+        """Writes the trace, if one is being taken. Collective."""
         if self._profiler is None:
             return
         profiler, self._profiler = self._profiler, None

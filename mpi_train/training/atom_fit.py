@@ -24,7 +24,7 @@ from mpi_train.training.trainee import IS_FITTED, Best
 
 
 def fit_best_model(setup: Setup, best: Best, path: Path) -> Best:
-    """Collective. Returns the model that `path` then holds. It held `best`, perhaps fitted.
+    """Fits the file at `path`, which holds `best`, and returns what it then holds. Collective.
 
     The start stays as it is, and so does a model that the fit would make worse than the start.
     """

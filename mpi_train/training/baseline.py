@@ -25,7 +25,7 @@ CHECKED_STRUCTURES = 32
 
 
 class Baseline:
-    """All methods are collective."""
+    """The start's errors and predictions, to compare a run with. All methods are collective."""
 
     def __init__(
         self,

@@ -10,7 +10,7 @@ from mpi_train.training.trainee import Trainee
 def train_to_the_end(
     trainee: Trainee, writer: RunWriter, report: ReportRefresh, timer: StepTimer
 ) -> None:
-    """Collective."""
+    """Trains, records and saves until the run ends or is stopped. Collective."""
     try:
         while not trainee.position.is_finished:
             pause = trainee.advance(wants_save=lambda: writer.is_due)

@@ -58,7 +58,7 @@ class RunWriter:
         self._written: dict[Path, list[Row]] = {}  # each history's or table's rows
 
     def open(self) -> None:
-        """Collective. Also after the ranks have changed."""
+        """Takes up the folder, also after the ranks have changed. Collective."""
         self.world.on_root(self._open)
         self.log.relay_warnings()
 
@@ -71,8 +71,7 @@ class RunWriter:
             earlier = self.folder.read_summary()
             self._of_best_model = {key: earlier[key] for key in OF_BEST_MODEL if earlier.get(key)}
             self.log.warnings.take_over(earlier, "model", "run")
-            with explaining_write_errors(path / LOG):
-                self.log.open(path / LOG)
+            self.log.open(path / LOG)
             write_whole(path / CONFIG, to_toml(self.config).encode(errors="replace"))
             self._tracked_epochs = self.trainee.position.epoch
             self._tracker = Tracker(self.config, run_id, self._tracked_epochs)
@@ -86,7 +85,7 @@ class RunWriter:
         return self.world.is_root and self._saving.waited >= self.config.checkpoint_every
 
     def record_epoch(self) -> None:
-        """Collective."""
+        """Writes an epoch's history, and a checkpoint if that is affordable. Collective."""
         world, position = self.world, self.trainee.position
         self.log.relay_warnings()
         world.on_root(self.folder.require_in_place)
@@ -135,7 +134,7 @@ class RunWriter:
         return RunFolder(path)
 
     def save(self) -> None:
-        """Collective."""
+        """Writes a checkpoint, and all that follows from it. Collective."""
         with self._saving.spending():
             self._latest = self._latest._replace(serial=self._latest.serial + 1)
             snapshot = self.trainee.snapshot()
@@ -193,7 +192,7 @@ class RunWriter:
         self.log.warnings.forget("model")
 
     def finish_best_model(self) -> Best:
-        """Collective, after the job's last save. Returns the model that best_model.pth holds."""
+        """Completes best_model.pth after the job's last save, and returns its model. Collective."""
         best = fit_best_model(self.setup, self.trainee.best(), self.folder.path / BEST_MODEL)
         if best.row:
             self._of_best_model["best"] = best.row

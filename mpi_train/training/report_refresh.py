@@ -16,7 +16,6 @@ from mpi_train.report.page import lines_that_load, write_report
 from mpi_train.report.predicted_sets import predict_set
 from mpi_train.run_folder.folder import FINDINGS, REPORT, RunFolder
 from mpi_train.run_folder.time_budget import TimeBudget
-from mpi_train.run_folder.warning_list import OF_THIS_JOB
 from mpi_train.startup.splits import Splits
 from mpi_train.step.timer import StepTimer
 from mpi_train.stop_signals import StopRequest
@@ -181,7 +180,5 @@ class ReportRefresh:
 
     def _warn(self, error: Exception) -> None:
         if self.world.is_root and not self._has_warned and self.folder.path.is_dir():
-            logger.warning(
-                f"The report or NEP's files are not up to date. {error}", extra=OF_THIS_JOB
-            )
+            logger.warning(f"The report or NEP's files are not up to date. {error}", scope="job")
         self._has_warned = True

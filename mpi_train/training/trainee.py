@@ -67,10 +67,10 @@ class Trainee(Protocol):
     def records(self) -> Records: ...
 
     def advance(self, wants_save: Callable[[], bool]) -> Pause:
-        """Collective. To the end of an epoch, or until a rank wants to save or to stop."""
+        """Trains to the end of an epoch, or until a rank wants to save or to stop. Collective."""
 
     def snapshot(self) -> Snapshot | None:
-        """Collective. A checkpoint's state, on rank 0."""
+        """A checkpoint's state, on rank 0. Collective."""
 
     def snapshot_alone(self) -> Snapshot | None:
         """The best model's, if this rank can tell it without the others."""

@@ -50,7 +50,7 @@ def measure_residuals(
     kept_rows: Integers,
     between_rounds: Callable[[], None],
 ) -> tuple[Residuals, Predicted]:
-    """Collective. Also the predictions for `kept_rows`. Both are empty except on the root."""
+    """The residuals, and the predictions for `kept_rows`, on the root alone. Collective."""
     data, rows = subset
     rounds = split_into_micro_batches(rows, data.atom_count[rows], ATOMS_PER_RANK * group.size)
     parts, kept = [], dict[int, Predicted]()

@@ -39,7 +39,7 @@ def frames_of(member: int, settings: Settings, train: Subset) -> Subset:
 
 
 def initial_model(member: int, setup: Setup) -> Potential:
-    """Collective."""
+    """The run's start, or new weights of the member's own. Collective."""
     config, model = setup.config, setup.starting_model()
     if member and config.population_mode == "committee" and config.from_scratch:
         own = dataclasses.replace(config, seed=seed_of(member, config.seed))

@@ -21,7 +21,7 @@ LEAST_SPREAD = 1e-5  # eV/Å; less is rounding, as where symmetry cancels the fo
 
 
 def calibrate_spread(setup: Setup, folder: Path) -> None:
-    """Collective. From the members' files, since those are what `predict` will read."""
+    """Measures the factor on the members' files, which are what `predict` reads. Collective."""
     world, valid = setup.session.world, setup.splits.valid
     if valid is None or not len(valid.having("forces")):
         logger.info("Without validation forces, the committee's spread is not calibrated.")
