@@ -61,7 +61,7 @@ def _label(
     training = config.for_training(path, shape.cutoff, shape.threebody_cutoff)
     _check_training(session, training)
     is_from_0_2 = bool(stored and stored.batches and stored.format == 1)
-    data = load_given_data(world, config, teachers, path, session.stop_if_signalled, is_from_0_2)
+    data = load_given_data(world, config, teachers, path, session.stop_if_asked, is_from_0_2)
     if not is_from_0_2:  # which began without it, and must be able to finish
         data = reviewed(session, config, data)
     teacher = world.each(lambda: Teacher(teachers, device, config, session.stop))

@@ -57,12 +57,14 @@ def generate(
             made = world.gather(world.each(partial(make, start + world.rank)))
             world.on_root(partial(keep, made))
             progress.advance(min(world.size, batches - start))
-            if reason := next(filter(None, world.all_gather(session.stop.reason)), None):
+            try:
+                session.stop_if_asked(or_late=True)
+            except StoppedEarly as stop:
                 count = world.broadcast(sum(record.kinds.values()))
                 raise StoppedEarly(
-                    f"Stopped by {reason}. {count:,} generated structures are saved. The same "
-                    "command, without any --overwrite, continues the run."
-                )
+                    f"{stop} {count:,} generated structures are saved. The same command, without "
+                    "any --overwrite, continues the run."
+                ) from None
     world.on_root(lambda: _finish(folder, record))
 
 

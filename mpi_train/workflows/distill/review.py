@@ -22,7 +22,7 @@ def reviewed(session: Session, config: DistillConfig, data: GivenData) -> GivenD
     )
     session.watchdog.activity = "the review of the labels"
     try:
-        device, stop = session.device_for(config), session.stop_if_signalled
+        device, stop = session.device_for(config), session.stop_if_asked
         intake = review_data(world, device, fine_tuning, stop, needs_labels=False)
     except InputError as error:
         raise InputError(

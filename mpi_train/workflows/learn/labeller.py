@@ -15,15 +15,14 @@ from pathlib import Path
 
 from ase import Atoms
 
-import mpi_train
 from mpi_train.config.learn import LearnConfig
 from mpi_train.console import logger
 from mpi_train.errors import InputError, RunError
 from mpi_train.files import explaining_write_errors
+from mpi_train.launcher import child_environment, is_launched
 from mpi_train.records import Frame
 from mpi_train.run_folder.lock import LOCK
 from mpi_train.workflows.learn import supervisor
-from mpi_train.workflows.learn.environment import is_launched, labeller_environment
 from mpi_train.workflows.learn.folder import write_file
 from mpi_train.workflows.learn.frames import input_for_the_labeller
 from mpi_train.workflows.learn.outcomes import left_out_warning, result_in
@@ -94,7 +93,7 @@ class Labeller:
 
     def left_running(self) -> str:
         owners = ", ".join(map(self._supervisor_of, self._running))
-        return f" The labellers at work go on. To end them too, kill {owners}." if owners else ""
+        return f"The labellers at work go on. To end them too, kill {owners}." if owners else ""
 
     def _supervisor_of(self, index: int) -> str:
         """It may be an earlier job's, whose name is in the lock."""
@@ -122,20 +121,18 @@ class Labeller:
         elif not (folder / "POSCAR").exists():  # an earlier job's command may be about to read it
             write_file(folder / STRUCTURE, input_for_the_labeller(atoms, "extxyz"))
             write_file(folder / "POSCAR", input_for_the_labeller(atoms, "vasp"))
-        environment = labeller_environment()
         order = {
             "folder": str(folder.absolute()),
             "command": self._config.label_command,
             "timeout": self._config.label_timeout,
-            "environment": environment | {START_FOLDER_VARIABLE: str(Path.cwd())},
+            "environment": child_environment() | {START_FOLDER_VARIABLE: str(Path.cwd())},
             "loop": os.getpid(),
             "unpins": is_launched(),
         }
-        packages = [str(Path(mpi_train.__file__).parents[1]), environment.get("PYTHONPATH", "")]
         with explaining_write_errors(folder / OUTPUT), (folder / OUTPUT).open("ab") as output:
             process = subprocess.Popen(
                 [sys.executable, "-m", supervisor.__name__],
-                env=environment | {"PYTHONPATH": os.pathsep.join(filter(None, packages))},
+                env=child_environment(with_package=True),
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,

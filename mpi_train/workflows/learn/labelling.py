@@ -79,7 +79,7 @@ class Labelling(Round):
         def poll() -> bool:
             assert labeller is not None
             if reason := self.session.stop.reason:
-                raise StoppedEarly(f"Stopped by {reason}.{labeller.left_running()}")
+                raise StoppedEarly.by(reason, labeller.left_running())
             return labeller.poll()
 
         # Ranks sleep here. Waiting in MPI, they would take the cores that the labeller needs.

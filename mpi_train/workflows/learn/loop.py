@@ -119,8 +119,7 @@ class Loop:
             return False
         self.session.log.relay_warnings()
         world.on_root(partial(self._publish, "running"))
-        if reason := next(filter(None, world.all_gather(self.session.stop.reason)), None):
-            raise StoppedEarly(f"Stopped by {reason}.")
+        self.session.stop_if_asked(or_late=True)
         return True
 
     def _train_round(self, number: int, start: str) -> str:

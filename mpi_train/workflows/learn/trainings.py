@@ -61,7 +61,7 @@ class Trainings:
         session, world = self.session, self.session.world
         session.watchdog.activity = "the review of the labels"
         with world.freeing_groups(), session.log.warnings.about("run"):
-            return review_data(world, session.device_for(config), config, session.stop_if_signalled)
+            return review_data(world, session.device_for(config), config, session.stop_if_asked)
 
     def review_round(
         self, number: int, start: str, new: Sequence[Atoms], **settings: Any

@@ -15,7 +15,6 @@ from ase.calculators.emt import EMT
 from mpi_train.config.learn import LearnConfig
 from mpi_train.errors import RunError
 from mpi_train.records import Frame
-from mpi_train.workflows.learn.environment import labeller_environment
 from mpi_train.workflows.learn.frames import for_the_labeller, frame_of
 from mpi_train.workflows.learn.labeller import Labeller
 from mpi_train.workflows.learn.results import (
@@ -176,19 +175,6 @@ def test_what_a_killed_labeller_left_is_not_taken_for_its_final_result(home):
 
 def test_a_failure_is_seen_even_if_the_supervisor_was_killed(home):
     assert "status 3" in str(continued_after_killing(home, "supervisor late", "; (exit 3)"))
-
-
-def test_the_launchers_variables_go_and_the_allocations_stay(monkeypatch):
-    gone = ["OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "OMPI_MCA_orte_hnp_uri", "PMI_FD", "SLURM_STEP_ID"]
-    gone += ["UCX_TLS", "UCX_NET_DEVICES"]  # which the launch scripts set
-    gone += ["SLURM_TRES_PER_TASK", "SLURM_MEM_PER_NODE"]  # which a submitted job would inherit
-    kept = ["SLURM_JOB_ID", "SLURM_JOB_NODELIST", "OMPI_ALLOW_RUN_AS_ROOT", "VASP_PP_PATH"]
-    for name in (*gone, *kept, "SLURM_CPU_BIND"):
-        monkeypatch.setenv(name, "1")
-    assert labeller_environment().keys() & {*gone, *kept, "SLURM_CPU_BIND"} == set(kept)
-    assert labeller_environment()["SLURM_OVERLAP"] == "1"
-    monkeypatch.delenv("SLURM_STEP_ID")
-    assert "SLURM_OVERLAP" not in labeller_environment()
 
 
 def test_the_template_for_vasp_takes_no_mpirun_from_the_path(home):
