@@ -24,7 +24,7 @@ from ase.md.verlet import VelocityVerlet
 from mpi_train import Calculator
 from mpi_train.devices.allocator import keeping_freed_memory
 from mpi_train.errors import InputError
-from mpi_train.simulation.relaxation import pair_distances
+from mpi_train.simulation.structures import pair_distances
 from tests import jobs
 from tools.accuracy.runs import FILES
 

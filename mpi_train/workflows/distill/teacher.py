@@ -12,7 +12,7 @@ from mpi_train.inference.placement import evaluator_on
 from mpi_train.inference.prediction import NamedModel
 from mpi_train.inference.prediction_file import annotate
 from mpi_train.liveness import note_advance
-from mpi_train.records import Frame, Origin
+from mpi_train.simulation.structures import frame_of
 from mpi_train.stop_signals import StopRequest
 
 Label = Callable[[Atoms], Atoms]  # gives a copy with results; InputError if atoms overlap
@@ -34,8 +34,7 @@ class Teacher:
     def __call__(self, atoms: Atoms) -> Atoms:
         self._stop.raise_if_signalled()
         note_advance()
-        origin = Origin("A generated structure", 0)
-        frame = Frame(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, origin)
+        frame = frame_of(atoms, "A generated structure")
         cutoffs = {own.model.shape.cutoff for own in self._evaluators}
         graphs = {cutoff: Subset.whole(dataset_from_frames([frame], cutoff)) for cutoff in cutoffs}
         by_model = [own.predict(graphs[own.model.shape.cutoff]) for own in self._evaluators]

@@ -7,11 +7,10 @@ import numpy as np
 from ase import Atoms, units
 from ase.data import covalent_radii
 
-from mpi_train.data.neighbours import find_edges
-from mpi_train.errors import InputError
-from mpi_train.records import Floats, Frame, Integers, Origin
+from mpi_train.records import Floats, Integers
 from mpi_train.report.holes import CLOSEST_START, LOWEST_SAFE_BARRIER
-from mpi_train.simulation.relaxation import COLLAPSED, NoValue, require_apart, require_finite
+from mpi_train.simulation import guards
+from mpi_train.simulation.structures import pair_vectors
 from mpi_train.startup.labels.outliers import LARGE_FORCE
 from mpi_train.workflows.distill.teacher import Label
 from mpi_train.workflows.distill.thermal_motion import ThermalMotion
@@ -65,13 +64,14 @@ class Variation:
     def _sound(self, atoms: Atoms) -> Atoms | None:
         """Labelled, unless atoms have collapsed or the forces would drown all others."""
         try:
-            require_apart(atoms)
-            labelled = self._label(atoms)
-            require_finite(labelled)
-        except (NoValue, InputError):
+            with guards.guarding_the_geometry():
+                guards.require_apart(atoms)
+                labelled = self._label(atoms)
+            guards.require_finite(labelled)
+            guards.require_forces_below(labelled, LARGE_FORCE)
+        except guards.SimulationFailed:
             return None
-        is_mild = np.linalg.norm(labelled.get_forces(), axis=1).max() < LARGE_FORCE
-        return labelled if is_mild else None
+        return labelled
 
     def _deformed(self, start: Atoms, kind: str) -> Atoms | None:
         random, strain = self._random, np.zeros((3, 3))
@@ -98,7 +98,8 @@ class Variation:
         distances = np.linalg.norm(vectors, axis=1)
         directions = vectors / distances[:, None]
         radii = covalent_radii[start.numbers[pairs]].sum(axis=1)
-        pushes = self._random.uniform(0.1 * distances, distances - COLLAPSED * radii)  # [pairs], Å
+        closest = guards.COLLAPSED * radii
+        pushes = self._random.uniform(0.1 * distances, distances - closest)  # [pairs], Å
         for fraction in FRACTIONS:
             atoms = start.copy()
             atoms.positions[pairs[:, 0]] += fraction * pushes[:, None] / 2 * directions
@@ -115,10 +116,8 @@ class Variation:
 
     def _draw_pairs(self, atoms: Atoms) -> tuple[Integers, Floats]:
         """Atoms [pairs, 2], each once, and vectors [pairs, 3]. Rare elements come up as often."""
-        frame = Frame(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, Origin("", 0))
-        positions, degree, second, shift = find_edges(frame, PAIR_REACH)
-        first = np.repeat(np.arange(len(atoms)), degree)
-        vectors = positions[second] + shift @ frame.cell - positions[first]
+        pairs, vectors = pair_vectors(atoms, PAIR_REACH)
+        first, second = pairs.T
         kinds = 1000 * atoms.numbers[first] + atoms.numbers[second]
         is_free, edges = first != second, list[int]()
         while is_free.any() and len(edges) <= len(atoms) // ATOMS_PER_CLOSE_PAIR:
@@ -127,7 +126,7 @@ class Variation:
             edges.append(int(own[np.linalg.norm(vectors[own], axis=1).argmin()]))
             used = first[edges[-1]], second[edges[-1]]
             is_free &= ~np.isin(first, used) & ~np.isin(second, used)
-        return np.column_stack([first, second])[edges], vectors[edges]
+        return pairs[edges], vectors[edges]
 
     def _dynamics(self, start: Atoms) -> Iterator[Atoms]:
         """Each step of Langevin dynamics, until one is not sound.

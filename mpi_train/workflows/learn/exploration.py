@@ -5,16 +5,16 @@ A run is whole on one rank and has random numbers of its own, so the rank count 
 
 import hashlib
 import itertools
+import math
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from ase import Atoms, units
+from ase import Atoms
 from ase.calculators.calculator import Calculator as AseCalculator
 from ase.constraints import FixCartesian
-from ase.md.verlet import VelocityVerlet
 
 from mpi_train.calculator import Calculator
 from mpi_train.config.accept import Doubts
@@ -26,24 +26,16 @@ from mpi_train.model.potential import Potential
 from mpi_train.model.record import require_seen_elements
 from mpi_train.progress_bar import ProgressBar
 from mpi_train.session import Session
-from mpi_train.simulation.relaxation import (
-    LARGEST_VOLUME_FACTOR,
-    NoValue,
-    require_apart,
-    require_finite,
-)
+from mpi_train.simulation import dynamics, guards
+from mpi_train.simulation.structures import without_false_periods
 from mpi_train.tables import Row
 from mpi_train.workflows.learn.frames import FREE, for_the_labeller
-from mpi_train.workflows.properties.dynamics import time_step_for
 from mpi_train.workflows.properties.models import calculator_with, device_name
-from mpi_train.workflows.properties.structures import structure_from
 
 CANDIDATES_PER_LABEL = 8
 LONGEST_SAMPLING_INTERVAL = 20  # steps; a rare event may be over after more
-THERMOSTAT_TIME, BAROSTAT_TIME = 100.0, 200.0  # fs
-TYPICAL_BULK_MODULUS = 100 * units.GPa  # it only sets how fast the volume follows
 LARGEST_FORCE = 50.0  # eV/Å
-LARGEST_HEATING, LARGEST_RISE = 5, 5000.0  # a factor, and K. An explosion exceeds both.
+LARGEST_RISE = 5000.0  # K; a structure that is not relaxed may heat a cold run many times over
 
 
 class MdRun(NamedTuple):
@@ -72,7 +64,7 @@ class Trajectory(NamedTuple):
 
 def plan_runs(structures: Sequence[Atoms], config: LearnConfig) -> list[MdRun]:
     """A pressure acts only on a structure without vacuum."""
-    is_bulk = [structure_from("", atoms).kind == "crystal" for atoms in structures]
+    is_bulk = [without_false_periods(atoms).pbc.all() for atoms in structures]
     if config.pressures and not any(is_bulk):
         raise InputError("--pressure needs a structure without vacuum. Leave it out.")
     conditions = [
@@ -153,23 +145,25 @@ def simulate(
     random: np.random.RandomState,
     after_step: Callable[[], None] = lambda: None,
 ) -> Trajectory:
-    """ASE's own thermostats draw their numbers over MPI, and would wait for the other ranks."""
-    time_step = config.time_step or time_step_for(atoms)
-    dynamics, frames = VelocityVerlet(atoms, time_step * units.fs), []
-    kept = np.exp(-time_step / THERMOSTAT_TIME)
-    for step in range(1, config.md_steps + 1):
-        try:
-            dynamics.step()
-            _require_intact(atoms, run)
-            if step % interval == 0:
-                frames.append((step, for_the_labeller(atoms)))
-            if run.pressure is not None:
-                _follow_pressure(atoms, run.pressure, time_step)
-            _mix_momenta(atoms, run.temperature, kept, random)
-        except (NoValue, InputError) as error:  # the latter from the neighbour search
-            reason = error if isinstance(error, NoValue) else "Atoms overlapped or flew apart."
-            return Trajectory(frames, None, f"After {step * time_step:g} fs: {reason}")
+    """Langevin dynamics, which keeps a frame every `interval` steps."""
+    time_step, frames = config.time_step or dynamics.time_step_for(atoms), []
+
+    def sample_and_couple(step: int) -> None:
+        guards.require_forces_below(atoms, LARGEST_FORCE)
+        guards.require_temperature_near(atoms, run.temperature, LARGEST_RISE)
+        if run.pressure is not None:
+            guards.require_volume_near(atoms, run.structure.cell.volume)
+        if step % interval == 0:
+            frames.append((step, for_the_labeller(atoms)))
+        if run.pressure is not None:
+            dynamics.apply_barostat(atoms, run.pressure, time_step)
+        dynamics.apply_thermostat(atoms, run.temperature, time_step, random)
         after_step()
+
+    try:
+        dynamics.run_dynamics(atoms, time_step, config.md_steps, sample_and_couple)
+    except guards.SimulationFailed as failure:
+        return Trajectory(frames, None, str(failure))
     end = atoms.copy()
     end.set_constraint()
     end.info = {"md_run": run.key}
@@ -186,42 +180,8 @@ def ready_to_move(
         fixed = FixCartesian(np.flatnonzero(is_fixed[:, axis]), np.arange(3) == axis)
         atoms.constraints.append(fixed)
     if end is None:
-        _mix_momenta(atoms, run.temperature, 0.0, random)
+        dynamics.apply_thermostat(atoms, run.temperature, math.inf, random)
     else:
         atoms.set_momenta(end.get_momenta())
     atoms.calc = calculator
     return atoms
-
-
-def _mix_momenta(
-    atoms: Atoms, temperature: float, kept: float, random: np.random.RandomState
-) -> None:
-    """Langevin's friction and noise, exactly, over the time in which `kept` of a momentum stays."""
-    masses = atoms.get_masses()[:, None]
-    noise = np.sqrt((1 - kept**2) * masses * units.kB * temperature)
-    momenta = kept * atoms.get_momenta() + noise * random.standard_normal((len(atoms), 3))
-    if not atoms.constraints:
-        momenta -= masses * momenta.sum(axis=0) / masses.sum()
-    atoms.set_momenta(momenta)
-
-
-def _follow_pressure(atoms: Atoms, pressure: float, time_step: float) -> None:
-    """Berendsen's scaling. It is too slight to be worth computing the forces again."""
-    excess = -atoms.get_stress(include_ideal_gas=True)[:3].mean() - pressure * units.GPa
-    strain = np.clip(excess / TYPICAL_BULK_MODULUS * time_step / BAROSTAT_TIME / 3, -1e-3, 1e-3)
-    atoms.set_cell(atoms.cell * (1 + strain), scale_atoms=True)
-    atoms.calc.atoms = atoms.copy()
-
-
-def _require_intact(atoms: Atoms, run: MdRun) -> None:
-    require_finite(atoms)
-    require_apart(atoms)
-    if (force := np.linalg.norm(atoms.get_forces(), axis=1).max()) > LARGEST_FORCE:
-        raise NoValue(f"A force had risen to {force:.0f} eV/Å.")
-    hottest = max(LARGEST_HEATING * run.temperature, run.temperature + LARGEST_RISE)
-    if (temperature := atoms.get_temperature()) > hottest:
-        raise NoValue(f"The temperature had risen to {temperature:.0f} K.")
-    if run.pressure is not None:
-        factor = atoms.cell.volume / run.structure.cell.volume
-        if max(factor, 1 / factor) > LARGEST_VOLUME_FACTOR:
-            raise NoValue(f"The cell had reached {factor:.2g} times its volume.")

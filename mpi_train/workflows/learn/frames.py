@@ -14,18 +14,16 @@ from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.stress import full_3x3_to_voigt_6_stress, voigt_6_to_full_3x3_stress
 
-from mpi_train.config.accept import Doubts
 from mpi_train.config.learn import LearnConfig
 from mpi_train.config.predict import PredictOptions
 from mpi_train.data.distributed_read import GraphBuilder
-from mpi_train.data.neighbours import find_edges
 from mpi_train.data.readers import Needs, ReadNotes, find_sources, read_frames
 from mpi_train.data.readers.levels import SETTINGS_KEY, STATE_KEY
 from mpi_train.data.readers.sources import files_in_0_2
-from mpi_train.data.summary import report_notes
 from mpi_train.data.xyz_output import as_extended_xyz
 from mpi_train.errors import InputError
-from mpi_train.records import Floats, Frame, Origin
+from mpi_train.records import Floats, Frame
+from mpi_train.simulation.structures import frame_of, read_starts
 from mpi_train.workflows.learn.folder import LABELLED, LearnFolder, write_file
 
 MOST_STRUCTURES = 1000
@@ -36,18 +34,8 @@ WEIGHT_KEYS = ("config_energy_weight", "config_forces_weight", "config_stress_we
 
 
 def read_structures(patterns: Sequence[str], options: PredictOptions) -> list[Atoms]:
-    structures = []
-    for frame in _checked_frames(patterns, options):
-        find_edges(frame, VACUUM)  # refuses overlapping atoms and impossible cells
-        structures.append(_structure_of(frame))
-        if len(structures) > MOST_STRUCTURES:
-            raise InputError(
-                f"--structure_path has more than {MOST_STRUCTURES:,} structures, and each gets a "
-                "run of dynamics. Give fewer. Labelled data belongs in --train_data_path."
-            )
-    if not structures:
-        raise InputError("--structure_path has no structure that can be used.")
-    return structures
+    why = "each gets a run of dynamics. Give fewer. Labelled data belongs in --train_data_path."
+    return list(map(_structure_of, read_starts(patterns, options, MOST_STRUCTURES, why)))
 
 
 def require_stated_lengths(config: LearnConfig) -> None:
@@ -139,10 +127,6 @@ def has_same_labels(one: Atoms, other: Atoms) -> bool:
     return ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=0, atol=1e-7)
 
 
-def frame_of(atoms: Atoms, name: str) -> Frame:
-    return Frame(atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, Origin(name, 0))
-
-
 def label_of(atoms: Atoms) -> Frame:
     """The reverse of `labelled_atoms`, for comparing with predictions."""
     frame, results = frame_of(atoms, LABELLED), atoms.calc.results
@@ -199,17 +183,6 @@ def assign_sides(new: Iterable[Atoms], earlier: Iterable[Atoms], valid_fraction:
         side = atoms.info.setdefault("split", "valid" if is_due and is_spare else "train")
         counts[side] += 1
         trained |= {formula} if side == "train" else set()
-
-
-def _checked_frames(patterns: Sequence[str], options: PredictOptions) -> Iterator[Frame]:
-    notes, doubts = ReadNotes(), Doubts(options.accept)
-    sources = find_sources(patterns, notes)
-    yield from read_frames(
-        sources, options, notes, keep_extras=True, require_keys=False, needs=Needs(())
-    )
-    for name, (cause, mend) in notes.doubts.items():
-        doubts.refuse(name, cause, mend)
-    report_notes(notes, doubts)
 
 
 def _structure_of(frame: Frame) -> Atoms:

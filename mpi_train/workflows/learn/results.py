@@ -21,7 +21,7 @@ from mpi_train.data.readers import Needs, ReadNotes, find_sources, read_frames
 from mpi_train.data.readers.sources import XYZ_SUFFIXES
 from mpi_train.errors import InputError
 from mpi_train.records import Frame
-from mpi_train.simulation.relaxation import pair_distances
+from mpi_train.simulation.guards import close_pair
 from mpi_train.startup.references.compositions import fractions_of, is_determined
 from mpi_train.tables import Row
 
@@ -305,10 +305,9 @@ def _next_to_its_composition(own: Surprise, earlier: Sequence[Surprise]) -> list
 
 
 def surprise_of(label: Frame, predicted: Atoms) -> Surprise:
-    results, radii = predicted.calc.results, covalent_radii[label.numbers]
+    results = predicted.calc.results
     counted = slice(None) if label.masked is None else ~label.masked
     errors = (results["forces"] - label.forces)[counted]
-    pairs, distances = pair_distances(predicted, 2 * COLLISION * radii.max())
     return Surprise(
         predicted.get_chemical_formula(empirical=True),
         f"{predicted.get_chemical_formula()} {label.cell.round(2) + 0.0}",
@@ -317,5 +316,5 @@ def surprise_of(label: Frame, predicted: Atoms) -> Surprise:
         float(np.sqrt(np.square(errors).mean())),
         float(np.median(np.linalg.norm(errors, axis=1))),
         float(np.median(np.linalg.norm(results["forces"], axis=1))),
-        bool((distances < COLLISION * radii[pairs].sum(axis=1)).any()),
+        close_pair(predicted, COLLISION) is not None,
     )

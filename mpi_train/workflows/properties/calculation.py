@@ -21,14 +21,15 @@ from mpi_train.files import write_whole
 from mpi_train.model.record import require_seen_elements
 from mpi_train.parallel.group import Group
 from mpi_train.progress_bar import ProgressBar
-from mpi_train.simulation.relaxation import NoValue, describe_relaxed, relax_structure
+from mpi_train.simulation.guards import SimulationFailed, guarding_the_geometry
+from mpi_train.simulation.relaxation import relaxed
 from mpi_train.tables import Row
-from mpi_train.workflows.properties.dynamics import hot_run
 from mpi_train.workflows.properties.elasticity import elastic_tensor, equation_of_state
+from mpi_train.workflows.properties.hot_run import hot_run
 from mpi_train.workflows.properties.models import Member, Model, calculator_with, labels_of
 from mpi_train.workflows.properties.phonons import phonons
-from mpi_train.workflows.properties.results import committee_result, empty_result
-from mpi_train.workflows.properties.structures import Structure
+from mpi_train.workflows.properties.results import NoValue, committee_result, empty_result
+from mpi_train.workflows.properties.structures import Structure, describe_relaxed
 from mpi_train.workflows.properties.vacancies import pure_element, remove_atom, reservoirs
 
 EXTRA = ("phonopy", "spglib")
@@ -81,8 +82,8 @@ def calculate_properties(
     with _calculators(group, members, config, device) as new_calculator:
 
         def relax(task: Task) -> Relaxed:
-            atoms = candidates[task.structure].atoms
-            atoms = relax_structure(atoms, new_calculator(task.member), config)
+            atoms, calculator = candidates[task.structure].atoms, new_calculator(task.member)
+            atoms = relaxed(atoms, calculator, config.fmax, config.relax_steps, with_cell=True)
             return Relaxed(atoms.copy(), describe_relaxed(atoms))
 
         def calculate(task: Task) -> Row:
@@ -114,11 +115,10 @@ def _share(group: Group, tasks: list[Task], work: Callable[[Task], Any], title: 
         with ProgressBar(title, "tasks", is_shown=group.is_root, total=len(own)) as progress:
             for task in own:
                 try:
-                    outcomes[task] = work(task)
-                except NoValue as failure:
+                    with guarding_the_geometry():
+                        outcomes[task] = work(task)
+                except (NoValue, SimulationFailed) as failure:
                     outcomes[task] = NoValue(str(failure))  # without its frames and their models
-                except InputError:  # from the neighbour search
-                    outcomes[task] = NoValue("Atoms overlapped, or the cell collapsed.")
                 progress.advance()
         return outcomes
 

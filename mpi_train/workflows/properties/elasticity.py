@@ -8,8 +8,9 @@ from ase.stress import voigt_6_to_full_3x3_strain
 
 from mpi_train.config.properties import CalculationOptions
 from mpi_train.records import GPA_PER_EV_A3, Floats
-from mpi_train.simulation.relaxation import NoValue, relaxed
+from mpi_train.simulation.relaxation import relaxed
 from mpi_train.tables import Row
+from mpi_train.workflows.properties.results import NoValue
 
 STRAIN = 0.005  # engineering strain, in each direction
 VOLUME_FACTORS = np.linspace(0.94, 1.06, 9)

@@ -12,8 +12,10 @@ from ase.dft.kpoints import parse_path_string
 from ase.spacegroup.symmetrize import refine_symmetry
 
 from mpi_train.records import Flags, Floats
-from mpi_train.simulation.relaxation import SYMMETRY_TOLERANCE, NoValue, require_finite
+from mpi_train.simulation.guards import require_finite
 from mpi_train.tables import Row
+from mpi_train.workflows.properties.results import NoValue
+from mpi_train.workflows.properties.structures import SYMMETRY_TOLERANCE
 
 DISPLACEMENT = 0.01  # Å
 POINTS_PER_SEGMENT = 21

@@ -32,6 +32,10 @@ DETAILS = (
 NUMBER_KEYS = [key for keys in NUMBERS.values() for key in keys]
 
 
+class NoValue(Exception):
+    """The structure has no such property, or none could be found. The message says why."""
+
+
 def empty_result() -> Row:
     """What has no value stays None, and "missing" says why, by calculation."""
     return dict.fromkeys([*NUMBER_KEYS, *DETAILS]) | {"missing": {}}

@@ -1,23 +1,21 @@
-"""The user's structures, and the geometry that all models share."""
+"""The user's structures, the geometry that all models share, and what each relaxes it to."""
 
 from collections.abc import Sequence
-from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from ase import Atoms
 
-from mpi_train.config.accept import Doubts
 from mpi_train.config.predict import PredictOptions
-from mpi_train.data.neighbours import find_edges
-from mpi_train.data.readers import Needs, ReadNotes, find_sources, read_frames
-from mpi_train.data.summary import report_notes
-from mpi_train.errors import InputError
-from mpi_train.records import Flags, Frame
+from mpi_train.records import Frame
+from mpi_train.simulation.relaxation import free_strains
+from mpi_train.simulation.structures import read_starts, without_false_periods
+from mpi_train.tables import Row
+from mpi_train.workflows.properties.results import NoValue
 
 MOST_STRUCTURES = 32  # each takes minutes, so more is most likely a data set named by mistake
-VACUUM = 5.0  # Å; the released models see nothing across a wider gap
+SYMMETRY_TOLERANCE = 1e-3  # Å; above what a relaxation leaves over
 KINDS = ("molecule", "wire", "slab", "crystal")  # by the number of periodic axes
 
 
@@ -40,51 +38,51 @@ class Structure(NamedTuple):
 
 
 def read_structures(patterns: Sequence[str], options: PredictOptions) -> list[Structure]:
-    notes, doubts = ReadNotes(), Doubts(options.accept)
-    sources = find_sources(patterns, notes)
-    if unread := notes.doubts.pop("unread_files", None):
-        notes.warnings.append(" ".join(unread))
-    reader = read_frames(sources, options, notes, require_keys=False, needs=Needs(()))
-    frames = list(islice(reader, MOST_STRUCTURES + 1))
-    for name, (cause, mend) in notes.doubts.items():
-        doubts.refuse(name, cause, mend)
-    report_notes(notes, doubts)
-    if not frames:
-        raise InputError("--structure_path has no structure that can be used.")
-    if len(frames) > MOST_STRUCTURES:
-        raise InputError(
-            f"--structure_path has more than {MOST_STRUCTURES} structures, and each takes minutes. "
-            "Give the unit cells that you want to know about. For a data set, use `predict`."
-        )
+    why = (
+        "each takes minutes. Give the unit cells that you want to know about. For a data set, use "
+        "`predict`."
+    )
+    frames = read_starts(patterns, options, MOST_STRUCTURES, why)
     paths = [frame.origin.path for frame in frames]
     return [_structure_of(frame, paths.count(frame.origin.path) == 1) for frame in frames]
 
 
 def structure_from(name: str, atoms: Atoms) -> Structure:
-    """A POSCAR is always periodic, so a molecule or a slab is known by its vacuum."""
-    atoms = Atoms(atoms.numbers, atoms.positions, cell=atoms.cell.complete(), pbc=atoms.pbc)
-    fractions = atoms.get_scaled_positions()
-    for axis, height in enumerate(1 / atoms.cell.reciprocal().lengths()):
-        layers = np.sort(fractions[:, axis])
-        gaps = np.diff(layers, append=layers[0] + 1)
-        if atoms.pbc[axis] and gaps.max() * height > VACUUM:
-            # The atoms may straddle the cell's face, and must be in one piece without images.
-            middle_of_gap = layers[gaps.argmax()] + gaps.max() / 2
-            fractions[:, axis] = (fractions[:, axis] - middle_of_gap) % 1
-            atoms.pbc[axis] = False
-    if not atoms.pbc.all():
-        atoms.set_scaled_positions(fractions)
-        atoms.center(vacuum=2 * VACUUM, axis=_indices(~atoms.pbc))
-    return Structure(name, atoms)
+    return Structure(name, without_false_periods(atoms))
+
+
+def describe_relaxed(atoms: Atoms) -> Row:
+    """In Å, degrees and eV. An axis with vacuum has no length."""
+    values: Row = {"energy_per_atom": atoms.get_potential_energy() / len(atoms)}
+    if free_strains(atoms).any():
+        lengths, angles = np.split(atoms.cell.cellpar(), 2)
+        has_angle = np.roll(atoms.pbc, 1) & np.roll(atoms.pbc, 2)
+        values["cell_lengths"] = np.where(atoms.pbc, lengths, np.array(None)).tolist()
+        values["cell_angles"] = np.where(has_angle, angles, np.array(None)).tolist()
+    if atoms.pbc.all():
+        symmetry = symmetry_of(atoms)
+        values["volume_per_atom"] = atoms.cell.volume / len(atoms)
+        values["space_group"] = f"{symmetry.international} ({symmetry.number})"
+        values["conventional_cell_lengths"] = np.linalg.norm(symmetry.std_lattice, axis=1).tolist()
+    return values
+
+
+def symmetry_of(atoms: Atoms) -> Any:
+    """spglib's dataset."""
+    import spglib
+
+    cell = (atoms.cell.array, atoms.get_scaled_positions(), atoms.numbers)
+    try:
+        dataset = spglib.get_symmetry_dataset(cell, SYMMETRY_TOLERANCE)  # type: ignore[arg-type]
+    except Exception:  # by its version and what else is imported, spglib raises or returns None
+        dataset = None
+    if dataset is None:
+        raise NoValue("spglib could not find the symmetry of the relaxed structure.")
+    return dataset
 
 
 def _structure_of(frame: Frame, is_alone_in_file: bool) -> Structure:
-    find_edges(frame, VACUUM)  # refuses overlapping atoms and impossible cells, by file and frame
     path = str(Path(frame.origin.path))
     name = path if is_alone_in_file else f"{path}, frame {frame.origin.frame}"
     cell = np.where(frame.pbc[:, None], frame.cell, 0)
     return structure_from(name, Atoms(frame.numbers, frame.positions, cell=cell, pbc=frame.pbc))
-
-
-def _indices(flags: Flags) -> list[int]:
-    return np.flatnonzero(flags).tolist()

@@ -10,9 +10,11 @@ from ase.calculators.calculator import Calculator
 from ase.data import atomic_numbers, covalent_radii
 
 from mpi_train.config.properties import CalculationOptions
-from mpi_train.simulation.relaxation import NoValue, pair_distances, relaxed, symmetry_of
+from mpi_train.simulation.relaxation import relaxed
+from mpi_train.simulation.structures import VACUUM, pair_distances
 from mpi_train.tables import Row
-from mpi_train.workflows.properties.structures import VACUUM, Structure, structure_from
+from mpi_train.workflows.properties.results import NoValue
+from mpi_train.workflows.properties.structures import Structure, structure_from, symmetry_of
 
 MOST_SITES = 4  # per element; in a disordered cell, every atom is a site of its own
 FMAX_FACTOR = 10  # the energy's error is of second order in the forces that are left

@@ -9,7 +9,7 @@ from ase.build import bulk, molecule
 from ase.calculators.singlepoint import SinglePointCalculator
 
 from mpi_train.data.dataset import Subset, dataset_from_frames
-from mpi_train.simulation.relaxation import pair_distances
+from mpi_train.simulation.structures import pair_distances
 from mpi_train.workflows.distill.generation import coverage_note
 from mpi_train.workflows.distill.given_data import Sources
 from mpi_train.workflows.distill.thermal_motion import ThermalMotion, measure_motion

@@ -2,19 +2,19 @@
 
 import numpy as np
 import pytest
-from ase import units
-from ase.build import bulk, fcc100
+from ase.build import fcc100
 from ase.calculators.emt import EMT
 from ase.constraints import FixAtoms
 
 from mpi_train.data.dataset import dataset_from_frames
 from mpi_train.errors import InputError
 from mpi_train.inference.descriptors import signature_of
+from mpi_train.simulation.structures import frame_of
 from mpi_train.workflows.learn.choice import Assessment, choose, doubtful
 from mpi_train.workflows.learn.exploration import MdRun, plan_runs, ready_to_move, simulate
-from mpi_train.workflows.learn.frames import frame_of, read_structures
+from mpi_train.workflows.learn.frames import read_structures
+from tests.simulation.calculators import Attracting
 from tests.workflows.learn.test_labeller import cell, config
-from tests.workflows.properties.test_physics import Attracting
 
 
 def structure(atoms, path):
@@ -22,22 +22,11 @@ def structure(atoms, path):
     return read_structures([str(path)], config())[0]
 
 
-def dynamics(run, calculator, steps, watch=lambda atoms: None):
+def dynamics(run, calculator, steps):
     random = np.random.RandomState(0)
     atoms = ready_to_move(None, run, calculator, random)
     settings = config(md_steps=steps, time_step=5)
-    return simulate(atoms, run, settings, 2, random, lambda: watch(atoms))
-
-
-def test_a_run_reaches_its_temperature_and_pressure(tmp_path):
-    def watch(atoms):
-        stress = atoms.get_stress(include_ideal_gas=True)
-        seen.append((atoms.get_temperature(), -stress[:3].mean() / units.GPa))
-
-    copper, seen = structure(bulk("Cu", cubic=True) * (2, 2, 1), tmp_path / "POSCAR"), []
-    dynamics(MdRun(copper, 800, 10, 0), EMT(), 300, watch)
-    temperature, pressure = np.mean(seen[100:], axis=0)
-    assert temperature == pytest.approx(800, rel=0.2) and pressure == pytest.approx(10, abs=0.5)
+    return simulate(atoms, run, settings, 2, random)
 
 
 def test_fixed_atoms_stay_and_a_slab_has_no_pressure(tmp_path):

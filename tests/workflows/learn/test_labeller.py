@@ -15,7 +15,8 @@ from ase.calculators.emt import EMT
 from mpi_train.config.learn import LearnConfig
 from mpi_train.errors import RunError
 from mpi_train.records import Frame
-from mpi_train.workflows.learn.frames import for_the_labeller, frame_of
+from mpi_train.simulation.structures import frame_of
+from mpi_train.workflows.learn.frames import for_the_labeller
 from mpi_train.workflows.learn.labeller import Labeller
 from mpi_train.workflows.learn.results import (
     NoLabel,

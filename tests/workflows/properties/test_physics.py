@@ -5,37 +5,28 @@ import pytest
 from ase import Atoms
 from ase.build import bulk, diamond100, fcc111, graphene, molecule
 from ase.calculators.emt import EMT
-from ase.calculators.lj import LennardJones
 
 from mpi_train.config.properties import CalculationOptions
-from mpi_train.simulation.relaxation import NoValue, describe_relaxed, relax_structure
-from mpi_train.workflows.properties.dynamics import hot_run
+from mpi_train.simulation.guards import SimulationFailed
+from mpi_train.simulation.relaxation import relaxed
 from mpi_train.workflows.properties.elasticity import elastic_tensor, equation_of_state, hill_moduli
+from mpi_train.workflows.properties.hot_run import hot_run
 from mpi_train.workflows.properties.phonons import phonons
-from mpi_train.workflows.properties.results import committee_result, empty_result
-from mpi_train.workflows.properties.structures import structure_from
+from mpi_train.workflows.properties.results import NoValue, committee_result, empty_result
+from mpi_train.workflows.properties.structures import describe_relaxed, structure_from
 from mpi_train.workflows.properties.vacancies import pure_element, remove_atom, reservoirs
+from tests.simulation.calculators import Attracting, NotFinite
 
 OPTIONS = CalculationOptions(md_steps=60, temperature=600)
 
 
-class Attracting(LennardJones):
-    """Its energy falls without end as atoms come close."""
-
-    def calculate(self, *arguments, **keywords):
-        super().calculate(*arguments, **keywords)
-        self.results = {key: -value for key, value in self.results.items()}
-
-
-class NotFinite(EMT):
-    def calculate(self, *arguments, **keywords):
-        super().calculate(*arguments, **keywords)
-        self.results["forces"] = self.results["forces"] * np.nan
+def relax(atoms):
+    return relaxed(atoms, EMT(), OPTIONS.fmax, OPTIONS.relax_steps, with_cell=True)
 
 
 @pytest.fixture(scope="module")
 def copper():
-    return relax_structure(bulk("Cu", a=3.7), EMT(), OPTIONS)
+    return relax(bulk("Cu", a=3.7))
 
 
 def test_the_equation_of_state_and_the_tensor_give_one_bulk_modulus(copper):
@@ -59,7 +50,7 @@ def test_hills_moduli_of_an_isotropic_solid_are_its_own():
 
 
 def test_an_unstable_crystal_has_imaginary_phonons_and_no_moduli(copper):
-    simple_cubic = relax_structure(bulk("Cu", "sc", a=2.4), EMT(), OPTIONS)
+    simple_cubic = relax(bulk("Cu", "sc", a=2.4))
     elastic = elastic_tensor(simple_cubic, EMT(), OPTIONS)
     assert not elastic["is_elastically_stable"] and "shear_modulus" not in elastic
     assert phonons(simple_cubic, EMT(), [4, 4, 4])["lowest_phonon"] < -1
@@ -67,7 +58,7 @@ def test_an_unstable_crystal_has_imaginary_phonons_and_no_moduli(copper):
 
 
 def test_a_conventional_cell_has_the_bands_of_the_primitive_one(copper):
-    cubic = relax_structure(bulk("Cu", a=3.7, cubic=True), EMT(), OPTIONS)
+    cubic = relax(bulk("Cu", a=3.7, cubic=True))
     one, other = phonons(copper, EMT(), [4, 4, 4]), phonons(cubic, EMT(), [2, 2, 2])
     first, second = (found["phonon_bands"][0] for found in (one, other))
     assert first["ends"] == second["ends"] == ["G", "X"]
@@ -76,7 +67,7 @@ def test_a_conventional_cell_has_the_bands_of_the_primitive_one(copper):
 
 def test_the_easiest_of_several_sites_is_taken():
     slab = structure_from("slab", fcc111("Cu", (1, 1, 3), vacuum=8, periodic=True)).atoms
-    slab = relax_structure(slab[[1, 0, 2]], EMT(), OPTIONS)
+    slab = relax(slab[[1, 0, 2]])
     found = remove_atom(slab, EMT(), "Cu", [2, 2, 1], OPTIONS)
     assert (found["sites"], found["atom"]) == (2, 1)  # at the surface, and not the first atom
 
@@ -91,7 +82,7 @@ def test_a_hot_run_keeps_its_energy_and_counts_twelve_neighbours(copper):
 
 @pytest.mark.parametrize("element", ["Cu", "Au"])
 def test_a_hot_run_has_the_temperature_that_was_asked_for(element):
-    crystal = relax_structure(bulk(element), EMT(), OPTIONS)
+    crystal = relax(bulk(element))
     found = hot_run(crystal, EMT(), [2, 2, 3], CalculationOptions(temperature=600))
     assert found["mean_temperature"] == pytest.approx(600, rel=0.06)
 
@@ -102,7 +93,7 @@ def test_a_failed_search_for_symmetry_costs_one_value(copper, monkeypatch):
 
     monkeypatch.setattr("spglib.get_symmetry_dataset", fail)
     with pytest.raises(NoValue, match="symmetry"):
-        describe_relaxed(relax_structure(copper, EMT(), OPTIONS))
+        describe_relaxed(relax(copper))
     with pytest.raises(NoValue, match="symmetry"):
         phonons(copper, EMT(), [2, 2, 2])
 
@@ -115,33 +106,17 @@ def test_a_sheet_takes_its_own_atom_and_a_slab_does_not():
 
 
 def test_what_goes_wrong_has_a_reason_and_no_number(copper):
-    attracting = Attracting(sigma=2.6, epsilon=0.05)
-    with pytest.raises(NoValue, match="did not converge in 1 steps"):
-        relax_structure(bulk("Cu", a=3.9), EMT(), CalculationOptions(relax_steps=1))
-    with pytest.raises(NoValue, match=r"collapsed|times its volume"):
-        relax_structure(copper, attracting, OPTIONS)
-    with pytest.raises(NoValue, match="not finite"):
-        relax_structure(copper, NotFinite(), OPTIONS)
-    with pytest.raises(NoValue, match="not finite"):
+    with pytest.raises(SimulationFailed, match="not finite"):
         phonons(copper, NotFinite(), [2, 2, 2])
-    with pytest.raises(NoValue, match="exploded after"):
-        hot_run(copper, attracting, [2, 2, 2], OPTIONS)
+    with pytest.raises(NoValue, match=r"exploded\. After"):
+        hot_run(copper, Attracting(sigma=2.6, epsilon=0.05), [2, 2, 2], OPTIONS)
     with pytest.raises(NoValue, match="no minimum"):
         equation_of_state(bulk("Cu", a=3.3), EMT(), OPTIONS)
 
 
-def test_a_molecule_in_a_periodic_box_is_a_molecule_in_one_piece():
-    water = molecule("H2O", cell=[9, 9, 9], pbc=True)
-    water.wrap()  # across the faces
-    structure = structure_from("water", water)
-    assert structure.kind == "molecule" and structure.repeats(10) == [1, 1, 1]
-    expected = molecule("H2O").get_all_distances()
-    assert structure.atoms.get_all_distances() == pytest.approx(expected)
-
-
 def test_a_slab_relaxes_in_its_plane_and_has_bands_there():
     layer = structure_from("layer", fcc111("Cu", (1, 1, 1), vacuum=6, periodic=True))
-    atoms = relax_structure(layer.atoms, EMT(), OPTIONS)
+    atoms = relax(layer.atoms)
     a, b, c = describe_relaxed(atoms)["cell_lengths"]
     assert layer.kind == "slab" and a == pytest.approx(b) and a < 2.5 and c is None
     bands = phonons(atoms, EMT(), layer.repeats(8))["phonon_bands"]
@@ -150,7 +125,7 @@ def test_a_slab_relaxes_in_its_plane_and_has_bands_there():
 
 def test_a_wire_has_bands_along_it():
     chain = structure_from("chain", Atoms("Au", cell=[12, 12, 2.6], pbc=True))
-    atoms = relax_structure(chain.atoms, EMT(), OPTIONS)
+    atoms = relax(chain.atoms)
     (segment,) = phonons(atoms, EMT(), chain.repeats(10))["phonon_bands"]
     assert segment["q_points"][-1] == pytest.approx([0, 0, 0.5 / atoms.cell[2, 2]], abs=1e-5)
 
