@@ -33,8 +33,6 @@ from mpi_train.workflows.properties.structures import Structure, describe_relaxe
 from mpi_train.workflows.properties.vacancies import pure_element, remove_atom, reservoirs
 
 EXTRA = ("phonopy", "spglib")
-SKIPPED = "It was left out by --skip."
-NOT_RELAXED = "It needs the relaxed structure."
 # The kinds of structure that have each property, and what to call it.
 APPLIES_TO = {
     "equation_of_state": (("crystal",), "equation of state"),
@@ -150,9 +148,8 @@ def _pure_elements(structures: Sequence[Structure], config: PropertiesConfig) ->
             element
             for index, structure in enumerate(structures)
             for element in structure.elements
-            if not (
-                _why_not("vacancies", structure, config) or reservoirs(index, element, structures)
-            )
+            if _is_wanted("vacancies", structure, config)
+            and not reservoirs(index, element, structures)
         }
     )
     return [structure for structure in map(pure_element, needed) if structure is not None]
@@ -178,11 +175,8 @@ def _refusals(
     return refusals
 
 
-def _why_not(name: str, structure: Structure, config: PropertiesConfig) -> str | None:
-    kinds, noun = APPLIES_TO[name]
-    if structure.kind not in kinds:
-        return f"A {structure.kind} has no {noun}."
-    return SKIPPED if name in config.skip else None
+def _is_wanted(name: str, structure: Structure, config: PropertiesConfig) -> bool:
+    return structure.kind in APPLIES_TO[name][0] and name not in config.skip
 
 
 def _tasks(
@@ -190,7 +184,7 @@ def _tasks(
 ) -> Iterator[Task]:
     for name in CALCULATIONS:
         for index, structure in enumerate(structures):
-            if _why_not(name, structure, config):
+            if not _is_wanted(name, structure, config):
                 continue
             for element in structure.elements if name == "vacancies" else [""]:
                 for member in range(members):
@@ -222,8 +216,8 @@ def _result(
     config: PropertiesConfig,
 ) -> Row:
     result, structure = empty_result(), structures[index]
-    missing, relaxation = result["missing"], outcomes[Task(member, index)]
-    if isinstance(relaxation, NoValue):
+    missing, not_tried = result["missing"], result["not_tried"]
+    if isinstance(relaxation := outcomes[Task(member, index)], NoValue):
         missing["relaxation"] = str(relaxation)
     else:
         result |= relaxation.values
@@ -231,10 +225,15 @@ def _result(
             tilted = f"The cell was held fixed, since the {structure.kind} is not along x, y or z."
             missing["cell"] = tilted if structure.atoms.pbc.any() else "A molecule has no cell."
     for name in reversed(CALCULATIONS):
-        if reason := _why_not(name, structure, config):
-            missing[name] = reason
+        kinds, noun = APPLIES_TO[name]
+        if structure.kind not in kinds:
+            missing[name] = f"A {structure.kind} has no {noun}."
+        elif name in config.skip:
+            missing[name] = "It was left out by --skip."
+            not_tried.append(name)
         elif "relaxation" in missing:
-            missing[name] = NOT_RELAXED
+            missing[name] = "It needs the relaxed structure."
+            not_tried.append(name)
         elif name == "vacancies":
             _add_vacancies(result, member, index, structures, outcomes)
         elif isinstance(outcome := outcomes[Task(member, index, name)], NoValue):

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from ase.formula import Formula
 
 from mpi_train.tables import Row
-from mpi_train.workflows.properties.calculation import NOT_RELAXED, SKIPPED
 from mpi_train.workflows.properties.quantities import Quantity, elastic_class, quantities
 from mpi_train.workflows.properties.results import members_of
 
@@ -88,7 +87,7 @@ def problems(results: list[Row]) -> Iterator[str]:
 def _problems_of(result: Row) -> Iterator[str]:
     yield from result["notes"]
     for name, reason in result["missing"].items():
-        if not reason.endswith((NOT_RELAXED, SKIPPED)):
+        if name not in result["not_tried"]:
             yield f"{TITLES[name]}: no value. {reason}"
     if result["is_elastically_stable"] is False:
         yield "The crystal is unstable under strain, so it has no shear or Young's modulus."

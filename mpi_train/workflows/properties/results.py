@@ -37,8 +37,11 @@ class NoValue(Exception):
 
 
 def empty_result() -> Row:
-    """What has no value stays None, and "missing" says why, by calculation."""
-    return dict.fromkeys([*NUMBER_KEYS, *DETAILS]) | {"missing": {}}
+    """What has no value stays None, and "missing" says why, by calculation.
+
+    "not_tried" names those of them that were skipped, or that had no relaxed structure.
+    """
+    return dict.fromkeys([*NUMBER_KEYS, *DETAILS]) | {"missing": {}, "not_tried": []}
 
 
 def committee_result(members: list[Row]) -> Row:
@@ -51,6 +54,7 @@ def committee_result(members: list[Row]) -> Row:
         result["space_group"] = " or ".join(dict.fromkeys(groups))
     if None not in (stable := [member["is_elastically_stable"] for member in members]):
         result["is_elastically_stable"] = all(stable)
+    result["not_tried"] = sorted({name for member in members for name in member["not_tried"]})
     for index, member in enumerate(members):
         for name, reason in member["missing"].items():
             is_shared = all(other["missing"].get(name) == reason for other in members)

@@ -100,6 +100,7 @@ def test_what_has_no_value_is_said(cli, folder):
         assert copper[key] is dimer[key] is silicon[key] is None
     for said in (output, Path("properties/properties.html").read_text()):
         assert "did not converge" in said and "A molecule has no" in said and "has Si" in said
+        assert "needs the relaxed" not in said  # of each property, which would drown the cause
 
 
 @pytest.mark.parametrize(
