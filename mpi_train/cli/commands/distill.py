@@ -19,9 +19,8 @@ from mpi_train.workflows.distill.comparison import (
     comparison_text,
 )
 from mpi_train.workflows.distill.generation import generate
-from mpi_train.workflows.distill.given_data import GivenData, Sources, load_given_data
+from mpi_train.workflows.distill.given_data import GivenData, Sources, load_given_data, reviewed
 from mpi_train.workflows.distill.opening import claim_folder, open_record
-from mpi_train.workflows.distill.review import reviewed
 from mpi_train.workflows.distill.status import (
     begin_phase,
     hand_over_to_training,

@@ -19,12 +19,15 @@ from mpi_train.data.loading import DataLoader, LoadedData
 from mpi_train.data.readers import Needs
 from mpi_train.data.summary import describe, report_notes, symbols
 from mpi_train.errors import InputError
+from mpi_train.inference.committee import find_models
 from mpi_train.inference.prediction import NamedModel
 from mpi_train.liveness import excused_wait
 from mpi_train.model.record import require_seen_elements
 from mpi_train.parallel.world import World
 from mpi_train.records import Frame, Integers
+from mpi_train.session import Session
 from mpi_train.startup.holding_out import also_held_out
+from mpi_train.startup.intake import review_data
 from mpi_train.startup.references.compositions import Compositions
 
 FEWEST_ATOMS = 20  # a smaller cell is repeated, so that its atoms can move independently
@@ -140,6 +143,28 @@ def load_given_data(
     is_read_otherwise = is_from_0_2 and any(own.notes.corrections for own in loaded.values())
     labelled = _sets_with_labels({"train": varied} | sets)
     return GivenData(varied, labelled, doubts.accepted, is_read_otherwise)
+
+
+def reviewed(session: Session, config: DistillConfig, data: GivenData) -> GivenData:
+    """Refuses what a fine-tuning of the teacher on those files would refuse. Collective."""
+    if not data.labelled:
+        return data
+    world, (first, rows) = session.world, next(iter(data.labelled.values()))
+    fine_tuning = config.for_review(
+        world.from_root(lambda: find_models(config.load_model_path)[0]),
+        list(data.labelled),
+        np.any(first.has_label[rows], axis=0).tolist(),
+    )
+    session.watchdog.activity = "the review of the labels"
+    try:
+        device, stop = session.device_for(config), session.stop_if_asked
+        intake = review_data(world, device, fine_tuning, stop, needs_labels=False)
+    except InputError as error:
+        raise InputError(
+            f"{error}\nThe student is judged by these labels, so they are checked as in train. Of "
+            "its options, distill has --accept and those for reading data."
+        ) from None
+    return data._replace(accepted=[*data.accepted, *intake.splits.review.accepted])
 
 
 def frames_of(subset: Subset) -> Iterator[Frame]:

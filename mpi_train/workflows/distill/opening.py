@@ -16,8 +16,7 @@ from mpi_train.model.files import model_digest
 from mpi_train.run_folder.folder import RUN_FILES, RunFolder
 from mpi_train.workflows.distill.given_data import GivenData, Sources
 from mpi_train.workflows.distill.record import DISTILLATION, OWN_FILES, Record, read_record
-from mpi_train.workflows.distill.teacher import Teacher
-from mpi_train.workflows.distill.thermal_motion import measure_motion
+from mpi_train.workflows.distill.teacher import Teacher, measure_motion
 
 MEASURED_STRUCTURES = 24
 

@@ -11,7 +11,7 @@ from mpi_train.errors import InputError
 from mpi_train.files import explaining_write_errors, write_whole
 from mpi_train.run_folder.folder import MODEL_FILES, MODEL_LABELLED, RunFolder
 from mpi_train.workflows.distill.given_data import GivenData
-from mpi_train.workflows.distill.thermal_motion import ThermalMotion
+from mpi_train.workflows.distill.teacher import ThermalMotion
 
 FORMAT = 2
 DISTILLATION = "distillation.json"

@@ -12,8 +12,7 @@ from mpi_train.report.holes import CLOSEST_START, LOWEST_SAFE_BARRIER
 from mpi_train.simulation import guards
 from mpi_train.simulation.structures import pair_vectors
 from mpi_train.startup.labels.outliers import LARGE_FORCE
-from mpi_train.workflows.distill.teacher import Label
-from mpi_train.workflows.distill.thermal_motion import ThermalMotion
+from mpi_train.workflows.distill.teacher import Label, ThermalMotion
 
 # The config_types in a batch. Those of DEFORMED begin at a structure of the user's each.
 DEFORMED = ("rattled", "strained") * 5 + ("compressed",) * 2

@@ -28,22 +28,21 @@ from mpi_train.workflows.learn.frames import (
     write_atoms,
 )
 from mpi_train.workflows.learn.labeller import Labeller
-from mpi_train.workflows.learn.new_errors import Judged, errors_before_training
 from mpi_train.workflows.learn.outcomes import (
     has_ended_badly,
     later_stage_in,
     left_out_warning,
     result_left_in,
 )
-from mpi_train.workflows.learn.results import (
-    NoLabel,
+from mpi_train.workflows.learn.results import NoLabel, reading_of, with_reading
+from mpi_train.workflows.learn.round import Round
+from mpi_train.workflows.learn.surprises import (
+    Judged,
     absurd_offset,
     absurdities,
-    reading_of,
+    errors_before_training,
     surprise_of,
-    with_reading,
 )
-from mpi_train.workflows.learn.round import Round
 from mpi_train.workflows.learn.trainings import Trainings
 
 POLL_SECONDS = 0.1

@@ -116,9 +116,8 @@ def _warnings(folder: LearnFolder, frames: list[Row], said: WarningList) -> Row:
 def _rounds(folder: LearnFolder) -> tuple[list[Row], list[Row]]:
     """A row per round that has its labels, and one per structure that it asked for."""
     rows, all_frames, total = [], [], 0
-    for number in range(folder.rounds_begun() + 1):
-        if (labelling := folder.record(number, files.LABELLING)) is None:
-            continue
+    for number in folder.closed_rounds():
+        labelling = folder.labelling(number)
         selection = folder.record(number, files.SELECTION) or {"frames": [], "explosions": []}
         pairs = zip(selection.pop("frames"), labelling.pop("labels"), strict=True)
         frames = [chosen | label | {"round": number} for chosen, label in pairs]

@@ -6,10 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from mpi_train.config.hardware import HardwareOptions
 from mpi_train.config.learn import LearnConfig
-from mpi_train.config.predict import PredictOptions
-from mpi_train.config.values import fields_of
 from mpi_train.inference.prediction import NamedModel, Predictions, load_models, predict
 from mpi_train.records import Frame
 from mpi_train.session import Session
@@ -38,15 +35,10 @@ class Round:
     def _predicted(self, frames: Iterable[Frame], convert: Callable[[Predictions], Any]) -> list:
         """Empty except on the root."""
         session, found = self.session, list[Any]()
-        device, options = session.device_for(self.config), self._options
+        device = session.device_for(self.config)
+        options = dataclasses.replace(self.config, skip_bad_frames=False)  # each needs its result
         predict(session.world, device, self._models, frames, options, found.extend, convert)
         return found
-
-    @property
-    def _options(self) -> PredictOptions:
-        """The loop's own files need none of the user's keys and units."""
-        names = (*fields_of(HardwareOptions), "accept")
-        return PredictOptions(**{name: getattr(self.config, name) for name in names})
 
     def _earlier_frames(self) -> list[Frame]:
         """On the root alone."""

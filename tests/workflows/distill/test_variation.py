@@ -12,7 +12,7 @@ from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.simulation.structures import pair_distances
 from mpi_train.workflows.distill.generation import coverage_note
 from mpi_train.workflows.distill.given_data import Sources
-from mpi_train.workflows.distill.thermal_motion import ThermalMotion, measure_motion
+from mpi_train.workflows.distill.teacher import ThermalMotion, measure_motion
 from mpi_train.workflows.distill.variation import BATCH, Variation
 from tests.structures import frame_of
 

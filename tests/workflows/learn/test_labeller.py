@@ -18,13 +18,8 @@ from mpi_train.records import Frame
 from mpi_train.simulation.structures import frame_of
 from mpi_train.workflows.learn.frames import for_the_labeller
 from mpi_train.workflows.learn.labeller import Labeller
-from mpi_train.workflows.learn.results import (
-    NoLabel,
-    absurdities,
-    difference,
-    read_label,
-    surprise_of,
-)
+from mpi_train.workflows.learn.results import NoLabel, difference, read_label
+from mpi_train.workflows.learn.surprises import absurdities, surprise_of
 from tests import jobs
 from tests.conftest import require
 from tests.structures import SHARED_DATA

@@ -16,8 +16,8 @@ from mpi_train import Calculator
 from mpi_train.data.readers.labels import Labeller as KeyReader
 from mpi_train.workflows.learn import exploration
 from mpi_train.workflows.learn.labeller import Labeller
-from mpi_train.workflows.learn.results import Surprise, absurd_offset
 from mpi_train.workflows.learn.supervisor import OUTCOME
+from mpi_train.workflows.learn.surprises import Surprise, absurd_offset
 from tests import jobs
 from tests.workflows.learn import loops
 
