@@ -1,9 +1,7 @@
 """Teacher and student side by side: their speed, and their errors against the user's labels."""
 
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,7 +10,6 @@ from ase import Atoms
 from mpi_train.calculator import Calculator
 from mpi_train.config.distill import DistillConfig
 from mpi_train.data.dataset import Subset
-from mpi_train.files import torch_bytes
 from mpi_train.inference.prediction import NamedModel, predict
 from mpi_train.liveness import note_advance
 from mpi_train.model.potential import parameters_of
@@ -51,7 +48,11 @@ def compare(session: Session, models: Models, data: GivenData, config: DistillCo
     # Other work on the host does not count in CPU time. Threads and cards have no such clock.
     uses_cpu_time = not device.is_accelerator and torch.get_num_threads() == 1
     atoms = _typical_structure(data.varied)
-    seconds = world.from_root(lambda: _time_calls(session, models, atoms, config, uses_cpu_time))
+    calculators = (
+        (role, Calculator.for_models([model for _, model in own], device, config, config.accept))
+        for role, own in models.items()
+    )
+    seconds = world.from_root(lambda: _time_calls(session, dict(calculators), atoms, uses_cpu_time))
     return {
         "models": {role: row | {"seconds": seconds[role]} for role, row in rows.items()},
         "speed_up": seconds["teacher"] / seconds["student"],
@@ -134,12 +135,11 @@ def _typical_structure(varied: Subset) -> Atoms:
 
 
 def _time_calls(
-    session: Session, models: Models, atoms: Atoms, config: DistillConfig, uses_cpu_time: bool
+    session: Session, calculators: dict[str, Calculator], atoms: Atoms, uses_cpu_time: bool
 ) -> dict[str, float]:
     """The median of each model's calls from ASE. The models take turns, after a warm-up."""
     clock = time.process_time if uses_cpu_time else time.perf_counter
-    calculators = {role: _calculator(own, config) for role, own in models.items()}
-    seconds: dict[str, list[float]] = {role: [] for role in models}
+    seconds: dict[str, list[float]] = {role: [] for role in calculators}
     random = np.random.RandomState(0)
     for _ in range(1 + TIMED_CALLS):
         atoms.rattle(0.005, rng=random)
@@ -151,19 +151,3 @@ def _time_calls(
             seconds[role].append(clock() - start)
     resolution = 1e-6  # s; some hosts count CPU time in coarse ticks
     return {role: max(float(np.median(own[1:])), resolution) for role, own in seconds.items()}
-
-
-def _calculator(models: Sequence[NamedModel], config: DistillConfig) -> Calculator:
-    """From the models in memory, since their files may have changed during the run."""
-    with tempfile.TemporaryDirectory() as folder:
-        paths = [Path(folder, f"{number}.pth") for number in range(len(models))]
-        for path, (_, model) in zip(paths, models, strict=True):
-            path.write_bytes(torch_bytes(model.as_checkpoint()))
-        return Calculator(
-            paths,
-            config.device,
-            dtype=config.dtype,
-            enable_op_fusion=config.enable_op_fusion,
-            kernels=config.kernels,
-            accept=config.accept,
-        )

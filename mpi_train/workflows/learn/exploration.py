@@ -6,9 +6,7 @@ A run is whole on one rank and has random numbers of its own, so the rank count 
 import hashlib
 import itertools
 import math
-import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -20,17 +18,14 @@ from mpi_train.calculator import Calculator
 from mpi_train.config.accept import Doubts
 from mpi_train.config.learn import FEWEST_MD_RUNS, LearnConfig
 from mpi_train.errors import InputError
-from mpi_train.files import torch_bytes, write_whole
 from mpi_train.inference.prediction import NamedModel
-from mpi_train.model.potential import Potential
-from mpi_train.model.record import require_seen_elements
+from mpi_train.model.potential import Potential, require_known_elements
 from mpi_train.progress_bar import ProgressBar
 from mpi_train.session import Session
 from mpi_train.simulation import dynamics, guards
 from mpi_train.simulation.structures import without_false_periods
 from mpi_train.tables import Row
 from mpi_train.workflows.learn.frames import FREE, for_the_labeller
-from mpi_train.workflows.properties.models import calculator_with, device_name
 
 CANDIDATES_PER_LABEL = 8
 LONGEST_SAMPLING_INTERVAL = 20  # steps; a rare event may be over after more
@@ -83,16 +78,12 @@ def plan_runs(structures: Sequence[Atoms], config: LearnConfig) -> list[MdRun]:
     return [MdRun(*own, copy=index // len(conditions)) for index, own in repeated]
 
 
-def require_known_elements(
+def check_elements(
     structures: Sequence[Atoms], models: Iterable[Potential], config: LearnConfig
 ) -> None:
     doubts = Doubts(config.accept)
-    for model in models:
-        for atoms in structures:
-            if atoms.numbers.max() > model.shape.max_z:
-                heaviest = atoms.symbols[int(atoms.numbers.argmax())]
-                raise InputError(f"{atoms.info['name']}: {heaviest} is beyond the model's table.")
-            require_seen_elements(model.record, atoms.numbers, atoms.info["name"], doubts)
+    for model, atoms in itertools.product(models, structures):
+        require_known_elements(model, atoms.numbers, atoms.info["name"], doubts)
 
 
 def explore(
@@ -103,20 +94,14 @@ def explore(
     config: LearnConfig,
     round_number: int,
 ) -> list[Trajectory]:
-    """Collective. One per run, on the root. Members take turns, as all would cost several times."""
-    world, device = session.world, device_name(session.device_for(config))
+    """One per run, on the root. Members take turns, as all would cost several times. Collective."""
+    world, device = session.world, session.device_for(config)
     structures, members = [run.structure for run in runs], [own.model for own in models]
-    world.on_root(lambda: require_known_elements(structures, members, config))
+    world.on_root(lambda: check_elements(structures, members, config))
     wanted = CANDIDATES_PER_LABEL * config.labels_per_round
     interval = min(max(len(runs) * config.md_steps // wanted, 1), LONGEST_SAMPLING_INTERVAL)
     interval = min(interval, config.md_steps)
     own = range(world.rank, len(runs), world.size)
-
-    def calculator_for(index: int) -> Calculator:
-        model = members[(index + round_number) % len(members)]
-        with tempfile.TemporaryDirectory(prefix="mpi_train-") as folder:
-            write_whole(path := Path(folder, "model.pth"), torch_bytes(model.as_checkpoint()))
-            return calculator_with(path, device, config)
 
     def work() -> dict[int, Trajectory]:
         found, total = {}, len(own) * config.md_steps
@@ -127,9 +112,10 @@ def explore(
                 progress.advance()
 
             for index in own:
-                run = runs[index]
+                run, model = runs[index], members[(index + round_number) % len(members)]
+                calculator = Calculator.for_models([model], device, config, config.accept)
                 random = np.random.RandomState([config.seed, round_number, index, 6])
-                atoms = ready_to_move(ends.get(run.key), run, calculator_for(index), random)
+                atoms = ready_to_move(ends.get(run.key), run, calculator, random)
                 found[index] = simulate(atoms, run, config, interval, random, after_step)
         return found
 

@@ -21,7 +21,7 @@ from mpi_train.startup.splits import trained_labels
 from mpi_train.startup.starting_model import require_matching_options
 from mpi_train.tables import Row
 from mpi_train.workflows.learn import folder as files
-from mpi_train.workflows.learn.exploration import MdRun, plan_runs, require_known_elements
+from mpi_train.workflows.learn.exploration import MdRun, check_elements, plan_runs
 from mpi_train.workflows.learn.folder import LearnFolder, write_file, write_record
 from mpi_train.workflows.learn.frames import (
     assign_sides,
@@ -175,7 +175,7 @@ class Loop:
         models = list(map(read_model, paths))
         require_matching_options(training, models[0])
         if not config.train_data_path:
-            require_known_elements(structures, models, config)
+            check_elements(structures, models, config)
         folder.require_same_start(
             {
                 "load_model_path": model_digests(paths),

@@ -3,12 +3,8 @@
 A task runs whole on one rank with a calculator of its own, so it is the same on any number of them.
 """
 
-import contextlib
 import importlib.util
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ase import Atoms
@@ -16,9 +12,10 @@ from ase import Atoms
 from mpi_train.calculator import Calculator
 from mpi_train.config.accept import Doubts
 from mpi_train.config.properties import CALCULATIONS, PropertiesConfig
+from mpi_train.devices.device import Device
 from mpi_train.errors import InputError
-from mpi_train.files import write_whole
-from mpi_train.model.record import require_seen_elements
+from mpi_train.inference.prediction import load_models
+from mpi_train.model.potential import Potential, require_known_elements
 from mpi_train.parallel.group import Group
 from mpi_train.progress_bar import ProgressBar
 from mpi_train.simulation.guards import SimulationFailed, guarding_the_geometry
@@ -26,7 +23,7 @@ from mpi_train.simulation.relaxation import relaxed
 from mpi_train.tables import Row
 from mpi_train.workflows.properties.elasticity import elastic_tensor, equation_of_state
 from mpi_train.workflows.properties.hot_run import hot_run
-from mpi_train.workflows.properties.models import Member, Model, calculator_with, labels_of
+from mpi_train.workflows.properties.models import Model, labels_of
 from mpi_train.workflows.properties.phonons import phonons
 from mpi_train.workflows.properties.results import NoValue, committee_result, empty_result
 from mpi_train.workflows.properties.structures import Structure, describe_relaxed
@@ -71,74 +68,55 @@ def calculate_properties(
     models: Sequence[Model],
     structures: Sequence[Structure],
     config: PropertiesConfig,
-    device: str = "auto",
+    device: Device,
 ) -> list[Row]:
-    """Collective. Every rank gets a result per structure and model, the models varying fastest."""
-    members = [member for model in models for member in model.members]
+    """A result per structure and model, the models varying fastest, on every rank. Collective."""
+    paths = (str(path) for model in models for path in model.paths)
+    members = [own.model for own in load_models(group, paths)]
     candidates = [*structures, *_pure_elements(structures, config)]
     outcomes = group.from_root(lambda: _refusals(members, candidates, len(structures), config))
-    with _calculators(group, members, config, device) as new_calculator:
 
-        def relax(task: Task) -> Relaxed:
-            atoms, calculator = candidates[task.structure].atoms, new_calculator(task.member)
-            atoms = relaxed(atoms, calculator, config.fmax, config.relax_steps, with_cell=True)
-            return Relaxed(atoms.copy(), describe_relaxed(atoms))
-
-        def calculate(task: Task) -> Row:
+    def outcome_of(task: Task) -> Relaxed | Row | NoValue:
+        calculator = Calculator.for_models([members[task.member]], device, config, config.accept)
+        given = candidates[task.structure]
+        try:
+            if task.name == "relaxation":
+                return _relax(given.atoms, calculator, config)
             atoms = outcomes[Task(task.member, task.structure)].atoms
-            repeats = structures[task.structure].repeats(config.supercell_width)
-            return _calculate(task, atoms, new_calculator(task.member), repeats, config)
+            repeats = given.repeats(config.supercell_width)
+            return _calculate(task, atoms, calculator, repeats, config)
+        except (NoValue, SimulationFailed) as failure:
+            return NoValue(str(failure))  # without its frames and their models
 
-        tasks = [Task(m, s) for s in range(len(candidates)) for m in range(len(members))]
-        outcomes |= _share(group, [t for t in tasks if t not in outcomes], relax, "Relaxing")
-        tasks = list(_tasks(structures, len(members), outcomes, config))
-        outcomes |= _share(group, tasks, calculate, "Calculating properties")
+    tasks = [Task(m, s) for s in range(len(candidates)) for m in range(len(members))]
+    outcomes |= _share(group, [t for t in tasks if t not in outcomes], outcome_of, "Relaxing")
+    tasks = list(_tasks(structures, len(members), outcomes, config))
+    outcomes |= _share(group, tasks, outcome_of, "Calculating properties")
 
     results = []
     for index, structure in enumerate(structures):
         by_member = (_result(m, index, candidates, outcomes, config) for m in range(len(members)))
         for model, label in zip(models, labels_of(models), strict=True):
-            own = [next(by_member) for _ in model.members]
+            own = [next(by_member) for _ in model.paths]
             values = own[0] if len(own) == 1 else committee_result(own)
             results.append(_heading(model, label, structure, config) | values)
     return results
 
 
 def _share(group: Group, tasks: list[Task], work: Callable[[Task], Any], title: str) -> Outcomes:
-    """Collective. Tasks are dealt out in turn, so those of a kind should stand together."""
+    """Deals them out in turn, so those of a kind should stand together. Collective."""
     own = tasks[group.rank :: group.size]
 
     def work_through() -> Outcomes:
         outcomes: Outcomes = {}
         with ProgressBar(title, "tasks", is_shown=group.is_root, total=len(own)) as progress:
             for task in own:
-                try:
-                    with guarding_the_geometry():
-                        outcomes[task] = work(task)
-                except (NoValue, SimulationFailed) as failure:
-                    outcomes[task] = NoValue(str(failure))  # without its frames and their models
+                outcomes[task] = work(task)
                 progress.advance()
         return outcomes
 
     parts = group.all_gather(group.each(work_through))
     return {task: outcome for part in parts for task, outcome in part.items()}
-
-
-@contextlib.contextmanager
-def _calculators(
-    group: Group, members: list[Member], config: PropertiesConfig, device: str
-) -> Iterator[Callable[[int], Calculator]]:
-    """Collective. Gives a function that makes a member's calculator on this rank."""
-    with group.each(lambda: tempfile.TemporaryDirectory(prefix="mpi_train-")) as folder:
-        paths = [Path(folder, f"{index}.pth") for index in range(len(members))]
-        for path, member in zip(paths, members, strict=True):
-            group.each(partial(write_whole, path, member.checkpoint))
-
-        def new_calculator(member: int) -> Calculator:
-            return calculator_with(paths[member], device, config)
-
-        group.each(lambda: new_calculator(0))  # so that a bad device is no task's failure
-        yield new_calculator
 
 
 def _pure_elements(structures: Sequence[Structure], config: PropertiesConfig) -> list[Structure]:
@@ -156,7 +134,7 @@ def _pure_elements(structures: Sequence[Structure], config: PropertiesConfig) ->
 
 
 def _refusals(
-    members: list[Member], structures: list[Structure], given: int, config: PropertiesConfig
+    members: list[Potential], structures: list[Structure], given: int, config: PropertiesConfig
 ) -> Outcomes:
     """The relaxations that cannot begin. If that is all of the `given` ones, it is an error."""
     refusals: Outcomes = {}
@@ -164,10 +142,7 @@ def _refusals(
     for index, (name, atoms) in enumerate(structures):
         for number, member in enumerate(members):
             try:
-                if atoms.numbers.max() > member.max_z:
-                    heaviest = atoms.symbols[int(atoms.numbers.argmax())]
-                    raise InputError(f"{name} has {heaviest}, which is beyond the model's table.")
-                require_seen_elements(member.record, atoms.numbers, name, doubts)
+                require_known_elements(member, atoms.numbers, name, doubts)
             except InputError as error:
                 refusals[Task(number, index)] = NoValue(str(error))
     if sum(task.structure < given for task in refusals) == given * len(members):
@@ -192,6 +167,12 @@ def _tasks(
                         yield Task(member, index, name, element)
 
 
+def _relax(atoms: Atoms, calculator: Calculator, config: PropertiesConfig) -> Relaxed:
+    atoms = relaxed(atoms, calculator, config.fmax, config.relax_steps, with_cell=True)
+    return Relaxed(atoms.copy(), describe_relaxed(atoms))
+
+
+@guarding_the_geometry()
 def _calculate(
     task: Task, atoms: Atoms, calculator: Calculator, repeats: list[int], config: PropertiesConfig
 ) -> Row:
@@ -273,10 +254,11 @@ def _add_vacancies(
 
 
 def _heading(model: Model, label: str, structure: Structure, config: PropertiesConfig) -> Row:
+    files = zip(model.paths, model.digests, strict=True)
     return {
         "name": model.name,
         "label": label,
-        "files": [{"path": str(own.path), "sha256": own.sha256} for own in model.members],
+        "files": [{"path": str(path), "sha256": digest} for path, digest in files],
         "is_start": model.is_start,
         "start": model.start,
         "notes": model.notes,

@@ -1,26 +1,17 @@
 """The models to compare: those that were named, and then those that they started from."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
-from mpi_train.calculator import Calculator
-from mpi_train.config.hardware import HardwareOptions
 from mpi_train.config.learn import LearnConfig
-from mpi_train.config.predict import PredictOptions
 from mpi_train.config.toml_file import values_from_toml
 from mpi_train.config.train import TrainConfig
-from mpi_train.config.values import fields_of
-from mpi_train.devices.accelerators import Accelerator
-from mpi_train.devices.device import Device
 from mpi_train.errors import InputError, RunError
-from mpi_train.files import BEST_MODEL, LEARN_IDENTITY, LEARN_TRAINING, MEMBERS, torch_bytes
-from mpi_train.inference.committee import find_models
-from mpi_train.model.files import read_model
+from mpi_train.files import BEST_MODEL, LEARN_IDENTITY, LEARN_TRAINING, MEMBERS
+from mpi_train.inference.committee import find_models, model_digests
+from mpi_train.model.files import model_digest, read_model
 from mpi_train.model.pretrained import RELEASE_SHA256, RELEASES, find_model
-from mpi_train.model.record import TrainingRecord
 from mpi_train.run_folder.folder import CONFIG
 
 RELEASE_BY_DIGEST = {
@@ -28,25 +19,20 @@ RELEASE_BY_DIGEST = {
 }
 
 
-class Member(NamedTuple):
-    path: Path  # on rank 0's host
-    sha256: str  # of that file
-    checkpoint: bytes  # for the other ranks, which need not have the file
-    record: TrainingRecord
-    max_z: int
-
-
 @dataclass
 class Model:
     name: str
-    members: list[Member]  # several for a committee
+    paths: list[Path]  # on rank 0's host; several for a committee
+    digests: list[str]  # of those files
     is_start: bool = False  # it was not named, and is shown since a named one started from it
     start: int | None = None  # the index of the model that it started from
     notes: list[str] = field(default_factory=list)
 
 
-def load_models(names: Sequence[str], with_starts: bool = True) -> list[Model]:
-    models = [Model(name, list(map(_member, find_models([name])))) for name in dict.fromkeys(names)]
+def models_to_compare(names: Sequence[str], with_starts: bool = True) -> list[Model]:
+    """Finds their files, on the host that has them."""
+    found = {name: find_models([name]) for name in names}
+    models = [Model(name, paths, model_digests(paths)) for name, paths in found.items()]
     for model in list(models) if with_starts else ():
         _add_start(model, models)
     return models
@@ -63,40 +49,21 @@ def labels_of(models: Sequence[Model]) -> list[str]:
     ]
 
 
-def device_name(device: Device) -> str:
-    """By which a Calculator takes the card of this rank."""
-    if isinstance(device, Accelerator) and device.kind != "hpu":  # a process has only one Gaudi
-        return f"{device.kind}:{device.card}"
-    return device.kind
-
-
-def calculator_with(path: Path, device: str, options: PredictOptions) -> Calculator:
-    names = fields_of(HardwareOptions).keys() - {"device"}
-    hardware = {name: getattr(options, name) for name in names}
-    return Calculator(path, device, accept=options.accept, **hardware)
-
-
-def _member(path: Path) -> Member:
-    model = read_model(path)
-    checkpoint = torch_bytes(model.as_checkpoint())
-    return Member(path, _digest(path), checkpoint, model.record, model.shape.max_z)
-
-
 def _add_start(model: Model, models: list[Model]) -> None:
     """The latest round's start. If that file is gone, an earlier round's."""
-    member = model.members[0]
-    is_learned = member.path.with_name(LEARN_IDENTITY).exists()
-    for name, digest in reversed(member.record.started_from):
+    tuned = model.paths[0]
+    is_learned = tuned.with_name(LEARN_IDENTITY).exists()
+    for name, digest in reversed(read_model(tuned).record.started_from):
         if is_learned and Path(name).parent.name == LEARN_TRAINING:
             continue  # the start of the whole loop is what its user wants to compare with
-        digests = [[own.sha256 for own in other.members] for other in models]
+        digests = [other.digests for other in models]
         if [digest] in digests:
             model.start = digests.index([digest])
             return
-        if path := _find_start(member.path, name, digest):
+        if path := _find_start(tuned, name, digest):
             model.start = len(models)
             shown = RELEASE_BY_DIGEST.get(digest, str(path))
-            models.append(Model(shown, [_member(path)], is_start=True))
+            models.append(Model(shown, [path], [digest], is_start=True))
             return
         model.notes.append(
             f"It started from {name}, which was not found as it was then. To compare with that "
@@ -107,7 +74,7 @@ def _add_start(model: Model, models: list[Model]) -> None:
 def _find_start(tuned: Path, name: str, digest: str) -> Path | None:
     for place in _places_of_start(tuned, name, digest):
         try:
-            if _digest(path := find_model(place)) == digest:
+            if model_digest(path := find_model(place)) == digest:
                 return path
         except (RunError, OSError):
             continue
@@ -126,7 +93,3 @@ def _places_of_start(tuned: Path, name: str, digest: str) -> Iterator[str]:
         given = []
     for place in (*given, name):
         yield from (place, str(run.parent / place))
-
-
-def _digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()

@@ -276,7 +276,7 @@ def test_the_trainings_warnings_reach_the_log_the_summary_and_the_top_of_the_rep
 
 
 def test_an_unexpected_error_ends_the_loop_as_failed(learn, monkeypatch):
-    monkeypatch.setattr(exploration, "device_name", lambda device: 1 / 0)
+    monkeypatch.setattr(exploration, "simulate", lambda *_: 1 / 0)
     learn(status=1)
     summary = jobs.summary("results")
     assert summary["status"] == "failed" and "ZeroDivisionError" in summary["message"]

@@ -15,7 +15,7 @@ import torch
 from mpi_train import Calculator, TrainConfig
 from mpi_train.config.toml_file import values_from_toml
 from mpi_train.startup.recipe.rate_trial import RateTrial
-from mpi_train.workflows.properties.models import load_models
+from mpi_train.workflows.properties.models import models_to_compare
 from tests import jobs
 from tests.report.browser import chromium, open_report
 from tests.workflows.learn import loops
@@ -48,7 +48,7 @@ def test_a_rounds_error_is_that_of_the_model_before_it(unbroken):
         new = [atoms for atoms in frames if atoms.info["round"] == row["round"]]
         errors = [calculator.get_forces(atoms) - atoms.get_forces() for atoms in new]
         assert row["new_rmse_f"] == pytest.approx(np.sqrt(np.square(errors).mean()))
-    assert load_models([str(run)])[1].members[0].path == loops.START
+    assert models_to_compare([str(run)])[1].paths[0] == loops.START
     with chromium() as browser:
         assert f"{1e3 * rows[1]['new_rmse_f']:.1f}" in open_report(browser, run)
 

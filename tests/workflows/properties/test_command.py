@@ -11,7 +11,7 @@ from ase.build import bulk, fcc111, molecule
 from ase.calculators.emt import EMT
 
 from mpi_train.workflows.properties import calculation
-from mpi_train.workflows.properties.models import load_models
+from mpi_train.workflows.properties.models import models_to_compare
 from tests import jobs
 from tests.report.browser import chromium, open_report
 
@@ -66,16 +66,16 @@ def test_three_ranks_give_the_numbers_of_one(cli, folder):
 
 def test_a_start_is_known_by_its_content(cli, folder):
     cli("--load_model_path", "first", *TUNING, "--save_path", "second")
-    assert [model.start for model in load_models(["first", "second"])] == [None, 0]
-    assert len(load_models(["second"], with_starts=False)) == 1
+    assert [model.start for model in models_to_compare(["first", "second"])] == [None, 0]
+    assert len(models_to_compare(["second"], with_starts=False)) == 1
     shutil.copy("second/last_model.pth", "first/best_model.pth")
-    (alone,) = load_models(["second"])
+    (alone,) = models_to_compare(["second"])
     assert alone.start is None and "was not found" in alone.notes[0]
 
 
 @pytest.mark.parametrize("crystal", ["Cu.cif", None])
 def test_a_slabs_atom_goes_to_the_crystal(cli, folder, monkeypatch, crystal):
-    monkeypatch.setattr(calculation, "calculator_with", lambda *_: EMT())
+    monkeypatch.setattr(calculation.Calculator, "for_models", lambda *_: EMT())
     fcc111("Cu", (1, 1, 3), vacuum=8, periodic=True).write("slab.vasp", parallel=False)
     skip = ["--skip", "hot_run", "equation_of_state", "elastic_tensor", "phonons"]
     files = ["--structure_path", "slab.vasp", *filter(None, [crystal])]
