@@ -192,7 +192,7 @@ def sabotage(plan):
         from mpi_train.devices.device import Device
 
         Device.multiplies_natively = lambda *_: launched_as()[0] in plan["in_bf16"]
-        tolerance = importlib.import_module("mpi_train.startup.checks.precision_trial")
+        tolerance = importlib.import_module("mpi_train.startup.recipe.precision_trial")
         tolerance.TOLERANCE = tolerance.Deviation(1, 1)
     if is_victim and "version" in plan:
         sys.modules["mpi_train"].__version__ = plan["version"]

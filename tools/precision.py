@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from mpi_train.startup.checks.precision_trial import MOST_EDGES, trial_frames
 
 from mpi_train.config.reading import ReadOptions
 from mpi_train.data.dataset import Subset, dataset_from_frames
@@ -21,7 +22,6 @@ from mpi_train.model.pretrained import find_model
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.optim.loss_scale import LossScale
 from mpi_train.records import Floats
-from mpi_train.startup.checks.precision_trial import MOST_EDGES, trial_frames
 from mpi_train.step.gradient import LocalGradient
 from mpi_train.tables import format_table
 from tools.emulated_card import EmulatedCard

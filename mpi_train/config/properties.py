@@ -66,6 +66,7 @@ class PropertiesConfig(PropertiesFiles, CalculationOptions, PredictOptions):
 
     def __post_init__(self) -> None:
         check_values(self)
+        self.check_kernels()
         object.__setattr__(self, "accept", checked_names(self.accept))
         if not self.load_model_path:
             raise InputError(

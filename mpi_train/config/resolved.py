@@ -1,9 +1,9 @@
 """The settings that decide a run's steps, once every default is known. None of them is optional."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
+from typing import Any
 
 from mpi_train.config.train import TrainConfig
-from mpi_train.config.tuning import TODAYS_TUNING, Tuning
 
 # The fields of Recipe that a flag can set.
 RECIPE_OPTIONS = (
@@ -49,40 +49,28 @@ class Recipe:
     given: list[str]  # the options that flags have set
     reasons: dict[str, str]  # by field, for those that matter to this run
 
+    @property
+    def options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in RECIPE_OPTIONS}
+
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """Named as the options of `train` are."""
+class Settings(Recipe):
+    """The recipe, with `batch_size` at most the training frames, and the other options of steps."""
 
     seed: int
     epochs: int
-    early_stop_patience: int  # 0 is never
-    batch_size: int  # at most the training frames
     steps_per_epoch: int
-
+    early_stop_patience: int  # 0 is never
     loss_ratios: tuple[float, float, float]  # of energy, forces and stress
     huber_delta: float
-    force_error: str
-    energy_loss_growth: float
-
-    optimizer: str
-    lr: float
-    scheduler: str
-    step_size: int
-    max_gradient_norm: float
-    weight_decay: float
-    outer_steps: bool
     ema_decay: float
     freeze_blocks: int
     trainable_scale: bool
     trainable_shift: bool
-
     balance: str
-    exchange_dtype: str
-    sync_every: int
     outer_lr: float
     outer_momentum: float
-
     population: int  # members or individuals; 1 in a single run
     population_mode: str  # or empty
     pbt_interval: int  # 0 leaves it to the length of an epoch
@@ -91,22 +79,29 @@ class Settings:
     snes_sigma: float
     save_checkpoint: bool
 
-    tuning: Tuning
 
-
-def resolve(config: TrainConfig, frames: int, tuning: Tuning = TODAYS_TUNING) -> Settings:
-    """`config` has its recipe filled in."""
-    batch_size = min(config.batch_size or frames, frames)
-    derived = {
-        "batch_size": batch_size,
-        "steps_per_epoch": -(-frames // batch_size),
-        "early_stop_patience": config.early_stop_patience or 0,
-        "population": config.population or 1,
-        "population_mode": config.population_mode or "",
-        "pbt_interval": config.pbt_interval or 0,
-        "pbt_lr_range": config.pbt_lr_range or 0.0,
-        "resample": not config.from_scratch if config.resample is None else config.resample,
-        "tuning": tuning,
-    }
-    names = (field.name for field in fields(Settings))
-    return Settings(**{name: derived.get(name, getattr(config, name, None)) for name in names})  # type: ignore[arg-type]
+def resolve(config: TrainConfig, recipe: Recipe, frames: int) -> Settings:
+    batch_size = min(recipe.batch_size, frames)
+    return Settings(
+        **vars(replace(recipe, batch_size=batch_size)),
+        seed=config.seed,
+        epochs=config.epochs,
+        steps_per_epoch=-(-frames // batch_size),
+        early_stop_patience=config.early_stop_patience or 0,
+        loss_ratios=config.loss_ratios,
+        huber_delta=config.huber_delta,
+        ema_decay=config.ema_decay,
+        freeze_blocks=config.freeze_blocks,
+        trainable_scale=config.trainable_scale,
+        trainable_shift=config.trainable_shift,
+        balance=config.balance,
+        outer_lr=config.outer_lr,
+        outer_momentum=config.outer_momentum,
+        population=config.population or 1,
+        population_mode=config.population_mode or "",
+        pbt_interval=config.pbt_interval or 0,
+        pbt_lr_range=config.pbt_lr_range or 0.0,
+        resample=not config.from_scratch if config.resample is None else config.resample,
+        snes_sigma=config.snes_sigma,
+        save_checkpoint=config.save_checkpoint,
+    )

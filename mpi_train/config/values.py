@@ -120,3 +120,11 @@ def _expected(option: Option, kind: type) -> str:
         return "a time such as 90s, 30m or 12h"
     words = {bool: "true or false", int: "a whole number", float: "a finite number"}
     return words.get(kind, "text that is not empty")
+
+
+def in_words(value: Any) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, list | tuple):
+        return " ".join(value) or "unset"
+    return "unset" if value is None else str(value)

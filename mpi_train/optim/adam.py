@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from mpi_train.optim.flat import FlatGradient, StateTensors
+from mpi_train.optim.rule import Rule
 from mpi_train.optim.scalars import Scalars
+from mpi_train.optim.whitening import Whitening
 
 BETAS = (0.9, 0.999)
 EPSILON = 1e-7  # MatterSim's
@@ -43,9 +45,9 @@ class Moments:
         return torch.div(self.mean, spread, out=out).mul_(self.scalars["adam_lr"])
 
 
-class Adam:
-    def __init__(self, flat: FlatGradient, scalars: Scalars) -> None:
-        self.flat = flat
+class Adam(Rule):
+    def __init__(self, flat: FlatGradient, scalars: Scalars, whitening: Whitening | None) -> None:
+        super().__init__(flat, whitening)
         self.moments = Moments(flat.gradient, scalars)
 
     def prepare(self, lr: float, updates: int) -> None:
@@ -55,7 +57,8 @@ class Adam:
         self.moments.absorb(self.flat.gradient, factor)
 
     def step(self) -> Tensor:
-        return self.moments.step(out=self.flat.gradient)
+        self.moments.step(out=self.flat.gradient)
+        return self.whitened()
 
     def tensors(self) -> StateTensors:
         moments = {"mean": self.moments.mean, "mean_square": self.moments.mean_square}

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from mpi_train.optim.adam import Moments
 from mpi_train.optim.flat import FlatGradient, StateTensors
+from mpi_train.optim.rule import Rule
 from mpi_train.optim.scalars import Scalars
 from mpi_train.optim.stacks import Regrouping
+from mpi_train.optim.whitening import Whitening
 
 MOMENTUM = 0.95
 ADAM_STEP_SIZE = 0.2  # the RMS of a typical step of Adam's, at a rate of 1
@@ -18,9 +20,11 @@ NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # of an odd quintic that lifts small s
 ITERATIONS = 5
 
 
-class Muon:
-    def __init__(self, flat: FlatGradient, scalars: Scalars) -> None:
+class Muon(Rule):
+    def __init__(self, flat: FlatGradient, scalars: Scalars, whitening: Whitening | None) -> None:
+        super().__init__(flat, whitening)
         self.layout, self.scalars = Regrouping(flat), scalars
+        self.buffers.append(self.layout.buffer)
         self.mean = torch.zeros_like(flat.gradient)
         self.mean_square = torch.zeros_like(flat.gradient)
         rest = self.layout.rest
@@ -42,7 +46,8 @@ class Muon:
             size = ADAM_STEP_SIZE * max(stack.rows, stack.columns) ** 0.5
             torch.mul(direction, self.scalars["lr"] * size, out=gradient)
         self.moments.step(out=buffer[self.layout.rest])
-        return self.layout.step()
+        self.layout.step()
+        return self.whitened()
 
     def tensors(self) -> StateTensors:
         moments = {"mean": self.mean, "mean_square": self.mean_square}

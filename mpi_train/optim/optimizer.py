@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,28 +10,11 @@ from torch import Tensor
 from mpi_train.optim.adam import Adam
 from mpi_train.optim.flat import FlatGradient, FlatParameters, StateTensors
 from mpi_train.optim.muon import Muon
+from mpi_train.optim.rule import Rule
 from mpi_train.optim.scalars import Scalars
 from mpi_train.optim.snes import Snes
-from mpi_train.optim.soap import Soap
-from mpi_train.optim.soap_settings import FIRST_UPDATES, IN_WHITENED_COORDINATES, SoapSettings
-from mpi_train.optim.stacks import relative_rates
+from mpi_train.optim.soap import Soap, SoapSettings
 from mpi_train.optim.whitening import Whitening
-
-
-class Rule(Protocol):
-    """Only `prepare` may wait for the device, or use a Python number that changes."""
-
-    def prepare(self, lr: float, updates: int) -> None:
-        """Sets the rule's scalars."""
-
-    def absorb(self, factor: Tensor) -> None:
-        """Takes in the gradient times `factor`."""
-
-    def step(self) -> Tensor:
-        """What to subtract from the weights, in the gradient's buffer."""
-
-    def tensors(self) -> StateTensors:
-        """Views of all that the rule remembers."""
 
 
 class Variant(NamedTuple):
@@ -57,14 +40,14 @@ class Optimizer:
         weight_decay: float = 0.0,
         whitening: StateTensors | None = None,
         soap: SoapSettings | None = None,
+        rates: Tensor | None = None,
     ) -> None:
-        self.soap = soap or (IN_WHITENED_COORDINATES if whitening else SoapSettings())
+        """`rates` [weights] are factors on the learning rate."""
+        self.soap, self._rates = soap or SoapSettings(), rates
         self.flat, self._scalars = flat, Scalars(flat.weights)
         self._named_rule, self._coordinates = rule, whitening
         self._make_rule_for(flat)
         self.trained_count = len(flat.weights) if isinstance(rule, str) else rule.dimension
-        has_rates = rule in ("muon", "soap") and not whitening
-        self._rates = relative_rates(flat).to(flat.weights) if has_rates else None
         self.max_gradient_norm = max_gradient_norm
         self.ema_decay = ema_decay
         self.updates = 0
@@ -78,14 +61,14 @@ class Optimizer:
 
     def _make_rule_for(self, own: FlatGradient) -> None:
         rule, scalars, self.own = self._named_rule, self._scalars, own
-        self._whitening = Whitening(own, self._coordinates) if self._coordinates else None
+        whitening = Whitening(own, self._coordinates) if self._coordinates else None
         self.rule: Rule
         if not isinstance(rule, str):
             self.rule = rule
         elif rule == "soap":
-            self.rule, self._whitening = Soap(own, scalars, self._whitening, self.soap), None
+            self.rule = Soap(own, scalars, whitening, self.soap)
         else:
-            self.rule = Muon(own, scalars) if rule == "muon" else Adam(own, scalars)
+            self.rule = (Muon if rule == "muon" else Adam)(own, scalars, whitening)
 
     def restrict_to(self, names: Sequence[str]) -> None:
         """Leaves the other parameters, and what the rule remembers of them, to other ranks.
@@ -98,6 +81,7 @@ class Optimizer:
         for kind, parts in self.rule.tensors().items():
             for name, part in parts.items():
                 part.copy_(remembered[kind][name])
+        self.rule.refresh()
 
     @property
     def is_restricted(self) -> bool:
@@ -110,8 +94,7 @@ class Optimizer:
 
     def buffers(self) -> list[Tensor]:
         """What `apply` uses up, beside changing `tensors`."""
-        regrouped = [self.rule.layout.buffer] if isinstance(self.rule, Soap | Muon) else []
-        return [self.own.gradient, *regrouped]
+        return self.rule.buffers
 
     @property
     def uses_norm(self) -> bool:
@@ -138,37 +121,29 @@ class Optimizer:
         self.rule.prepare(lr, self.updates)
         scalars.send()
         measures_norm = bool(self.max_gradient_norm) and norm is None
-        variant = Variant(measures_norm, self._takes_covariances(self.updates))
-        if isinstance(self.rule, Soap) and self.soap.searches(self.updates):
-            self._absorb(variant, realigns=True)
+        variant = Variant(measures_norm, self.rule.takes_covariances(self.updates))
+        if self.rule.searches(self.updates):
+            self._absorb(variant)
             return Variant(False, False, is_absorbed=True)
         return variant
 
     def search_ahead(self, worker: Executor) -> None:
         """After an update. It lets `worker` find SOAP's next axes beside the coming steps."""
-        if isinstance(self.rule, Soap):
-            self.rule.search_ahead(self.updates, worker)
+        self.rule.search_ahead(self.updates, worker)
 
     def prepare_load(self) -> bool:
         """The host's part of `load`, whose argument it returns."""
-        if isinstance(self.rule, Soap):
-            self.rule.refresh_maps()
-        return self._takes_covariances(self.updates + 1)
-
-    def _takes_covariances(self, update: int) -> bool:
-        return isinstance(self.rule, Soap) and self.soap.takes_covariances(update)
+        return self.rule.takes_covariances(self.updates + 1)
 
     def load(self, for_covariances: bool) -> Tensor:
         """Whitens the gradient, and returns its norm. Like `apply`, it can be captured."""
-        return _norm(self._loaded(for_covariances))
+        return _norm(self.rule.load(for_covariances))
 
     def apply(self, variant: Variant) -> None:
         """The device's part of `update`. It changes nothing on the host, so it can be captured."""
         if not variant.is_absorbed:
             self._absorb(variant)
         self.rule.step()
-        if self._whitening is not None:
-            self._whitening.apply()
         if not self.is_restricted:
             self.take_step()
 
@@ -188,27 +163,14 @@ class Optimizer:
         """With the warm-up of torch_ema, which MatterSim uses."""
         return min(self.ema_decay, (1 + updates) / (10 + updates))
 
-    def _loaded(self, for_covariances: bool) -> Tensor:
-        if isinstance(self.rule, Soap):
-            return self.rule.load(for_covariances)
-        return self._whitening.apply() if self._whitening else self.own.gradient
-
-    def _absorb(self, variant: Variant, realigns: bool = False) -> None:
-        rule, factor = self.rule, self._scalars["factor"]
+    def _absorb(self, variant: Variant) -> None:
+        factor = self._scalars["factor"]
         if variant.measures_norm:
             norm = self.load(variant.updates_covariances) * factor
             factor = (self.max_gradient_norm / (norm + 1e-6)).clamp(max=1) * factor
         elif not self.is_restricted:
-            self._loaded(variant.updates_covariances)
-        rule.absorb(factor)
-        if variant.updates_covariances and isinstance(rule, Soap):
-            is_early = self.updates <= FIRST_UPDATES
-            if realigns and not is_early:
-                rule.realign()
-            rule.update_covariances()
-            if realigns and is_early:
-                rule.realign()
-            rule.turn()
+            self.rule.load(variant.updates_covariances)
+        self.rule.absorb(factor)
 
 
 def _norm(values: Tensor) -> Tensor:

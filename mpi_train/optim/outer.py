@@ -1,13 +1,11 @@
 """An outer optimizer, whose gradient is the change that several steps have made to the weights.
 
 Nesterov's momentum on that change follows slow valleys which single steps hardly see. It serves
-hosts that step apart (DiLoCo, arXiv:2311.08105) and a single sequence (SNOO, arXiv:2510.15830).
+hosts' local steps (DiLoCo, arXiv:2311.08105) and a single sequence (SNOO, arXiv:2510.15830).
 """
 
 import torch
 from torch import Tensor
-
-from mpi_train.config.tuning import Tuning
 
 
 class OuterOptimizer:
@@ -29,8 +27,8 @@ class OuterOptimizer:
         if len(self._anchor):
             self._anchor.copy_(self._weights)
 
-    def outer_step(self, tuning: Tuning) -> None:
+    def outer_step(self, lr: float, momentum: float) -> None:
         """Replaces the steps since the last outer one by an outer step."""
         change = self._anchor - self._weights
         self._weights.copy_(self._anchor)
-        self.step(change, tuning.outer_lr, tuning.outer_momentum)
+        self.step(change, lr, momentum)

@@ -1,10 +1,8 @@
-"""The learning rate, as a function of the step and of the finished epochs' scores."""
+"""The part of the peak learning rate that a step takes."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-
-from mpi_train.config.tuning import TODAYS_TUNING, Tuning
 
 STEP_DECAY = 0.95  # MatterSim's
 PLATEAU_DECAY = 0.5
@@ -15,31 +13,31 @@ DECAYING_TO_THE_END = ("linear", "cosine")
 @dataclass(frozen=True)
 class Schedule:
     kind: str
-    peak: float
     steps_per_epoch: int
     epochs: int
     step_size: int  # epochs between the drops of "step"
+    warm_up_part: float  # of the steps
+    longest_warm_up: int  # steps
     # When --epochs is raised, a decaying rate warms up anew, from this step and part of the peak.
     first_step: int = 0
     first_factor: float = 0.0
     plateaus: int = 0  # so far
-    tuning: Tuning = TODAYS_TUNING
 
-    def rate(self, step: int) -> float:
+    def factor(self, step: int) -> float:
         """`step` counts from 0, over the whole run."""
         if self.kind == "step":
-            return self.peak * STEP_DECAY ** (step // self.steps_per_epoch // self.step_size)
+            return STEP_DECAY ** (step // self.steps_per_epoch // self.step_size)
         if self.kind == "plateau":
-            return self.peak * min(1, (step + 1) / PLATEAU_WARM_UP) * PLATEAU_DECAY**self.plateaus
+            return min(1, (step + 1) / PLATEAU_WARM_UP) * PLATEAU_DECAY**self.plateaus
         done, total = step - self.first_step, self.epochs * self.steps_per_epoch - self.first_step
-        warm_up = min(int(self.tuning.warm_up_part * total), self.tuning.longest_warm_up)
+        warm_up = min(int(self.warm_up_part * total), self.longest_warm_up)
         if done < warm_up:
             rise = (done + 1) / (warm_up + 1)
-            return self.peak * (self.first_factor + (1 - self.first_factor) * rise)
+            return self.first_factor + (1 - self.first_factor) * rise
         decayed = (done - warm_up) / max(total - warm_up, 1)
         if self.kind == "cosine":
-            return self.peak * (1 + math.cos(math.pi * decayed)) / 2
-        return self.peak * (1 - decayed)
+            return (1 + math.cos(math.pi * decayed)) / 2
+        return 1 - decayed
 
 
 def count_plateaus(scores: Iterable[float], patience: int) -> int:

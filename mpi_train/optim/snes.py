@@ -8,16 +8,18 @@ from torch import Tensor
 
 from mpi_train.inference.evaluator import on_host
 from mpi_train.optim.flat import FlatParameters, StateTensors
+from mpi_train.optim.rule import Rule
 from mpi_train.records import Floats
 
 LARGEST_SIGMA = 1.0
 
 
-class Snes:
+class Snes(Rule):
     """The weights are the mean of a Gaussian. Those whose `sigma` starts at 0 never change."""
 
     def __init__(self, flat: FlatParameters, sigma: Tensor, individuals: int, seed: int) -> None:
-        self.flat, self.sigma, self.seed = flat, sigma, seed
+        super().__init__(flat)
+        self._weights, self.sigma, self.seed = flat.weights, sigma, seed
         self._free = np.flatnonzero(on_host(sigma))
         self.dimension = len(self._free)
         self._sigma_rate = (3 + math.log(self.dimension)) / (10 * math.sqrt(self.dimension))
@@ -30,7 +32,7 @@ class Snes:
         """[individuals, weights]. Every rank draws the same, so none is ever sent."""
         random = np.random.RandomState([self.seed, generation, 2])
         self._noise[:, self._free] = random.normal(size=(len(self._noise), self.dimension))
-        return on_host(self.flat.weights) + on_host(self.sigma) * self._noise
+        return on_host(self._weights) + on_host(self.sigma) * self._noise
 
     def rank(self, losses: Floats) -> None:
         """Of the last sample, [individuals]. NaN comes last."""

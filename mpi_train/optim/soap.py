@@ -6,13 +6,14 @@ device, which an NPU cannot.
 """
 
 from concurrent.futures import Executor, Future
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mpi_train.optim.flat import FlatGradient, StateTensors
+from mpi_train.optim.rule import Rule
 from mpi_train.optim.scalars import Scalars
-from mpi_train.optim.soap_settings import FIRST_UPDATES, SoapSettings
 from mpi_train.optim.stacks import Regrouping, Stack
 from mpi_train.optim.whitening import Whitening
 
@@ -20,6 +21,16 @@ from mpi_train.optim.whitening import Whitening
 MEMORY_PART, SHORTEST_MEMORY, LONGEST_MEMORY = 0.1, 8, 100
 EPSILON = 1e-12
 TIE_BREAK = 1e-6  # of the mean variance
+FIRST_UPDATES = 16  # in which every gradient counts, and a search takes the latest one too
+
+
+class SoapSettings(NamedTuple):
+    momentum: float = 0.9  # Nesterov's
+    # Of a matrix's mean spread. Along axes that no gradient has, Adam would magnify rounding.
+    damping: float = 1e-3
+    covariance_interval: int = 4  # updates; one small batch's gradient in four is as good as all
+    search_interval: int = 32  # updates, at most; a power of 2, and a multiple of the former
+    pull: float = 0.0  # times the learning rate: the part of the way to the start, per update
 
 
 class Side:
@@ -60,7 +71,7 @@ class Side:
         return turn
 
 
-class Soap:
+class Soap(Rule):
     """Both moments of a matrix are kept along its axes."""
 
     def __init__(
@@ -70,33 +81,40 @@ class Soap:
         whitening: Whitening | None,
         settings: SoapSettings,
     ) -> None:
-        self.flat, self.layout = flat, Regrouping(flat)
-        self.scalars, self.whitening = scalars, whitening
-        self.settings = settings
-        self.mean, self.mean_square = (
-            torch.zeros_like(flat.gradient),
-            torch.zeros_like(flat.gradient),
-        )
+        super().__init__(flat, whitening)
+        self.layout, self.scalars, self.settings = Regrouping(flat), scalars, settings
+        self.buffers.append(self.layout.buffer)
+        self.mean = torch.zeros_like(flat.gradient)
+        self.mean_square = torch.zeros_like(flat.gradient)
         self.parts = list[tuple[Stack, Side, Side]]()
         for number, stack in enumerate(self.layout.stacks):
             like = stack.of(self.layout.buffer)
             left, right = whitening.factors[number] if whitening else (None, None)
             self.parts.append((stack, Side(like, left), Side(like.mT, right)))
-        self._has_fresh_maps = False
+        self._update = 0  # the number of the one under way
+        self.refresh()
 
-    def refresh_maps(self) -> None:
-        """If the axes may have been restored. Never within a captured graph."""
-        for side in () if self._has_fresh_maps else self._sides:
+    def refresh(self) -> None:
+        for side in self._sides:
+            side.search = None
             side.refresh_maps()
-        self._has_fresh_maps = True
+
+    def takes_covariances(self, update: int) -> bool:
+        return update % self._covariance_interval(update) == 0
+
+    def _covariance_interval(self, update: int) -> int:
+        return self.settings.covariance_interval if update > FIRST_UPDATES else 1
+
+    def searches(self, update: int) -> bool:
+        """At 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on, until the interval is the longest."""
+        interval = 1 << max(update.bit_length() - 2, 0)
+        return update % min(interval, self.settings.search_interval) == 0
 
     def prepare(self, lr: float, updates: int) -> None:
-        self.refresh_maps()
+        self._update = updates
         memory = min(max(MEMORY_PART * updates, SHORTEST_MEMORY), LONGEST_MEMORY)
         momentum, scalars = self.settings.momentum, self.scalars
-        scalars["covariance_decay"] = (1 - 1 / memory) ** self.settings.covariance_interval_at(
-            updates
-        )
+        scalars["covariance_decay"] = (1 - 1 / memory) ** self._covariance_interval(updates)
         scalars["square_memory"] = min(memory, updates)
         scalars["square_decay"] = 1 - 1 / min(memory, updates)
         scalars["soap_lr"] = lr * momentum / (1 - momentum ** (updates + 1))
@@ -114,9 +132,18 @@ class Soap:
 
     def absorb(self, factor: Tensor) -> None:
         self.layout.buffer.mul_(factor)
+        if not self.takes_covariances(self._update):
+            return
+        searches, is_early = self.searches(self._update), self._update <= FIRST_UPDATES
+        if searches and not is_early:
+            self.realign()
+        self._update_covariances()
+        if searches and is_early:
+            self.realign()
+        for stack, left, right in self.parts:  # as `load` does in the other updates
+            _multiply(left.axes.mT, stack.of(self.layout.buffer), right.axes)
 
-    def update_covariances(self) -> None:
-        """After `absorb`, and before `turn`."""
+    def _update_covariances(self) -> None:
         for stack, left, right in self.parts:
             gradient = stack.of(self.layout.buffer)
             left.absorb(gradient, self.scalars["covariance_decay"])
@@ -124,9 +151,8 @@ class Soap:
 
     def search_ahead(self, updates: int, worker: Executor) -> None:
         """After an update. If the covariances are now those of the next search, it can begin."""
-        settings = self.settings
-        is_final = updates >= FIRST_UPDATES and settings.takes_covariances(updates)
-        if is_final and settings.searches(updates + settings.covariance_interval):
+        is_final = updates >= FIRST_UPDATES and self.takes_covariances(updates)
+        if is_final and self.searches(updates + self.settings.covariance_interval):
             for side in self._sides:
                 side.search = worker.submit(_eigenvectors, side.on_host())
 
@@ -138,11 +164,6 @@ class Soap:
         """Waits for the search on the host, or makes it now. The result is the same."""
         for stack, left, right in self.parts:
             self._carry_moments(stack, left.realign(), right.realign())
-
-    def turn(self) -> None:
-        """A gradient that was loaded for the covariances, to the axes."""
-        for stack, left, right in self.parts:
-            _multiply(left.axes.mT, stack.of(self.layout.buffer), right.axes)
 
     def step(self) -> Tensor:
         buffer = self.layout.buffer
@@ -176,9 +197,6 @@ class Soap:
         _multiply(left * left, stack.of(self.mean_square), (right * right).mT)
 
     def tensors(self) -> StateTensors:
-        self._has_fresh_maps = False  # the caller may restore other axes
-        for side in self._sides:
-            side.search = None
         moments = {"mean": self.mean, "mean_square": self.mean_square}
         kinds = {kind: self.layout.by_name(values) for kind, values in moments.items()}
         for stack, *sides in self.parts:

@@ -1,18 +1,14 @@
 """From settings and files to the point that a job starts from: a new run's or a saved one's."""
 
-import copy
 import dataclasses
 import json
 import uuid
 from collections.abc import Callable
 from typing import Any
 
-from mpi_train.config.resolved import resolve
 from mpi_train.config.toml_file import storable_values
 from mpi_train.config.train import TrainConfig
-from mpi_train.config.tuning import TODAYS_TUNING
 from mpi_train.console import logger
-from mpi_train.data.dataset import Subset
 from mpi_train.data.loading import LoadedData
 from mpi_train.data.readers import READER_VERSION
 from mpi_train.devices.device import Device
@@ -26,23 +22,20 @@ from mpi_train.startup.earlier_releases import renew_digests, soap_settings_then
 from mpi_train.startup.frame_list import as_tensors
 from mpi_train.startup.intake import review_data
 from mpi_train.startup.labels.review import Review
-from mpi_train.startup.recipe.defaults import (
-    rate_of_a_short_run,
-    soap_settings,
-    unset_options,
-    with_recipe,
-)
-from mpi_train.startup.recipe.preparation import Prepared, prepare_fine_tuning
+from mpi_train.startup.recipe.choice import choose_recipe
+from mpi_train.startup.recipe.learning_rate import rate_of_a_short_run
+from mpi_train.startup.recipe.preparation import Prepared, measure, prepare_fine_tuning
 from mpi_train.startup.references.recording import with_rate
 from mpi_train.startup.splits import Splits, digests_of, load_data, loader_for
 from mpi_train.startup.starting_model import Calibration
 from mpi_train.startup.stored_frames import split_as_before
-from mpi_train.startup.stored_settings import BY_RECIPE, SOAP, TUNING
+from mpi_train.startup.stored_settings import SOAP
+from mpi_train.step.build import StepOptions
 
 
 @dataclasses.dataclass(frozen=True)
 class RunOpener:
-    """All methods are collective. Nothing in the folder changes until every input is accepted."""
+    """Changes nothing in the folder until every input is accepted. All methods are collective."""
 
     world: World
     device: Device
@@ -50,8 +43,7 @@ class RunOpener:
     folder: RunFolder
     kind: type[Potential]
     between_rounds: Callable[[], None]
-    # Gives a new run's settings those of --slow_link, from its start and its training frames.
-    fit_to_the_link: Callable[[TrainConfig, Potential, Subset], TrainConfig]
+    options: StepOptions
 
     def open(self, found: resume.Found) -> tuple[Checkpoint, Splits]:
         """A new run's checkpoint has no state."""
@@ -134,22 +126,17 @@ class RunOpener:
             world, self.device, config, self.between_rounds, kind=self.kind
         )
         digests = splits.digests | {"load_model_path": digest}
-        if config.slow_link and world.host_count > 1:
-            config = self.fit_to_the_link(config, copy.deepcopy(model), splits.train)
-        whitening, trial = self._prepare(config, model, splits)  # which follow from --sync_every
-        filled, odds = with_recipe(config, splits.train, trial), trial.odds if trial else 1.0
-        settings: dict[str, Any] = storable_values(filled) | {
-            BY_RECIPE: unset_options(config),
-            SOAP: soap_settings(filled, splits.train, bool(whitening), odds)._asdict(),
-            TUNING: TODAYS_TUNING._asdict(),
-        }
-        rate = rate_of_a_short_run(resolve(filled, len(splits.train.rows)))
+        measured, whitening = measure(
+            world, self.device, config, self.options, model, splits, self.between_rounds
+        )
+        recipe, settings = choose_recipe(config, splits.train, measured), storable_values(config)
+        rate = rate_of_a_short_run(recipe, config, splits.train)
         model.record = world.from_root(
-            lambda: with_rate(model.record, splits.train, settings["optimizer"], rate)
+            lambda: with_rate(model.record, splits.train, recipe.optimizer, rate)
         )
         start = model.as_checkpoint()
         review = dataclasses.asdict(splits.review) | {"reader_version": READER_VERSION}
-        identity = world.broadcast(RunIdentity(uuid.uuid4().hex, settings, digests, review))
+        identity = world.broadcast(RunIdentity(uuid.uuid4().hex, settings, digests, review, recipe))
         frames = as_tensors(splits.frame_lists)
         return Checkpoint(identity, start, whitening, frames, None, serial=0), splits
 

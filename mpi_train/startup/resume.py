@@ -8,28 +8,25 @@ import torch
 
 from mpi_train.config.given import is_given, with_fallbacks
 from mpi_train.config.train import TrainConfig
+from mpi_train.config.values import in_words
 from mpi_train.console import logger
 from mpi_train.errors import InputError
 from mpi_train.launcher import is_automatic_restart
 from mpi_train.model.files import model_digest, read_model
 from mpi_train.model.potential import Potential, given_shape
 from mpi_train.optim.schedule import DECAYING_TO_THE_END
-from mpi_train.parallel.link_model import LinkSettings
 from mpi_train.parallel.world import World
 from mpi_train.run_folder.checkpoint_layout import READING_SINCE_FORMAT_1, Checkpoint
 from mpi_train.run_folder.checkpoints import decode, encode, read_checkpoint
 from mpi_train.run_folder.folder import BEST_MODEL, MEMBERS, MODEL_FILES, RunFolder
 from mpi_train.run_folder.mirror import Mirror
-from mpi_train.startup.recipe.defaults import filled_from, length_factor, unset_options
+from mpi_train.startup.recipe.choice import given_options
 from mpi_train.startup.stored_settings import (
-    BY_RECIPE,
     RESULT_OPTIONS,
-    in_words,
-    report_stored_settings,
+    stored_options,
+    unusual_flags,
     with_stored_settings,
 )
-
-LARGEST_EXCESS_OF_THE_RATE = 1.3
 
 
 class Found(NamedTuple):
@@ -47,36 +44,25 @@ def settings_to_continue(config: TrainConfig, found: Found, folder: RunFolder) -
     try:
         kept = with_stored_settings(config, checkpoint)
     except InputError as error:
-        stored = checkpoint.identity.settings
+        stored = stored_options(checkpoint)
         given = {name: stored[name] for name in RESULT_OPTIONS if is_given(config, name)}
         conflict = f"a given setting conflicts with a stored one ({str(error).rstrip('.')})"
         raise refusal(_differences(given, config) or [conflict], folder) from None
-    report_stored_settings(config, kept, checkpoint)
+    if flags := unusual_flags(
+        kept, checkpoint.identity.recipe, config, config.with_starting_model()
+    ):
+        logger.info(f"Keeping the run's stored settings in place of defaults: {flags}")
     return kept
 
 
 def settings_in_force(config: TrainConfig, checkpoint: Checkpoint) -> TrainConfig:
-    """With the recipe and the slow-link options that the run began with."""
-    stored = checkpoint.identity.settings
-    chosen = {name: stored[name] for name in LinkSettings._fields if config.slow_link}
-    return filled_from(with_fallbacks(config, chosen), stored)
-
-
-def outgrown_rate(checkpoint: Checkpoint, epochs: int, steps_per_epoch: int) -> str | None:
-    """A warning, if --epochs has been raised far beyond what the default rate was chosen for."""
-    stored = checkpoint.identity.settings
-    then, now = (length_factor(count * steps_per_epoch) for count in (stored["epochs"], epochs))
-    is_by_length = "lr" in stored[BY_RECIPE] and stored["optimizer"] not in ("adam", "snes")
-    if not is_by_length or then / now <= LARGEST_EXCESS_OF_THE_RATE:
-        return None
-    return (
-        f"The rate was chosen for {stored['epochs']} epochs, and may be too high for {epochs}. A "
-        f"new run would take about {stored['lr'] * now / then:.2g}. Start one if the loss leaps."
-    )
+    """With the run's recipe for the options that are not given, as config.toml has them."""
+    chosen = checkpoint.identity.recipe.options.items()
+    return with_fallbacks(config, {name: own for name, own in chosen if not is_given(config, name)})
 
 
 def find_run(world: World, config: TrainConfig, folder: RunFolder) -> Found:
-    """Collective."""
+    """The newest checkpoint in the folder or its mirror, unless overwritten. Collective."""
     mirror = Mirror(world, config.mirror_path, folder) if config.mirror_path else None
     if world.from_root(lambda: folder.decide_overwrite(config.overwrite, is_automatic_restart())):
         return Found(None, owns_folder=False, overwrites=True, mirror=mirror)
@@ -113,10 +99,10 @@ def open_reading_options(checkpoint: Checkpoint) -> list[str]:
 
 def setting_changes(checkpoint: Checkpoint, start: Potential, config: TrainConfig) -> list[str]:
     """Those that would alter the result, in words. On rank 0, which can see the files."""
-    stored = checkpoint.identity.settings
+    stored, recipe = stored_options(checkpoint), checkpoint.identity.recipe
     before = {name: stored[name] for name in RESULT_OPTIONS}
-    # What was left to the recipe then and now stays as it was, whatever the recipe has become.
-    for name in set(unset_options(config)) & set(stored[BY_RECIPE]):
+    # What was left to the recipe then and now stays as it was, whatever the rules have become.
+    for name in recipe.options.keys() - {*recipe.given, *given_options(config)}:
         del before[name]
     for name in open_reading_options(checkpoint):
         del before[name]
@@ -144,7 +130,7 @@ def report_lowered_epochs(checkpoint: Checkpoint, config: TrainConfig) -> None:
 
 
 def _shortens_the_decay(checkpoint: Checkpoint, config: TrainConfig) -> bool:
-    decays = checkpoint.identity.settings["scheduler"] in DECAYING_TO_THE_END
+    decays = checkpoint.identity.recipe.scheduler in DECAYING_TO_THE_END
     return decays and config.epochs < checkpoint.planned_epochs
 
 

@@ -3,14 +3,13 @@
 from typing import Any
 
 from mpi_train.config.given import is_given, ruled_out_by, with_fallbacks
+from mpi_train.config.resolved import RECIPE_OPTIONS, Recipe
 from mpi_train.config.train import TrainConfig
-from mpi_train.config.values import fields_of, option_of
-from mpi_train.console import logger
+from mpi_train.config.values import fields_of, in_words, option_of
 from mpi_train.model.potential import SHAPE_OPTIONS
 from mpi_train.run_folder.checkpoint_layout import Checkpoint
 
-BY_RECIPE = "by_recipe"  # among a run's stored settings: those that the user left unset
-SOAP, TUNING = "soap", "tuning"  # also among them: the fields of SoapSettings and of Tuning
+BY_RECIPE, SOAP = "by_recipe", "soap"  # among the settings of earlier releases
 RESULT_OPTIONS = tuple(
     name for name, field in fields_of(TrainConfig).items() if option_of(field).changes_result
 )
@@ -22,9 +21,14 @@ KEPT_OPTIONS = (
 )
 
 
+def stored_options(checkpoint: Checkpoint) -> dict[str, Any]:
+    identity = checkpoint.identity
+    return identity.settings | identity.recipe.options | {"epochs": checkpoint.planned_epochs}
+
+
 def with_stored_settings(config: TrainConfig, checkpoint: Checkpoint) -> TrainConfig:
     """Raises InputError if a given setting cannot go with them."""
-    stored: dict[str, Any] = checkpoint.identity.settings | {"epochs": checkpoint.planned_epochs}
+    stored = stored_options(checkpoint)
     given = {name: getattr(config, name) for name in KEPT_OPTIONS if is_given(config, name)}
     taken = {
         name: tuple(stored[name]) if isinstance(stored[name], list) else stored[name]
@@ -36,22 +40,11 @@ def with_stored_settings(config: TrainConfig, checkpoint: Checkpoint) -> TrainCo
     return with_fallbacks(config, taken)
 
 
-def report_stored_settings(asked: TrainConfig, kept: TrainConfig, checkpoint: Checkpoint) -> None:
-    """Those that differ from the defaults. The recipe's own choices are defaults too."""
-    usual, by_recipe = asked.with_starting_model(), checkpoint.identity.settings[BY_RECIPE]
-    flags = [
-        f"--{name} {in_words(getattr(kept, name))}"
-        for name in KEPT_OPTIONS
-        if name not in by_recipe
-        and getattr(kept, name) not in (getattr(asked, name), getattr(usual, name))
-    ]
-    if flags:
-        logger.info(f"Keeping the run's stored settings in place of defaults: {', '.join(flags)}")
-
-
-def in_words(value: Any) -> str:
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    if isinstance(value, list | tuple):
-        return " ".join(value) or "unset"
-    return "unset" if value is None else str(value)
+def unusual_flags(config: TrainConfig, recipe: Recipe, *usual: TrainConfig) -> str:
+    """For the kept options that none of `usual` has. The recipe's own choices are usual too."""
+    return ", ".join(
+        f"--{name} {in_words(value)}"
+        for name in dict.fromkeys(KEPT_OPTIONS)
+        if (name in recipe.given or name not in RECIPE_OPTIONS)
+        and (value := getattr(config, name)) not in [getattr(own, name) for own in usual]
+    )

@@ -14,7 +14,7 @@ from mpi_train.data.shards import cost_of, split_into_micro_batches
 from mpi_train.devices.capture import Work
 from mpi_train.inference.evaluator import batcher_for
 from mpi_train.inference.micro_batches import MicroBatches
-from mpi_train.optim.optimizer import Optimizer
+from mpi_train.optim.optimizer import Optimizer, Variant
 from mpi_train.parallel.exchange import Exchange
 from mpi_train.step.state import TrainingState
 
@@ -68,10 +68,9 @@ class StepCapture:
                 f"with an overlapped exchange. Using the {'former' if self._pads else 'latter'}."
             )
 
-    def update(self, optimizer: Optimizer, lr: float, scale: float, norm: float | None) -> None:
+    def update(self, optimizer: Optimizer, variant: Variant) -> None:
         if not self._capture.is_on:
-            return optimizer.update(lr, scale, norm)
-        variant = optimizer.prepare(lr, scale, norm)
+            return optimizer.apply(variant)
 
         def apply() -> Sequence[Tensor]:
             optimizer.apply(variant)

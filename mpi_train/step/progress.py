@@ -71,14 +71,14 @@ class Progress:
     def schedule(self, settings: Settings, plateaus: int = 0) -> Schedule:
         return Schedule(
             settings.scheduler,
-            settings.lr * self.lr_factor,
             settings.steps_per_epoch,
             self.planned_epochs,
             settings.step_size,
+            settings.warm_up_part,
+            settings.longest_warm_up,
             self.raised_at_step,
             self.raised_at_factor,
             plateaus,
-            settings.tuning,
         )
 
     def plan_for(self, settings: Settings) -> None:
@@ -86,7 +86,7 @@ class Progress:
         if settings.epochs > self.planned_epochs:
             schedule = self.schedule(settings, count_plateaus(self.scores, settings.step_size))
             self.raised_at_step = self.steps_taken(settings)
-            self.raised_at_factor = schedule.rate(self.raised_at_step) / schedule.peak
+            self.raised_at_factor = schedule.factor(self.raised_at_step)
         self.planned_epochs = settings.epochs
 
     def close_epoch(self, row: dict[str, Any]) -> None:

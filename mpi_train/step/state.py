@@ -15,10 +15,11 @@ from mpi_train.loss import Loss
 from mpi_train.model.potential import Potential
 from mpi_train.optim.flat import FlatParameters, StateTensors
 from mpi_train.optim.loss_scale import LossScale
-from mpi_train.optim.optimizer import Optimizer
+from mpi_train.optim.optimizer import Optimizer, Variant
 from mpi_train.optim.outer import OuterOptimizer
 from mpi_train.optim.schedule import count_plateaus
-from mpi_train.optim.soap_settings import SoapSettings
+from mpi_train.optim.soap import SoapSettings
+from mpi_train.optim.stacks import relative_rates
 from mpi_train.parallel.group import Group
 from mpi_train.parallel.world import World
 from mpi_train.run_folder.checkpoint_layout import SavedTensors, Snapshot
@@ -35,17 +36,19 @@ def choose_trained(model: Potential, config: TrainConfig | Settings) -> None:
 
 
 def _new_optimizer(
-    model: Potential,
-    settings: Settings,
-    train: Subset,
-    whitening: StateTensors,
-    soap: SoapSettings | None,
+    model: Potential, settings: Settings, train: Subset, whitening: StateTensors
 ) -> Optimizer:
     if settings.optimizer == "snes":
         return snes_optimizer(model, settings, train.elements())
     choose_trained(model, settings)
     flat, clip, decay = FlatParameters(model), settings.max_gradient_norm, settings.weight_decay
-    return Optimizer(flat, clip, settings.ema_decay, settings.optimizer, decay, whitening, soap)
+    intervals = settings.soap_covariance_interval, settings.soap_search_interval
+    soap = SoapSettings(
+        settings.soap_momentum, settings.soap_damping, *intervals, settings.soap_pull
+    )
+    rates = relative_rates(flat).to(flat.weights) if settings.layer_rates else None
+    rule = settings.optimizer
+    return Optimizer(flat, clip, settings.ema_decay, rule, decay, whitening, soap, rates)
 
 
 def _on_host(tensors: StateTensors) -> StateTensors:
@@ -58,16 +61,11 @@ class TrainingState:
     """The data's order and the learning rate follow from the step, so they need no state."""
 
     def __init__(
-        self,
-        model: Potential,
-        settings: Settings,
-        train: Subset,
-        whitening: StateTensors,
-        soap: SoapSettings | None = None,
+        self, model: Potential, settings: Settings, train: Subset, whitening: StateTensors
     ) -> None:
         """`whitening` may be empty."""
         self.model, self.settings = model, settings
-        self.optimizer = _new_optimizer(model, settings, train, whitening, soap)
+        self.optimizer = _new_optimizer(model, settings, train, whitening)
         self.flat = self.optimizer.flat
         weights = self.flat.weights
         self.start_weights = weights.clone()  # a restored state overwrites the others
@@ -95,12 +93,17 @@ class TrainingState:
         return Loss((energy, forces, stress), settings.huber_delta, is_vector)
 
     def learning_rate(self, step: int) -> float:
-        settings, history = self.settings, self.progress.history
-        if settings.scheduler != "plateau" or not history:
-            return self.progress.schedule(settings).rate(step)
-        if history[-1] is not self._plateaus[0]:  # once per epoch, since the history may be long
-            self._plateaus = history[-1], count_plateaus(self.progress.scores, settings.step_size)
-        return self.progress.schedule(settings, self._plateaus[1]).rate(step)
+        settings, progress = self.settings, self.progress
+        last = progress.history[-1] if progress.history else None
+        if settings.scheduler == "plateau" and last is not self._plateaus[0]:
+            # Once per epoch, since the history may be long.
+            self._plateaus = last, count_plateaus(progress.scores, settings.step_size)
+        factor = progress.schedule(settings, self._plateaus[1]).factor(step)
+        return settings.lr * progress.lr_factor * factor
+
+    def prepare_update(self, loss_scale: float, norm: float | None) -> Variant:
+        """The host's part of the next update."""
+        return self.optimizer.prepare(self.learning_rate(self.steps_taken), loss_scale, norm)
 
     def close_epoch(self, row: dict[str, Any]) -> None:
         progress = self.progress
@@ -122,7 +125,7 @@ class TrainingState:
         return [self._pack_host()] if self._host_tensors() else []
 
     def gather(self, ranks: World) -> tuple[list[SavedTensors], StateTensors]:
-        """Collective. On rank 0, all hosts' own tensors and all owners', for its `snapshot`."""
+        """On rank 0, all hosts' own tensors and all owners', for its `snapshot`. Collective."""
         rule: StateTensors = {}
         owned = ranks.each(lambda: _on_host(self.optimizer.rule.tensors() if self.owners else {}))
         for tensors in self.owners.gather_tensors(owned) if self.owners else ():
@@ -184,3 +187,4 @@ class TrainingState:
         for kind, parts in tensors.items():
             for name, part in parts.items():
                 part.copy_(saved["tensors"][kind][name])
+        self.optimizer.rule.refresh()

@@ -67,13 +67,10 @@ class Stepper:
             seconds = self._seconds_for_gradients - before
             self.capture.note_step(plan.shard.batcher, seconds, plan.division.costs.sum())
             self.speeds.note_step(plan.division.costs, status.seconds)
-            tuning = self.state.settings.tuning
-            if (
-                self.state.settings.outer_steps
-                and not self.state.steps_taken % tuning.outer_interval
-            ):
+            state, settings = self.state, self.state.settings
+            if settings.outer_steps and not state.steps_taken % settings.outer_steps_interval:
                 with self.timer("optimizer"):
-                    self.state.outer.outer_step(tuning)
+                    state.outer.outer_step(settings.outer_steps_lr, settings.outer_steps_momentum)
                     self.device.mark_step()
             yield Requests.of_any(status.requests)
 
@@ -173,8 +170,7 @@ class Stepper:
                 norm = self.owner.load_gradient()
             elif state.optimizer.uses_norm:
                 norm = exchange.norm() if exchange.group.size > 1 else status.norm[0]
-            lr = state.learning_rate(state.steps_taken)
-            self.capture.update(state.optimizer, lr, self._loss_scale, norm)
+            self.capture.update(state.optimizer, state.prepare_update(self._loss_scale, norm))
             self.device.mark_step()
         if self.owner is not None:
             with self.timer("exchange"):

@@ -10,7 +10,6 @@ import numpy as np
 from mpi_train.config.resolved import Settings
 from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
-from mpi_train.errors import StoppedEarly
 from mpi_train.inference.evaluator import Evaluator
 from mpi_train.loss import Loss
 from mpi_train.parallel.link_model import LinkSettings, slow_link_advice
@@ -31,7 +30,7 @@ STEPS_BEFORE_LINK_ADVICE = 10
 
 @dataclass(frozen=True)
 class Epochs:
-    """All methods are collective."""
+    """Takes a model through its epochs, one by one. All methods are collective."""
 
     session: Session
     world: World  # the ranks that train this model
@@ -62,7 +61,7 @@ class Epochs:
                 progress.seconds += time.perf_counter() - start
                 bar.advance(progress.step - bar.done)
                 if agreed.stop:
-                    self._stop_together()
+                    self.session.stop_if_asked(or_late=True, among=self.world)
                 if timer.steps == STEPS_BEFORE_LINK_ADVICE and state.settings.optimizer != "snes":
                     self._advise_on_the_link()
                 if agreed.save and not progress.skipped_in_a_row:
@@ -93,10 +92,6 @@ class Epochs:
                 f"The link between the hosts takes {exchange / (compute + exchange):.0%} of a "
                 f"step. In a new run, try {advice}."
             )
-
-    def _stop_together(self) -> None:
-        reason = next(filter(None, self.world.all_gather(self.session.stop.reason)))
-        raise StoppedEarly(f"Stopped by {reason}.")
 
     def _batches(self) -> list[Integers]:
         """The same on any number of ranks. RandomState's stream never changes between versions."""

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from mpi_train.config.train import TrainConfig
-from mpi_train.config.values import fields_of
 from mpi_train.console import logger
 from mpi_train.errors import StoppedEarly
 from mpi_train.optim.schedule import DECAYING_TO_THE_END
 from mpi_train.parallel.group import RanksLost
 from mpi_train.run_folder.folder import RunFolder
 from mpi_train.run_folder.mirror import Mirror
-from mpi_train.startup.resume import outgrown_rate
-from mpi_train.startup.stored_settings import BY_RECIPE, KEPT_OPTIONS, in_words
+from mpi_train.startup.recipe.choice import recipe_table
+from mpi_train.startup.recipe.learning_rate import outgrown_rate
+from mpi_train.startup.stored_settings import unusual_flags
 from mpi_train.training.epochs import scoring_loss
 from mpi_train.training.loop import train_to_the_end
 from mpi_train.training.model_files import describe_best_model
@@ -27,7 +27,7 @@ from mpi_train.training.verdict import verdict
 
 
 class Job:
-    """All methods are collective."""
+    """Trains, and then checks and describes the best model. All methods are collective."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Job:
             self._say_that_nothing_was_trained()
 
     def write_end(self, status: str, message: str) -> None:
-        """Not collective: for `Session.recording_the_end`."""
+        """Records how the job ended, for `Session.recording_the_end`. Not collective."""
         self.folder.follow_a_move()
         self.writer.write_summary(status, message=message)
         self.report.show_the_end()
@@ -108,7 +108,8 @@ class Job:
             f"{settings.steps_per_epoch:,} steps an epoch at batch {settings.batch_size}; "
             f"{settings.optimizer} at lr {settings.lr:g} ({settings.scheduler})"
         )
-        if warning := outgrown_rate(setup.origin, settings.epochs, settings.steps_per_epoch):
+        logger.info(recipe_table(setup.recipe))
+        if warning := outgrown_rate(settings, setup.origin.identity.settings["epochs"]):
             logger.warning(warning)
         if settings.early_stop_patience and settings.scheduler in DECAYING_TO_THE_END:
             logger.warning(
@@ -123,18 +124,13 @@ class Job:
 
     def _say_that_nothing_was_trained(self) -> None:
         """Last, since the user may have left out a flag and expect another model."""
-        config, usual = self.setup.config, fields_of(TrainConfig)
-        by_recipe = self.setup.origin.identity.settings[BY_RECIPE]
-        flags = [
-            f"--{name} {in_words(value)}"
-            for name in dict.fromkeys(KEPT_OPTIONS)
-            if name not in by_recipe and (value := getattr(config, name)) != usual[name].default
-        ]
+        config = self.setup.config
+        flags = unusual_flags(config, self.setup.recipe, TrainConfig())
         mirror = " Moving the folder away is not enough, since the mirror brings the run back."
         logger.info(
             f"Nothing was trained: the run in {config.save_path} has already finished, after "
             f"epoch {self.trainee.position.epoch}. Its model was made with these stored settings, "
-            f"also where this command leaves one out:\n  {', '.join(flags)}\n"
+            f"also where this command leaves one out:\n  {flags}\n"
             "Raise --epochs to go on. To start anew with this command's settings alone, pass "
             f"--overwrite or another --save_path.{mirror * bool(config.mirror_path)}"
         )

@@ -214,6 +214,7 @@ class RunWriter:
             "final": progress.history[-1] if progress.history else None,
             "best": progress.best_row or None,
             "accepted": self.setup.splits.review.accepted,
+            "recipe": vars(self.setup.recipe),
         } | dict(self.trainee.records().summary)
         summary |= self._of_best_model
         summary |= self.log.warnings.for_summary(verdict(summary["best"], progress, settings))

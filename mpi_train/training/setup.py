@@ -4,21 +4,18 @@ from pathlib import Path
 
 from mpi_train.config.resolved import resolve
 from mpi_train.config.train import TrainConfig
-from mpi_train.config.tuning import Tuning
 from mpi_train.console import logger
 from mpi_train.inference.placement import evaluator_on, log_kernels
 from mpi_train.model.potential import Potential
 from mpi_train.optim.optimizer import RULES
-from mpi_train.optim.soap_settings import SoapSettings
 from mpi_train.parallel.world import World
 from mpi_train.run_folder.checkpoint_layout import Checkpoint
 from mpi_train.session import Session
 from mpi_train.startup.checks.device_optimizer import require_working_rule
 from mpi_train.startup.checks.device_step import SelfTest
-from mpi_train.startup.checks.precision_trial import precision_after_trial
 from mpi_train.startup.recipe.batch_advice import advise_on_the_batch
+from mpi_train.startup.recipe.precision_trial import precision_after_trial
 from mpi_train.startup.splits import Splits
-from mpi_train.startup.stored_settings import SOAP, TUNING
 from mpi_train.step.build import StepOptions, build_step
 from mpi_train.step.state import TrainingState
 from mpi_train.step.timer import StepTimer
@@ -27,7 +24,7 @@ from mpi_train.training.epochs import Epochs
 
 
 class Setup:
-    """All methods are collective."""
+    """What a single run and a population both train with. All methods are collective."""
 
     def __init__(
         self,
@@ -38,12 +35,11 @@ class Setup:
         splits: Splits,
         options: StepOptions,
     ) -> None:
-        """`config` has its recipe filled in. The state is that before the run's first step."""
+        """The state is that before the run's first step."""
         self.session, self.config, self.splits = session, config, splits
         self.kind, self.origin, self.options = kind, origin._replace(state=None), options
-        stored = origin.identity.settings
-        self.settings = resolve(config, len(splits.train.rows), Tuning(**stored[TUNING]))
-        self.soap = SoapSettings(**stored[SOAP])
+        self.recipe = origin.identity.recipe
+        self.settings = resolve(config, self.recipe, len(splits.train.rows))
         self.device = session.device_for(config)
         traces = Path(config.profiler_output_dir).expanduser() if config.enable_profiling else None
         self.timer = StepTimer(self.device, traces)
@@ -65,7 +61,7 @@ class Setup:
             SelfTest(model, device).require(precision, config.backend)
             if self.settings.optimizer in RULES:
                 require_working_rule(self.settings.optimizer, device)
-        self.state = TrainingState(model, self.settings, train, self.origin.whitening, self.soap)
+        self.state = TrainingState(model, self.settings, train, self.origin.whitening)
         return model.predictor(device, precision, config.backend).backend
 
     def epochs_on(self, ranks: World) -> Epochs:

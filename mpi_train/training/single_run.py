@@ -9,10 +9,10 @@ from mpi_train.training.trainee import Best, Pause, Position, Records, epoch_nam
 
 
 class SingleRun:
-    """A Trainee."""
+    """The Trainee of a run without a population."""
 
     def __init__(self, setup: Setup, saved: Snapshot | None) -> None:
-        """Collective."""
+        """Goes on from `saved`, if there is one. Collective."""
         self.setup, self.state, self.ranks = setup, setup.state, setup.session.world
         if saved is not None:
             self.ranks.each(lambda: self._restore(saved))

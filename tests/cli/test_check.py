@@ -33,7 +33,7 @@ def test_the_forecast_follows_from_the_measured_times(
     """With a gradient that takes no time, an update of 0.5 s, and nothing to hide the exchange."""
     times = np.ones(3), np.full((3, 1), 1e-12), np.full((3, 1), 0.5)
     monkeypatch.setattr(
-        "mpi_train.startup.checks.forecast.Forecaster._time_steps", lambda *_: times
+        "mpi_train.startup.recipe.forecast.Forecaster._time_steps", lambda *_: times
     )
     link = SimpleNamespace(latency=0, bandwidth=1, exchange_seconds=lambda *_: exchange)
     monkeypatch.setattr("mpi_train.cli.commands.check.measure_link", lambda _: link)

@@ -17,9 +17,9 @@ from mpi_train.model.files import read_model
 from mpi_train.model.m3gnet.backends.portable import PortablePredictor
 from mpi_train.model.m3gnet.model import M3GNet
 from mpi_train.model.m3gnet.shape import ModelShape
-from mpi_train.startup.checks import precision_trial
 from mpi_train.startup.checks.device_step import SelfTest
-from mpi_train.startup.checks.precision_trial import Deviation, deviation_of, precision_after_trial
+from mpi_train.startup.recipe import precision_trial
+from mpi_train.startup.recipe.precision_trial import Deviation, deviation_of, precision_after_trial
 from tests import jobs
 from tests.devices.stand_in import stand_in_device
 from tests.kernels.comparing import library_or_skip, results, worst_error

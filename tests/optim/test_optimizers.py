@@ -3,7 +3,7 @@
 import pytest
 
 from mpi_train.model.m3gnet.model import M3GNet
-from mpi_train.optim.schedule import Schedule
+from mpi_train.step.state import TrainingState
 from tests import jobs, sabotage
 
 
@@ -52,7 +52,7 @@ def test_outer_steps_act_and_resume_from_within_their_interval(cli, workspace):
 
 def test_a_loss_that_leaps_but_stays_finite_is_pointed_out(cli, workspace, monkeypatch):
     assert "loss rose" not in cli(*jobs.TINY, "--epochs", 3)
-    monkeypatch.setattr(Schedule, "rate", lambda self, step: 3.0 * (step == 4))
+    monkeypatch.setattr(TrainingState, "learning_rate", lambda self, step: 3.0 * (step == 4))
     assert "times in epoch 2. The best model" in cli(*jobs.TINY, "--epochs", 2, "--overwrite")
     assert jobs.summary("results")["best"]["epoch"] == 1
 

@@ -9,14 +9,14 @@ import pytest
 import torch
 from torch import nn
 
-from mpi_train.config.tuning import Tuning
 from mpi_train.model.potential import Role
 from mpi_train.optim import soap
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.optim.optimizer import Optimizer
 from mpi_train.optim.outer import OuterOptimizer
 from mpi_train.optim.schedule import Schedule, count_plateaus
-from mpi_train.optim.soap_settings import SoapSettings
+from mpi_train.optim.soap import SoapSettings
+from mpi_train.optim.stacks import relative_rates
 from mpi_train.optim.whitening import Whitening, unit_whitening
 from mpi_train.startup.checks.device_optimizer import LooseParameters
 
@@ -29,7 +29,6 @@ class Layers(LooseParameters):
 
 
 def small_layers():
-    """Small enough for every relative rate to be 1."""
     torch.manual_seed(0)
     layers = {name: 0.1 * torch.randn(shape, dtype=torch.float64) for name, shape in SHAPES.items()}
     return Layers(layers)
@@ -52,6 +51,7 @@ def change_after(gradients, rule, layers=None, worker=None, **options):
         optimizer.update(lr=0.01)
         if worker:
             optimizer.search_ahead(worker)
+            optimizer.tensors()  # as for a checkpoint, which must not end the search
     return {name: (layers[name] - before[name]).detach() for name in SHAPES}
 
 
@@ -73,7 +73,7 @@ def test_the_outer_optimizer_is_torchs_nesterov_on_the_steps_change():
     oracle = torch.optim.SGD([expected], lr=0.35, momentum=0.75, nesterov=True)
     for change in changes:
         weights -= change
-        outer.outer_step(Tuning(outer_lr=0.35, outer_momentum=0.75))
+        outer.outer_step(lr=0.35, momentum=0.75)
         expected.grad = change.clone()
         oracle.step()
         torch.testing.assert_close(weights, expected.detach())
@@ -194,6 +194,7 @@ def test_a_search_is_dropped_when_the_state_is_replaced():
                     optimizer.search_ahead(worker)
                 for part in optimizer.tensors()["left_covariance"].values() if step == 21 else ():
                     part.copy_(part.flip(1, 2))
+                    optimizer.rule.refresh()
             ends.append(flat.weights)
     assert torch.equal(*ends)
 
@@ -226,7 +227,8 @@ def test_a_layer_that_starts_large_moves_as_much_further(rule):
     for size in (10, 30):
         layers = small_layers()
         layers["radial_weight"].data *= size
-        changes.append(change_after(random_gradients(3), rule, layers))
+        rates = relative_rates(FlatParameters(layers))
+        changes.append(change_after(random_gradients(3), rule, layers, rates=rates))
     torch.testing.assert_close(changes[1]["radial_weight"], 3 * changes[0]["radial_weight"])
     torch.testing.assert_close(changes[1]["other_weight"], changes[0]["other_weight"])
 
@@ -239,8 +241,8 @@ def test_plateaus_are_counted_as_torch_does():
     )
     for epoch, score in enumerate(scores, 1):
         theirs.step(score)
-        ours = Schedule("plateau", 1.0, 100, 60, 3, plateaus=count_plateaus(scores[:epoch], 3))
-        assert ours.rate(100 * epoch) == optimizer.param_groups[0]["lr"]
+        ours = Schedule("plateau", 100, 60, 3, 0.0, 0, plateaus=count_plateaus(scores[:epoch], 3))
+        assert ours.factor(100 * epoch) == optimizer.param_groups[0]["lr"]
     assert ours.plateaus > 3
 
 

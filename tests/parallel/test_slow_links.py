@@ -1,5 +1,6 @@
 """The slow-link options, with each rank standing for a host."""
 
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -81,8 +82,8 @@ def test_one_flag_chooses_for_the_measured_link_and_a_continued_run_keeps_that(w
         in_turn.job(2, arguments, ranks_per_host=1, bytes_per_second=1e15),
         in_turn.job(2, by_hand, ranks_per_host=1),
     )
-    assert "keeps --exchange_dtype int4 --sync_every 4" in slow
-    assert "plain exchange takes" not in fast
+    row = r"exchange_dtype +int4 +(a step takes.*)\n.*sync_every +4 "
+    assert re.search(row, slow)[1] == re.search(row, fast)[1]
     jobs.assert_same_run("results", "by_hand", tolerance=0)
 
 

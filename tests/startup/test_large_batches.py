@@ -8,10 +8,9 @@ from ase.calculators.singlepoint import SinglePointCalculator
 
 from mpi_train import Calculator
 from mpi_train.config.train import TrainConfig
-from mpi_train.optim.soap_settings import IN_WHITENED_COORDINATES
 from mpi_train.run_folder.checkpoints import read_checkpoint
 from mpi_train.startup.recipe import large_batches
-from mpi_train.startup.recipe.defaults import large_batch
+from mpi_train.startup.recipe.large_batches import IN_WHITENED_COORDINATES, large_batch
 from tests import jobs
 from tests.startup.test_recipe import frames_of
 
@@ -42,9 +41,8 @@ def test_the_usual_settings_stay_where_they_were_chosen(given):
     ],
     ids=str,
 )
-def test_only_the_curvature_is_fresher_unless_steps_are_scarce_and_the_frames_agree(given):
-    fresher = IN_WHITENED_COORDINATES._replace(covariance_interval=1, search_interval=8)
-    assert adapted(**given).soap_settings(1e-3) == pytest.approx(fresher)
+def test_no_pull_acts_unless_steps_are_scarce_and_the_frames_agree(given):
+    assert adapted(**given).soap_settings(1e-3).pull == 0 < adapted().soap_settings(1e-3).pull
 
 
 def test_replay_data_does_not_raise_the_rate_of_frames_that_agree():
@@ -79,8 +77,8 @@ def test_a_stopped_run_and_its_config_file_keep_the_adapted_settings(
 ):
     monkeypatch.setattr(large_batches, "FEWEST_STEPS", 1)
     cli(*stiffer_water, "--save_path", "whole")
-    soap = read_checkpoint(workspace / "whole").identity.settings["soap"]
-    assert soap["pull"] > 0
+    recipe = read_checkpoint(workspace / "whole").identity.recipe
+    assert recipe.soap_pull > 0 and "soap_pull" in recipe.reasons
     cli(
         "--config", "whole/config.toml", "--save_path", "results", "--max_time", "0.001s", status=75
     )
@@ -89,4 +87,4 @@ def test_a_stopped_run_and_its_config_file_keep_the_adapted_settings(
     cli("--config", "whole/config.toml", "--save_path", "results")
     jobs.assert_same_run("results", "whole", tolerance=0)
     cli(*stiffer_water[:2], "--epochs", 5000, "--max_time", "0.001s", status=75)
-    assert read_checkpoint(workspace / "results").identity.settings["soap"] == soap
+    assert read_checkpoint(workspace / "results").identity.recipe.soap_pull == recipe.soap_pull

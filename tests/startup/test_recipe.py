@@ -1,5 +1,6 @@
-"""Defaults that follow from the data, and the advice on the batch size."""
+"""The recipe: its record and reasons, that a run keeps it, and the advice on the batch size."""
 
+import math
 import re
 from types import SimpleNamespace
 
@@ -8,11 +9,11 @@ import pytest
 
 from mpi_train.config.toml_file import values_from_toml
 from mpi_train.config.train import TrainConfig
-from mpi_train.config.tuning import Tuning
 from mpi_train.data.dataset import Subset
-from mpi_train.optim.soap_settings import SoapSettings
-from mpi_train.startup.recipe import defaults as recipe
+from mpi_train.run_folder.checkpoints import read_checkpoint
+from mpi_train.startup.recipe import defaults, learning_rate
 from mpi_train.startup.recipe.batch_advice import advised_batch_size
+from mpi_train.startup.recipe.choice import Measured, choose_recipe
 from mpi_train.startup.recipe.rate_trial import RateTrial
 from tests import jobs
 
@@ -30,27 +31,51 @@ def frames_of(count, edges, elements=1):
     return Subset(sizes, np.arange(count))
 
 
+def recipe_for(trial=None, frames=(450, 200), **given):
+    return choose_recipe(TrainConfig(**{"epochs": 4} | given), frames_of(*frames), Measured(trial))
+
+
 def test_the_batch_grows_with_the_set_and_shrinks_with_the_cells():
-    sizes = [(450, 200), (45_000, 200), (450, 9000), (2, 1)]
-    assert [recipe.natural_batch_size(frames_of(*size)) for size in sizes] == [4, 45, 1, 2]
+    for from_scratch in (False, True):
+        large_cells, usual, many = (
+            recipe_for(frames=frames, from_scratch=from_scratch).batch_size
+            for frames in ((450, 9000), (450, 200), (45_000, 200))
+        )
+        assert large_cells < usual < many
 
 
-def test_the_rate_follows_the_batch_unless_it_is_given():
-    def rate(elements=1, epochs=4, **given):
-        config = TrainConfig(from_scratch=True, epochs=epochs, **given)
-        return recipe.with_recipe(config, frames_of(450, 200, elements)).lr
+@pytest.mark.parametrize(
+    ("trial", "given", "causes"),
+    [
+        (None, {"from_scratch": True, "units": 32, "batch_size": 1}, ["batch size", "width"]),
+        (None, {"from_scratch": True, "frames": (450, 200, 9), "epochs": 99}, ["9 elem", "steps"]),
+        (RateTrial(0.1, 0.3, 10.0), {"batch_size": 16}, ["start's errors", "large batch"]),
+        (RateTrial(1e-3, 0.0, 10.0, inherited=1e-3), {"epochs": 99}, ["last training", "steps"]),
+        (RateTrial(1e6, 0.3, 10.0), {}, ["upper limit"]),
+    ],
+)
+def test_the_reason_for_a_rate_has_every_factor(trial, given, causes):
+    recipe = recipe_for(trial, **given)
+    reason = recipe.reasons["lr"]
+    factors = re.findall(r"(?:^|times )([\d.e-]+)", reason)
+    assert math.prod(map(float, factors)) == pytest.approx(recipe.lr, rel=0.1)
+    assert all(cause in reason for cause in causes)
 
-    assert rate(elements=4) == rate() == 4 * rate(elements=64) == rate(units=32) / 2
-    assert rate(batch_size=1) == rate(batch_size=1, sync_every=4) == rate() / 2
-    assert rate() < rate(batch_size=6) < rate(batch_size=8) == rate(batch_size=400) < 1.5 * rate()
-    assert rate(batch_size=16, sync_every=4) == rate()
-    assert rate(batch_size=16, lr=0.123) == 0.123
-    assert rate(epochs=17) == rate() == 2 * rate(epochs=142) == 4 * rate(epochs=10**6)
+
+def test_a_flag_is_left_as_it_is():
+    flags = {"lr": 0.5, "batch_size": 999, "max_gradient_norm": 0.0, "keep_general": False}
+    recipe = recipe_for(RateTrial(0.1, 0.3, 10.0), **flags)
+    assert {name: recipe.options[name] for name in recipe.given} == flags
+    assert {recipe.reasons[name] for name in flags} == {"given"}
 
 
-def test_the_rate_does_not_grow_where_one_cell_is_already_a_large_batch():
-    configs = (TrainConfig(from_scratch=True, epochs=30, batch_size=size) for size in (1, 4))
-    assert len({recipe.with_recipe(config, frames_of(10, 8000)).lr for config in configs}) == 1
+@pytest.mark.parametrize("from_scratch", [False, True])
+def test_a_batch_that_no_host_sees_whole_does_not_raise_the_rate(from_scratch):
+    usual, local, shared = (
+        recipe_for(RateTrial(0.1, 0.01, 10.0), from_scratch=from_scratch, **given).lr
+        for given in ({}, {"batch_size": 64, "sync_every": 4}, {"batch_size": 64})
+    )
+    assert usual == local < shared
 
 
 @pytest.mark.parametrize(
@@ -84,27 +109,33 @@ def test_a_fine_tuning_is_advised_a_default_batch_per_rank(ranks, frames, epochs
 
 def test_check_and_the_log_recommend_the_same_batch(workspace):
     checked = jobs.run(workspace, ["check", *NEW], ranks=3)
+    assert re.search(r"batch_size +\d+ +for \d+ frames", checked)
     advised = re.search(r"Recommended for these hosts: (--batch_size 3)", checked)[1]
     assert f"ranks idle. For these ranks, give a new run {advised}." in jobs.run(
         workspace, NEW, ranks=3
     )
 
 
-def test_a_run_keeps_the_defaults_that_it_began_with(cli, workspace, monkeypatch):
-    cli(*NEW, "--save_path", "whole")
-    assert values_from_toml(TrainConfig, workspace / "whole/config.toml")["optimizer"] == "soap"
+def test_a_run_shows_and_stores_its_recipe_and_keeps_it_when_the_rules_change(
+    cli, workspace, monkeypatch
+):
+    output = cli(*NEW, "--save_path", "whole")
+    recipe = read_checkpoint(workspace / "whole").identity.recipe
+    row = rf"lr +{recipe.lr:g} +{re.escape(recipe.reasons['lr'])}\n"
+    assert re.search(row, output) and jobs.summary("whole")["recipe"] == vars(recipe)
+    assert values_from_toml(TrainConfig, workspace / "whole/config.toml")["lr"] == recipe.lr
     cli(*NEW, "--max_time", "0.001s", status=75)
-    monkeypatch.setattr(recipe, "DEFAULT_OPTIMIZER", "muon")
-    monkeypatch.setattr(recipe, "BATCH_COST_FACTOR", 100)
-    monkeypatch.setattr(recipe, "SoapSettings", lambda: SoapSettings(momentum=0.5))
-    monkeypatch.setattr("mpi_train.startup.open_run.TODAYS_TUNING", Tuning(0.5, outer_interval=1))
+    changes = {"DEFAULT_OPTIMIZER": "muon", "BATCH_COST_FACTOR": 100, "WARM_UP_PART": 0.5}
+    for name, value in (changes | {"OUTER_INTERVAL": 1}).items():
+        monkeypatch.setattr(defaults, name, value)
     assert "--optimizer was soap and is now muon" in cli(*NEW, "--optimizer", "muon", status=2)
-    cli(*NEW)
+    assert re.search(row, cli(*NEW))
+    assert read_checkpoint(workspace / "results").identity.recipe == recipe
     jobs.assert_same_run("results", "whole", tolerance=0)
 
 
 def test_a_rate_is_handed_from_round_to_round_without_shrinking(cli, workspace, monkeypatch):
-    monkeypatch.setattr(recipe, "SHORT_RUN_STEPS", 1)
+    monkeypatch.setattr(learning_rate, "SHORT_RUN_STEPS", 1)
     monkeypatch.setattr(RateTrial, "rate_that_mends", lambda *_: 1e-9)
     start = jobs.REPOSITORY / "tests/stored/0.2.0/start.pth"
     for name, flags in {"first": ["--lr", 1e-4], "second": [], "third": []}.items():
@@ -121,28 +152,8 @@ def test_stocks_step_size_brings_stocks_schedule(cli, workspace):
 
 
 def test_a_run_that_outgrows_its_default_rate_is_told(cli, workspace, monkeypatch):
-    monkeypatch.setattr(recipe, "SHORT_RUN_STEPS", 1)
+    monkeypatch.setattr(learning_rate, "SHORT_RUN_STEPS", 1)
     short = [*NEW, "--batch_size", 14, "--epochs", 1]
     cli(*short)
     assert "rate was chosen" not in cli(*short, "--epochs", 2)
     assert "chosen for 1 epochs, and may be too high for 4" in cli(*short, "--epochs", 4)
-
-
-def test_a_fine_tunings_batch_is_four_for_ordinary_cells_and_sets():
-    sizes = [(214, 1700), (30, 9400), (10, 1700), (45_000, 200)]
-    assert [recipe.default_batch_size(frames_of(*size), False) for size in sizes] == [4, 2, 2, 45]
-
-
-def test_a_fine_tunings_rate_follows_the_error_that_a_batch_shares():
-    def rate(error=0.1, agreement=0.01, **given):
-        trial = RateTrial(error, agreement, sensitivity=10.0)
-        return recipe.with_recipe(TrainConfig(epochs=4, **given), frames_of(450, 200), trial).lr
-
-    assert rate(error=0.05) == pytest.approx(rate() / 2, rel=0.05)
-    assert rate(error=4) == pytest.approx(2 * rate(error=1), rel=0.05)
-    assert rate(batch_size=1) == pytest.approx(rate() / 2, rel=0.05)
-    assert rate(agreement=1, batch_size=1) == rate(agreement=1) > 2 * rate()
-    assert rate(agreement=0.3, batch_size=16) == pytest.approx(2 * rate(agreement=0.3), rel=0.05)
-    assert rate(agreement=1, batch_size=64, sync_every=4) == rate(agreement=1)
-    assert 0 < rate(agreement=0) < rate() / 4
-    assert rate(error=1e6) == recipe.MEASURED.lr and rate(lr=0.5) == 0.5

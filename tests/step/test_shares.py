@@ -64,8 +64,8 @@ def test_speeds_ignore_the_first_step_and_give_an_idle_rank_another_chance():
 
 @pytest.mark.parametrize("kind", ["linear", "cosine"])
 def test_a_decaying_rate_warms_up_to_its_peak_and_ends_near_zero(kind):
-    schedule = Schedule(kind, peak=2.0, steps_per_epoch=10, epochs=10, step_size=1)
-    rates = np.array([schedule.rate(step) for step in range(100)])
+    schedule = Schedule(kind, 10, epochs=10, step_size=1, warm_up_part=0.1, longest_warm_up=500)
+    rates = np.array([2 * schedule.factor(step) for step in range(100)])
     assert rates.argmax() == 10 and rates[10] == 2
     assert (np.diff(rates[:11]) > 0).all() and (np.diff(rates[10:]) < 0).all()
     assert rates[55] == pytest.approx(1) and 0 < rates[-1] < 0.03

@@ -10,7 +10,8 @@ import torch
 
 from mpi_train.model.autograd import PlainPredictor
 from mpi_train.optim import loss_scale
-from mpi_train.optim.schedule import Schedule, count_plateaus
+from mpi_train.optim.schedule import count_plateaus
+from mpi_train.step.state import TrainingState
 from tests import jobs
 
 ONE_EPOCH = [*jobs.EXACT, "--epochs", 1]
@@ -38,7 +39,9 @@ def test_the_run_folder(reference):
 
 
 def test_the_best_model_scores_what_the_history_says(cli, workspace, monkeypatch):
-    monkeypatch.setattr(Schedule, "rate", lambda _, step: 0.01 if step < 16 else -0.01)
+    monkeypatch.setattr(
+        TrainingState, "learning_rate", lambda _, step: 0.01 if step < 16 else -0.01
+    )
     data = ["--valid_data_path", "test.xyz", "--test_data_path", "test.xyz"]
     cli(*jobs.EXACT, "--epochs", 6, *data)
     summary = jobs.summary("results")

@@ -4,20 +4,16 @@ import platform
 from pathlib import Path
 
 from mpi_train import __version__
-from mpi_train.cli.commands.train import check_before_training, step_options
+from mpi_train.cli.commands.train import check_before_training, opener_for, step_options
+from mpi_train.config.resolved import Recipe
 from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
-from mpi_train.devices.device import Device
 from mpi_train.devices.precision import FULL_PRECISION
 from mpi_train.devices.select import choose_precision
 from mpi_train.errors import InputError
-from mpi_train.inference.distributed import broadcast_model
 from mpi_train.inference.placement import log_kernels
-from mpi_train.model.files import read_model
-from mpi_train.model.m3gnet.model import M3GNet
 from mpi_train.model.potential import Potential
-from mpi_train.model.pretrained import find_model
 from mpi_train.optim.optimizer import RULES
 from mpi_train.parallel.link_model import Link, LinkSettings
 from mpi_train.parallel.link_probe import measure_link
@@ -27,17 +23,15 @@ from mpi_train.run_folder.tracker import require_tracker
 from mpi_train.session import Session
 from mpi_train.startup.checks.device_optimizer import require_working_rule
 from mpi_train.startup.checks.device_step import SelfTest
-from mpi_train.startup.checks.forecast import Forecast, Forecaster, Timing
-from mpi_train.startup.intake import review_data
+from mpi_train.startup.intake import review_data, starting_point
 from mpi_train.startup.open_run import RunOpener
 from mpi_train.startup.recipe.batch_advice import MORE_EPOCHS, advised_batch_size
-from mpi_train.startup.recipe.defaults import DEFAULT_OPTIMIZER
+from mpi_train.startup.recipe.choice import choose_recipe, recipe_table
+from mpi_train.startup.recipe.defaults import optimizer_of
+from mpi_train.startup.recipe.forecast import Forecast, Forecaster, Timing
 from mpi_train.startup.recipe.link_choice import best_settings
-from mpi_train.startup.resume import find_run, settings_in_force, settings_to_continue
-from mpi_train.startup.starting_model import require_matching_options
-from mpi_train.step.build import StepOptions
+from mpi_train.startup.resume import Found, settings_in_force
 from mpi_train.tables import format_table
-from mpi_train.training.population.starts import members_to_continue
 
 POOR_EFFICIENCY = 0.6
 
@@ -53,14 +47,19 @@ def run(session: Session, config: TrainConfig) -> None:
     logger.info(
         f"mpi_train {__version__}, Python {platform.python_version()}, {platform.platform()}"
     )
-    train = None
+    train = recipe = None
     if config.train_data_path:
-        config, model, train = _open_as_train_would(session, config)
+        world.on_root(lambda: require_tracker(config))
+        folder = _UntouchedFolder(Path(config.save_path).expanduser())
+        opener, found = opener_for(session, config, folder)
+        config, recipe, model, train = _open_as_train_would(opener, found)
+        options = opener.options
+        logger.info(recipe_table(recipe))
     else:
         config = config.with_starting_model()
-        model = broadcast_model(world, lambda: _model_without_data(config))
+        model = _model_without_data(world, config)
+        options = step_options(session, config)
     device = session.device_for(config)
-    options = step_options(session, config)
     test = world.each(lambda: SelfTest(model, device))
     _report_self_tests(world, test, config)
     log.relay_warnings()
@@ -74,7 +73,7 @@ def run(session: Session, config: TrainConfig) -> None:
     )
     log_kernels(world, world.each(lambda: test.backend(options.precision, config.backend)))
     world.each(lambda: test.require(options.precision, config.backend))
-    if (rule := config.optimizer or DEFAULT_OPTIMIZER) in RULES:
+    if (rule := optimizer_of(config)) in RULES:
         error = max(world.all_gather(world.each(lambda: require_working_rule(rule, device))))
         logger.info(f"Updates with {rule} against the CPU's in float64: relative error {error:.0e}")
     if train is None:
@@ -82,44 +81,32 @@ def run(session: Session, config: TrainConfig) -> None:
     elif config.optimizer == "snes" or config.population_mode:
         logger.info("A population hardly uses the link, so no step time is forecast")
     else:
-        _report_speed(world, config, device, options, model, train, link)
+        _report_speed(Forecaster(world, device, config, options, model, train, recipe), link)
     log.relay_warnings()
 
 
 def _open_as_train_would(
-    session: Session, config: TrainConfig
-) -> tuple[TrainConfig, Potential, Subset]:
-    """Collective. The settings in force, the start and the training frames. It writes no run."""
-    world, folder = session.world, _UntouchedFolder(Path(config.save_path).expanduser())
-    world.on_root(lambda: require_tracker(config))
-    found = find_run(world, config, folder)
-    config = settings_to_continue(config, found, folder)
-    members = world.from_root(lambda: members_to_continue(config))
-    config = config.with_population(members).with_starting_model()
-    device = session.device_for(config)
-    opener = RunOpener(
-        world, device, config, folder, M3GNet, lambda: None, lambda config, *_: config
-    )
+    opener: RunOpener, found: Found
+) -> tuple[TrainConfig, Recipe, Potential, Subset]:
+    """The settings in force, the start and the training frames. It writes no run. Collective."""
+    world, config = opener.world, opener.config
     if found.checkpoint and (opened := opener.saved_run(found.checkpoint)):
-        logger.info(f"`train` would continue the run in {folder.path}")
+        logger.info(f"`train` would continue the run in {opener.folder.path}")
         saved, splits = opened
-        start = world.each(lambda: M3GNet.from_checkpoint(saved.start, "the starting model"))
-        return settings_in_force(config, saved), start, splits.train
-    model, splits, _ = review_data(world, device, config)
-    return config, model, splits.train
+        model = world.each(lambda: opener.kind.from_checkpoint(saved.start, "the starting model"))
+        return settings_in_force(config, saved), saved.identity.recipe, model, splits.train
+    model, splits, _ = review_data(world, opener.device, config)
+    return config, choose_recipe(config, splits.train), model, splits.train
 
 
-def _model_without_data(config: TrainConfig) -> Potential:
-    """Devices and links can be checked before there is a model."""
-    if config.load_model_path is None:
-        return M3GNet.blank(config)
+def _model_without_data(world: World, config: TrainConfig) -> Potential:
+    """Devices and links can be checked before there is a model. Collective."""
     try:
-        loaded = read_model(find_model(config.load_model_path))
+        return starting_point(world, config)[0]
     except InputError as error:
-        logger.warning(f"{error} `train` will stop at this. The check goes on with the 1M shape.")
-        return M3GNet.blank(TrainConfig())
-    require_matching_options(config, loaded)
-    return loaded
+        if world.is_root:
+            logger.warning(f"{error} `train` will stop at this. Going on with the 1M shape.")
+        return starting_point(world, TrainConfig())[0]
 
 
 def _report_self_tests(world: World, test: SelfTest, config: TrainConfig) -> None:
@@ -142,16 +129,9 @@ def _report_self_tests(world: World, test: SelfTest, config: TrainConfig) -> Non
     )
 
 
-def _report_speed(
-    world: World,
-    config: TrainConfig,
-    device: Device,
-    options: StepOptions,
-    model: Potential,
-    train: Subset,
-    link: Link | None,
-) -> None:
-    forecaster = Forecaster(world, device, config, options, model, train)
+def _report_speed(forecaster: Forecaster, link: Link | None) -> None:
+    world, config, train = forecaster.world, forecaster.config, forecaster.train
+    device = forecaster.evaluator.micro_batches.device
     own_size = forecaster.state.settings.batch_size
     advised = max(own_size, advised_batch_size(world, device, train, config))
     present = LinkSettings(config.exchange_dtype, config.sync_every)

@@ -4,7 +4,6 @@ from mpi_train.config.accept import Doubts
 from mpi_train.config.nep_input import review_nep_input
 from mpi_train.config.path_options import check_paths
 from mpi_train.config.train import TrainConfig
-from mpi_train.data.dataset import Subset
 from mpi_train.data.readers import find_sources
 from mpi_train.devices.select import choose_precision
 from mpi_train.model.m3gnet.model import M3GNet
@@ -15,10 +14,8 @@ from mpi_train.report.page import mark_the_end
 from mpi_train.run_folder.folder import RunFolder
 from mpi_train.run_folder.tracker import require_tracker
 from mpi_train.session import Session
-from mpi_train.startup.checks.forecast import Forecaster
 from mpi_train.startup.open_run import RunOpener
-from mpi_train.startup.recipe.link_choice import with_link_settings
-from mpi_train.startup.resume import find_run, settings_in_force, settings_to_continue
+from mpi_train.startup.resume import Found, find_run, settings_in_force, settings_to_continue
 from mpi_train.step.build import StepOptions
 from mpi_train.training.job import Job
 from mpi_train.training.population.run import Population
@@ -29,7 +26,7 @@ from mpi_train.training.single_run import SingleRun
 
 
 def run(session: Session, config: TrainConfig, kind: type[Potential] = M3GNet) -> None:
-    """Collective. Starts or continues the run in `config.save_path`, and takes it to its end."""
+    """Starts or continues the run in `config.save_path`, and takes it to its end. Collective."""
     world, folder = session.world, RunFolder.named(config.save_path)
     session.stop.max_time = config.max_time
     job: Job | None = None
@@ -53,7 +50,7 @@ def run(session: Session, config: TrainConfig, kind: type[Potential] = M3GNet) -
 
 
 def check_before_training(world: World, config: TrainConfig) -> None:
-    """Collective. What `train` and `check` refuse before any work."""
+    """What `train` and `check` refuse before any work. Collective."""
 
     def check_settings() -> None:
         review_nep_input(config.train_data_path, Doubts(config.accept))
@@ -67,7 +64,7 @@ def check_before_training(world: World, config: TrainConfig) -> None:
 
 
 def step_options(session: Session, config: TrainConfig) -> StepOptions:
-    """Collective. With the precision that the device offers, before any trial of it."""
+    """With the precision that the device offers, before any trial of it. Collective."""
     world, device = session.world, session.device_for(config)
     return StepOptions(
         world.each(lambda: choose_precision(device, config.wants_amp, config.amp_dtype)),
@@ -93,34 +90,35 @@ def _check_inputs_and_claim(config: TrainConfig, folder: RunFolder) -> None:
     folder.claim()
 
 
-def _open_job(
-    session: Session, config: TrainConfig, kind: type[Potential], folder: RunFolder
-) -> tuple[Job, bool]:
-    """Also returns whether the run is new."""
-    world, watchdog = session.world, session.watchdog
-    watchdog.activity = "the reading of the checkpoint"
+def opener_for(
+    session: Session, config: TrainConfig, folder: RunFolder, kind: type[Potential] = M3GNet
+) -> tuple[RunOpener, Found]:
+    """With the settings of the run that `folder` may hold. Collective."""
+    world = session.world
+    session.watchdog.activity = "the reading of the checkpoint"
     with session.log.warnings.about("run"):  # such as of a damaged checkpoint
         found = find_run(world, config, folder)
     # The stored settings decide the kind of job, its arithmetic and how its data is read.
     config = settings_to_continue(config, found, folder)
     members = world.from_root(lambda: members_to_continue(config))
     config = config.with_population(members).with_starting_model()
-    options = step_options(session, config)
-    device = session.device_for(config)
+    device, options = session.device_for(config), step_options(session, config)
     session.log.relay_warnings()
+    session.watchdog.activity = "the reading of the data and the model"
+    return RunOpener(world, device, config, folder, kind, session.stop_if_asked, options), found
 
-    def fit_to_the_link(config: TrainConfig, model: Potential, train: Subset) -> TrainConfig:
-        return with_link_settings(config, Forecaster(world, device, config, options, model, train))
 
-    watchdog.activity = "the reading of the data and the model"
-    opener = RunOpener(
-        world, device, config, folder, kind, session.stop_if_signalled, fit_to_the_link
-    )
+def _open_job(
+    session: Session, config: TrainConfig, kind: type[Potential], folder: RunFolder
+) -> tuple[Job, bool]:
+    """Also returns whether the run is new."""
+    opener, found = opener_for(session, config, folder, kind)
     # What is said of a new run's start is said only once.
     with session.log.warnings.about("job" if found.checkpoint else "run"):
         origin, splits = opener.open(found)
-    origin = with_true_start(origin, kind, config, world)
-    setup = Setup(session, settings_in_force(config, origin), kind, origin, splits, options)
+    origin = with_true_start(origin, kind, opener.config, session.world)
+    config = settings_in_force(opener.config, origin)
+    setup = Setup(session, config, kind, origin, splits, opener.options)
     if origin.state is None and not config.from_scratch:
         setup.state.progress.start = setup.baseline.start_row()
     trainee = (Population if config.population_mode else SingleRun)(setup, origin.state)

@@ -7,7 +7,7 @@ from mpi_train.data.dataset import Subset
 from mpi_train.devices.precision import Precision
 from mpi_train.inference.evaluator import Evaluator
 from mpi_train.parallel.world import World
-from mpi_train.startup.checks.forecast import settled_state
+from mpi_train.startup.recipe.forecast import settled_state
 from mpi_train.step.build import StepOptions, build_step
 from mpi_train.step.synchronous import Stepper
 from mpi_train.step.timer import StepTimer

@@ -17,8 +17,8 @@ from mpi_train.model.m3gnet.model import M3GNet
 from mpi_train.parallel.buffers import uses_device_buffers
 from mpi_train.parallel.world import LoneWorld, World
 from mpi_train.records import Floats
-from mpi_train.startup.checks.forecast import SETTLED_UPDATES, search_seconds, settled_state
-from mpi_train.startup.recipe.defaults import default_batch_size
+from mpi_train.startup.recipe.choice import choose_recipe
+from mpi_train.startup.recipe.forecast import SETTLED_UPDATES, search_seconds, settled_state
 from mpi_train.step.build import StepOptions, build_step
 from mpi_train.step.status import Requests
 from mpi_train.step.timer import StepTimer
@@ -30,7 +30,7 @@ def scenario_of(path: str, scenario: Scenario, config: BenchConfig) -> Scenario:
     """The path `default` takes the batch size that `train` would."""
     if path != "default" or config.batch_size:
         return scenario
-    size = default_batch_size(Subset.whole(scenario.dataset), from_scratch=False)
+    size = choose_recipe(TrainConfig(), Subset.whole(scenario.dataset)).batch_size
     return dataclasses.replace(scenario, batches=batches_of(len(scenario.frames), size))
 
 

@@ -25,7 +25,7 @@ from mpi_train.inference.placement import evaluator_on
 from mpi_train.loss import WEIGHTED_HUBER
 from mpi_train.parallel.world import World
 from mpi_train.records import Floats
-from mpi_train.startup.checks.forecast import SETTLED_UPDATES
+from mpi_train.startup.recipe.forecast import SETTLED_UPDATES
 from mpi_train.step.status import Requests
 from mpi_train.step.synchronous import Stepper
 

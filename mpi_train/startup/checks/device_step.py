@@ -19,7 +19,7 @@ from mpi_train.inference.micro_batches import MicroBatches
 from mpi_train.model.potential import Potential
 from mpi_train.parallel.world import LoneWorld
 from mpi_train.records import Floats, Frame, Origin
-from mpi_train.startup.recipe.defaults import with_recipe
+from mpi_train.startup.recipe.choice import choose_recipe
 from mpi_train.step.build import StepOptions, build_step
 from mpi_train.step.state import TrainingState
 from mpi_train.step.synchronous import Stepper
@@ -110,7 +110,7 @@ class SelfTest:
     ) -> list[Floats]:
         model = copy.deepcopy(self._model).to(dtype).to(device.torch_device)
         data, options = self._data, StepOptions(precision, kernels)
-        settings = resolve(with_recipe(SMOOTH_STEP, data), len(data.rows))
+        settings = resolve(SMOOTH_STEP, choose_recipe(SMOOTH_STEP, data), len(data.rows))
         state = TrainingState(model, settings, data, whitening={})
         predictor = model.predictor(device, kernels=kernels)
         evaluator, flat = Evaluator(model, predictor, MicroBatches(device, 10**6)), state.flat

@@ -15,11 +15,10 @@ from mpi_train.parallel.group import Group
 from mpi_train.parallel.world import World
 from mpi_train.startup.recipe.defaults import (
     FEWEST_STEPS_AN_EPOCH,
-    adapts_to_the_batch,
     default_batch_size,
     natural_batch_size,
 )
-from mpi_train.startup.recipe.large_batches import LARGEST_GROWTH
+from mpi_train.startup.recipe.large_batches import LARGEST_GROWTH, adapts_to_the_batch
 from mpi_train.step.build import pass_costs_on
 from mpi_train.step.planning import divide_batch
 from mpi_train.step.splitting import can_split
@@ -31,7 +30,7 @@ LARGE_FIXED_PART = 0.2  # of a rank's time
 
 
 def advised_batch_size(group: Group, device: Device, train: Subset, config: TrainConfig) -> int:
-    """Collective. A multiple of the ranks, unless the data has fewer frames than that."""
+    """A multiple of the ranks, unless the data has fewer frames than that. Collective."""
     frames = len(train.rows)
     most = frames // FEWEST_STEPS_AN_EPOCH
     if adapts_to_the_batch(config):
@@ -53,7 +52,7 @@ def advised_batch_size(group: Group, device: Device, train: Subset, config: Trai
 def advise_on_the_batch(
     world: World, evaluator: Evaluator, train: Subset, config: TrainConfig, settings: Settings
 ) -> None:
-    """Collective."""
+    """Logs it, if the run's batch leaves ranks idle or nearly so. Collective."""
     batch_size = settings.batch_size
     device, passes = evaluator.micro_batches.device, pass_costs_on(world, evaluator)
     advised = advised_batch_size(world, device, train, config)

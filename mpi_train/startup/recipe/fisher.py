@@ -83,7 +83,7 @@ class Softened(NamedTuple):
 
 
 def measure_fisher(probe: GradientProbe, frames: Subset) -> StateTensors:
-    """Collective, and on the root only. Per structure, on the host, by parameter name.
+    """The matrix per structure, by parameter name, on the root's host only. Collective.
 
     "level" is each matrix's or other parameter's mean diagonal element. "left" and "right" are the
     matrices' factors, with a mean diagonal element of `level`. A few structures have gradients

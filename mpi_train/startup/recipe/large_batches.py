@@ -1,13 +1,15 @@
-"""How a fine-tuning adapts to a batch above its default, which leaves it few steps.
-
-docs/dev/optimization.md explains it, and docs/benchmarks/scaling.md has the experiments.
-"""
+"""How a fine-tuning adapts to a batch above its default, which leaves it few steps."""
 
 import math
 from typing import NamedTuple
 
-from mpi_train.optim.soap_settings import IN_WHITENED_COORDINATES, SoapSettings
+from mpi_train.config.train import TrainConfig
+from mpi_train.data.dataset import Subset
+from mpi_train.optim.soap import SoapSettings
+from mpi_train.startup.recipe import defaults
 
+# A pretrained model forgets by full steps along axes of which the data says little.
+IN_WHITENED_COORDINATES = SoapSettings(momentum=0.95, damping=2.0)
 LARGEST_GROWTH = 8  # beyond it, the settings stay
 FULL_GROWTH, FULL_ODDS = 4, 3  # from which `sharpness` is 1
 # Up to the first, the covariances are too rough for it. From the second, it is not needed.
@@ -43,6 +45,14 @@ class LargeBatch(NamedTuple):
         growth = min(self.growth, LARGEST_GROWTH)
         return math.sqrt(growth ** (1 - self.sharing) * (growth / 2) ** self.sharpness)
 
+    @property
+    def reasons(self) -> dict[str, str]:
+        """For the fields of Recipe that this batch has changed."""
+        fresher = {"soap_search_interval": f"the batch is {self.growth:.2g} times the default"}
+        sharper = ("soap_momentum", "soap_damping", "soap_pull") if self.sharpness else ()
+        reason = "steps are few, and the frames have much of their error in common"
+        return fresher | dict.fromkeys(sharper, reason) if self.growth > 1 else {}
+
     def between(self, usual: float, sharp: float) -> float:
         return usual * (sharp / usual) ** self.sharpness
 
@@ -64,4 +74,18 @@ class LargeBatch(NamedTuple):
         )
 
 
-DEFAULT_BATCH = LargeBatch()
+def adapts_to_the_batch(config: TrainConfig) -> bool:
+    """Only SOAP does, in whitened steps that all hosts take together."""
+    keeps_general = not config.from_scratch and config.keep_general is not False
+    return keeps_general and defaults.optimizer_of(config) == "soap" and config.sync_every == 1
+
+
+def large_batch(config: TrainConfig, train: Subset, odds: float = 1.0) -> LargeBatch:
+    if not adapts_to_the_batch(config):
+        return LargeBatch()
+    batch_size, steps = defaults.batch_and_steps(config, train)
+    # Replay data asks for the least forgetting, and a pull to one start would make members alike.
+    is_held_back = config.replay_data_path or config.population_mode
+    may_sharpen = defaults.decays_to_the_end(config) and not is_held_back
+    growth = batch_size / defaults.default_batch_size(train, from_scratch=False)
+    return LargeBatch(growth, round(odds, 1), steps if may_sharpen else math.inf)

@@ -1,4 +1,4 @@
-"""What a fine-tuning measures before its first step: its coordinates and its learning rate."""
+"""What a new run measures before its first step: the link, the whitening and the rate's trial."""
 
 import copy
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mpi_train.config.given import with_fallbacks
 from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
@@ -24,20 +25,26 @@ from mpi_train.optim.whitening import (
     whitening_for,
 )
 from mpi_train.parallel.group import Group
+from mpi_train.parallel.world import World
 from mpi_train.records import LABELS
 from mpi_train.startup import general
 from mpi_train.startup.general_structures import HELD, elements_of
 from mpi_train.startup.labels.outliers import without_large_forces
-from mpi_train.startup.recipe.defaults import DEFAULT_OPTIMIZER, large_batch, recipe_for
+from mpi_train.startup.recipe.choice import Measured
+from mpi_train.startup.recipe.defaults import defaults_for, is_whitened, optimizer_of
 from mpi_train.startup.recipe.fisher import (
     STRESS_WEIGHT,
     GradientProbe,
     measure_fisher,
     weighted_sum,
 )
+from mpi_train.startup.recipe.forecast import Forecaster
+from mpi_train.startup.recipe.large_batches import large_batch
+from mpi_train.startup.recipe.link_choice import measure_for_the_link
 from mpi_train.startup.recipe.rate_trial import RateTrial, measure_agreement
 from mpi_train.startup.references.recording import inherited_rate
 from mpi_train.startup.splits import Splits
+from mpi_train.step.build import StepOptions
 from mpi_train.step.state import choose_trained
 
 STRUCTURES_PER_ELEMENT, FEWEST_STRUCTURES = 2, 24  # generated ones
@@ -52,6 +59,25 @@ class Prepared(NamedTuple):
     trial: RateTrial | None
 
 
+def measure(
+    world: World,
+    device: Device,
+    config: TrainConfig,
+    options: StepOptions,
+    start: Potential,
+    splits: Splits,
+    between_rounds: Callable[[], None],
+) -> tuple[Measured, StateTensors]:
+    """What the recipe is chosen from, and the whitening. Collective."""
+    link, reason = None, ""
+    if config.slow_link and world.host_count > 1:
+        forecaster = Forecaster(world, device, config, options, copy.deepcopy(start), splits.train)
+        link, reason = measure_for_the_link(config, forecaster)
+        config = with_fallbacks(config, link._asdict())  # the rest follows from --sync_every
+    whitening, trial = prepare_fine_tuning(world, device, config, start, splits, between_rounds)
+    return Measured(trial, link, reason), whitening
+
+
 def prepare_fine_tuning(
     group: Group,
     device: Device,
@@ -60,11 +86,11 @@ def prepare_fine_tuning(
     splits: Splits,
     between_rounds: Callable[[], None],
 ) -> Prepared:
-    """Collective."""
-    is_measured = recipe_for(config).keep_general  # MatterSim's recipe and SNES measure nothing
-    keeps_general = is_measured if config.keep_general is None else config.keep_general
-    if not (is_measured or keeps_general or splits.replay):
+    """Measures the starting model on the data. Collective."""
+    if not is_whitened(config):
         return Prepared({}, None)
+    usual = defaults_for(config)
+    keeps_general = usual.keep_general if config.keep_general is None else config.keep_general
 
     def build() -> GradientProbe:
         model = copy.deepcopy(start)
@@ -89,7 +115,7 @@ def prepare_fine_tuning(
     own_weight = max(TRAINING_DATA_WEIGHT, 1.0 - sum(weight for weight, _ in held))
     fisher = weighted_sum([(own_weight, own), *terms])
     whitening = group.broadcast_tensors(group.on_root(lambda: whitening_for(fisher)))
-    if not is_measured or (config.lr is not None and large_batch(config, splits.train).growth <= 1):
+    if not usual.is_measured or (config.lr and large_batch(config, splits.train).growth <= 1):
         return Prepared(whitening, None)
     moved = group.from_root(lambda: sensitivity(fisher))
     trial = _try_the_start(probe, config, train, whitening, moved)
@@ -98,10 +124,8 @@ def prepare_fine_tuning(
         damping = large.between(FACTOR_DAMPING, SHARP_FACTOR_DAMPING)
         whitening = group.broadcast_tensors(group.on_root(lambda: whitening_for(fisher, damping)))
         trial = trial._replace(sensitivity=group.from_root(lambda: sensitivity(fisher)))
-    record, optimizer = probe.evaluator.model.record, config.optimizer or DEFAULT_OPTIMIZER
+    record, optimizer = probe.evaluator.model.record, optimizer_of(config)
     inherited = group.from_root(lambda: inherited_rate(record, splits.train, optimizer))
-    if inherited and config.lr is None:
-        logger.info("The start was trained on some of these frames, so its last rate counts too")
     return Prepared(whitening, trial._replace(inherited=inherited))
 
 
@@ -155,10 +179,4 @@ def _try_the_start(
         trials.append(RateTrial(weight * error, agreement, sensitivity))
         if trials[0].error > NO_FORCE_ERROR:
             break
-    trial = max(trials, key=lambda own: own.rate_that_mends(1))
-    if config.lr is None:
-        logger.info(
-            "The learning rate follows from the start's errors, of which the frames share "
-            f"{trial.agreement**0.5:.0%}"
-        )
-    return trial
+    return max(trials, key=lambda own: own.rate_that_mends(1))

@@ -49,7 +49,7 @@ class RateTrial(NamedTuple):
 def measure_agreement(
     probe: GradientProbe, frames: Subset, whitening: Whitening, label: str
 ) -> tuple[float, float]:
-    """Collective. The MAE of `label` in the loss's unit, and the frames' agreement on it."""
+    """The MAE of `label` in the loss's unit, and the frames' agreement on it. Collective."""
     kind, total = LABELS.index(label), torch.zeros_like(probe.flat.gradient)
     only, loss = np.eye(len(LABELS))[kind], Loss(has_force_vectors=True)
 

@@ -83,7 +83,7 @@ class Population:
             noise = starts.noise_for(member, model)
             if member in self.team.members:
                 state = TrainingState(
-                    model, self.settings, setup.splits.train, setup.origin.whitening, setup.soap
+                    model, self.settings, setup.splits.train, setup.origin.whitening
                 )
                 # The weights to fall back on stay without it, as their errors are the start's.
                 for weights in (state.flat.weights, state.optimizer.averaged_weights):

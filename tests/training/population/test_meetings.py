@@ -8,9 +8,11 @@ import pytest
 from mpi_train.config.resolved import resolve
 from mpi_train.config.train import TrainConfig
 from mpi_train.run_folder.tracker import Tracker
+from mpi_train.startup.recipe.choice import choose_recipe
 from mpi_train.stop_signals import StopRequest
 from mpi_train.training.population.sync_schedule import next_meeting
 from tests import jobs
+from tests.startup.test_recipe import frames_of
 from tests.training.population import in_turn, runs
 
 FEWEST = "mpi_train.training.population.sync_schedule.FEWEST_INTERVALS"
@@ -38,7 +40,8 @@ def stopped_after(steps, cli, *arguments):
     ],
 )
 def test_meetings_follow_the_steps_and_what_acts_at_them(steps, settings, meetings):
-    resolved = resolve(TrainConfig(epochs=53, batch_size=1, **settings), frames=steps)
+    config = TrainConfig(epochs=53, batch_size=1, **settings)
+    resolved = resolve(config, choose_recipe(config, frames_of(steps, 200)), steps)
     assert [next_meeting(resolved, earliest) for earliest in (1, 5, 6, 51, 53)] == meetings
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpi_train.config.resolved import resolve
+from mpi_train.config.resolved import Recipe, resolve
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.data.shards import cost_of
@@ -22,8 +22,10 @@ from mpi_train.parallel.allreduce import length_of
 from mpi_train.parallel.link_model import Link, LinkSettings, step_seconds
 from mpi_train.parallel.world import LoneWorld, World
 from mpi_train.records import Floats, Integers
-from mpi_train.startup.checks.precision_trial import precision_after_trial
-from mpi_train.startup.recipe.defaults import large_batch, soap_settings, with_recipe
+from mpi_train.startup.recipe.choice import choose_recipe
+from mpi_train.startup.recipe.defaults import is_whitened
+from mpi_train.startup.recipe.large_batches import large_batch
+from mpi_train.startup.recipe.precision_trial import precision_after_trial
 from mpi_train.step.build import StepOptions, build_step, pass_costs_on
 from mpi_train.step.owners import choose_owners
 from mpi_train.step.planning import divide_batch
@@ -60,7 +62,7 @@ class Forecast(NamedTuple):
 
 
 class Forecaster:
-    """All methods are collective."""
+    """Times steps on this job's ranks, and adds what a link costs. All methods are collective."""
 
     def __init__(
         self,
@@ -70,8 +72,9 @@ class Forecaster:
         options: StepOptions,
         model: Potential,
         train: Subset,
+        recipe: Recipe | None = None,
     ) -> None:
-        """`model` must be a spare one."""
+        """`model` must be a spare one. A continued run has a `recipe` already."""
         self.world, self.train, self.config = world, train, config
 
         def build() -> None:
@@ -79,7 +82,8 @@ class Forecaster:
             chosen = precision_after_trial(options.precision, self.evaluator, train, config)
             self.options = options._replace(precision=chosen)
             # With a learning rate of 0, the timed steps cannot diverge.
-            self.state = settled_state(model, config, train, lr=0.0)
+            frozen = dataclasses.replace(recipe or choose_recipe(config, train), lr=0.0)
+            self.state = settled_state(model, config, train, frozen)
 
         world.each(build)
 
@@ -172,17 +176,13 @@ class Forecaster:
 
 
 def settled_state(
-    model: Potential, config: TrainConfig, train: Subset, lr: float | None = None
+    model: Potential, config: TrainConfig, train: Subset, recipe: Recipe | None = None
 ) -> TrainingState:
     """One whose steps cost what those of a run do. `model` is on its device."""
-    config = with_recipe(config, train)
-    settings = resolve(config, len(train.rows))
+    settings = resolve(config, recipe or choose_recipe(config, train), len(train.rows))
     choose_trained(model, settings)
-    is_whitened = config.keep_general or config.replay_data_path
-    whitening = unit_whitening(FlatParameters(model)) if is_whitened else {}
-    settings = settings if lr is None else dataclasses.replace(settings, lr=lr)
-    soap = soap_settings(config, train, bool(whitening))
-    return TrainingState(model, settings, train, whitening, soap)
+    whitening = unit_whitening(FlatParameters(model)) if is_whitened(config) else {}
+    return TrainingState(model, settings, train, whitening)
 
 
 def search_seconds(optimizer: Optimizer, device: Device) -> float:

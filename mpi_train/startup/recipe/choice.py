@@ -1,0 +1,96 @@
+"""Choosing a new run's recipe, with a reason for each value. A continued run keeps its own."""
+
+from typing import Any, NamedTuple
+
+from mpi_train.config.given import is_given, with_fallbacks
+from mpi_train.config.resolved import RECIPE_OPTIONS, Recipe
+from mpi_train.config.train import TrainConfig
+from mpi_train.config.values import in_words
+from mpi_train.data.dataset import Subset
+from mpi_train.optim.soap import SoapSettings
+from mpi_train.parallel.link_model import LinkSettings
+from mpi_train.startup.recipe import defaults
+from mpi_train.startup.recipe.large_batches import large_batch
+from mpi_train.startup.recipe.learning_rate import default_rate
+from mpi_train.startup.recipe.rate_trial import RateTrial
+from mpi_train.tables import format_table
+
+
+class Measured(NamedTuple):
+    trial: RateTrial | None = None
+    link: LinkSettings | None = None  # for --slow_link
+    link_reason: str = ""
+
+
+NOTHING = Measured()  # enough for timing a step
+
+
+def choose_recipe(config: TrainConfig, train: Subset, measured: Measured = NOTHING) -> Recipe:
+    """Every default, for the options that `config` leaves open. All ranks find the same."""
+    given = given_options(config)
+    config = with_fallbacks(config, measured.link._asdict()) if measured.link else config
+    usual, optimizer = defaults.defaults_for(config), defaults.optimizer_of(config)
+    purpose = "new weights" if config.from_scratch else "fine-tuning"
+    reasons = {"optimizer": f"the default for {purpose}"}
+
+    def choose(name: str, default: Any, reason: str = "", matters: bool = True) -> Any:
+        if default and matters:
+            reasons[name] = reason or f"the default for {purpose} with {optimizer}"
+        return default if getattr(config, name) is None else getattr(config, name)
+
+    batch_size = choose("batch_size", *defaults.explained_batch_size(config, train))
+    lr = choose("lr", *default_rate(config, train, measured.trial))
+    decays, is_whitened = defaults.decays_to_the_end(config), defaults.is_whitened(config)
+    growth = usual.energy_loss_growth if decays else 1.0
+    large = large_batch(config, train, measured.trial.odds if measured.trial else 1.0)
+    soap = large.soap_settings(lr) if is_whitened else SoapSettings()
+    return Recipe(
+        optimizer=optimizer,
+        batch_size=batch_size,
+        lr=lr,
+        scheduler=choose("scheduler", usual.scheduler),
+        step_size=choose("step_size", usual.step_size, matters=not decays),
+        max_gradient_norm=choose("max_gradient_norm", usual.max_gradient_norm),
+        weight_decay=choose("weight_decay", usual.weight_decay),
+        outer_steps=choose("outer_steps", usual.outer_steps),
+        force_error=choose("force_error", usual.force_error),
+        energy_loss_growth=choose("energy_loss_growth", growth, matters=growth > 1),
+        keep_general=choose("keep_general", usual.keep_general),
+        exchange_dtype=config.exchange_dtype,
+        sync_every=config.sync_every,
+        warm_up_part=defaults.WARM_UP_PART,
+        longest_warm_up=defaults.LONGEST_WARM_UP,
+        outer_steps_interval=defaults.OUTER_INTERVAL,
+        outer_steps_lr=defaults.OUTER_LR,
+        outer_steps_momentum=defaults.OUTER_MOMENTUM,
+        soap_momentum=soap.momentum,
+        soap_damping=soap.damping,
+        soap_covariance_interval=soap.covariance_interval,
+        soap_search_interval=soap.search_interval,
+        soap_pull=soap.pull,
+        layer_rates=optimizer in ("muon", "soap") and not is_whitened,
+        given=given,
+        reasons=reasons
+        | large.reasons
+        | dict.fromkeys(LinkSettings._fields if measured.link else (), measured.link_reason)
+        | dict.fromkeys(given, "given"),
+    )
+
+
+def given_options(config: TrainConfig) -> list[str]:
+    """Those that are not left to the recipe. A workflow may have set some in the user's place."""
+    return [
+        name
+        for name in RECIPE_OPTIONS
+        if is_given(config, name) or getattr(config, name) != getattr(TrainConfig, name)
+    ]
+
+
+def recipe_table(recipe: Recipe) -> str:
+    """For the log. summary.json also has the values that are the same in most runs."""
+    rows = [
+        [name, f"{value:g}" if isinstance(value, float) else in_words(value), reason]
+        for name, value in vars(recipe).items()
+        if (reason := recipe.reasons.get(name))
+    ]
+    return "The run's recipe:\n" + format_table(["setting", "value", "why"], rows)

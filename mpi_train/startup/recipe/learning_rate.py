@@ -1,0 +1,93 @@
+"""The default learning rate, and in words each factor that has entered it."""
+
+import math
+
+from mpi_train.config.resolved import Recipe, Settings
+from mpi_train.config.train import TrainConfig
+from mpi_train.data.dataset import Subset
+from mpi_train.startup.recipe import defaults
+from mpi_train.startup.recipe.large_batches import large_batch
+from mpi_train.startup.recipe.rate_trial import RateTrial
+
+LARGEST_RATE_FACTOR = math.sqrt(2)  # for large batches; twice the rate is close to a collapse
+# With more, a batch says less about each, and the full rate shuts a new model's last gate for good.
+FEW_ELEMENTS = 4
+TUNED_UNITS = 128  # the width for which the rates of new weights are given
+# Beyond this, weights drift at the full rate until single frames diverge.
+SHORT_RUN_STEPS, LOWEST_LENGTH_FACTOR = 2000, 0.25
+LARGEST_EXCESS = 1.3  # of a continued run's rate over a new one's
+# Of the error that a batch's frames share, the part by which one step moves the predictions.
+STEP_PARTS = {"soap": 0.1, "muon": 0.05, "adamw": 0.015}
+
+Rate = tuple[float, str]  # with its reason
+
+
+def default_rate(config: TrainConfig, train: Subset, trial: RateTrial | None) -> Rate:
+    usual, optimizer = defaults.defaults_for(config), defaults.optimizer_of(config)
+    if usual.batch_size:
+        return usual.lr, f"the default with {optimizer}"
+    batch_size, steps = defaults.batch_and_steps(config, train)
+    if config.from_scratch:
+        factors = _factors_for_new_weights(config, train, batch_size)
+        rate = _times((usual.lr, f"{usual.lr:g} for new weights"), factors)
+    elif trial is None:
+        rate = usual.lr, f"at most {usual.lr:g}; `train` measures it before its first step"
+    else:
+        limit = usual.lr, f"{usual.lr:g}, the upper limit of a measured rate"
+        rate = min(limit, _measured(config, train, batch_size, trial))
+    lr, reason = _times(rate, {f"{steps:,} steps": length_factor(steps)})
+    return float(f"{lr:.2g}"), reason
+
+
+def length_factor(steps: int) -> float:
+    """Of the rate, for a run of so many steps."""
+    return max(min(SHORT_RUN_STEPS / steps, 1) ** (1 / 3), LOWEST_LENGTH_FACTOR)
+
+
+def rate_of_a_short_run(recipe: Recipe, config: TrainConfig, train: Subset) -> float:
+    """What a later round inherits, since it applies the factor of its own length."""
+    return recipe.lr / length_factor(defaults.batch_and_steps(config, train)[1])
+
+
+def outgrown_rate(settings: Settings, first_epochs: int) -> str | None:
+    """A warning, if --epochs has been raised far beyond what the default rate was chosen for."""
+    epochs, steps = settings.epochs, settings.steps_per_epoch
+    excess = length_factor(first_epochs * steps) / length_factor(epochs * steps)
+    if "lr" in settings.given or settings.optimizer not in STEP_PARTS or excess <= LARGEST_EXCESS:
+        return None
+    return (
+        f"The rate was chosen for {first_epochs} epochs, and may be too high for {epochs}. A "
+        f"new run would take about {settings.lr / excess:.2g}. Start one if the loss leaps."
+    )
+
+
+def _times(rate: Rate, factors: dict[str, float]) -> Rate:
+    words = (f", times {value:.2g} for {cause}" for cause, value in factors.items() if value != 1)
+    return rate[0] * math.prod(factors.values()), rate[1] + "".join(words)
+
+
+def _measured(config: TrainConfig, train: Subset, batch_size: int, trial: RateTrial) -> Rate:
+    def for_batch(frames: int) -> Rate:
+        lr = STEP_PARTS[defaults.optimizer_of(config)] * trial.rate_that_mends(frames)
+        return lr, f"{lr:.2g} from the start's errors ({trial.agreement**0.5:.0%} common to frames)"
+
+    default = defaults.default_batch_size(train, from_scratch=False)
+    # A host that takes local steps sees only a part of the batch.
+    rate = for_batch(batch_size if config.sync_every == 1 else min(batch_size, default))
+    if (large := large_batch(config, train, trial.odds)).growth > 1:
+        rate = max(rate, _times(for_batch(default), {"the large batch": large.rate_factor}))
+    inherited = f"{trial.inherited:.2g} from the start's last training, on some of these frames"
+    return max(rate, (trial.inherited, inherited))
+
+
+def _factors_for_new_weights(config: TrainConfig, train: Subset, batch: int) -> dict[str, float]:
+    # Where one structure exceeds the ideal batch, a part of the gain is already used up.
+    room = math.sqrt(min(defaults.ideal_batch_size(train), 1))
+    # Hosts that take local steps see only their own shares, and their outer step adds to the rate.
+    largest = 1 if config.sync_every > 1 else max(LARGEST_RATE_FACTOR * room, 1)
+    elements = len(train.elements())
+    return {
+        "the batch size": min(math.sqrt(batch / defaults.natural_batch_size(train)), largest),
+        "the model's width": math.sqrt(TUNED_UNITS / (config.units or TUNED_UNITS)),
+        f"{elements} elements": math.sqrt(FEW_ELEMENTS / max(elements, FEW_ELEMENTS)),
+    }
