@@ -47,8 +47,6 @@ class Session:
         if reason := next(filter(None, (among or self.world).all_gather(own)), None):
             raise StoppedEarly.by(reason)
 
-    stop_if_signalled = stop_if_asked
-
     @contextlib.contextmanager
     def recording_the_end(self, write: Callable[[str, str], None]) -> Iterator[None]:
         """Has rank 0 call `write(status, message)` if the work within ends early. Collective.
