@@ -152,6 +152,11 @@ class Group:
         """The root's result of `work`, on every rank."""
         return self.broadcast(self.on_root(work))  # type: ignore[return-value]
 
+    def map(self, work: Callable[[Any], T], tasks: Sequence[Any]) -> list[T]:
+        """The tasks' results in their order, on the root alone. The ranks take them in turn."""
+        parts = self.gather(self.each(lambda: list(map(work, tasks[self.rank :: self.size]))))
+        return [parts[n % self.size][n // self.size] for n in range(len(tasks) if parts else 0)]
+
     def raise_together(self, failure: RunError | None) -> None:
         """Raises the first rank's failure. At least one rank must have one."""
         failures = self.all_gather((self.rank_in_job, failure, socket.gethostname()))
