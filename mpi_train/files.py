@@ -4,6 +4,7 @@ import contextlib
 import errno
 import io
 import itertools
+import json
 import os
 import pickle
 import uuid
@@ -67,6 +68,16 @@ def write_whole(path: Path, content: bytes, keep_old_as: Path | None = None) -> 
         stream.write(content)
 
 
+def write_json(path: Path, content: Any) -> None:
+    write_whole(path, json.dumps(content, indent=2).encode() + b"\n")
+
+
+def numbered_path(stem: str, suffix: str = "") -> Path:
+    """The first of stem-1, stem-2 and so on that is free."""
+    paths = (Path(f"{stem}-{number}{suffix}") for number in itertools.count(1))
+    return next(path for path in paths if not os.path.lexists(path))
+
+
 def refuse_to_replace_inputs(output: Path, inputs: Iterable[Path]) -> None:
     if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
         raise InputError(f"--output {output} is one of the inputs, and would replace it.")
@@ -74,8 +85,7 @@ def refuse_to_replace_inputs(output: Path, inputs: Iterable[Path]) -> None:
 
 def move_aside(path: Path, reason: str) -> None:
     """From a.xyz to a.old-1.xyz, or to the next number that is free."""
-    names = (path.with_suffix(f".old-{number}{path.suffix}") for number in itertools.count(1))
-    aside = next(name for name in names if not os.path.lexists(name))
+    aside = numbered_path(f"{path.with_suffix('')}.old", path.suffix)
     with explaining_write_errors(aside):
         path.rename(aside)
     logger.warning(f"Moved {path} to {aside}, because {reason}.")

@@ -16,9 +16,10 @@ from mpi_train.workflows.learn.trainings import Trainings
 
 def run(session: Session, config: LearnConfig) -> None:
     """Collective. Starts or continues the loop in `config.save_path`."""
-    world, folder = session.world, LearnFolder(Path(config.save_path).expanduser())
+    world = session.world
     world.on_root(lambda: check_paths(config))
     world.on_root(lambda: check_command(config))
+    folder = LearnFolder(Path(config.save_path).expanduser())
     session.stop.max_time = config.max_time
     try:
         world.on_root(folder.claim)

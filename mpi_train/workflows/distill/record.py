@@ -1,14 +1,13 @@
 """A distillation's own files in the run folder: its plan, its progress and the labelled frames."""
 
 import dataclasses
-import json
 import os
 from collections import Counter
 
 from mpi_train.config.distill import DistillConfig
 from mpi_train.config.given import is_given
 from mpi_train.errors import InputError
-from mpi_train.files import explaining_write_errors, write_whole
+from mpi_train.files import explaining_write_errors, write_json
 from mpi_train.run_folder.folder import MODEL_FILES, MODEL_LABELLED, RunFolder
 from mpi_train.workflows.distill.given_data import GivenData
 from mpi_train.workflows.distill.teacher import ThermalMotion
@@ -43,8 +42,7 @@ class Record:
 
     def write(self, folder: RunFolder) -> None:
         folder.require_in_place()
-        text = json.dumps(dataclasses.asdict(self), indent=2) + "\n"
-        write_whole(folder.path / DISTILLATION, text.encode())
+        write_json(folder.path / DISTILLATION, dataclasses.asdict(self))
 
     def append(self, folder: RunFolder, text: bytes, kinds: list[str]) -> None:
         """One batch. The frames reach the disk before the record counts them."""

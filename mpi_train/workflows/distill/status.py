@@ -33,8 +33,7 @@ def begin_phase(session: Session, folder: RunFolder, phase: str) -> None:
     """Collective. The summary says "running", and names the phase."""
 
     def begin() -> None:
-        with explaining_write_errors(folder.path / LOG):
-            session.log.open(folder.path / LOG)
+        session.log.open(folder.path / LOG)
         write_phase(session, folder, phase, "running")
         redraw_report(folder)
 

@@ -10,7 +10,14 @@ from typing import Any
 
 from mpi_train.console import logger
 from mpi_train.errors import InputError
-from mpi_train.files import LEARN_IDENTITY, LEARN_TRAINING, explaining_write_errors, write_whole
+from mpi_train.files import (
+    LEARN_IDENTITY,
+    LEARN_TRAINING,
+    explaining_write_errors,
+    numbered_path,
+    write_json,
+    write_whole,
+)
 from mpi_train.run_folder.folder import CHECKPOINT, RECORDS, RunFolder
 from mpi_train.tables import Row
 
@@ -86,7 +93,7 @@ class LearnFolder(RunFolder):
                 f"start in another --save_path. --train_data_path {self.path / LABELLED} takes "
                 "this run's labels along."
             )
-        write_record(self.path / IDENTITY, identity)
+        write_json(self.path / IDENTITY, identity)
         if (self.path / CHECKPOINT).exists():  # `train` has used the folder since
             self.move_aside()
 
@@ -110,7 +117,7 @@ class LearnFolder(RunFolder):
                 logger.warning(
                     f"--{changed[0]} has changed. That does not act on the labels that are in use."
                 )
-        write_record(self.path / READING, options)
+        write_json(self.path / READING, options)
         return {name: stored[name] for name in options}
 
     def set_aside_trainings(self, number: int) -> None:
@@ -121,8 +128,7 @@ class LearnFolder(RunFolder):
 
     def _set_aside(self, number: int, names: tuple[str, ...], word: str) -> Path:
         folder = self.round(number)
-        places = (folder / f"{word}-{n}" for n in itertools.count(1))
-        aside = next(place for place in places if not place.exists())
+        aside = numbered_path(str(folder / word))
         with explaining_write_errors(aside):
             aside.mkdir()
             for name in names:
@@ -140,8 +146,7 @@ def read_record(path: Path) -> Any:
         raise InputError(f"Cannot read {path}: {error}. Restore it, or remove it.") from None
 
 
-def write_record(path: Path, record: Row) -> None:
-    write_file(path, json.dumps(record, indent=1).encode() + b"\n")
+write_record = write_json
 
 
 def write_file(path: Path, content: bytes) -> None:

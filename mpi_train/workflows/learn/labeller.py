@@ -18,7 +18,7 @@ from ase import Atoms
 from mpi_train.config.learn import LearnConfig
 from mpi_train.console import logger
 from mpi_train.errors import InputError, RunError
-from mpi_train.files import explaining_write_errors
+from mpi_train.files import explaining_write_errors, numbered_path
 from mpi_train.launcher import child_environment, is_launched
 from mpi_train.records import Frame
 from mpi_train.run_folder.lock import LOCK
@@ -179,8 +179,7 @@ class Labeller:
 
     def _move_aside(self, index: int, word: str) -> None:
         folder = self.folders[index]
-        names = (folder.with_name(f"{folder.name}.{word}-{n}") for n in itertools.count(1))
-        aside = next(name for name in names if not name.exists())
+        aside = numbered_path(f"{folder}.{word}")
         with explaining_write_errors(aside):
             folder.rename(aside)
         logger.info(f"{folder} is labelled again. The {word} attempt is kept in {aside}")

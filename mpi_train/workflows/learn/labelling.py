@@ -12,13 +12,13 @@ from ase import Atoms
 from mpi_train.config.accept import Doubts
 from mpi_train.console import logger
 from mpi_train.errors import InputError, RunError, StoppedEarly
+from mpi_train.files import write_json
 from mpi_train.inference.prediction import Predictions
 from mpi_train.liveness import excused_wait
 from mpi_train.records import Frame
 from mpi_train.startup.labels.offsets import OFFSET_MEND
 from mpi_train.tables import Row
 from mpi_train.workflows.learn import folder as files
-from mpi_train.workflows.learn.folder import write_record
 from mpi_train.workflows.learn.frames import (
     assign_sides,
     label_of,
@@ -239,7 +239,7 @@ class Labelling(Round):
             folder.set_aside_trainings(folder.rounds_begun())
         accepted = list(dict.fromkeys([*record.get("accepted", ()), *accepted]))
         write_atoms(self.path / files.LABELLED, labelled.values())
-        write_record(self.path / files.LABELLING, errors | {"labels": rows, "accepted": accepted})
+        write_json(self.path / files.LABELLING, errors | {"labels": rows, "accepted": accepted})
 
     def _report(self, index: int, before: str | None, now: str | None) -> None:
         """Of a change in why a result is left out."""

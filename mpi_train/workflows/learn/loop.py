@@ -11,7 +11,7 @@ from mpi_train.console import logger
 from mpi_train.data.distributed_read import GraphBuilder
 from mpi_train.data.readers import Needs
 from mpi_train.errors import RunError, StoppedEarly
-from mpi_train.files import BEST_MODEL, explaining_write_errors
+from mpi_train.files import BEST_MODEL, write_json, write_whole
 from mpi_train.inference.committee import find_models, model_digests
 from mpi_train.liveness import excused_wait
 from mpi_train.model.files import read_model
@@ -22,7 +22,7 @@ from mpi_train.startup.starting_model import require_matching_options
 from mpi_train.tables import Row
 from mpi_train.workflows.learn import folder as files
 from mpi_train.workflows.learn.exploration import MdRun, check_elements, plan_runs
-from mpi_train.workflows.learn.folder import LearnFolder, write_file, write_record
+from mpi_train.workflows.learn.folder import LearnFolder
 from mpi_train.workflows.learn.frames import (
     assign_sides,
     digest_of,
@@ -55,7 +55,7 @@ class Loop:
             runs, reading_before = world.from_root(partial(self._open, training))
         if world.size > len(runs):
             logger.warning(f"Only {len(runs)} of the {world.size} ranks explore. Raise --md_runs.")
-        with session.recording_the_end(lambda status, why: self._publish(status, message=why)):
+        with session.recording_the_end(self._write_end):
             world.on_root(partial(self._publish, "running"))
             try:
                 upgrade(self.trainings, reading_before)
@@ -107,7 +107,7 @@ class Loop:
                 atoms.info["split"] = "valid"
             write_atoms(path / files.LABELLED, [*frames, *held_out])
             record = {"given": len(frames) + len(held_out), "accepted": splits.review.accepted}
-            write_record(path / files.LABELLING, record | {"labels": []})
+            write_json(path / files.LABELLING, record | {"labels": []})
 
         with excused_wait():
             self.session.world.on_root(copy)
@@ -159,8 +159,12 @@ class Loop:
     # The rest runs on the root alone.
 
     def _publish(self, status: str, **details: Any) -> None:
-        said, is_apart = self.session.log.warnings, self.config.offset_per_file
-        publish(self.folder, said, is_apart, status, **details)
+        self.folder.require_in_place()
+        publish(self.folder, self.session.log.warnings, self.config, status, **details)
+
+    def _write_end(self, status: str, message: str) -> None:
+        self.folder.follow_a_move()
+        publish(self.folder, self.session.log.warnings, self.config, status, message=message)
 
     def _open(self, training: TrainConfig) -> tuple[list[MdRun], Row]:
         """Also returns the flags by which the job before read its labels.
@@ -185,9 +189,8 @@ class Loop:
         )
         log.warnings.take_over(folder.read_summary(), "run")
         reading_before = folder.follow_reading_options(USUAL_READING | reading_of(config))
-        with explaining_write_errors(folder.path / files.LOG):
-            log.open(folder.path / files.LOG)
-        write_file(folder.path / CONFIG, to_toml(config).encode(errors="replace"))
+        log.open(folder.path / files.LOG)
+        write_whole(folder.path / CONFIG, to_toml(config).encode(errors="replace"))
         return runs, reading_before
 
     def _close_round(self, number: int) -> None:
@@ -195,4 +198,4 @@ class Loop:
         best = RunFolder(training).read_summary()["best"]
         errors = {key: best[key] for key in best if key.startswith(("valid_mae", "valid_rmse"))}
         publish_models(self.folder, training, training)
-        write_record(training.with_name(files.TRAINED), errors)
+        write_json(training.with_name(files.TRAINED), errors)

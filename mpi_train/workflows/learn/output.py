@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from mpi_train import __version__
+from mpi_train.config.learn import LearnConfig
 from mpi_train.files import BEST_MODEL, explaining_write_errors, write_whole
 from mpi_train.report.figures import COLOURS, GUIDE, Figure, figure_of
 from mpi_train.report.rendering import write_page
@@ -39,13 +40,12 @@ CURVES = {
 
 
 def publish(
-    folder: LearnFolder, said: WarningList, is_apart: bool, status: str, **details: Any
+    folder: LearnFolder, said: WarningList, config: LearnConfig, status: str, **details: Any
 ) -> None:
-    """`is_apart` is --offset_per_file."""
-    folder.require_in_place()
+    """Writes the joined labels, the table of rounds, the summary and the report."""
     rows, frames = _rounds(folder)
     if rows:
-        write_joined(folder, [row["round"] for row in rows], is_apart)
+        write_joined(folder, [row["round"] for row in rows], config.offset_per_file)
     write_whole(
         folder.path / files.ROUNDS,
         "".join(f"{json.dumps(row)}\n" for row in rows if row["round"]).encode(),

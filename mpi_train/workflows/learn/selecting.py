@@ -6,12 +6,12 @@ from ase import Atoms
 
 from mpi_train.console import logger
 from mpi_train.errors import RunError
+from mpi_train.files import write_json
 from mpi_train.inference.committee import find_models, spread_factor
 from mpi_train.simulation.structures import frame_of
 from mpi_train.workflows.learn import folder as files
 from mpi_train.workflows.learn.choice import Assessment, assess, choose, doubtful
 from mpi_train.workflows.learn.exploration import MdRun, Trajectory, explore
-from mpi_train.workflows.learn.folder import write_record
 from mpi_train.workflows.learn.frames import read_atoms, write_atoms
 from mpi_train.workflows.learn.round import Round
 
@@ -79,7 +79,7 @@ class Selecting(Round):
         write_atoms(self.path / files.SELECTED, (places[indices[pick]][2] for pick in picks))
         write_atoms(self.path / files.MD_ENDS, (own.end for own in trajectories if own.end))
         counts = {"explored": len(candidates), "doubtful": len(indices)}
-        write_record(
+        write_json(
             self.path / files.SELECTION, counts | {"explosions": explosions, "frames": frames}
         )
         return True

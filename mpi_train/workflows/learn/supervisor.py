@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from mpi_train.errors import InputError
-from mpi_train.files import write_whole
+from mpi_train.files import write_json
 from mpi_train.run_folder.lock import FolderLock
 
 STARTED, OUTCOME, OUTPUT = ".started", ".outcome.json", "label.log"
@@ -56,7 +56,7 @@ def supervise(
                 time.sleep(SHARED_FATE_SECONDS)
                 outcome = outcome if os.getppid() == loop else {}
         if outcome:
-            write_whole(folder / OUTCOME, json.dumps(outcome).encode())
+            write_json(folder / OUTCOME, outcome)
     finally:
         lock.release()
 

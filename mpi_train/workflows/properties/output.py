@@ -1,6 +1,5 @@
 """properties.json, properties.html and the table for the log."""
 
-import dataclasses
 import json
 from collections.abc import Iterator
 from itertools import groupby
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from mpi_train import __version__
 from mpi_train.config.properties import CalculationOptions, PropertiesConfig
+from mpi_train.config.values import fields_of
 from mpi_train.files import explaining_write_errors, write_whole
 from mpi_train.report.rendering import write_page
 from mpi_train.tables import Row, format_table
@@ -25,9 +25,7 @@ DERIVED = ("shear_modulus", "youngs_modulus", "poisson_ratio")
 def write_properties(
     folder: Path, results: list[Row], references: References, config: PropertiesConfig
 ) -> None:
-    settings = {
-        own.name: getattr(config, own.name) for own in dataclasses.fields(CalculationOptions)
-    }
+    settings = {name: getattr(config, name) for name in fields_of(CalculationOptions)}
     content = {"models": results, "references": references, "settings": settings}
     with explaining_write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)

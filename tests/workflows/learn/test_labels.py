@@ -275,10 +275,10 @@ def test_the_trainings_warnings_reach_the_log_the_summary_and_the_top_of_the_rep
     assert page.index("No epoch has beaten") < page.index("Rounds: 1")
 
 
-def test_an_unexpected_error_ends_the_loop_as_failed(learn, monkeypatch):
-    monkeypatch.setattr(exploration, "simulate", lambda *_: 1 / 0)
+def test_an_unexpected_error_ends_the_loop_as_failed_where_its_folder_is(learn, monkeypatch):
+    monkeypatch.setattr(exploration, "simulate", lambda *_: Path("results").rename("new") and 1 / 0)
     learn(status=1)
-    summary = jobs.summary("results")
+    summary = jobs.summary("new")
     assert summary["status"] == "failed" and "ZeroDivisionError" in summary["message"]
 
 
