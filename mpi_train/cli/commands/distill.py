@@ -32,7 +32,7 @@ from mpi_train.workflows.distill.teacher import Teacher
 
 
 def run(session: Session, config: DistillConfig) -> None:
-    """Collective. Starts or continues the run in `config.save_path`, and takes it to its end."""
+    """Starts or continues the run in `config.save_path`, and takes it to its end. Collective."""
     world = session.world
     session.stop.max_time = config.max_time
     folder = RunFolder.named(config.save_path)

@@ -15,7 +15,7 @@ from mpi_train.workflows.learn.trainings import Trainings
 
 
 def run(session: Session, config: LearnConfig) -> None:
-    """Collective. Starts or continues the loop in `config.save_path`."""
+    """Starts or continues the loop in `config.save_path`. Collective."""
     world = session.world
     world.on_root(lambda: check_paths(config))
     world.on_root(lambda: check_command(config))

@@ -26,7 +26,7 @@ Models = dict[str, Sequence[NamedModel]]  # "teacher" and "student"
 
 
 def compare(session: Session, models: Models, data: GivenData, config: DistillConfig) -> Row:
-    """Collective. Plain values: errors in eV/atom, eV/Å and GPa by set, and seconds per call."""
+    """Each model's errors by set, in eV/atom, eV/Å and GPa, and seconds per call. Collective."""
     world, device = session.world, session.device_for(config)
 
     def until_a_signal(subset: Subset) -> Iterator[Frame]:
@@ -77,7 +77,7 @@ def comparison_text(comparison: Row) -> str:
 
 
 def against_teacher(findings: Row) -> Row:
-    """In eV/Å, on the generated structures that were held out. `findings` are report.json's."""
+    """The student's force error in eV/Å on held-out generated frames, from report.json."""
     found = findings.get("sets", {}).get("valid", {})
     if not found.get("force_rms"):
         return {}
@@ -85,7 +85,7 @@ def against_teacher(findings: Row) -> Row:
 
 
 def accuracy_warning(comparison: Row, are_drawn: bool) -> str | None:
-    """`are_drawn` if the validation frames are a part of the user's training files."""
+    """Says so if the student is far off. `are_drawn` if it was judged on the training files."""
     finding = _excess_on_labels(comparison, are_drawn) or _deviation(comparison["against_teacher"])
     return finding and (
         f"{finding} For a closer student, raise --epochs, or start a new run with more "

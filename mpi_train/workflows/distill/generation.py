@@ -23,7 +23,7 @@ Batch = tuple[bytes, list[str]]  # its text, and each frame's config_type
 def generate(
     session: Session, folder: RunFolder, record: Record, sources: Sources, label: Label
 ) -> None:
-    """Collective. Only the root's `record` follows the progress."""
+    """Makes the batches that are left. Collective, but only the root's `record` follows them."""
     world, batches = session.world, math.ceil(record.structures / BATCH)
     world.on_root(lambda: record.rewind_if_frames_are_lost(folder))
     first = world.broadcast(record.batches)

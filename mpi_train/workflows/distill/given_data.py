@@ -96,7 +96,7 @@ class GivenData(NamedTuple):
 
 
 def repeated(atoms: Atoms, fewest: int) -> Atoms:
-    """Along the shortest periodic axes, until it has that many atoms."""
+    """A supercell along the shortest periodic axes, with at least that many atoms."""
     repeats = np.ones(3, int)
     while atoms.pbc.any() and len(atoms) * repeats.prod() < fewest:
         repeats[np.where(atoms.pbc, atoms.cell.lengths() * repeats, np.inf).argmin()] += 1
@@ -111,7 +111,7 @@ def load_given_data(
     between_rounds: Callable[[], None],
     is_from_0_2: bool,
 ) -> GivenData:
-    """Collective. `own_output` is passed over, since a data folder may hold the run folder."""
+    """Reads the user's files but for `own_output`, which a data folder may hold. Collective."""
     shapes = [model.shape for _, model in teachers]
     cutoff, max_z = max(own.cutoff for own in shapes), min(own.max_z for own in shapes)
     graphs = GraphBuilder(cutoff, max_z, False, config.skip_bad_frames)

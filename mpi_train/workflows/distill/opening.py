@@ -22,7 +22,7 @@ MEASURED_STRUCTURES = 24
 
 
 def claim_folder(config: DistillConfig, folder: RunFolder) -> tuple[Record | None, bool]:
-    """On rank 0, before any long work. The record to continue, and whether to overwrite."""
+    """Locks it, on rank 0. Returns the record to continue, and whether to overwrite."""
     inputs = find_models(config.load_model_path)
     for patterns in (config.train_data_path, config.valid_data_path, config.test_data_path):
         inputs += find_sources(patterns) if patterns else []
@@ -45,7 +45,7 @@ def open_record(
     data: GivenData,
     teacher: Teacher,
 ) -> Record:
-    """On rank 0. Nothing in the folder changes until every input is accepted."""
+    """The stored record or a new one, on rank 0. Nothing changes until all input is accepted."""
     digests = list(map(model_digest, find_models(config.load_model_path)))
     if stored is not None and stored.batches:
         stored.require_unchanged(config, digests, data)

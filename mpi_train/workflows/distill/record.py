@@ -45,7 +45,7 @@ class Record:
         write_json(folder.path / DISTILLATION, dataclasses.asdict(self))
 
     def append(self, folder: RunFolder, text: bytes, kinds: list[str]) -> None:
-        """One batch. The frames reach the disk before the record counts them."""
+        """Adds one batch. The frames reach the disk before the record counts them."""
         folder.require_in_place()
         path = folder.path / UNFINISHED
         with explaining_write_errors(path), path.open("ab") as stream:
@@ -83,7 +83,7 @@ class Record:
 
 
 def read_record(folder: RunFolder) -> Record | None:
-    """None for a folder that is free for a new distillation."""
+    """The stored record, or None for a folder that is free for a new distillation."""
     if stored := folder.read_json(DISTILLATION):
         if stored.get("format") == 1:
             stored.setdefault("held_out", [])

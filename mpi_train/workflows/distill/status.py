@@ -15,7 +15,7 @@ from mpi_train.workflows.distill.record import DISTILLATION
 
 @contextlib.contextmanager
 def outside_the_training(session: Session, folder: RunFolder) -> Iterator[None]:
-    """Collective. Records an early end of the work within, and then lets go of the folder."""
+    """Records an early end of the work within, and then lets go of the folder. Collective."""
 
     def write_end(status: str, message: str) -> None:
         if folder.holding((DISTILLATION,)):  # or else it is another command's run
@@ -30,7 +30,7 @@ def outside_the_training(session: Session, folder: RunFolder) -> Iterator[None]:
 
 
 def begin_phase(session: Session, folder: RunFolder, phase: str) -> None:
-    """Collective. The summary says "running", and names the phase."""
+    """Opens the log, and makes the summary say "running" and name the phase. Collective."""
 
     def begin() -> None:
         session.log.open(folder.path / LOG)

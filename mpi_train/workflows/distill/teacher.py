@@ -62,7 +62,7 @@ class ThermalMotion(NamedTuple):
 def measure_motion(
     structures: Sequence[Atoms], label: Label, temperature: float | None
 ) -> ThermalMotion:
-    """In equilibrium, a force component's mean square is kT times the mean curvature.
+    """Measures it from forces: a component's mean square is kT times the mean curvature.
 
     One small random displacement of each structure gives the curvatures. The results are rounded,
     so that the last bits of the arithmetic do not decide them.

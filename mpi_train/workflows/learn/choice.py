@@ -24,7 +24,7 @@ class Assessment(NamedTuple):
 
 
 def assess(predictions: Predictions) -> list[Assessment]:
-    """A single model has no least certain atom, so that with the largest force stands in."""
+    """Describes each frame by its least certain atom, or for one model by its largest force."""
     _, annotated, by_model, graphs, cutoff = predictions
     forces = np.stack([predicted.forces for predicted in by_model])
     by_atom = force_spreads(forces) if len(forces) > 1 else np.linalg.norm(forces[0], axis=1)

@@ -58,7 +58,7 @@ class Trajectory(NamedTuple):
 
 
 def plan_runs(structures: Sequence[Atoms], config: LearnConfig) -> list[MdRun]:
-    """A pressure acts only on a structure without vacuum."""
+    """Combines structures, temperatures and pressures. No pressure acts where there is vacuum."""
     is_bulk = [without_false_periods(atoms).pbc.all() for atoms in structures]
     if config.pressures and not any(is_bulk):
         raise InputError("--pressure needs a structure without vacuum. Leave it out.")
@@ -94,7 +94,7 @@ def explore(
     config: LearnConfig,
     round_number: int,
 ) -> list[Trajectory]:
-    """One per run, on the root. Members take turns, as all would cost several times. Collective."""
+    """Gives the root each run's trajectory. Members take turns, to save time. Collective."""
     world, device = session.world, session.device_for(config)
     structures, members = [run.structure for run in runs], [own.model for own in models]
     world.on_root(lambda: check_elements(structures, members, config))

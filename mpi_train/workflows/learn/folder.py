@@ -33,7 +33,7 @@ SIDES = ("train", "valid")
 
 class LearnFolder(RunFolder):
     def round(self, number: int) -> Path:
-        """Round 0 has the labels that the user gave."""
+        """A round's folder. Round 0 has the labels that the user gave."""
         return self.path / "rounds" / str(number)
 
     def record(self, number: int, name: str) -> Row | None:
@@ -46,12 +46,12 @@ class LearnFolder(RunFolder):
         return number
 
     def closed_rounds(self) -> list[int]:
-        """Those that have their labels."""
+        """The numbers of those that have their labels."""
         numbers = range(self.rounds_begun() + 1)
         return [number for number in numbers if (self.round(number) / LABELLING).exists()]
 
     def labelling(self, number: int) -> Row:
-        """Empty for a round that is not closed."""
+        """A round's record of its labels, which is empty if it is not closed."""
         return self.record(number, LABELLING) or {}
 
     def accepted(self) -> list[str]:
@@ -60,14 +60,14 @@ class LearnFolder(RunFolder):
         return list(dict.fromkeys(itertools.chain.from_iterable(lists)))
 
     def has_training_labels(self, number: int) -> bool:
-        """In the rounds up to `number`. Only corrections to stored labels can leave none."""
+        """Whether rounds up to `number` have any. Only corrected stored labels can leave none."""
         records = [self.labelling(own) for own in range(number + 1)]
         rows = (row for record in records for row in record.get("labels", ()))
         is_trained = (row.get("split") == "train" and not row["failure"] for row in rows)
         return bool(records[0].get("given")) or any(is_trained)
 
     def trainings(self) -> list[RunFolder]:
-        """The latest first. Of the final ones, only that which can have given the present model."""
+        """Their run folders, the latest first. Of the final ones, only the present model's."""
         paths = [self.round(number) / TRAINING for number in reversed(self.closed_rounds())]
         if committee := self.latest_committee():
             paths.insert(paths.index(committee), committee.with_name(FINAL))
@@ -78,7 +78,7 @@ class LearnFolder(RunFolder):
         return self.round(trained[-1]) / TRAINING if trained else None
 
     def require_same_start(self, identity: Row) -> None:
-        """`identity` has a value for each option that cannot change once a label is asked for."""
+        """Refuses another `identity`: the options that cannot change once a label is asked for."""
         stored = read_record(self.path / IDENTITY)
         if stored is None and (found := self.holding((*RECORDS, LABELLED, ROUNDS, "rounds"))):
             raise InputError(
@@ -121,7 +121,7 @@ class LearnFolder(RunFolder):
         return {name: stored[name] for name in options}
 
     def set_aside_trainings(self, number: int) -> None:
-        """Before the labels that they have seen are changed."""
+        """Moves a round's models away, before the labels that they have seen are changed."""
         if (self.round(number) / TRAINING).exists():
             aside = self._set_aside(number, (FINAL, TRAINED, TRAINING), "superseded")
             logger.info(f"Round {number} is trained again. Its earlier models are kept in {aside}")

@@ -39,7 +39,7 @@ def read_structures(patterns: Sequence[str], options: PredictOptions) -> list[At
 
 
 def require_stated_lengths(config: LearnConfig) -> None:
-    """--length_unit is for the labels. It must not shrink a structure that DFT is then paid for."""
+    """Refuses a structure that the labels' --length_unit would shrink before DFT is paid for."""
 
     def positions(source: Path, options: LearnConfig) -> Floats:
         frames = read_frames([source], options, ReadNotes(), require_keys=False, needs=Needs(()))
@@ -62,7 +62,7 @@ def require_stated_lengths(config: LearnConfig) -> None:
 def read_given_labels(
     patterns: Sequence[str], options: PredictOptions, needs: Needs, graphs: GraphBuilder
 ) -> Iterator[Atoms]:
-    """Of files that have passed the review, which has said all that there is to say of them."""
+    """Reads files that have passed the review, which has said all there is to say of them."""
     sources = find_sources(patterns)
     for frame in read_frames(sources, options, ReadNotes(), require_keys=False, needs=needs):
         if frame.has_labels and (not options.skip_bad_frames or len(graphs([frame])[0])):
@@ -72,7 +72,7 @@ def read_given_labels(
 
 
 def labels_in_use(folder: LearnFolder, numbers: Iterable[int]) -> list[Atoms]:
-    """Of those rounds. A round's record decides, since it is written after its labels."""
+    """The labels of those rounds. A round's record decides, since it is written after them."""
     frames = []
     for number in numbers:
         if record := folder.labelling(number):
@@ -93,7 +93,7 @@ def digest_of(patterns: Sequence[str]) -> str:
 
 
 def labelled_atoms(frame: Frame) -> Atoms:
-    """With all that training takes from the frame, in ASE's units and under the usual keys."""
+    """Atoms with all that training takes from the frame, in ASE's units and usual keys."""
     atoms = Atoms(frame.numbers, frame.positions, cell=frame.cell, pbc=frame.pbc)
     forces = frame.forces
     if forces is not None and frame.masked is not None:
@@ -116,7 +116,7 @@ def stated_keys(frame: Frame) -> dict[str, Any]:
 
 
 def has_same_labels(one: Atoms, other: Atoms) -> bool:
-    """And the same structure, up to the digits that our files have."""
+    """Whether labels and structures agree, up to the digits that our files have."""
 
     def numbers(atoms: Atoms) -> np.ndarray:
         results = [value for _, value in sorted(atoms.calc.results.items())]
@@ -139,7 +139,7 @@ def label_of(atoms: Atoms) -> Frame:
 
 
 def for_the_labeller(atoms: Atoms) -> Atoms:
-    """Without constraints, which would hide forces, and in a cell, which a POSCAR needs."""
+    """A copy without constraints, which would hide forces, and in a cell, as a POSCAR needs."""
     plain = Atoms(atoms.numbers, atoms.positions, cell=atoms.cell, pbc=atoms.pbc)
     plain.arrays |= {key: atoms.arrays[key] for key in KEPT_COLUMNS if key in atoms.arrays}
     plain.cell = plain.cell.complete()
@@ -152,7 +152,7 @@ def for_the_labeller(atoms: Atoms) -> Atoms:
 
 
 def input_for_the_labeller(atoms: Atoms, kind: str) -> bytes:
-    """In one of ASE's formats. It states no unit, which a result would inherit with the keys."""
+    """A file in a format of ASE. It states no unit, which a result would inherit with its keys."""
     plain, text = atoms.copy(), io.StringIO()
     plain.info = {}
     options = {"direct": True} if kind == "vasp" else {}
@@ -165,7 +165,7 @@ def write_atoms(path: Path, frames: Iterable[Atoms]) -> None:
 
 
 def read_atoms(path: Path) -> list[Atoms]:
-    """Of a file that `write_atoms` wrote."""
+    """Reads a file that `write_atoms` wrote."""
     try:
         text = io.StringIO(path.read_text("utf-8"))
         return list(ase.io.iread(text, ":", format="extxyz", parallel=False))

@@ -36,7 +36,7 @@ RETRY = ".retry"  # in the labels' folder: the round had no label, so its failur
 
 
 def check_command(config: LearnConfig) -> None:
-    """The commonest slip would otherwise show only after the first dynamics."""
+    """Refuses a script's relative path, which would otherwise fail only after the dynamics."""
     with contextlib.suppress(ValueError):  # the shell knows more syntax than shlex
         words = shlex.split(config.label_command or "")
         for word in itertools.takewhile(lambda word: word not in ("cp", "ln"), words):

@@ -50,7 +50,7 @@ Results = dict[int, Frame | NoLabel]  # by the index of the structure in its rou
 
 
 class Verdict(NamedTuple):
-    """Of a round's results, by index."""
+    """What is made of a round's results, by index."""
 
     labels: dict[int, Judged]
     read_now: set[int]

@@ -41,7 +41,7 @@ from mpi_train.workflows.learn.upgrade import upgrade
 
 @dataclasses.dataclass
 class Loop:
-    """Methods are collective unless they say otherwise."""
+    """Runs the rounds that are left. Methods are collective unless they say otherwise."""
 
     session: Session
     config: LearnConfig

@@ -18,7 +18,7 @@ from mpi_train.workflows.learn.supervisor import OUTCOME, OUTPUT, STARTED
 
 
 def result_in(folder: Path, asked: Atoms, config: LearnConfig) -> Frame | NoLabel:
-    """Without an outcome, the labeller was killed, but perhaps only after it had finished."""
+    """The label, or why there is none. A labeller without an outcome may still have finished."""
     outcome, notes = read_record(folder / OUTCOME) or {}, ReadNotes()
     result: Frame | NoLabel
     try:
@@ -33,7 +33,7 @@ def result_in(folder: Path, asked: Atoms, config: LearnConfig) -> Frame | NoLabe
 
 
 def result_left_in(folder: Path, asked: Atoms, config: LearnConfig) -> Frame | NoLabel:
-    """In a closed round, whose labellers nobody waits for."""
+    """Likewise, in a closed round, whose labellers nobody waits for."""
     result = result_in(folder, asked, config)
     if isinstance(result, Frame) and not (config.label_file or (folder / OUTCOME).exists()):
         return Pending(
@@ -46,7 +46,7 @@ def result_left_in(folder: Path, asked: Atoms, config: LearnConfig) -> Frame | N
 def later_stage_in(
     folder: Path, asked: Atoms, in_use: Atoms, config: LearnConfig
 ) -> Frame | NoLabel | None:
-    """A job that outlived its command may have gone on since its result was read."""
+    """A newer result than `in_use`, if a job outlived its command and has gone on since."""
     try:
         frame = read_label(folder, asked, config)
     except NoLabel as failure:

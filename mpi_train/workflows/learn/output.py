@@ -70,7 +70,7 @@ def publish(
 
 
 def publish_models(folder: LearnFolder, best: Path, committee: Path) -> None:
-    """Both are run folders of `train`."""
+    """Copies the best model to the top, and links the committee. Both are folders of `train`."""
     with explaining_write_errors(folder.path / BEST_MODEL):
         for name in (BEST_MODEL, SMALL_REFERENCES_MODEL):
             if (best / name).exists():

@@ -27,7 +27,7 @@ SAME_ENERGY, SAME_FORCE = 1e-3, 1e-2  # eV/atom and eV/Å, between two files of 
 
 
 class NoLabel(Exception):
-    """The message says why, in whole sentences."""
+    """A labeller has left no label that can be used. The message says why, in sentences."""
 
 
 class Pending(NoLabel):
@@ -47,7 +47,7 @@ def with_reading(config: LearnConfig, reading: Row) -> LearnConfig:
 def read_label(
     folder: Path, asked: Atoms, config: LearnConfig, notes: ReadNotes | None = None
 ) -> Frame:
-    """Raises NoLabel. One damaged or foreign file does not hide a good one beside it.
+    """Finds it, or raises NoLabel. A damaged or foreign file does not hide a good one.
 
     `notes` gets the readers' corrections, and their warnings about the label's own file.
     """
@@ -135,7 +135,7 @@ def _label_in(source: Path, asked: Atoms, config: LearnConfig, notes: ReadNotes)
 
 
 def difference(asked: Atoms, found: Frame) -> str:
-    """In words, or "" for the same structure in any order, orientation and origin."""
+    """How two structures differ, in words, or "" if only in order, orientation and origin."""
     if not np.array_equal(np.sort(asked.numbers), np.sort(found.numbers)):
         return f"it has {Atoms(found.numbers).symbols.formula:metal}"
     if (asked.pbc & ~found.pbc).any():

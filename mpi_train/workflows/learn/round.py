@@ -33,7 +33,7 @@ class Round:
         return load_models(self.session.world, [self.model])
 
     def _predicted(self, frames: Iterable[Frame], convert: Callable[[Predictions], Any]) -> list:
-        """Empty except on the root."""
+        """What `convert` makes of the predictions. Empty except on the root."""
         session, found = self.session, list[Any]()
         device = session.device_for(self.config)
         options = dataclasses.replace(self.config, skip_bad_frames=False)  # each needs its result
@@ -41,7 +41,7 @@ class Round:
         return found
 
     def _earlier_frames(self) -> list[Frame]:
-        """On the root alone."""
+        """The latest labels of the rounds before, on the root alone."""
         frames = map(label_of, labels_in_use(self.folder, range(self.number)))
         usable = [own for own in frames if own.forces is not None and len(own.numbers) > 1]
         return usable[-MOST_COMPARED:]

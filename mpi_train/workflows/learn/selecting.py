@@ -18,7 +18,7 @@ from mpi_train.workflows.learn.round import Round
 
 class Selecting(Round):
     def select(self, runs: Sequence[MdRun]) -> bool:
-        """False, with nothing written, if no frame needs a label."""
+        """Explores, and writes the frames to label. False, with nothing written, if none is."""
         world, config = self.session.world, self.config
         self.session.watchdog.activity = f"the dynamics of round {self.number}"
         logger.info(f"Round {self.number}: {len(runs)} runs of {config.md_steps} steps")

@@ -38,7 +38,7 @@ KILLED = {
 def supervise(
     folder: Path, command: str, timeout: float | None, environment: dict[str, str], loop: int
 ) -> None:
-    """`loop` is the parent's process id. An attempt that is interrupted leaves no outcome."""
+    """Runs or awaits the command. `loop` is the parent's id. An interruption leaves no outcome."""
     while (lock := _lock_of(folder)) is None:
         if os.getppid() != loop:
             return

@@ -144,7 +144,7 @@ def _next_to_its_composition(own: Surprise, earlier: Sequence[Surprise]) -> list
 
 
 def errors_before_training(new: Sequence[Judged], fitted: set[int]) -> dict[str, float]:
-    """`fitted` are the elements whose reference energies come from this labeller's settings.
+    """The model's errors. `fitted` are the elements whose references fit this labeller.
 
     A frame with others has an arbitrary offset, so only differences within its composition count.
     """

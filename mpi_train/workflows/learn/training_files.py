@@ -22,7 +22,7 @@ OWN_OFFSET = "the part with an energy offset of its own"  # as a stated setting
 
 
 def write_sides(folder: LearnFolder, number: int, is_apart: bool) -> None:
-    """The given labels go to round 0's folder, and those of the rounds to round `number`'s."""
+    """Writes the given labels to round 0's folder, and the rounds' labels to round `number`'s."""
     for owner, numbers in {number: range(1, number + 1), 0: range(1)}.items():
         frames = labels_in_use(folder, numbers)
         for side in files.SIDES:
@@ -49,7 +49,7 @@ def write_joined(folder: LearnFolder, numbers: Sequence[int], is_apart: bool) ->
 
 
 def sides_on_disk(folder: LearnFolder, number: int) -> dict[str, list[Path]]:
-    """By the option of `train` that takes them."""
+    """The files of `write_sides`, by the option of `train` that takes them."""
     places = [folder.round(owner) for owner in sorted({0, number})]
     return {
         f"{side}_data_path": [path for own in places for path in sorted(own.glob(f"{side}*.xyz"))]
@@ -60,7 +60,7 @@ def sides_on_disk(folder: LearnFolder, number: int) -> dict[str, list[Path]]:
 def write_for_review(
     folder: LearnFolder, place: Path, new: Sequence[Atoms], is_apart: bool
 ) -> list[Path]:
-    """`new` has a file of its own, and replaces any label in use from the same folder."""
+    """Writes the labels in use. `new` has its own file, and replaces any of the same folder."""
     renewed = {atoms.info["label_folder"] for atoms in new}
     in_use = labels_in_use(folder, range(folder.rounds_begun() + 1))
     by_file = _by_file((a for a in in_use if a.info.get("label_folder") not in renewed), is_apart)

@@ -41,7 +41,7 @@ class Trainings:
         return {"population_mode": "committee", "population": members, "resample": False}
 
     def config_for(self, number: int, start: str, **settings: Any) -> TrainConfig:
-        """As in a run of `train`, a doubt that was accepted once stays accepted."""
+        """A round's options for `train`. As there, a doubt that was accepted once stays so."""
         shared = (fields_of(TrainConfig).keys() & fields_of(LearnConfig).keys()) - OWN_OPTIONS
         values = {name: getattr(self.config, name) for name in shared}
         values |= {"load_model_path": start, "seed": (self.config.seed + number) % 2**32}
@@ -66,7 +66,7 @@ class Trainings:
     def review_round(
         self, number: int, start: str, new: Sequence[Atoms], **settings: Any
     ) -> list[str]:
-        """Of `new` beside all labels in use. Returns the names of the doubts that were accepted.
+        """Reviews `new` beside all labels in use. Returns the names of the accepted doubts.
 
         A refusal leaves the files that it names. Without `new`, all rounds are compared.
         """
@@ -80,7 +80,7 @@ class Trainings:
         return intake.splits.review.accepted
 
     def fit(self, number: int, start: str, save_path: Path, **settings: Any) -> None:
-        """On the labels up to round `number`."""
+        """Starts or continues a training on the labels up to round `number`."""
         session, run = self.session, RunFolder(save_path)
 
         def has_begun() -> bool:

@@ -43,7 +43,7 @@ class Line(NamedTuple):
         return self.number(cell.value) + spread
 
     def percent(self, value: float | None, base: float | None) -> str:
-        """Empty where a part of `base` would mean nothing."""
+        """The change from `base`. Empty where a part of `base` would mean nothing."""
         if value is None or base is None or self.quantity.notable is None:
             return ""
         if abs(base) <= self.quantity.least:
@@ -61,7 +61,7 @@ class Line(NamedTuple):
 
 
 def table_lines(results: list[Row], references: dict[str, float]) -> list[Line]:
-    """Without the lines that no model has, and those that symmetry makes redundant."""
+    """A line per quantity, but for those that no model has or that symmetry makes redundant."""
     lines: list[Line] = []
     for quantity in quantities(list(Formula(results[0]["formula"]).count())):
         values = [quantity.of(result) for result in results]

@@ -30,7 +30,7 @@ def bar_chart(results: list[Row], lines: list[Line], title: str) -> list[Figure]
 
 
 def curves(results: list[Row], key: str, x: tuple[str, str], y: tuple[str, str]) -> list[Figure]:
-    """`x` and `y` are each a key within a result's `key`, and an axis title."""
+    """Plots each member. `x` and `y` are each a key within a result's `key`, and an axis title."""
     traces = [
         style | {"x": member[key][x[0]], "y": member[key][y[0]]}
         for member, style in _styled(results, key)
@@ -39,7 +39,7 @@ def curves(results: list[Row], key: str, x: tuple[str, str], y: tuple[str, str])
 
 
 def phonon_plots(results: list[Row]) -> list[Figure]:
-    """Models share a plot unless they have relaxed to lattices with different paths."""
+    """The bands. Models share a plot unless they have relaxed to lattices with different paths."""
     by_path: dict[str, list[tuple[list[Row], Row]]] = {}
     for member, style in _styled(results, "phonon_bands"):
         segments = member["phonon_bands"]

@@ -23,7 +23,7 @@ LARGEST_ENERGY_CHANGE = 0.1  # eV/atom, at what should be constant energy
 def hot_run(
     structure: Atoms, calculator: Calculator, repeats: list[int], options: CalculationOptions
 ) -> Row:
-    """In ps, K, Å and meV/atom. The drift is the slope of the total energy, in meV/atom/ps."""
+    """Heats a supercell, and measures it in ps, K, Å and meV/atom. The drift is in meV/atom/ps."""
     atoms = structure.repeat(repeats)
     if len(atoms) == 1:
         raise NoValue("A single atom has no temperature.")

@@ -39,7 +39,7 @@ def models_to_compare(names: Sequence[str], with_starts: bool = True) -> list[Mo
 
 
 def labels_of(models: Sequence[Model]) -> list[str]:
-    """Short enough for a column's heading or a legend, and all different."""
+    """Names that are short enough for a column's heading or a legend, and all different."""
     paths = [Path(model.name) for model in models]
     short = [(path.parent if path.name == BEST_MODEL else path).name for path in paths]
     return [

@@ -23,7 +23,7 @@ MESH_LENGTH = 30.0  # Å: the mesh has this many points per 1/Å
 
 
 def phonons(structure: Atoms, calculator: Calculator, repeats: list[int]) -> Row:
-    """In THz, negative if imaginary. The extremes are over the bands and a mesh, with Γ."""
+    """Bands in THz, negative if imaginary, and their extremes, which include a mesh with Γ."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # phonopy's remarks on the cells that it chooses
         try:

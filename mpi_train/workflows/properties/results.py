@@ -37,7 +37,7 @@ class NoValue(Exception):
 
 
 def empty_result() -> Row:
-    """What has no value stays None, and "missing" says why, by calculation.
+    """One without values. What has none stays None, and "missing" says why, by calculation.
 
     "not_tried" names those of them that were skipped, or that had no relaxed structure.
     """
@@ -45,7 +45,7 @@ def empty_result() -> Row:
 
 
 def committee_result(members: list[Row]) -> Row:
-    """A number that any member lacks is left out, since the others' mean would hide a failure."""
+    """Means and spreads. A number that any member lacks is left out, or it would hide a failure."""
     result: Row = empty_result() | {"spread": {}, "members": members}
     for key in NUMBER_KEYS:
         values = [member[key] for member in members]

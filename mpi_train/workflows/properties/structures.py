@@ -32,7 +32,7 @@ class Structure(NamedTuple):
         return list(dict.fromkeys(self.atoms.symbols))
 
     def repeats(self, width: float) -> list[int]:
-        """Of the cell as it was given, so that every model gets the same supercell."""
+        """The supercell of that width, from the cell as given, so that all models get the same."""
         counts = np.ceil(width * self.atoms.cell.reciprocal().lengths() - 1e-6)
         return np.where(self.atoms.pbc, counts.clip(min=1), 1).astype(int).tolist()
 
@@ -52,7 +52,7 @@ def structure_from(name: str, atoms: Atoms) -> Structure:
 
 
 def describe_relaxed(atoms: Atoms) -> Row:
-    """In Å, degrees and eV. An axis with vacuum has no length."""
+    """Its cell, symmetry and energy, in Å, degrees and eV. An axis with vacuum has no length."""
     values: Row = {"energy_per_atom": atoms.get_potential_energy() / len(atoms)}
     if free_strains(atoms).any():
         lengths, angles = np.split(atoms.cell.cellpar(), 2)
