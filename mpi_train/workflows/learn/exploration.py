@@ -101,26 +101,21 @@ def explore(
     wanted = CANDIDATES_PER_LABEL * config.labels_per_round
     interval = min(max(len(runs) * config.md_steps // wanted, 1), LONGEST_SAMPLING_INTERVAL)
     interval = min(interval, config.md_steps)
-    own = range(world.rank, len(runs), world.size)
 
-    def work() -> dict[int, Trajectory]:
-        found, total = {}, len(own) * config.md_steps
-        with ProgressBar("Dynamics", "steps", is_shown=world.is_root, total=total) as progress:
+    def after_step() -> None:
+        session.stop.raise_if_signalled()
+        progress.advance()
 
-            def after_step() -> None:
-                session.stop.raise_if_signalled()
-                progress.advance()
+    def trajectory_of(index: int) -> Trajectory:
+        run, model = runs[index], members[(index + round_number) % len(members)]
+        calculator = Calculator.for_models([model], device, config, config.accept)
+        random = np.random.RandomState([config.seed, round_number, index, 6])
+        atoms = ready_to_move(ends.get(run.key), run, calculator, random)
+        return simulate(atoms, run, config, interval, random, after_step)
 
-            for index in own:
-                run, model = runs[index], members[(index + round_number) % len(members)]
-                calculator = Calculator.for_models([model], device, config, config.accept)
-                random = np.random.RandomState([config.seed, round_number, index, 6])
-                atoms = ready_to_move(ends.get(run.key), run, calculator, random)
-                found[index] = simulate(atoms, run, config, interval, random, after_step)
-        return found
-
-    by_run = {index: one for part in world.gather(world.each(work)) for index, one in part.items()}
-    return [by_run[index] for index in sorted(by_run)]
+    total = len(runs[world.rank :: world.size]) * config.md_steps
+    with ProgressBar("Dynamics", "steps", is_shown=world.is_root, total=total) as progress:
+        return world.map(trajectory_of, range(len(runs)))
 
 
 def simulate(

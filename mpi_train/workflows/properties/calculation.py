@@ -105,18 +105,15 @@ def calculate_properties(
 
 def _share(group: Group, tasks: list[Task], work: Callable[[Task], Any], title: str) -> Outcomes:
     """Deals them out in turn, so those of a kind should stand together. Collective."""
-    own = tasks[group.rank :: group.size]
+    own = len(tasks[group.rank :: group.size])
 
-    def work_through() -> Outcomes:
-        outcomes: Outcomes = {}
-        with ProgressBar(title, "tasks", is_shown=group.is_root, total=len(own)) as progress:
-            for task in own:
-                outcomes[task] = work(task)
-                progress.advance()
-        return outcomes
+    def counted(task: Task) -> tuple[Task, Any]:
+        outcome = work(task)
+        progress.advance()
+        return task, outcome
 
-    parts = group.all_gather(group.each(work_through))
-    return {task: outcome for part in parts for task, outcome in part.items()}
+    with ProgressBar(title, "tasks", is_shown=group.is_root, total=own) as progress:
+        return group.broadcast(dict(group.map(counted, tasks)))
 
 
 def _pure_elements(structures: Sequence[Structure], config: PropertiesConfig) -> list[Structure]:
