@@ -3,9 +3,10 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-import loguru
+if TYPE_CHECKING:
+    import loguru
 
 Level = Literal["TRACE", "INFO", "WARNING", "ERROR"]
 # What a warning is about, in the order in which a summary lists them:
@@ -66,15 +67,24 @@ class Logger:
 logger = Logger()
 
 
+def _loguru() -> "loguru.Logger":
+    """Imported late, since it loads OpenSSL, of which LAMMPS may need its own newer release."""
+    import loguru
+
+    return loguru.logger
+
+
 def _to_loguru(is_shown: Callable[[Line], bool]) -> Listener:
+    shared = _loguru()
+
     def pass_on(line: Line) -> None:
         if is_shown(line):
             # A caller's sink or patcher that raises must not take one rank out of step.
             with contextlib.suppress(Exception):
                 # Three frames up is the code that logs. Without arguments, braces stay text.
-                loguru.logger.opt(depth=3).log(line.level, line.text)
+                shared.opt(depth=3).log(line.level, line.text)
                 if line.level == "ERROR":  # MPI_Abort may follow, and MatterSim's sink has a queue
-                    loguru.logger.complete()
+                    shared.complete()
 
     return pass_on
 
@@ -87,7 +97,7 @@ def sharing_the_log(is_speaker: Callable[[], bool]) -> Iterator[None]:
         with logger.listening(_to_loguru(lambda line: is_speaker() or line.level == "ERROR")):
             yield
     finally:
-        loguru.logger.complete()  # so that no queued line follows the caller's next output
+        _loguru().complete()  # so that no queued line follows the caller's next output
 
 
 @contextlib.contextmanager
@@ -99,7 +109,7 @@ def printing_the_log(is_speaker: Callable[[], bool] = lambda: True) -> Iterator[
         with logger.listening(lambda _: console.install()), sharing_the_log(is_speaker):
             yield
     finally:
-        loguru.logger.remove()
+        _loguru().remove()
 
 
 class Console:
@@ -112,8 +122,8 @@ class Console:
         """Makes this the only sink, unless it is in place."""
         if not self._is_installed:
             self._is_installed = True
-            loguru.logger.remove()
-            loguru.logger.add(
+            _loguru().remove()
+            _loguru().add(
                 self,
                 level="INFO",
                 format=_format_of,

@@ -133,9 +133,10 @@ def test_settings_survive_being_written(workspace):
 
 
 def test_help_needs_neither_mpi_nor_torch():
+    """Nor OpenSSL, which would keep conda-forge's LAMMPS from loading its own."""
     script = (
         "import sys; from mpi_train.cli.main import main; main(['--help']);"
-        "assert not {'torch', 'mpi4py', 'numpy'} & set(sys.modules)"
+        "assert not {'torch', 'mpi4py', 'numpy', 'ssl'} & set(sys.modules)"
     )
     output = subprocess.check_output([sys.executable, "-c", script], cwd=REPOSITORY, text=True)
     assert all(name in output for name in fields_of(TrainConfig))
