@@ -113,8 +113,9 @@ def _warn_if_pinned(used: frozenset[int], host: str) -> None:
 @contextlib.contextmanager
 def open_session(world: World, stop: StopRequest) -> Iterator[Session]:
     """Opens one. Collective: a RunError comes on every rank, and any other perhaps on one."""
+    log = RunLog(world)
     try:
-        with warnings.catch_warnings(), RunLog(world).recording() as log:
+        with warnings.catch_warnings(), contextlib.closing(log), logger.listening(log.note):
             # ASE notices mpi4py even though every call of ours says parallel=False.
             warnings.filterwarnings("ignore", "MPI was initialized in ase.parallel")
             session = Session(world, log, stop)

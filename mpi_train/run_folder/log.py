@@ -23,11 +23,6 @@ class RunLog:
         self._stream: IO[bytes] | None = None
 
     @contextlib.contextmanager
-    def recording(self) -> Iterator["RunLog"]:
-        with logger.listening(self._note), contextlib.closing(self):
-            yield self
-
-    @contextlib.contextmanager
     def inner_job(self) -> Iterator[None]:
         """Gives a job within it a log file and a list of warnings of its own. Collective."""
         self.relay_warnings()
@@ -70,7 +65,7 @@ class RunLog:
         if is_fault_tolerant():  # where any rank may become rank 0
             self.warnings.scopes = self.world.broadcast(self.warnings.scopes)
 
-    def _note(self, line: Line) -> None:
+    def note(self, line: Line) -> None:
         if line.level == "WARNING":
             keep = self.warnings.add if self.world.is_root else self._unsent.setdefault
             keep(line.text, line.scope or self.warnings.scope)

@@ -5,9 +5,9 @@ import importlib
 import importlib.util
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from mpi_train.config.toml_file import storable_values
 from mpi_train.config.train import TrainConfig
@@ -18,12 +18,6 @@ from mpi_train.records import LETTERS
 from mpi_train.run_folder.folder import TENSORBOARD
 
 LONGEST_CLOSING_SECONDS = 60.0
-
-
-class Service(Protocol):
-    def log(self, values: dict[str, float], step: int) -> None: ...
-
-    def close(self) -> None: ...
 
 
 class WeightsAndBiases:
@@ -63,11 +57,9 @@ class TensorBoard:
         self._writer.close()
 
 
+Service = WeightsAndBiases | TensorBoard
 # By the name of the flag, which is also that of the package and of our extra.
-SERVICES: dict[str, Callable[[TrainConfig, str, int], Service]] = {
-    "wandb": WeightsAndBiases,
-    "tensorboard": TensorBoard,
-}
+SERVICES: dict[str, type[Service]] = {"wandb": WeightsAndBiases, "tensorboard": TensorBoard}
 
 
 def require_tracker(config: TrainConfig) -> None:
