@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from mpi_train.config.option import free_option
 from mpi_train.config.spelling import setting
-from mpi_train.config.values import suggestion
+from mpi_train.config.values import known_names
 from mpi_train.console import logger
 from mpi_train.errors import InputError
 
@@ -42,21 +42,15 @@ class AcceptOptions:
     """Doubts"""
 
     accept: tuple[str, ...] = free_option(
-        (), f"Go on despite these doubts, which a message names: {', '.join(DOUBTS)}."
+        (),
+        f"Go on despite these doubts, which a message names: {', '.join(DOUBTS)}.",
+        choices=tuple(DOUBTS),
     )
 
 
 def checked_names(names: str | Iterable[str]) -> tuple[str, ...]:
     """As DOUBTS spells them."""
-    words = [names] if isinstance(names, str) else names
-    parts = (part.strip() for word in words for part in str(word).split(","))
-    spelled = tuple(dict.fromkeys(part.lower().replace("-", "_") for part in parts if part))
-    for name in spelled:
-        if name not in DOUBTS:
-            raise InputError(
-                f"{setting('accept')} has the unknown name {name!r}. {suggestion(name, DOUBTS)}"
-            )
-    return spelled
+    return known_names([names] if isinstance(names, str) else names, DOUBTS, setting("accept"))
 
 
 @dataclass

@@ -6,12 +6,7 @@ from mpi_train.config.option import option
 from mpi_train.config.values import check_values
 from mpi_train.errors import InputError
 
-LISTED_CHOICES = {
-    "scenarios": ("molecules", "cells", "water"),
-    "shapes": ("1M", "5M"),
-    "paths": ("stock", "plain", "fused", "portable", "default"),
-    "precisions": ("fp32", "amp"),
-}
+SCENARIOS, SHAPES, PRECISIONS = ("molecules", "cells", "water"), ("1M", "5M"), ("fp32", "amp")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +23,7 @@ class BenchConfig:
         choices=("train", "predict", "dynamics"),
     )
     scenarios: tuple[str, ...] = option(
-        LISTED_CHOICES["scenarios"], "Generated data: any of molecules, cells and water."
+        SCENARIOS, "Generated data: any of molecules, cells and water.", choices=SCENARIOS
     )
     data_path: tuple[str, ...] = option(
         (), "Files, folders or globs to use instead of scenarios.", path="input"
@@ -48,17 +43,18 @@ class BenchConfig:
     water_atoms: int = option(
         192, "Atoms in a cell of the water scenario.", at_least=24, at_most=1_000_000
     )
-    shapes: tuple[str, ...] = option(LISTED_CHOICES["shapes"], "Model sizes: 1M, 5M or both.")
+    shapes: tuple[str, ...] = option(SHAPES, "Model sizes: 1M, 5M or both.", choices=SHAPES)
     paths: tuple[str, ...] = option(
         ("stock", "plain", "fused", "default"),
         "Any of stock, plain, fused, portable (the fused path of accelerators, on any device), and "
         "default: fused, with the optimizer, batch size and loss of `train` in place of Adam's.",
+        choices=("stock", "plain", "fused", "portable", "default"),
     )
     kernels: str = option(
         "auto", "Those of the path fused.", choices=("auto", "portable", "native", "triton")
     )
     precisions: tuple[str, ...] = option(
-        LISTED_CHOICES["precisions"], "fp32, amp or both. Only our training has amp."
+        PRECISIONS, "fp32, amp or both. Only our training has amp.", choices=PRECISIONS
     )
     amp_dtype: str | None = option(
         None, "Default: fp16 on cards, and bf16 on CPUs.", choices=("bf16", "fp16")
@@ -71,14 +67,8 @@ class BenchConfig:
 
     def __post_init__(self) -> None:
         check_values(self)
-        for name, known in LISTED_CHOICES.items():
-            by_lower_case = {choice.lower(): choice for choice in known}
-            given = getattr(self, name)
-            if not given or not all(word.lower() in by_lower_case for word in given):
-                raise InputError(
-                    f"--{name} takes any of {', '.join(known)}, but got {' '.join(given)!r}."
-                )
-            chosen = dict.fromkeys(by_lower_case[word.lower()] for word in given)
-            object.__setattr__(self, name, tuple(chosen))
+        for name in ("scenarios", "shapes", "paths", "precisions"):
+            if not getattr(self, name):
+                raise InputError(f"--{name} needs at least one name.")
         if self.task == "dynamics" and "portable" in self.paths:
             raise InputError("--task dynamics has no path portable. Leave it out of --paths.")

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from mpi_train.config.accept import checked_names
 from mpi_train.config.given import is_given, with_fallbacks
 from mpi_train.config.option import free_option, option
 from mpi_train.config.predict import PredictOptions
@@ -79,7 +78,6 @@ class DistillConfig(
     def __post_init__(self, _fallbacks: object) -> None:
         check_values(self)
         self.check_kernels()
-        object.__setattr__(self, "accept", checked_names(self.accept))
         if not self.load_model_path:
             raise InputError(
                 "distill needs --load_model_path, the teacher: a run folder, a checkpoint, or "

@@ -75,9 +75,9 @@ def flag_usage(field: Field) -> str:
 
 
 def flag_meaning(field: Field) -> str:
-    option = option_of(field)
+    option, kind = option_of(field), kind_of(field)
     default: Any = field.default
-    choices = f" One of: {', '.join(option.choices)}." if option.choices else ""
+    choices = f" One of: {', '.join(option.choices)}." if option.choices and kind is str else ""
     if default is None or default == () or "Default:" in option.help:
         return option.help + choices
     if isinstance(default, bool):

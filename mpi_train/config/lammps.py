@@ -5,7 +5,7 @@ import re
 import shlex
 from dataclasses import dataclass
 
-from mpi_train.config.accept import AcceptOptions, checked_names
+from mpi_train.config.accept import AcceptOptions
 from mpi_train.config.hardware import HardwareOptions
 from mpi_train.config.option import option
 from mpi_train.config.run import STALL_TIMEOUT
@@ -47,7 +47,6 @@ class LammpsConfig(LammpsOptions, AcceptOptions, HardwareOptions):
     def __post_init__(self) -> None:
         check_values(self)
         self.check_kernels()
-        object.__setattr__(self, "accept", checked_names(self.accept))
         for flags, reason in REFUSED_FLAGS.items():
             for flag in set(flags) & set(self.arguments):
                 raise InputError(f"{flag} cannot be used. {reason}")

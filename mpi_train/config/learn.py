@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-from mpi_train.config.accept import checked_names
 from mpi_train.config.option import option
 from mpi_train.config.population import MOST_MEMBERS
 from mpi_train.config.predict import PredictOptions
@@ -96,7 +95,6 @@ class LearnConfig(
 
     def __post_init__(self) -> None:
         check_values(self)
-        object.__setattr__(self, "accept", checked_names(self.accept))
         needed = {
             "structure_path": "such as a POSCAR",
             "label_command": "which labels structure.xyz or POSCAR in the folder where it runs",

@@ -7,7 +7,7 @@ from typing import Any, Literal
 @dataclass(frozen=True)
 class Option:
     help: str
-    choices: tuple[str, ...] = ()
+    choices: tuple[str, ...] = ()  # of a list: any of them, which `help` names itself
     at_least: float | None = None
     above: float | None = None
     at_most: float | None = None

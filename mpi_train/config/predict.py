@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mpi_train.config.accept import AcceptOptions, checked_names
+from mpi_train.config.accept import AcceptOptions
 from mpi_train.config.given import RemembersGiven
 from mpi_train.config.hardware import HardwareOptions
 from mpi_train.config.option import option
@@ -58,7 +58,6 @@ class PredictConfig(PredictFiles, SelectOptions, PredictOptions, RemembersGiven)
     def __post_init__(self, _fallbacks: object) -> None:
         check_values(self)
         self.check_kernels()
-        object.__setattr__(self, "accept", checked_names(self.accept))
         if not self.data_path:
             raise InputError("predict needs --data_path, the structures to predict.")
         if self.select and self.per_atom:

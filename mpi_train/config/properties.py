@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-from mpi_train.config.accept import checked_names
 from mpi_train.config.option import option
 from mpi_train.config.predict import PredictOptions
 from mpi_train.config.train import DEFAULT_MODEL
-from mpi_train.config.values import check_values, suggestion
+from mpi_train.config.values import check_values
 from mpi_train.errors import InputError
 
 # What follows the relaxation, the longest first.
@@ -42,7 +41,9 @@ class PropertiesFiles:
 class CalculationOptions:
     """Calculations"""
 
-    skip: tuple[str, ...] = option((), f"Leave out any of: {', '.join(CALCULATIONS)}.")
+    skip: tuple[str, ...] = option(
+        (), f"Leave out any of: {', '.join(CALCULATIONS)}.", choices=CALCULATIONS
+    )
     fmax: float = option(
         5e-4,
         "A relaxation ends when no force is larger, in eV/Å. A vacancy's ends at ten times that.",
@@ -67,7 +68,6 @@ class PropertiesConfig(PropertiesFiles, CalculationOptions, PredictOptions):
     def __post_init__(self) -> None:
         check_values(self)
         self.check_kernels()
-        object.__setattr__(self, "accept", checked_names(self.accept))
         if not self.load_model_path:
             raise InputError(
                 "properties needs --load_model_path: a run folder, a checkpoint, or "
@@ -75,10 +75,3 @@ class PropertiesConfig(PropertiesFiles, CalculationOptions, PredictOptions):
             )
         if not self.structure_path:
             raise InputError("properties needs --structure_path, such as a POSCAR or a CIF file.")
-        skipped = tuple(name.lower().replace("-", "_") for name in self.skip)
-        object.__setattr__(self, "skip", skipped)
-        for name in skipped:
-            if name not in CALCULATIONS:
-                raise InputError(
-                    f"--skip has the unknown name {name!r}. {suggestion(name, CALCULATIONS)}"
-                )

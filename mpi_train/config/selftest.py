@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from mpi_train.config.option import option
 from mpi_train.config.values import check_values
-from mpi_train.errors import InputError
 
 CARDS = ("cuda", "npu")
 ALL_KINDS = (*CARDS, "hpu", "cpu")
@@ -38,7 +37,7 @@ class SelftestConfig:
 
     device: str = option("auto", "Where to run.", choices=("auto", "npu", "cuda", "hpu", "cpu"))
     paths: tuple[str, ...] = option(
-        (), f"Any of {', '.join(PATHS)}. Default: all that suit the device."
+        (), f"Any of {', '.join(PATHS)}. Default: all that suit the device.", choices=tuple(PATHS)
     )
     max_time: float = option(450.0, "For all paths together.", duration=True, above=0)
     units: int = option(128, "The model's width.", at_least=1, at_most=1024)
@@ -50,5 +49,3 @@ class SelftestConfig:
 
     def __post_init__(self) -> None:
         check_values(self)
-        if unknown := [name for name in self.paths if name not in PATHS]:
-            raise InputError(f"--paths takes any of {', '.join(PATHS)}, but got {unknown[0]!r}.")

@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 
-from mpi_train.config.accept import AcceptOptions, checked_names
+from mpi_train.config.accept import AcceptOptions
 from mpi_train.config.hardware import HardwareOptions
 from mpi_train.config.option import free_option, option
 from mpi_train.config.population import DEFAULT_INDIVIDUALS, DEFAULT_MEMBERS, PopulationOptions
@@ -190,7 +190,6 @@ class TrainConfig(
     def __post_init__(self, _fallbacks: object) -> None:
         check_values(self)
         self.check_kernels()
-        object.__setattr__(self, "accept", checked_names(self.accept))
         given = reference_choice(self.reference_energies).given
         is_snes = self.optimizer == "snes"
         self.check_population(is_snes)

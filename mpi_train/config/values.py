@@ -6,7 +6,7 @@ import math
 import os
 import re
 import typing
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from typing import Any
 
 from mpi_train.config.option import Option
@@ -62,6 +62,8 @@ def convert(field: Field, given: Any, where: str) -> Any:
         value: Any = _duration(given) if option.duration else _as_kind(kind, given)
     except (ValueError, TypeError, OverflowError):
         raise InputError(f"{where} needs {_expected(option, kind)}, but got {given!r}.") from None
+    if option.choices and kind is tuple:
+        return known_names(value, option.choices, where)
     if option.choices:
         # Users write Adam, BF16 or GPa in either case.
         by_lower_case = {choice.lower(): choice for choice in option.choices}
@@ -77,6 +79,16 @@ def convert(field: Field, given: Any, where: str) -> Any:
         if limit is not None and not holds(limit):
             raise InputError(f"{where} must be {words} {limit:,}, but is {given!r}.")
     return value
+
+
+def known_names(words: Iterable[str], known: Collection[str], where: str) -> tuple[str, ...]:
+    """Each once, as `known` spells it. A word may hold several, between commas."""
+    spellings, names = {name.lower(): name for name in known}, []
+    for part in filter(None, map(str.strip, ",".join(map(str, words)).split(","))):
+        if (name := part.lower().replace("-", "_")) not in spellings:
+            raise InputError(f"{where} has the unknown name {name!r}. {suggestion(name, known)}")
+        names.append(spellings[name])
+    return tuple(dict.fromkeys(names))
 
 
 def _as_kind(kind: type, given: Any) -> Any:

@@ -61,7 +61,7 @@ def test_it_runs_on_a_cpu(cli, workspace):
 
 
 def test_bad_settings_are_refused(cli, workspace):
-    assert "--paths takes any of" in cli("selftest", "--paths", "fast", status=2)
+    assert "--paths has the unknown name" in cli("selftest", "--paths", "fast", status=2)
 
 
 @pytest.fixture(scope="module")
