@@ -16,7 +16,7 @@ from mpi_train.config.spelling import setting
 from mpi_train.console import logger
 from mpi_train.devices.agreement import TOLERANCES, disagreement, scales_of
 from mpi_train.devices.device import Device
-from mpi_train.devices.failures import DeviceLost, using
+from mpi_train.devices.failures import DeviceLost, TrialFailed, trying
 from mpi_train.devices.graphs import GraphPool
 
 MOST_GRAPHS = 64  # on Ascend each takes some of the card's streams
@@ -114,12 +114,10 @@ class GraphCapture:
     def _open_pool(self) -> GraphPool | None:
         if self.is_on and self._pool is None:
             try:
-                with using(self.device):
+                with trying(self.device):
                     self._pool = self.device.new_graph_pool()
-            except DeviceLost:
-                raise
-            except Exception as error:  # such as a torch_npu without graphs
-                self.stop(_first_line(error))
+            except TrialFailed as failure:  # such as a torch_npu without graphs
+                self.stop(str(failure))
         return self._pool if self.is_on else None
 
     def _has_room(self) -> bool:
@@ -152,7 +150,7 @@ class GraphCapture:
         else:
             return
         try:
-            with using(self.device):
+            with trying(self.device):
                 if graph.launch is None and self._pool is not None:
                     # On the first run's inputs, so that a graph which keeps them is found out.
                     captured = self._pool.capture(lambda: graph.work.function(*graph.inputs))
@@ -163,9 +161,9 @@ class GraphCapture:
         except DeviceLost as error:
             way_out = setting("graph_capture", False)
             raise DeviceLost(f"A graph's trial failed. Pass {way_out}. {error}") from error
-        except Exception as error:
+        except TrialFailed as failure:
             _restore(changed, before)
-            return self.stop(_first_line(error))
+            return self.stop(str(failure))
         worst = disagreement(found, expected, scales, work.tolerance, eagerly)
         graph.has_passed = worst is None
         if worst is not None:
@@ -180,7 +178,3 @@ def addresses_of(parameters: Iterable[tuple[str, Tensor]]) -> Hashable:
 def _restore(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     for tensor, value in zip(tensors, values, strict=True):
         tensor.copy_(value)
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")

@@ -3,6 +3,7 @@
 import functools
 import resource
 import sys
+import time
 import timeit
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -75,6 +76,14 @@ class Device:
 
     def synchronize(self) -> None:
         """Waits for the work that is queued on the device."""
+
+    def seconds_of(self, work: Callable[[], object]) -> float:
+        """The wall time of `work`, with all that it queues on the device."""
+        self.synchronize()
+        start = time.perf_counter()
+        work()
+        self.synchronize()
+        return time.perf_counter() - start
 
     def fence(self) -> Callable[[], None]:
         """A function with which any thread can wait for the work that is queued now."""

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from mpi_train.devices.device import Device
 from mpi_train.devices.environment import prepare_environment
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.errors import InputError
+from tests.conftest import require
 from tests.devices.runtimes import install_hpu, install_npu
 
 
@@ -175,18 +177,19 @@ def test_a_cpu_without_16_bit_instructions_emulates_on_request_only(monkeypatch,
     assert "gains no speed" in warnings[0]
 
 
-@pytest.mark.parametrize(
-    ("others", "variables", "threads"),
-    [
-        ([range(8)] * 2, {}, 2),
-        ([range(8, 16)], {}, 8),
-        ([range(8)], {"OMP_NUM_THREADS": "5"}, None),
-    ],
-)
-def test_ranks_divide_the_cores_that_they_share(monkeypatch, others, variables, threads):
-    chosen = []
-    monkeypatch.setattr(os, "environ", variables)
-    monkeypatch.setattr(select, "allowed_cores", lambda: frozenset(range(8)))
-    monkeypatch.setattr(torch, "set_num_threads", chosen.append)
-    select.divide_cores([frozenset(cores) for cores in (range(8), *others)])
-    assert chosen == ([threads] if threads else [])
+def test_ranks_divide_the_cores_that_they_share(monkeypatch, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    own = select.allowed_cores()
+    require(len(own) > 1, "there is only one core")
+
+    def threads_beside(*others):
+        select.divide_cores([own, *others])
+        return torch.get_num_threads()
+
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert threads_beside(*[own] * len(own)) == 1  # more ranks than cores
+    assert threads_beside(frozenset([max(own) + 1])) == len(own)
+    assert 2 * threads_beside(own) in (len(own), len(own) - 1)
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    torch.set_num_threads(3)  # as torch does at its start
+    assert threads_beside(own) == 3

@@ -12,12 +12,13 @@ from mpi_train.cli.commands import bench
 from mpi_train.config.bench import BenchConfig
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import FULL_PRECISION
-from mpi_train.diagnostics.bench import measuring, runners, scenarios
+from mpi_train.diagnostics import models, scenarios
+from mpi_train.diagnostics.bench import measuring, runners
 from mpi_train.diagnostics.bench.counting import OperationCounter
 from mpi_train.diagnostics.bench.floor import operations_per_edge
 from mpi_train.diagnostics.bench.memory import peak_since_restart, restart_peak
 from mpi_train.diagnostics.bench.runners import OwnSteps, flags_of
-from mpi_train.diagnostics.bench.stock import StockRunner
+from mpi_train.diagnostics.stock import StockRunner
 from mpi_train.errors import InputError
 from mpi_train.loss import Loss
 from mpi_train.model.m3gnet.shape import ModelShape
@@ -29,13 +30,29 @@ QUICK = {"device": "cpu", "shapes": ("1M",), "batch_size": 2, "repeats": 1, "wat
 
 @pytest.fixture
 def report_of(tmp_path, monkeypatch):
-    monkeypatch.setitem(scenarios.SHAPES, "1M", SMALL)
+    monkeypatch.setitem(models.SHAPES, "1M", SMALL)
 
     def run(**settings):
         bench.run_alone(BenchConfig(**QUICK | settings, output=str(tmp_path / "bench.json")))
         return json.loads((tmp_path / "bench.json").read_text())
 
     return run
+
+
+@pytest.fixture
+def epoch_seconds(monkeypatch):
+    """To be filled, by path: how far an epoch moves a clock that otherwise stands still."""
+    seconds, passed, run_epoch = {}, [], measuring.Trial.run_epoch
+
+    def run_and_tick(trial):
+        run_epoch(trial)
+        passed.append(seconds[trial.path])
+
+    monkeypatch.setattr(measuring.Trial, "run_epoch", run_and_tick)
+    monkeypatch.setattr(measuring, "matrix_rate", lambda *_: 1e9)
+    clock = SimpleNamespace(perf_counter=lambda: sum(passed))
+    monkeypatch.setattr("mpi_train.devices.device.time", clock)
+    return seconds
 
 
 def test_every_scenario_without_stock(report_of, monkeypatch, capsys):
@@ -57,9 +74,8 @@ def test_every_scenario_without_stock(report_of, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("task", ["train", "predict", "dynamics"])
-def test_beside_stock(stock, report_of, monkeypatch, task):
-    clock = iter([0, 6, 10, 12])  # stock's epoch takes 6 s, and ours 2 s
-    monkeypatch.setattr(measuring, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+def test_beside_stock(stock, report_of, epoch_seconds, task):
+    epoch_seconds.update(stock=6, fused=2, portable=2)
     steps = 10 if task == "dynamics" else 2
     settings = {
         "paths": ("stock", "fused" if task == "dynamics" else "portable"),
@@ -74,10 +90,11 @@ def test_beside_stock(stock, report_of, monkeypatch, task):
     assert theirs["operations"] > ours["operations"]
 
 
-def test_both_sides_do_the_same_training(stock):
+def test_both_sides_do_the_same_training(stock, monkeypatch):
     config = BenchConfig(scenarios=("cells",), batch_size=2, micro_batch_edges=100)
     (scenario,) = scenarios.scenarios_for(config)
-    model, device = scenarios.random_model(SMALL), Device()
+    monkeypatch.setitem(models.SHAPES, "1M", SMALL)
+    model, device = models.random_model("1M"), Device()
     before = model.edge_encoder.detach().clone()
     theirs = StockRunner(scenario, model, device)
     ours = OwnSteps(scenario, model, device, flags_of("fused", scenario, config), FULL_PRECISION)
@@ -87,9 +104,10 @@ def test_both_sides_do_the_same_training(stock):
     assert relative_error(model.edge_encoder.detach() - before, expected - before) < 1e-2
 
 
-def test_the_default_path_takes_trains_batch_and_its_part_of_the_search(report_of, monkeypatch):
-    clock = iter([0, 1, 10, 11])  # each path's epoch takes 1 s
-    monkeypatch.setattr(measuring, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+def test_the_default_path_takes_trains_batch_and_its_part_of_the_search(
+    report_of, epoch_seconds, monkeypatch
+):
+    epoch_seconds.update(fused=1, default=1)
     search, whitened = runners.search_seconds, []
 
     def slow_search(optimizer, device):
@@ -111,7 +129,7 @@ BRIEF += ["--batch_size", 2, "--steps", 1, "--repeats", 1, "--precisions", "fp32
 def test_on_one_rank_it_needs_no_mpi_library(tmp_path):
     (tmp_path / "mpi4py").mkdir()
     (tmp_path / "mpi4py" / "__init__.py").write_text("")  # which hides the real one
-    assert "\ndefault " in jobs.run(tmp_path, BRIEF)
+    assert "\n  default " in jobs.run(tmp_path, BRIEF)
 
 
 def test_under_a_launcher_it_shows_scaling_beside_a_control(tmp_path):
@@ -183,7 +201,7 @@ def test_peak_memory_forgets_earlier_work():
 
 def test_the_floor_counts_the_per_edge_weights():
     shape = ModelShape()
-    model = scenarios.random_model(shape)
+    model = models.random_model("1M")
     per_edge = ("edge_encoder", "three_body_weight", "_update.")
     weights = [
         values.numel()

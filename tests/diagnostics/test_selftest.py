@@ -2,38 +2,43 @@
 
 import json
 import os
+import select
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-from mpi_train.diagnostics.selftest import child, measuring, processes
-from mpi_train.diagnostics.selftest.processes import REFERENCE, SETTINGS, Outcome, findings_file
+from mpi_train.cli.commands import selftest
+from mpi_train.devices.child_process import Outcome
+from mpi_train.diagnostics.selftest import measuring
 from mpi_train.diagnostics.selftest.report import fault_of
+from tests import jobs
 from tests.devices.recording import recording_card
 
-FAILING_CHILD = """
-import faulthandler, json, os, signal, subprocess, sys, time
-faulthandler.register(signal.SIGUSR1)
-folder, name = sys.argv[1:]
-def note(**findings):
-    with open(f"{folder}/{name}.jsonl", "a") as stream:
-        stream.write(json.dumps(findings) + "\\n")
+TINY = {"units": 4, "num_blocks": 1, "water_atoms": 24}
+FAILING_CHILDREN = """
+import os, signal, time
+def reference(settings, file):
+    yield from {"kind": "npu", "device": "a card"}.items()
 def waiting_for_the_card():
     time.sleep(200)
-note(kind="npu", device="a card", forces=1e-6, pid=os.getpid())
-if name == "plain":
-    print("last words")
-    os.kill(os.getpid(), signal.SIGKILL)
-if name == "fused":
-    waiting_for_the_card()
-note(cells=0.1 if name == "stock" else 0.01, launches=5, has_ended=True)
+def one_path(settings, file, path):
+    yield from {"forces": 1e-6, "pid": os.getpid()}.items()
+    if path == "plain":
+        print("last words")
+        os.kill(os.getpid(), signal.SIGKILL)
+    if path == "fused":
+        waiting_for_the_card()
+    yield from {"cells": 0.1 if path == "stock" else 0.01, "launches": 5}.items()
+    yield "can_capture", True
 """
 
 
 def test_a_crash_or_a_hang_does_not_end_it_and_no_report_is_lost(cli, workspace, monkeypatch):
-    monkeypatch.setattr(processes, "COMMAND", (sys.executable, "-S", "-c", FAILING_CHILD))
+    Path("failing.py").write_text(FAILING_CHILDREN)
+    monkeypatch.setattr(selftest, "MEASURING", "failing")
     Path("mpi_train_selftest.txt").write_text("earlier")
     paths = ["plain", "fused", "fused+graphs", "stock"]
     output = cli("selftest", "--max_time", "12s", "--paths", *paths, status=1)
@@ -51,6 +56,20 @@ def test_a_crash_or_a_hang_does_not_end_it_and_no_report_is_lost(cli, workspace,
                 os.kill(json.loads(line)["pid"], 0)
 
 
+def test_a_child_ends_when_its_parent_is_killed(tmp_path):
+    os.mkfifo(tmp_path / "held")
+    (tmp_path / "hanging.py").write_text(
+        "import time\ndef run():\n    with open('held', 'w'):\n        yield time.sleep(200)\n"
+    )
+    program = "from mpi_train.devices.child_process import *; run_child('hanging:run', [], 200)"
+    parent = subprocess.Popen(
+        [sys.executable, "-c", program], cwd=tmp_path, env=jobs.job_environment()
+    )
+    with parent, (tmp_path / "held").open() as held:  # which waits for the child
+        parent.kill()
+        assert select.select([held], [], [], 60)[0]
+
+
 def test_it_runs_on_a_cpu(cli, workspace):
     output = cli("selftest", "--units", 4, "--num_blocks", 1, "--paths", "plain")
     row = next(line for line in output.splitlines() if line.startswith("  plain ")).split()
@@ -62,36 +81,30 @@ def test_it_runs_on_a_cpu(cli, workspace):
 
 def test_bad_settings_are_refused(cli, workspace):
     assert "--paths has the unknown name" in cli("selftest", "--paths", "fast", status=2)
+    assert "No device was opened: Cannot use the hpu" in cli(
+        "selftest", "--device", "hpu", status=2
+    )
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """With the CPU's results."""
-    folder = tmp_path_factory.mktemp("selftest")
-    (folder / SETTINGS).write_text(json.dumps({"units": 4, "num_blocks": 1, "water_atoms": 24}))
-    child.measure(folder, REFERENCE)
-    return folder
+def cpu_results(tmp_path_factory):
+    file = str(tmp_path_factory.mktemp("selftest") / "reference.npz")
+    list(measuring.reference(TINY, file))
+    return file
 
 
 @pytest.fixture
-def verdict(folder, monkeypatch):
+def verdict(cpu_results, monkeypatch):
     monkeypatch.setattr(measuring.Measurement, "times", lambda self: ())
-
-    def of(name):
-        findings_file(folder, name).write_text("")
-        child.measure(folder, name)
-        lines = findings_file(folder, name).read_text().splitlines()
-        findings = {key: value for line in lines for key, value in json.loads(line).items()}
-        return fault_of(name, Outcome(findings, "", 0.0, ""))
-
-    return of
+    return lambda path: fault_of(path, Outcome(dict(measuring.one_path(TINY, cpu_results, path))))
 
 
 def test_it_passes_a_sound_card_and_names_what_is_wrong_with_another(verdict, monkeypatch):
-    with recording_card():
+    with recording_card() as runtime:
         assert verdict("fused+graphs") == ""
-    with recording_card("operator"):
-        assert verdict("fused+graphs") == "graphs were not captured"
+    for sound_graphs in (0, len(runtime.graphs) - 1):  # the last is the calculator's
+        with recording_card("operator", sound_graphs):
+            assert verdict("fused+graphs") == "graphs were not captured"
     monkeypatch.setattr("mpi_train.optim.soap.EPSILON", 1e6)
     with recording_card():
         assert verdict("fused") == "differs from the CPU in learned"

@@ -6,7 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mpi_train.config.bench import BenchConfig
 from mpi_train.diagnostics.bench.counting import OperationCounter, count_card_step
-from mpi_train.diagnostics.bench.scenarios import SHAPES, scenarios_for
+from mpi_train.diagnostics.models import SHAPES
+from mpi_train.diagnostics.scenarios import scenarios_for
 from mpi_train.kernels.triton.launch import launch
 
 
@@ -17,7 +18,7 @@ def water():
 
 
 def test_the_triton_step_has_few_kernels_and_moves_few_bytes(water):
-    counted = count_card_step(water, SHAPES["1M"])
+    counted = count_card_step(water, "1M")
     assert counted.kernels <= 600
     assert counted.bytes_per_edge <= 300_000
 
@@ -58,5 +59,5 @@ class StridedRows(TorchDispatchMode):
 @pytest.mark.parametrize("backend", ["portable", "triton"])
 def test_no_rows_of_features_are_strided(water, backend):
     with StridedRows(SHAPES["1M"].units) as strided:
-        count_card_step(water, SHAPES["1M"], backend)
+        count_card_step(water, "1M", backend)
     assert strided.operands > 300 and not strided.found

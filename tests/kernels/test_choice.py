@@ -8,13 +8,15 @@ from ase.build import bulk
 from numpy.testing import assert_allclose
 
 from mpi_train import Calculator, InputError
+from mpi_train.devices.child_process import Outcome, run_child
 from mpi_train.devices.device import Device
+from mpi_train.devices.failures import first_line_of
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.kernels.pointwise import Silu
 from mpi_train.kernels.triton import launch
 from mpi_train.kernels.triton.steps import Hidden
 from mpi_train.model.m3gnet.backends import choice, separate_trial
-from mpi_train.model.m3gnet.backends.check import fault_of, first_line_of
+from mpi_train.model.m3gnet.backends.check import fault_of
 from mpi_train.model.m3gnet.backends.choice import make_predictor
 from mpi_train.model.m3gnet.shape import ModelShape
 from tests import jobs
@@ -41,12 +43,18 @@ def card(monkeypatch, tmp_path):
     require_triton()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(choice, "is_interpreted", lambda: False)
-    in_separate_trial(monkeypatch, "raise SystemExit(1)")
+    monkeypatch.setattr(separate_trial, "run_child", lambda *_: Outcome({}, "the card is busy"))
     return CardInName()
 
 
-def in_separate_trial(monkeypatch, program):
-    monkeypatch.setattr(separate_trial, "COMMAND", (sys.executable, "-c", program))
+def in_separate_trial(monkeypatch, folder, ending):
+    """Its child opens the card, and goes on with this statement."""
+    (folder / "trial.py").write_text(
+        f"import os, time\ndef run(*_):\n    yield 'is_open', True\n    {ending}\n"
+    )
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(separate_trial, "run_child", run_child)
+    monkeypatch.setattr(separate_trial, "CHILD", "trial:run")
 
 
 def chosen(device, *arguments, dtype=torch.float32, **keywords):
@@ -85,15 +93,15 @@ def test_wrong_gradients_are_found_in_each_backend_in_turn(card, warnings, monke
     ("ending", "reason"),
     [
         ("os.kill(os.getpid(), 9)", "crashed with status -9"),
-        ("time.sleep(60)", "did not end"),
-        ("print('Verdict: RuntimeError: an illegal memory access')", "illegal memory access"),
+        ("time.sleep(60)", "stopped after"),
+        ("yield 'fault', 'an illegal memory access'", "illegal memory access"),
+        ("raise RuntimeError('the card is lost')", "RuntimeError: the card is lost"),
     ],
 )
 def test_kernels_that_ruin_their_trial_never_run_in_this_process(
-    card, warnings, monkeypatch, ending, reason
+    card, warnings, monkeypatch, tmp_path, ending, reason
 ):
-    opening = f"import os, time; print({separate_trial.OPENED!r}, flush=True); "
-    in_separate_trial(monkeypatch, opening + ending)
+    in_separate_trial(monkeypatch, tmp_path, ending)
     if "sleep" in ending:
         monkeypatch.setattr(separate_trial, "TIME_LIMIT", 3)
     monkeypatch.setattr(Hidden, "forward", lambda *_: pytest.fail("a kernel ran"))
@@ -106,7 +114,7 @@ def test_a_separate_trial_that_passes_is_remembered(monkeypatch, tmp_path):
     require_triton()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert separate_trial.fault_in_separate_trial(Device(), FULL_PRECISION, 32) is None
-    in_separate_trial(monkeypatch, f"print({separate_trial.OPENED!r})")
+    in_separate_trial(monkeypatch, tmp_path, "os._exit(0)")
     assert separate_trial.fault_in_separate_trial(Device(), FULL_PRECISION, 32) is None
     assert "crashed" in separate_trial.fault_in_separate_trial(Device(), FULL_PRECISION, 64)
 

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import mmap
 import weakref
 
 import pytest
@@ -105,14 +106,18 @@ def test_an_abandoned_pass_leaves_no_trace(model, monkeypatch, kernel):
     assert worst_error(results(predictor, FRAMES[:3]), expected) == 0
 
 
-def test_buffers_are_reused_and_their_old_content_is_never_read(model):
-    predictor = native(model)
+def test_the_old_content_of_a_buffer_is_never_read(model, monkeypatch):
+    predictor, take = native(model), Workspace.take
     expected = results(predictor, FRAMES)
-    (workspace,) = predictor.idle_workspaces
-    addresses = [buffer.fill_(torch.nan).data_ptr() for buffer in workspace.buffers]
+    monkeypatch.setattr(Workspace, "take", lambda *given: take(*given).fill_(torch.nan))
     assert worst_error(results(predictor, FRAMES), expected) == 0
-    assert predictor.idle_workspaces == [workspace]
-    assert [buffer.data_ptr() for buffer in workspace.buffers] == addresses
+
+
+def test_a_second_pass_asks_the_system_for_no_buffer(model, monkeypatch):
+    predictor = native(model)
+    results(predictor, FRAMES)
+    monkeypatch.setattr(mmap, "mmap", lambda *_, **__: pytest.fail("new pages were mapped"))
+    results(predictor, FRAMES)
 
 
 def test_a_buffer_that_cannot_be_had_counts_as_out_of_memory():

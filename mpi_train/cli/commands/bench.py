@@ -20,9 +20,10 @@ from mpi_train.devices.select import choose_precision, open_device
 from mpi_train.diagnostics.bench.counting import count_card_step
 from mpi_train.diagnostics.bench.measuring import Comparison
 from mpi_train.diagnostics.bench.scaling import measure_scaling
-from mpi_train.diagnostics.bench.scenarios import SHAPES, Scenario, random_model, scenarios_for
-from mpi_train.diagnostics.bench.stock import stock_version
 from mpi_train.diagnostics.bench.table import LEGEND, card_step_line, scaling_lines, table_for
+from mpi_train.diagnostics.models import random_model
+from mpi_train.diagnostics.scenarios import Scenario, scenarios_for
+from mpi_train.diagnostics.stock import stock_version
 from mpi_train.errors import InputError
 from mpi_train.files import (
     explaining_write_errors,
@@ -38,7 +39,7 @@ Report = dict[str, Any]
 
 
 def run(session: "Session", config: BenchConfig) -> None:
-    """Collective. Rank 0 compares the paths, and then all ranks take the default step together."""
+    """Rank 0 compares the paths, and then all ranks take the default step together. Collective."""
     world = session.world
     world.on_root(lambda: check_paths(config))
     device = session.device_for(HardwareOptions(device=config.device))
@@ -94,7 +95,7 @@ def _compare_paths(config: BenchConfig, device: Device, scenarios: list[Scenario
             rows += map(dataclasses.asdict, results)
             table = table_for(scenario, shape, results)
             if config.task == "train":
-                counted = count_card_step(scenario, SHAPES[shape])
+                counted = count_card_step(scenario, shape)
                 card_steps.append({"scenario": scenario.name, "shape": shape, **counted._asdict()})
                 table += card_step_line(counted)
             _publish(config, report, table)
@@ -111,7 +112,7 @@ def _publish(config: BenchConfig, report: Report, text: str) -> None:
 def _kernels_of_fused(config: BenchConfig, device: Device) -> str | None:
     if not {"fused", "default"} & set(config.paths):
         return None
-    model = random_model(SHAPES[config.shapes[0]]).to(device.torch_device)
+    model = random_model(config.shapes[0]).to(device.torch_device)
     return model.predictor(device, kernels=config.kernels).backend
 
 

@@ -2,18 +2,18 @@
 
 import dataclasses
 import importlib.util
-import json
 import tempfile
 import time
 from pathlib import Path
 
 from mpi_train.config.selftest import PATHS, SelftestConfig
 from mpi_train.console import logger
-from mpi_train.diagnostics.selftest.processes import REFERENCE, SETTINGS, Outcome, run_child
-from mpi_train.diagnostics.selftest.report import fault_of, report, summary
+from mpi_train.devices.child_process import Outcome, run_child
+from mpi_train.diagnostics.selftest.report import REFERENCE, fault_of, report, summary
 from mpi_train.errors import InputError, RunError
 from mpi_train.files import explaining_write_errors, move_aside, write_whole
 
+MEASURING = "mpi_train.diagnostics.selftest.measuring"  # which only the children import
 REFERENCE_PART = 1 / 3  # of the time, at most
 OVERDRAFT = 2  # times its share of the time is a path's limit, since most need less than theirs
 
@@ -27,18 +27,23 @@ def run(config: SelftestConfig) -> None:
     if output.is_file() and output.stat().st_size:
         move_aside(output, "a new report takes its place")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
-        (folder := Path(temporary)).joinpath(SETTINGS).write_text(json.dumps(settings))
+        shared = [settings, f"{temporary}/{REFERENCE}.npz"]
 
         def attempt(name: str, limit: float) -> Outcome:
-            outcomes[name] = run_child(folder, name, limit)
+            if limit <= 0:
+                outcomes[name] = Outcome({}, "no time was left; raise --max_time")
+            elif name == REFERENCE:
+                outcomes[name] = run_child(f"{MEASURING}:reference", shared, limit)
+            else:
+                outcomes[name] = run_child(f"{MEASURING}:one_path", [*shared, name], limit)
             write_whole(output, report(outcomes, settings).encode())
             return outcomes[name]
 
         logger.info(f"Computing the CPU's results. All ends within {config.max_time / 60:.1f} min.")
         reference = attempt(REFERENCE, REFERENCE_PART * config.max_time)
         if "kind" not in reference.findings:
-            kind = InputError if reference.failure.startswith("InputError") else RunError
-            cause = reference.failure.removeprefix("InputError: ").rstrip(".")
+            kind = InputError if reference.is_bad_input else RunError
+            cause = reference.failure.rstrip(".")
             raise kind(f"No device was opened: {cause}. The details are in {output}.")
         names = _paths_for(config, reference.findings["kind"])
         for number, name in enumerate(names):

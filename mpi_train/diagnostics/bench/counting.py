@@ -6,14 +6,12 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mpi_train.data.batching import Batcher
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import Precision
-from mpi_train.diagnostics.bench.scenarios import Scenario
+from mpi_train.diagnostics.models import without_values
+from mpi_train.diagnostics.scenarios import Scenario
+from mpi_train.inference.evaluator import batcher_for
 from mpi_train.loss import Loss, label_counts
-from mpi_train.model.m3gnet.backends.choice import BACKENDS
-from mpi_train.model.m3gnet.model import M3GNet
-from mpi_train.model.m3gnet.shape import ModelShape
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.optim.optimizer import Optimizer
 from mpi_train.optim.whitening import unit_whitening
@@ -101,19 +99,18 @@ class Shapes(Device):
         self.torch_device = torch.device("meta")
 
 
-def count_card_step(scenario: Scenario, shape: ModelShape, backend: str = "triton") -> CardStep:
+def count_card_step(scenario: Scenario, shape: str, backend: str = "triton") -> CardStep:
     """The largest step of fine-tuning as a card takes it: one pass in fp16, and whitened SOAP.
 
     The count is the same on any machine, with or without a card or Triton.
     """
     device, loss = Shapes(), Loss(has_force_vectors=True)
     dataset, structures = scenario.dataset, scenario.batches[scenario.largest_batch]
-    model = M3GNet(shape).float().to(device.torch_device)
-    flat, predictor = FlatParameters(model), BACKENDS[backend].make(model, Precision(torch.float16))
+    model, predictor = without_values(shape, backend, Precision(torch.float16))
+    flat = FlatParameters(model)
     optimizer = Optimizer(flat, 1.0, ema_decay=0.99, rule="soap", whitening=unit_whitening(flat))
     optimizer.updates = COUNTED_UPDATE - 1
-    references = model.reference_energies
-    batcher = Batcher(dataset, shape.threebody_cutoff, references, device, torch.float32)
+    batcher = batcher_for(model, dataset, device)
     batch = batcher(structures, loss.coefficient(label_counts(dataset, structures)))
     with OperationCounter() as counter:
         flat.gradient.zero_()

@@ -1,7 +1,7 @@
 """The time that the matrix products alone would take at this device's best measured rate."""
 
-import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -35,8 +35,15 @@ def matrix_rate(device: Device, dtype: torch.dtype, units: int) -> float:
     routines: list[Callable[[], object]] = [lambda: values.mm(weight.mT)]
     if not device.is_accelerator:
         routines += _cpu_routines(values, weight)
+
+    def repeat(routine: Callable[[], object]) -> None:
+        for _ in range(calls):
+            _result = routine()  # a lazy device would skip a product that nothing holds
+            device.mark_step()
+
     tries = routines * (TRIES // calls)
-    return 2 * rows * weight.numel() / min(_seconds(routine, device, calls) for routine in tries)
+    seconds = min(device.seconds_of(partial(repeat, routine)) for routine in tries)
+    return 2 * rows * weight.numel() * calls / seconds
 
 
 def _cpu_routines(values: Tensor, weight: Tensor) -> Iterator[Callable[[], object]]:
@@ -48,13 +55,3 @@ def _cpu_routines(values: Tensor, weight: Tensor) -> Iterator[Callable[[], objec
         graphs = Graphs._make([index] * len(Graphs._fields))  # a projection reads only its size
         pass_ = Pass(library, Workspace(), graphs, units, Rounding.FP32, train=False)
         yield lambda: Projection(pass_, Weight(weight, is_trained=False), None).forward(values)
-
-
-def _seconds(routine: Callable[[], object], device: Device, calls: int) -> float:
-    device.synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        _result = routine()  # a lazy device would skip a product that nothing holds
-        device.mark_step()
-    device.synchronize()
-    return (time.perf_counter() - start) / calls

@@ -1,23 +1,29 @@
 """Timing several paths on one scenario."""
 
 import statistics
-import time
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
+from mpi_train.calculator import Calculator
 from mpi_train.config.bench import BenchConfig
 from mpi_train.console import logger
 from mpi_train.devices.device import Device, is_out_of_memory
 from mpi_train.devices.precision import Precision
 from mpi_train.diagnostics.bench.counting import OperationCounter
-from mpi_train.diagnostics.bench.dynamics import dynamics
 from mpi_train.diagnostics.bench.floor import matrix_rate, operations_per_edge
 from mpi_train.diagnostics.bench.memory import peak_since_restart, restart_peak
-from mpi_train.diagnostics.bench.runners import OwnPredictions, OwnSteps, flags_of, scenario_of
-from mpi_train.diagnostics.bench.scenarios import SHAPES, Scenario, random_model
-from mpi_train.diagnostics.bench.stock import StockRunner
+from mpi_train.diagnostics.bench.runners import (
+    OwnSteps,
+    Run,
+    dynamics,
+    flags_of,
+    own_predictions,
+    scenario_of,
+)
+from mpi_train.diagnostics.models import SHAPES, random_model
+from mpi_train.diagnostics.scenarios import Scenario
+from mpi_train.diagnostics.stock import StockRunner, stock_calculator
 from mpi_train.errors import TooLarge
 from mpi_train.inference.placement import evaluator_on
 
@@ -50,7 +56,7 @@ class Trial:
     path: str
     precision: Precision
     scenario: Scenario  # in this path's batches
-    run: Callable[[Sequence[int]], None]
+    run: Run
     peak_bytes: int | None
     counter: OperationCounter = field(default_factory=OperationCounter)
     epoch_seconds: list[float] = field(default_factory=list)
@@ -77,11 +83,7 @@ class Comparison:
         # The paths take turns, so that a change in the machine's load falls on all of them.
         for _ in range(self.config.repeats):
             for trial in trials:
-                self.device.synchronize()
-                start = time.perf_counter()
-                trial.run_epoch()
-                self.device.synchronize()
-                trial.epoch_seconds.append(time.perf_counter() - start)
+                trial.epoch_seconds.append(self.device.seconds_of(trial.run_epoch))
         for trial in trials:
             if isinstance(trial.run, OwnSteps):
                 trial.epoch_seconds = trial.run.with_even_searches(trial.epoch_seconds).tolist()
@@ -106,17 +108,17 @@ class Comparison:
         peak = None if before is None else peak_since_restart(self.device) - before
         return Trial(path, precision, scenario, run, peak)
 
-    def _task(
-        self, path: str, precision: Precision, scenario: Scenario
-    ) -> Callable[[Sequence[int]], None]:
-        config, device, model = self.config, self.device, random_model(SHAPES[self.shape])
-        if config.task == "dynamics":
-            return dynamics(scenario.frames[0], model, path, device, config.kernels)
+    def _task(self, path: str, precision: Precision, scenario: Scenario) -> Run:
+        task, device, model = self.config.task, self.device, random_model(self.shape)
+        if path == "stock" and task == "dynamics":
+            return dynamics(scenario.frames[0], stock_calculator(model, device))
         if path == "stock":
-            return getattr(StockRunner(scenario, model, device), config.task)
-        flags = flags_of(path, scenario, config)
-        if config.task == "predict":
-            return OwnPredictions(scenario, evaluator_on(device, model, flags))
+            return getattr(StockRunner(scenario, model, device), task)
+        flags = flags_of(path, scenario, self.config)
+        if task == "dynamics":
+            return dynamics(scenario.frames[0], Calculator.for_models([model], device, flags))
+        if task == "predict":
+            return own_predictions(scenario, evaluator_on(device, model, flags))
         return OwnSteps(scenario, model, device, flags, precision)
 
     def _results(self, trials: list[Trial]) -> list[Result]:

@@ -1,29 +1,36 @@
-"""The trainer's own step and prediction, as things to time."""
+"""The trainer's own step and prediction, and ASE's dynamics, as things to time."""
 
 import dataclasses
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from ase import Atoms, units
+from ase.calculators.calculator import Calculator
+from ase.md.verlet import VelocityVerlet
 
 from mpi_train.config.bench import BenchConfig
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import Precision
-from mpi_train.diagnostics.bench.scenarios import Scenario, batches_of
+from mpi_train.diagnostics.scenarios import Scenario, batches_of
+from mpi_train.diagnostics.stock import LEARNING_RATE
 from mpi_train.inference.evaluator import Evaluator
 from mpi_train.inference.placement import evaluator_on
-from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.potential import Potential
 from mpi_train.parallel.buffers import uses_device_buffers
-from mpi_train.parallel.world import LoneWorld, World
-from mpi_train.records import Floats
+from mpi_train.parallel.world import World
+from mpi_train.records import Floats, Frame
+from mpi_train.simulation.dynamics import thermal_momenta
+from mpi_train.startup.checks.trial_step import trial_step
 from mpi_train.startup.recipe.choice import choose_recipe
-from mpi_train.startup.recipe.forecast import SETTLED_UPDATES, search_seconds, settled_state
-from mpi_train.step.build import StepOptions, build_step
+from mpi_train.startup.recipe.forecast import SETTLED_UPDATES, search_seconds
+from mpi_train.step.build import StepOptions
 from mpi_train.step.status import Requests
-from mpi_train.step.timer import StepTimer
 
-LEARNING_RATE = 2e-4
+KELVIN, TIME_STEP = 300, 0.5 * units.fs
+Run = Callable[[Sequence[int]], None]  # takes the steps with these numbers in an epoch
 
 
 def scenario_of(path: str, scenario: Scenario, config: BenchConfig) -> Scenario:
@@ -46,50 +53,61 @@ def flags_of(path: str, scenario: Scenario, config: BenchConfig) -> TrainConfig:
     )
 
 
-class OwnPredictions:
-    """Starts from neighbour lists, so joining them into batches is part of what is timed."""
+def own_predictions(scenario: Scenario, evaluator: Evaluator) -> Run:
+    """They start from neighbour lists, so joining those into batches is part of what is timed."""
 
-    def __init__(self, scenario: Scenario, evaluator: Evaluator) -> None:
-        self.scenario, self.evaluator = scenario, evaluator
+    def run(numbers: Sequence[int]) -> None:
+        for number in numbers:
+            evaluator.predict(Subset(scenario.dataset, scenario.batches[number]))
 
-    def __call__(self, batch_numbers: Sequence[int]) -> None:
-        for number in batch_numbers:
-            self.evaluator.predict(Subset(self.scenario.dataset, self.scenario.batches[number]))
+    return run
+
+
+def dynamics(frame: Frame, calculator: Calculator) -> Run:
+    """Whole steps, neighbour search included. All calculators start alike."""
+    atoms = Atoms(frame.numbers, frame.positions, cell=frame.cell, pbc=frame.pbc)
+    atoms.set_momenta(thermal_momenta(atoms, KELVIN, np.random.default_rng(0)))
+    atoms.calc = calculator
+    # Without the guards of `simulation`, which would be timed too, and would stop a random model.
+    integrator = VelocityVerlet(atoms, TIME_STEP)
+
+    def run(numbers: Sequence[int]) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about the box that MatterSim puts around a molecule
+            integrator.run(len(numbers))
+
+    return run
 
 
 class OwnSteps:
-    """With the preparation of the batches, and on several ranks the exchange. Collective."""
+    """Steps, with their batching, and on several ranks their exchange. Collective."""
 
     def __init__(
         self,
         scenario: Scenario,
-        model: M3GNet,
+        model: Potential,
         device: Device,
         flags: TrainConfig,
         precision: Precision,
         world: World | None = None,
     ) -> None:
-        self.scenario, self.timer = scenario, StepTimer(device)
-        data = Subset.whole(scenario.dataset)
-        evaluator = evaluator_on(device, model, flags)
-        self.state = settled_state(model, flags, data)
-        if self.state.settings.optimizer == "soap":
-            self.state.optimizer.updates = SETTLED_UPDATES
+        self.scenario, data = scenario, Subset.whole(scenario.dataset)
         on_device = world is not None and uses_device_buffers(world, device, "auto", None)
         options = StepOptions(precision, flags.backend, on_device)
-        ranks = world or LoneWorld()
-        self._steps = build_step(ranks, self.state, data, evaluator, self.timer, options)
+        self.step = trial_step(evaluator_on(device, model, flags), data, flags, options, world)
+        if self.step.state.settings.optimizer == "soap":
+            self.step.state.optimizer.updates = SETTLED_UPDATES
         self._missed_searches: list[float] = []  # by call
 
     def __call__(self, batch_numbers: Sequence[int]) -> None:
-        optimizer, batches = self.state.optimizer, self.scenario.batches
+        optimizer, batches = self.step.state.optimizer, self.scenario.batches
         interval = optimizer.soap.search_interval
         phase = optimizer.updates % interval
-        for _ in self._steps.take([batches[number] for number in batch_numbers], Requests):
+        for _ in self.step.take([batches[number] for number in batch_numbers], Requests):
             pass
         self._missed_searches.append((optimizer.updates % interval - phase) / interval)
 
     def with_even_searches(self, seconds: Sequence[float]) -> Floats:
         """The last calls' times, had each step its part of SOAP's rare search for axes."""
-        search = search_seconds(self.state.optimizer, self.timer.device)
+        search = search_seconds(self.step.state.optimizer, self.step.timer.device)
         return np.array(seconds) + search * np.array(self._missed_searches[-len(seconds) :])

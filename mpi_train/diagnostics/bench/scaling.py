@@ -1,6 +1,5 @@
 """The default step on all ranks, beside one rank and beside the same ranks as unconnected jobs."""
 
-import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +8,8 @@ from mpi_train.config.bench import BenchConfig
 from mpi_train.devices.device import Device
 from mpi_train.devices.select import choose_precision
 from mpi_train.diagnostics.bench.runners import OwnSteps, flags_of, scenario_of
-from mpi_train.diagnostics.bench.scenarios import SHAPES, Scenario, random_model
+from mpi_train.diagnostics.models import random_model
+from mpi_train.diagnostics.scenarios import Scenario
 from mpi_train.parallel.world import World
 from mpi_train.step.timer import PHASES
 
@@ -34,27 +34,24 @@ class Scaling:
 def measure_scaling(
     world: World, device: Device, config: BenchConfig, scenario: Scenario, shape: str
 ) -> Scaling:
-    """Collective."""
+    """Times the three ways on one scenario. Collective."""
     scenario = scenario_of("default", scenario, config)
     flags, epoch = flags_of("default", scenario, config), range(len(scenario.batches))
     use_amp = None if "amp" in config.precisions else False
     precision = world.each(lambda: choose_precision(device, use_amp, config.amp_dtype))
 
     def steps_on(ranks: World | None) -> OwnSteps:
-        return OwnSteps(scenario, random_model(SHAPES[shape]), device, flags, precision, ranks)
+        return OwnSteps(scenario, random_model(shape), device, flags, precision, ranks)
 
     def timed(steps: OwnSteps) -> float:
-        start = time.perf_counter()
-        steps(epoch)
-        device.synchronize()
-        return time.perf_counter() - start
+        return device.seconds_of(lambda: steps(epoch))
 
     alone = world.on_root(lambda: steps_on(None))
     apart, together = world.each(lambda: steps_on(None)), steps_on(world)
     rounds = []  # the three take turns, so that a change in the machines' load falls on all
     for turn in range(1 + config.repeats):
         if turn == 1:  # the first loads and compiles
-            together.timer.restart()
+            together.step.timer.restart()
         first = world.each(lambda: timed(alone) if alone else 0.0)
         rounds.append((first, world.each(lambda: timed(apart)), timed(together)))
 
@@ -66,7 +63,7 @@ def measure_scaling(
         ]
 
     of_one, of_each, of_all = world.stack(np.array(world.each(medians))).T
-    phases = world.stack(together.timer.totals()).mean(axis=0) / (config.repeats * len(epoch))
+    phases = world.stack(together.step.timer.totals()).mean(axis=0) / (config.repeats * len(epoch))
     edges = int(scenario.dataset.edge_count.sum())
     return Scaling(
         scenario.name,

@@ -3,24 +3,11 @@
 from mpi_train.diagnostics.bench.counting import CardStep
 from mpi_train.diagnostics.bench.measuring import Result
 from mpi_train.diagnostics.bench.scaling import Scaling
-from mpi_train.diagnostics.bench.scenarios import Scenario
+from mpi_train.diagnostics.scenarios import Scenario
+from mpi_train.tables import format_table
 
-# Heading and width.
-COLUMNS = {
-    "path": 9,
-    "precision": 13,
-    "batch": 5,
-    "ms/step": 9,
-    "struct/s": 9,
-    "edges/s": 10,
-    "µs/edge": 8,
-    "× stock": 8,
-    "× floor": 8,
-    "peak MB": 8,
-    "ops": 6,
-    "syncs": 6,
-}
-TEXT_COLUMNS = 2
+HEADER = ["path", "precision", "batch", "ms/step", "struct/s", "edges/s", "µs/edge"]
+HEADER += ["× stock", "× floor", "peak MB", "ops", "syncs"]
 LEGEND = """\
 default: a step of fine-tuning with no flags, so with whitened SOAP. Other paths train with Adam.
 × stock: how many times as fast as stock MatterSim. × floor: time over that of the edges' matrix
@@ -38,8 +25,8 @@ def table_for(scenario: Scenario, shape: str, results: list[Result]) -> str:
     )
     rates = {result.precision: result.matrix_flops for result in results}
     floor = ", ".join(f"{rate / 1e9:,.0f} in {name}" for name, rate in rates.items())
-    rows = [_row(list(COLUMNS)), *(_row(_cells(result)) for result in results)]
-    return "\n".join([title, *rows, f"Matrix rate, GFLOP/s: {floor or '-'}", ""])
+    table = format_table(HEADER, list(map(_cells, results)))
+    return f"{title}\n{table}\nMatrix rate, GFLOP/s: {floor or '-'}\n"
 
 
 def card_step_line(step: CardStep) -> str:
@@ -76,10 +63,3 @@ def _cells(result: Result) -> list[str]:
     )
     texts = ["-" if value is None else f"{value:,.{decimals}f}" for value, decimals in numbers]
     return [result.path, result.precision, *texts]
-
-
-def _row(cells: list[str]) -> str:
-    return " ".join(
-        cell.ljust(width) if column < TEXT_COLUMNS else cell.rjust(width)
-        for column, (cell, width) in enumerate(zip(cells, COLUMNS.values(), strict=True))
-    )

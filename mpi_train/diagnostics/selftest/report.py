@@ -5,9 +5,10 @@ import platform
 
 from mpi_train import __version__
 from mpi_train.config.selftest import PATHS
-from mpi_train.diagnostics.selftest.processes import REFERENCE, Outcome
+from mpi_train.devices.child_process import Outcome
 from mpi_train.tables import format_table
 
+REFERENCE = "reference"  # the name of the outcome that is no path's
 TITLE = "Self-test of mpi_train"
 CHECKS, TIMES = ("forces", "gradient", "learned"), ("cells", "water", "dynamics")
 # Of the relative errors of CHECKS, by the precision of training. Forces are always in fp32.
@@ -32,7 +33,7 @@ def fault_of(name: str, outcome: Outcome) -> str:
         return outcome.failure
     if not found.keys() & set(CHECKS):
         return "not checked, since the CPU's results are missing"
-    is_off = not found.get("launches") or "Graph capture is off" in outcome.output
+    is_off = not (found.get("launches") and found.get("can_capture"))
     return "graphs were not captured" if PATHS[name].flags["graph_capture"] and is_off else ""
 
 

@@ -1,12 +1,10 @@
 """An update rule on the device, held against the same on the CPU in float64."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 
+from mpi_train.devices.agreement import against_cpu
 from mpi_train.devices.device import Device
-from mpi_train.devices.failures import DeviceLost, using
 from mpi_train.errors import RunError
 from mpi_train.model.potential import Role
 from mpi_train.optim.flat import FlatParameters
@@ -27,23 +25,17 @@ class LooseParameters(nn.ParameterDict):
 
 def require_working_rule(rule: str, device: Device) -> float:
     """Returns the relative error."""
-    expected = _change(rule, Device(), torch.float64)
-    try:
-        with using(device):
-            found = _change(rule, device, torch.float32)
-        error = float((found - expected).norm() / expected.norm())
-        finding = f"relative error {error:.0e}"
-    except DeviceLost:
-        raise
-    except Exception as failure:  # such as an operator that the device lacks
-        error, finding = math.inf, f"{type(failure).__name__}: {failure}".splitlines()[0]
-    if not error <= TOLERANCE:
+    expected = [_change(rule, Device(), torch.float64)]
+    verdict = against_cpu(
+        device, lambda: [_change(rule, device, torch.float32)], expected, TOLERANCE
+    )
+    if not verdict.passed:
         raise RunError(
             f"Test updates with {rule} on the {device.kind} do not agree with the CPU's: "
-            f"{finding}. Pass --optimizer adamw, and please report this with the output of "
+            f"{verdict}. Pass --optimizer adamw, and please report this with the output of "
             "`python -m mpi_train check`."
         )
-    return error
+    return verdict.error
 
 
 def _change(rule: str, device: Device, dtype: torch.dtype) -> Tensor:
@@ -55,4 +47,4 @@ def _change(rule: str, device: Device, dtype: torch.dtype) -> Tensor:
         flat.gradient.copy_(torch.randn(len(flat.gradient), generator=generator))
         optimizer.update(lr=0.1)
         device.mark_step()
-    return flat.weights.cpu().double()
+    return flat.weights

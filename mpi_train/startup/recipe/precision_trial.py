@@ -12,7 +12,7 @@ import numpy as np
 from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
-from mpi_train.devices.failures import DeviceLost
+from mpi_train.devices.failures import TrialFailed, trying
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.inference.evaluator import Evaluator
 
@@ -49,13 +49,12 @@ def precision_after_trial(
     if offered == FULL_PRECISION:
         return offered
     try:
-        found = deviation_of(offered, evaluator, trial_frames(train), config.backend)
+        with trying(evaluator.micro_batches.device):
+            found = deviation_of(offered, evaluator, trial_frames(train), config.backend)
         is_close = found.is_within(TOLERANCE)
         finding = f"differs from fp32 by {found}" + f" (allowed: {TOLERANCE})" * (not is_close)
-    except DeviceLost:
-        raise
-    except Exception as error:  # such as an operator that the device lacks in 16 bits
-        finding, is_close = f"fails ({type(error).__name__}: {error})".splitlines()[0], False
+    except TrialFailed as failure:  # such as an operator that the device lacks in 16 bits
+        finding, is_close = f"fails ({failure})", False
     finding = f"With the starting model, {offered.name} {finding}"
     if is_close:
         logger.info(f"{finding}, so training steps use it")

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mpi_train.devices.agreement import against_cpu
 from mpi_train.devices.device import Device
-from mpi_train.devices.failures import DeviceLost, using
 from mpi_train.devices.precision import Precision
 from mpi_train.model.autograd import PlainPredictor
 from mpi_train.model.m3gnet.network import Network
 from mpi_train.model.m3gnet.shape import ModelShape
-from mpi_train.tensors import Graphs, Predictor
+from mpi_train.tensors import Graphs, Prediction, Predictor
 
 MakePredictor = Callable[[Network, Precision], Predictor]
 
@@ -38,70 +38,41 @@ def fault_of(
 ) -> str | None:
     """What is wrong with the backend's predictions and, with `train`, its gradients."""
     model, graphs = random_problem(units, rows)
-    exact = copy.deepcopy(model).double()
-    expected = _results(
-        PlainPredictor(exact), exact, _moved(graphs, Device(), torch.float64), train
-    )
-    try:
-        with using(device):
-            model.to(dtype).to(device.torch_device)
-            found = _results(make(model, precision), model, _moved(graphs, device, dtype), train)
-    except DeviceLost:
-        raise
-    except Exception as error:  # from a compiler, or for an operator that the device lacks
-        return first_line_of(error)
-    tolerances = TOLERANCES[precision.operand_dtype]
-    for own, plain, tolerance in zip(found, expected, tolerances, strict=False):
-        errors = [(a - b).norm() / b.norm() for a, b in zip(own, plain, strict=True)]
-        if not (worst := float(torch.stack(errors).max())) <= tolerance:
-            return f"results differ from the plain model's by {worst:.0e}, relatively"
-    return None
 
+    def results(make: MakePredictor, device: Device, dtype: torch.dtype) -> list[Tensor]:
+        own = copy.deepcopy(model).to(dtype).to(device.torch_device)
+        typed = (part.to(dtype) if part.is_floating_point() else part for part in graphs)
+        moved = Graphs(*(part.to(device.torch_device) for part in typed))
+        with torch.enable_grad():
+            found = make(own, precision)(moved, train=train)
+            trained = [parameter for parameter in own.parameters() if parameter.requires_grad]
+            loss = found.energy.sum() + (found.forces * found.forces).sum()
+            return [*found, *(torch.autograd.grad(loss, trained) if train else ())]
 
-def first_line_of(error: Exception) -> str:
-    """Triton's errors begin with rules and quoted source, and keep their reason aside."""
-    lines = str(getattr(error, "error_message", None) or error).splitlines()
-    telling = [line for line in lines if "error:" in line] or [
-        line for line in lines if any(map(str.isalpha, line))
-    ]
-    return f"{type(error).__name__}: {telling[0].strip() if telling else ''}".rstrip(".: ")
+    expected = results(lambda model, _: PlainPredictor(model), Device(), torch.float64)
+    counts = len(Prediction._fields), len(expected) - len(Prediction._fields)
+    tolerances = np.repeat(TOLERANCES[precision.operand_dtype], counts).tolist()
+    verdict = against_cpu(device, lambda: results(make, device, dtype), expected, tolerances)
+    difference = f"results differ from the plain model's by {verdict.error:.0e}, relatively"
+    return None if verdict.passed else verdict.failure or difference
 
 
 def random_problem(units: int = SHAPE.units, rows: int | None = None) -> tuple[Network, Graphs]:
     """The same at each call, in float32 on the CPU. `rows` asks for so many atoms and edges."""
     random = np.random.default_rng(0)  # leaves torch's generator alone
-    model = _random_model(random, units)
+    model = Network(dataclasses.replace(SHAPE, units=units)).float()
+    randomize(model, random)
     if rows is None:
         return model, _random_graphs(random, ATOMS, EDGES, SHAPE.cutoff)
     # With short edges, the three-body kernels get as many rows as the others.
     return model, _random_graphs(random, rows, rows, SHAPE.threebody_cutoff)
 
 
-def _moved(graphs: Graphs, device: Device, dtype: torch.dtype) -> Graphs:
-    typed = (part.to(dtype) if part.is_floating_point() else part for part in graphs)
-    return Graphs(*(part.to(device.torch_device) for part in typed))
-
-
-def _results(
-    predictor: Predictor, model: Network, graphs: Graphs, train: bool
-) -> list[list[Tensor]]:
-    """On the host: the prediction, and with `train`, the gradients."""
-    with torch.enable_grad():
-        prediction = predictor(graphs, train=train)
-        groups: list[tuple[Tensor, ...]] = [tuple(prediction)]
-        if train:
-            trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-            energy, forces = prediction.energy, prediction.forces
-            groups.append(torch.autograd.grad(energy.sum() + (forces * forces).sum(), trained))
-    return [[part.detach().cpu() for part in group] for group in groups]
-
-
-def _random_model(random: np.random.Generator, units: int) -> Network:
-    model = Network(dataclasses.replace(SHAPE, units=units)).float()
+def randomize(model: Network, random: np.random.Generator) -> None:
+    """Draws every parameter, also those that start at 0 or 1, so that each of them matters."""
     for values in model.state_dict().values():
         drawn = random.normal(scale=values.shape[-1] ** -0.5, size=values.shape)
         values.copy_(torch.from_numpy(drawn))
-    return model
 
 
 def _random_graphs(random: np.random.Generator, atoms: int, edges: int, longest: float) -> Graphs:

@@ -10,13 +10,14 @@ import torch
 from mpi_train.config.spelling import setting
 from mpi_train.console import logger
 from mpi_train.devices.device import Device
+from mpi_train.devices.failures import first_line_of
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.errors import InputError, RunError
 from mpi_train.kernels.native.calls import Rounding
 from mpi_train.kernels.native.compiler import NativeUnavailableError, load_library
 from mpi_train.kernels.triton.launch import is_interpreted
 from mpi_train.model.autograd import PlainPredictor
-from mpi_train.model.m3gnet.backends.check import SHAPE, MakePredictor, fault_of, first_line_of
+from mpi_train.model.m3gnet.backends.check import SHAPE, MakePredictor, fault_of
 from mpi_train.model.m3gnet.backends.native import NativePredictor, rounding_for
 from mpi_train.model.m3gnet.backends.portable import PortablePredictor
 from mpi_train.model.m3gnet.backends.separate_trial import fault_in_separate_trial

@@ -1,24 +1,29 @@
-"""Stock MatterSim's own epoch and batched prediction, with every advantage it can be given."""
+"""Stock MatterSim's training, prediction and calculator, with every advantage it can be given."""
 
 import importlib.metadata
+import tempfile
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
 from ase import Atoms
+from ase.calculators.calculator import Calculator
 
 from mpi_train.console import logger
 from mpi_train.devices.device import Device
-from mpi_train.diagnostics.bench.runners import LEARNING_RATE
-from mpi_train.diagnostics.bench.scenarios import Scenario
+from mpi_train.diagnostics.scenarios import Scenario
+from mpi_train.files import torch_bytes
 from mpi_train.loss import Loss
-from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.potential import Potential
 from mpi_train.records import GPA_PER_EV_A3
+
+LEARNING_RATE = 2e-4  # its fine-tuning's
 
 
 def stock_version() -> str | None:
-    """None, after saying why, where MatterSim cannot be imported."""
+    """MatterSim's version, or None, after saying why, where it cannot be imported."""
     try:
         importlib.import_module("mattersim.forcefield.potential")
         return importlib.metadata.version("mattersim")
@@ -30,18 +35,26 @@ def stock_version() -> str | None:
         return None
 
 
-class StockRunner:
-    """Its graphs are built, joined into batches and put on the device before anything is timed."""
+def stock_calculator(model: Potential, device: Device) -> Calculator:
+    from mattersim.forcefield.potential import MatterSimCalculator
 
-    def __init__(self, scenario: Scenario, model: M3GNet, device: Device) -> None:
+    with tempfile.TemporaryDirectory() as folder:  # it takes only a file
+        (file := Path(folder) / "model.pth").write_bytes(torch_bytes(model.as_checkpoint()))
+        return MatterSimCalculator.from_checkpoint(str(file), device=str(device.torch_device))
+
+
+class StockRunner:
+    """Steps and predictions. Its batches are built and on the device before anything is timed."""
+
+    def __init__(self, scenario: Scenario, model: Potential, device: Device) -> None:
         from mattersim.datasets.utils.build import build_dataloader
+        from mattersim.forcefield import potential
         from mattersim.forcefield.m3gnet.m3gnet import M3Gnet
-        from mattersim.forcefield.potential import Potential
 
         checkpoint, place = model.as_checkpoint(), str(device.torch_device)
         network = M3Gnet(device=place, **checkpoint["model_args"])
         network.load_state_dict(checkpoint["model"])
-        self.potential = Potential(network, device=place, lr=LEARNING_RATE)
+        self.potential = potential.Potential(network, device=place, lr=LEARNING_RATE)
 
         frames, data = scenario.frames, scenario.dataset
         self.has_stress = bool(data.has_label[:, 2].all())
