@@ -19,7 +19,7 @@ PAGES = sorted([*jobs.REPOSITORY.glob("*.md"), *jobs.REPOSITORY.glob("docs/**/*.
 MOST_WORDS = 20_000
 PROGRAM = r"(?:python -m mpi_train|launch/(?:tcp|ucx|ucx_cuda)\.sh|(?:tcp|ucx\w*)\.sbatch)(?= |$)"
 LAUNCH_OPTIONS = {"hosts", "hostfile", "interface", "venv", "setup", "forward", "ulfm", "launcher"}
-OTHER_PROGRAMS_FLAGS = {"deps", "frames", "overlap"}  # pip's --no-deps, one of tools/, and srun's
+OTHER_PROGRAMS_FLAGS = {"deps", "data", "overlap"}  # pip's --no-deps, one of tools/, and srun's
 
 
 def blocks(page, language):

@@ -1,4 +1,4 @@
-"""What must hold for any seed. The tests try a few seeds, and tools/fuzz_readers.py many."""
+"""What must hold for any seed. The tests try a few seeds, and tools/stress.py many."""
 
 import random
 import shutil

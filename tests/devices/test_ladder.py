@@ -15,7 +15,8 @@ from mpi_train.model.m3gnet.backends.portable import PortablePredictor
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.startup.recipe.defaults import default_batch_size
 from tests.structures import amplified_model, assorted, labelled_frames, rattled, shared_file
-from tools.capture_padding import padding_of, read_set
+from tools.benchmarks.graph_capture import padding_of
+from tools.benchmarks.runs import read_set
 
 
 @pytest.mark.parametrize(
@@ -56,6 +57,6 @@ def test_every_size_has_room_to_spare_and_large_passes_have_none():
     "name", ["mattersim/mpf-alkali-TP.xyz", "silicon/train.xyz", "water30/train.xyz"]
 )
 def test_public_sets_need_little_padding_and_few_sizes(name):
-    train = read_set(str(shared_file(name)))
+    train = read_set(shared_file(name))
     padding = padding_of(train, default_batch_size(train, from_scratch=False), epochs=3)
     assert 0 < padding.added_cost <= 0.15 and padding.sizes <= 25

@@ -24,7 +24,7 @@ from tests import jobs
 from tests.devices.stand_in import stand_in_device
 from tests.kernels.comparing import library_or_skip, results, worst_error
 from tests.structures import amplified_model, assorted, frame_of, labelled_frames, rattled
-from tools.emulated_card import EmulatedCard
+from tools.cards.emulated import EmulatedCard
 
 BF16, FP16 = (Precision(dtype, emulated=True) for dtype in (torch.bfloat16, torch.float16))
 

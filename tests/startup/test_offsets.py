@@ -13,7 +13,7 @@ from mpi_train.startup.references.residuals import Residuals, residuals_of
 from tests.data.reading import read
 from tests.startup.cells import cells, labelled, write
 from tests.structures import shared_file
-from tools.offset_survey import SIZE, survey
+from tools.benchmarks.offsets import SIZE, survey
 
 CU, AU = 29, 79
 

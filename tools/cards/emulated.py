@@ -1,6 +1,6 @@
 """The program with a card's kernels, rounding and defaults, on the CPU.
 
-python -m tools.emulated_card [the arguments of python -m mpi_train]
+python -m tools.cards.emulated [the arguments of python -m mpi_train]
 """
 
 import contextlib

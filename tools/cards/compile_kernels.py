@@ -1,7 +1,7 @@
 """Compiles every Triton kernel of a training step, as a launch would, but without a card.
 
-    python -m tools.compile_kernels sm_80 sm_89 sm_90    # with triton
-    python -m tools.compile_kernels ascend               # with triton-ascend 3.2.0 in its place
+    python -m tools.cards.compile_kernels sm_80 sm_89 sm_90   # with triton
+    python -m tools.cards.compile_kernels ascend              # with triton-ascend 3.2.0 instead
 
 For CUDA it fails if a kernel spills registers. For Ascend only the front end must pass, since the
 rest of that compiler is part of CANN.

@@ -1,9 +1,5 @@
-"""How often `energy_offsets` is wrong, on one code's data that is split into files in many ways.
+"""How often `energy_offsets` is wrong, on one code's data that is split into files in many ways."""
 
-python -m tools.offset_survey DATA... [--model MODEL]. Without a model, as from scratch.
-"""
-
-import argparse
 import dataclasses
 from collections import Counter
 from collections.abc import Iterator
@@ -13,18 +9,17 @@ import numpy as np
 
 from mpi_train.config.accept import Doubts
 from mpi_train.config.hardware import HardwareOptions
-from mpi_train.config.reading import ReadOptions
-from mpi_train.data.dataset import Dataset, Subset, dataset_from_frames
-from mpi_train.data.readers import ReadNotes, find_sources, read_frames
+from mpi_train.data.dataset import Dataset, Subset
 from mpi_train.devices.device import Device
 from mpi_train.errors import InputError
 from mpi_train.inference.placement import evaluator_on
 from mpi_train.model.files import read_model
-from mpi_train.model.pretrained import find_model
 from mpi_train.records import Integers
 from mpi_train.startup.labels import offsets
 from mpi_train.startup.references.residuals import Residuals, residuals_of
+from tools.benchmarks.runs import Benchmark, Rows, read_set
 
+SETS = ("silicon", "molybdenum", "water30", "pbte", "water", "alkali", "mptrj")
 SHIFT, SIZE = 0.3, 119  # eV/atom; max_z + 1
 
 
@@ -66,17 +61,14 @@ def survey(data: Dataset, residuals: Residuals) -> str:
     return "refused: " + ", ".join(f"{name} {refused[name]}/{tried[name]}" for name in tried)
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", nargs="+")
-    parser.add_argument("--model")
-    parser.add_argument("--energy_key")
-    given = parser.parse_args()
-    options = ReadOptions(energy_key=given.energy_key)
-    frames = read_frames(find_sources(given.data), options, ReadNotes())
-    whole = Subset.whole(dataset_from_frames([f for f in frames if not f.isolated_atom], 5.0))
-    predicted = None
-    if given.model:
-        path = find_model(given.model)
-        predicted = evaluator_on(Device(), read_model(path), HardwareOptions()).predict(whole)
-    print(survey(whole.dataset, residuals_of(whole, predicted)))
+def refusals(bench: Benchmark) -> Rows:
+    """Files that are the same should pass, and a shifted part should not."""
+    evaluator = evaluator_on(Device(), read_model(bench.model), HardwareOptions())
+    for name in bench.sets or SETS:
+        data = read_set(bench.file(name), bench.flags)
+        for start, predicted in {"scratch": None, "the model": evaluator.predict(data)}.items():
+            found = survey(data.dataset, residuals_of(data, predicted))
+            yield {"data": name, "from": start, "": found}
+
+
+CASES = (refusals,)

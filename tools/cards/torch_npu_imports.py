@@ -1,6 +1,6 @@
 """Names the packages that importing torch_npu needs and this environment lacks.
 
-python -m tools.torch_npu_imports FOLDER, where FOLDER holds torch_npu
+python -m tools.cards.torch_npu_imports FOLDER, where FOLDER holds torch_npu
 
 Without CANN the import itself stops at the first library, so the rest is read from the source.
 """

@@ -1,1 +1,0 @@
-"""The figures of from_scratch.md and fine_tuning.md in docs/benchmarks/."""

@@ -1,0 +1,1 @@
+"""What can be tried of CUDA and Ascend without a card."""
