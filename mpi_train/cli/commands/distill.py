@@ -20,7 +20,7 @@ from mpi_train.workflows.distill.comparison import (
 )
 from mpi_train.workflows.distill.generation import generate
 from mpi_train.workflows.distill.given_data import GivenData, Sources, load_given_data, reviewed
-from mpi_train.workflows.distill.opening import claim_folder, open_record
+from mpi_train.workflows.distill.record import claim_folder, open_record
 from mpi_train.workflows.distill.status import (
     begin_phase,
     hand_over_to_training,
