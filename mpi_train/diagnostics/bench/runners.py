@@ -23,9 +23,8 @@ from mpi_train.parallel.buffers import uses_device_buffers
 from mpi_train.parallel.world import World
 from mpi_train.records import Floats, Frame
 from mpi_train.simulation.dynamics import thermal_momenta
-from mpi_train.startup.checks.trial_step import trial_step
 from mpi_train.startup.recipe.choice import choose_recipe
-from mpi_train.startup.recipe.forecast import SETTLED_UPDATES, search_seconds
+from mpi_train.startup.recipe.trial_step import SETTLED_UPDATES, search_seconds, trial_step
 from mpi_train.step.build import StepOptions
 from mpi_train.step.status import Requests
 

@@ -31,8 +31,7 @@ from mpi_train.launcher import start_mpi
 from mpi_train.loss import WEIGHTED_HUBER
 from mpi_train.model.potential import Potential
 from mpi_train.records import Floats
-from mpi_train.startup.checks.trial_step import trial_step
-from mpi_train.startup.recipe.forecast import SETTLED_UPDATES
+from mpi_train.startup.recipe.trial_step import SETTLED_UPDATES, trial_step
 from mpi_train.step.build import StepOptions
 from mpi_train.step.status import Requests
 from mpi_train.step.synchronous import Stepper

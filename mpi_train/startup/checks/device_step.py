@@ -16,7 +16,7 @@ from mpi_train.inference.evaluator import Evaluator, on_host
 from mpi_train.inference.micro_batches import MicroBatches
 from mpi_train.model.potential import Potential
 from mpi_train.records import Floats
-from mpi_train.startup.checks.trial_step import trial_step
+from mpi_train.startup.recipe.trial_step import trial_step
 from mpi_train.step.build import StepOptions
 
 # Of the relative error. Rounding gives a tenth of these or less, and a lost term about 1.

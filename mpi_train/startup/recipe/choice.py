@@ -28,10 +28,12 @@ NOTHING = Measured()  # enough for timing a step
 def choose_recipe(config: TrainConfig, train: Subset, measured: Measured = NOTHING) -> Recipe:
     """Every default, for the options that `config` leaves open. All ranks find the same."""
     given = given_options(config)
-    config = with_fallbacks(config, measured.link._asdict()) if measured.link else config
     usual, optimizer = defaults.defaults_for(config), defaults.optimizer_of(config)
     purpose = "new weights" if config.from_scratch else "fine-tuning"
     reasons = {"optimizer": f"the default for {purpose}"}
+    if measured.link:
+        config = with_fallbacks(config, measured.link._asdict())
+        reasons |= dict.fromkeys(LinkSettings._fields, measured.link_reason)
 
     def choose(name: str, default: Any, reason: str = "", matters: bool = True) -> Any:
         if default and matters:
@@ -70,10 +72,7 @@ def choose_recipe(config: TrainConfig, train: Subset, measured: Measured = NOTHI
         soap_pull=soap.pull,
         layer_rates=optimizer in ("muon", "soap") and not is_whitened,
         given=given,
-        reasons=reasons
-        | large.reasons
-        | dict.fromkeys(LinkSettings._fields if measured.link else (), measured.link_reason)
-        | dict.fromkeys(given, "given"),
+        reasons=reasons | large.reasons | dict.fromkeys(given, "given"),  # after every `choose`
     )
 
 

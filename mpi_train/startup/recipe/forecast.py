@@ -7,38 +7,31 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpi_train.config.resolved import Recipe, resolve
+from mpi_train.config.resolved import Recipe
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.data.shards import cost_of
 from mpi_train.devices.device import Device
 from mpi_train.inference.placement import evaluator_on
 from mpi_train.model.potential import Potential
-from mpi_train.optim.flat import FlatParameters
-from mpi_train.optim.optimizer import Optimizer
-from mpi_train.optim.soap import Soap
-from mpi_train.optim.whitening import unit_whitening
 from mpi_train.parallel.allreduce import length_of
 from mpi_train.parallel.link_model import Link, LinkSettings, step_seconds
-from mpi_train.parallel.world import LoneWorld, World
+from mpi_train.parallel.world import World
 from mpi_train.records import Floats, Integers
 from mpi_train.startup.recipe.choice import choose_recipe
-from mpi_train.startup.recipe.defaults import is_whitened
 from mpi_train.startup.recipe.large_batches import large_batch
 from mpi_train.startup.recipe.precision_trial import precision_after_trial
-from mpi_train.step.build import StepOptions, build_step, pass_costs_on
+from mpi_train.startup.recipe.trial_step import SETTLED_UPDATES, search_seconds, trial_step
+from mpi_train.step.build import StepOptions, pass_costs_on
 from mpi_train.step.owners import choose_owners
 from mpi_train.step.planning import divide_batch
 from mpi_train.step.splitting import can_split
-from mpi_train.step.state import TrainingState, choose_trained
 from mpi_train.step.status import Requests
-from mpi_train.step.timer import StepTimer
 
 TIMED_SECONDS = 5.0
 MOST_TIMED_STEPS = 20
 UNTIMED_ROUNDS = 2  # of those steps, in which a card captures their graphs
 PLANNED_BATCHES = 200
-SETTLED_UPDATES = 1024  # by when SOAP seldom searches for its axes
 
 
 class Timing(NamedTuple):
@@ -83,9 +76,10 @@ class Forecaster:
             self.options = options._replace(precision=chosen)
             # With a learning rate of 0, the timed steps cannot diverge.
             frozen = dataclasses.replace(recipe or choose_recipe(config, train), lr=0.0)
-            self.state = settled_state(model, config, train, frozen)
+            self._step = trial_step(self.evaluator, train, config, self.options, recipe=frozen)
 
         world.each(build)
+        self.state = self._step.state
 
     def time(self, batch_size: int, most_steps: int = MOST_TIMED_STEPS) -> Timing:
         world, (dataset, rows) = self.world, self.train
@@ -100,13 +94,9 @@ class Forecaster:
         # Ranks are never quite in step, and each step lasts as long as its slowest.
         jitter = (loads * (seconds * speeds / costs).max(axis=1)).sum() / loads.sum()
 
-        weights = speeds if self.state.settings.balance == "speed" else np.ones(world.size)
-        may_split = can_split(
-            world,
-            self.evaluator.micro_batches.device,
-            self.evaluator.predictor,
-            self.state.settings,
-        )
+        device, settings = self._step.device, self.state.settings
+        may_split = can_split(world, device, self.evaluator.predictor, settings)
+        weights = speeds if settings.balance == "speed" else np.ones(world.size)
         planned = [
             divide_batch(dataset, batch, weights, micro_batches, may_split).costs for batch in order
         ]
@@ -141,8 +131,8 @@ class Forecaster:
 
     def _time_steps(self, shares: list[Integers]) -> tuple[Floats, Floats, Floats]:
         """Each step's load [steps], and the seconds [steps, ranks] of its gradient and update."""
-        world, state, device = self.world, self.state, self.evaluator.micro_batches.device
-        timer, timings = StepTimer(device), list[Floats]()
+        world, state, device = self.world, self.state, self._step.device
+        step, timer, timings = self._step, self._step.timer, list[Floats]()
         interval = state.optimizer.soap.search_interval
 
         def time_one() -> Floats:
@@ -161,9 +151,6 @@ class Forecaster:
                 state.optimizer.updates = SETTLED_UPDATES
             time_one()  # it loads and compiles
 
-        step = world.each(
-            lambda: build_step(LoneWorld(), state, self.train, self.evaluator, timer, self.options)
-        )
         steps = step.take(shares, Requests)
         world.each(warm_up)
         while len(timings) + 1 < len(shares) and sum(map(np.max, timings)) <= TIMED_SECONDS:
@@ -173,24 +160,3 @@ class Forecaster:
         gradient, update = np.array(timings).transpose(2, 0, 1)
         searching = search.ravel() / interval
         return np.array(loads, np.float64), gradient, update + searching
-
-
-def settled_state(
-    model: Potential, config: TrainConfig, train: Subset, recipe: Recipe | None = None
-) -> TrainingState:
-    """One whose steps cost what those of a run do. `model` is on its device."""
-    settings = resolve(config, recipe or choose_recipe(config, train), len(train.rows))
-    choose_trained(model, settings)
-    whitening = unit_whitening(FlatParameters(model)) if is_whitened(config) else {}
-    return TrainingState(model, settings, train, whitening)
-
-
-def search_seconds(optimizer: Optimizer, device: Device) -> float:
-    """Of one search for SOAP's axes, which a few timed steps would miss. It spoils the state."""
-    if not isinstance(optimizer.rule, Soap):
-        return 0.0
-    device.synchronize()
-    start = time.perf_counter()
-    optimizer.rule.realign()
-    device.synchronize()
-    return time.perf_counter() - start
