@@ -67,14 +67,20 @@ def select(
         return group.from_root(lambda: candidates.choose(count, least_distance)), totals
 
 
+def signatures_of(predictions: Predictions) -> list[Signature]:
+    """Describes each frame by its least certain atom, or for one model by its largest force."""
+    _, _, by_model, graphs, cutoff = predictions
+    forces = np.stack([predicted.forces for predicted in by_model])
+    by_atom = force_spreads(forces) if len(forces) > 1 else np.linalg.norm(forces[0], axis=1)
+    by_frame = np.split(by_atom, graphs.atom_start[1:-1])
+    return [signature_of(graphs, row, cutoff, by_frame[row]) for row in range(len(graphs))]
+
+
 def _as_candidates(predictions: Predictions) -> list[Candidate]:
-    frames, annotated, by_model, graphs, cutoff = predictions
-    by_atom = force_spreads(np.stack([predicted.forces for predicted in by_model]))
-    spreads, candidates = np.split(by_atom, graphs.atom_start[1:-1]), []
-    for row, frame in enumerate(frames):
-        atoms = without_results(annotated[row])
-        atoms.info |= {"source_file": frame.origin.path, "source_frame": frame.origin.frame}
-        signature = signature_of(graphs, row, cutoff, spreads[row])
+    candidates = []
+    for row, signature in enumerate(signatures_of(predictions)):
+        atoms, origin = without_results(predictions.atoms[row]), predictions.frames[row].origin
+        atoms.info |= {"source_file": origin.path, "source_frame": origin.frame}
         # The least certain atom decides. An average would hide a new defect in a large cell.
         candidates.append(Candidate(atoms.info["max_force_spread"], signature, atoms))
     return candidates

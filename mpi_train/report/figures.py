@@ -48,7 +48,7 @@ def parity_plots(sets: dict[str, Row]) -> list[Figure]:
         values = [value for trace in traces for value in trace["x"] + trace["y"]]
         ends = [min(values), max(values)]
         labels = f"labelled {title}"
-        figures.append(figure_of([*traces, _guide(ends, ends)], labels, f"predicted {title}"))
+        figures.append(figure_of([*traces, guide(ends, ends)], labels, f"predicted {title}"))
         if letter == "e":
             residuals = [_residuals(trace) for trace in traces]
             error = "predicted − labelled energy, meV/atom"
@@ -114,10 +114,12 @@ def rank_times(ranks: list[Row]) -> Figure:
     return figure
 
 
-def curve(rows: list[Row], key: str, name: str, colour: str, factor: float = 1) -> Row:
+def curve(
+    rows: list[Row], key: str, name: str, colour: str, factor: float = 1, x: str = "epoch"
+) -> Row:
     rows = [row for row in rows if row.get(key) is not None]
     return {
-        "x": [row["epoch"] for row in rows],
+        "x": [row[x] for row in rows],
         "y": [float(f"{factor * row[key]:.5g}") for row in rows],
         "name": name,
         "showlegend": bool(name),
@@ -133,7 +135,7 @@ def _points(statistics: Row, letter: str) -> Row | None:
     return statistics["parity"].get(letter)
 
 
-def _guide(x: list[float], y: list[float]) -> Row:
+def guide(x: list[float], y: list[float]) -> Row:
     line = {"mode": "lines", "line": GUIDE, "hoverinfo": "skip", "showlegend": False}
     return {"x": x, "y": y} | line
 
@@ -167,12 +169,12 @@ def _scatter(set_name: str, points: Row) -> Row:
     }
 
 
-def over_epochs(traces: list[Row], title: str) -> Figure:
+def over_epochs(traces: list[Row], title: str, x: str = "epoch") -> Figure:
     traces = [trace for trace in traces if trace["x"]]
     values = [value for trace in traces for value in trace["y"] if value and value > 0] or [1]
     # Over a few decades, Plotly would label every digit, one on top of another.
     ticks = {"dtick": "D2"} if 8 < max(values) / min(values) < 1000 else {}
-    figure = figure_of(traces, "epoch", title, type="log", minorloglabels="complete", **ticks)
+    figure = figure_of(traces, x, title, type="log", minorloglabels="complete", **ticks)
     if all((epoch or 0) < 8 for trace in traces for epoch in trace["x"]):
         figure["layout"]["xaxis"]["dtick"] = 1  # or it would mark half epochs
     return figure

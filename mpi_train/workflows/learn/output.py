@@ -10,7 +10,7 @@ import numpy as np
 from mpi_train import __version__
 from mpi_train.config.learn import LearnConfig
 from mpi_train.files import BEST_MODEL, explaining_write_errors, write_whole
-from mpi_train.report.figures import COLOURS, GUIDE, Figure, figure_of
+from mpi_train.report.figures import COLOURS, Figure, curve, figure_of, guide, over_epochs
 from mpi_train.report.rendering import write_page
 from mpi_train.run_folder.folder import REPORT, SMALL_REFERENCES_MODEL
 from mpi_train.run_folder.warning_list import WarningList
@@ -147,24 +147,11 @@ def _table(rows: list[Row]) -> list[list[str]]:
 
 
 def _error_curves(rows: list[Row]) -> list[Figure]:
-    traces: list[Row] = [
-        {
-            "x": [row["round"] for row in having],
-            "y": [round(1e3 * row[key], 3) for row in having],
-            "name": name,
-            "showlegend": True,
-            "mode": "lines+markers",
-            "line": {"color": colour, "dash": "dot" if key.startswith("expected") else "solid"},
-        }
-        for (key, name), colour in zip(CURVES.items(), COLOURS, strict=False)
-        if (having := [row for row in rows if key in row])
-    ]
-    figure = figure_of(traces, "round", "force RMSE, meV/Å", type="log", minorloglabels="complete")
-    values = [value for trace in traces for value in trace["y"] if value > 0] or [1]
-    if max(values) > 8 * min(values):  # or Plotly would label every digit
-        figure["layout"]["yaxis"]["dtick"] = "D2"
-    figure["layout"]["xaxis"]["dtick"] = 1 + len(rows) // 12
-    return [figure] if traces else []
+    pairs = zip(CURVES.items(), COLOURS, strict=False)
+    traces = {key: curve(rows, key, name, colour, 1e3, "round") for (key, name), colour in pairs}
+    traces["expected_rmse_f"]["line"]["dash"] = "dot"
+    figure = over_epochs(list(traces.values()), "force RMSE, meV/Å", "round")
+    return [figure] if figure["data"] else []
 
 
 def _calibration_plot(frames: list[Row]) -> list[Figure]:
@@ -173,10 +160,7 @@ def _calibration_plot(frames: list[Row]) -> list[Figure]:
     if not frames:
         return []
     x, y = ([1e3 * own[key] for own in frames] for key in ("calibrated_force_spread", "force_rmse"))
-    points = {"x": x, "y": y, "text": [own["folder"] for own in frames], "mode": "markers"}
-    ends = [0, max(x + y)]
-    guide = {"x": ends, "y": ends, "mode": "lines", "line": GUIDE, "hoverinfo": "skip"}
-    traces = [
-        own | {"showlegend": False} for own in (points | {"marker": {"color": COLOURS[0]}}, guide)
-    ]
+    points = {"x": x, "y": y, "text": [own["folder"] for own in frames], "showlegend": False}
+    ends, looks = [0, max(x + y)], {"mode": "markers", "marker": {"color": COLOURS[0]}}
+    traces = [points | looks, guide(ends, ends)]
     return [figure_of(traces, "calibrated spread of a new frame, meV/Å", "its force RMSE, meV/Å")]

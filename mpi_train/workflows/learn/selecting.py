@@ -1,19 +1,36 @@
-"""A round's first phase: dynamics, and the frames of it that are to be labelled."""
+"""A round's first phase: dynamics, and the choice of its doubtful, new frames for labelling."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
+import numpy as np
 from ase import Atoms
 
+from mpi_train.config.predict import SelectOptions
 from mpi_train.console import logger
 from mpi_train.errors import RunError
 from mpi_train.files import write_json
 from mpi_train.inference.committee import find_models, spread_factor
+from mpi_train.inference.descriptors import SelectedSet, Signature
+from mpi_train.inference.prediction import Predictions
+from mpi_train.inference.selection import signatures_of
 from mpi_train.simulation.structures import frame_of
 from mpi_train.workflows.learn import folder as files
-from mpi_train.workflows.learn.choice import Assessment, assess, choose, doubtful
 from mpi_train.workflows.learn.exploration import MdRun, Trajectory, explore
 from mpi_train.workflows.learn.frames import read_atoms, write_atoms
 from mpi_train.workflows.learn.round import Round
+
+FAR = 1.0  # Å. Surroundings that differ by more are all equally new.
+LARGEST_SPREAD = 10.0  # eV/Å. Beyond it, no member's dynamics meant anything.
+
+
+class Assessment(NamedTuple):
+    """Of one frame. The spreads are raw, in eV/Å, and None for a single model."""
+
+    signature: Signature
+    force_spread: float | None
+    max_force_spread: float | None
 
 
 class Selecting(Round):
@@ -83,3 +100,40 @@ class Selecting(Round):
             self.path / files.SELECTION, counts | {"explosions": explosions, "frames": frames}
         )
         return True
+
+
+def assess(predictions: Predictions) -> list[Assessment]:
+    return [
+        Assessment(signature, atoms.info.get("force_spread"), atoms.info.get("max_force_spread"))
+        for signature, atoms in zip(signatures_of(predictions), predictions.atoms, strict=True)
+    ]
+
+
+def doubtful(candidates: Sequence[Assessment], least_spread: float) -> list[int]:
+    return [
+        index
+        for index, (_, _, spread) in enumerate(candidates)
+        if spread is None or least_spread <= spread <= LARGEST_SPREAD
+    ]
+
+
+def choose(
+    candidates: Sequence[Assessment], labelled: Iterable[Signature], count: int
+) -> list[int]:
+    """Again and again, the largest product of spread and distance to all that is known by then."""
+    distances = np.full(len(candidates), FAR)
+    spreads = np.array([own.max_force_spread or 1.0 for own in candidates])
+
+    def add(signatures: Iterable[Signature]) -> None:
+        known = SelectedSet()
+        for signature in signatures:
+            known.add(signature)
+        gaps = [known.distance_to(own.signature) for own in candidates]
+        np.minimum(distances, gaps, out=distances)
+
+    add(labelled)
+    chosen: list[int] = []
+    while len(chosen) < count and (is_new := distances >= SelectOptions.select_distance).any():
+        chosen.append(int(np.where(is_new, spreads * distances, -math.inf).argmax()))
+        add([candidates[chosen[-1]].signature])
+    return chosen
