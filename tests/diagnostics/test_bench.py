@@ -163,9 +163,7 @@ def test_a_path_that_runs_out_of_memory_is_left_out(report_of, monkeypatch):
 
 
 def test_bad_settings_are_named(cli):
-    with pytest.raises(
-        InputError, match="shapes has the unknown name '2m'"
-    ):
+    with pytest.raises(InputError, match="shapes has the unknown name '2m'"):
         BenchConfig(shapes=("2M",))
     for flag in ("--threads", "--steps", "--batch_size", "--water_atoms"):
         assert flag in cli("bench", flag, "1e12", status=2)

@@ -18,8 +18,7 @@ LARGE_CELL = 5000  # edges; half as many such cells make a batch
 
 
 class Defaults(NamedTuple):
-    lr: float  # without `batch_size`: for the natural batch, a short run and the 1M width
-    batch_size: int | None = None
+    batch_size: int | None = None  # if it is fixed, so is the learning rate
     scheduler: str = "linear"
     max_gradient_norm: float = 0.01
     weight_decay: float = 0.0
@@ -28,26 +27,24 @@ class Defaults(NamedTuple):
     outer_steps: bool = False
     energy_loss_growth: float = 1.0
     keep_general: bool = False
-    is_measured: bool = False  # the rate, of which `lr` is then the upper limit
+    is_measured: bool = False  # the learning rate, on the starting model
 
 
-ADAM = Defaults(2e-3, batch_size=16, force_error="component")
-SNES = Defaults(
-    1.0, batch_size=32, scheduler="step", max_gradient_norm=0.0, force_error="component"
-)
+ADAM = Defaults(batch_size=16, force_error="component")
+SNES = Defaults(batch_size=32, scheduler="step", max_gradient_norm=0.0, force_error="component")
 FROM_SCRATCH = {
-    "soap": Defaults(4e-3, outer_steps=True),
-    "muon": Defaults(4e-3),
-    "adamw": Defaults(1e-3, weight_decay=0.01),
+    "soap": Defaults(outer_steps=True),
+    "muon": Defaults(),
+    "adamw": Defaults(weight_decay=0.01),
     "adam": ADAM,
     "snes": SNES,
 }
-MEASURED = Defaults(8e-3, energy_loss_growth=20.0, keep_general=True, is_measured=True)
+MEASURED = Defaults(energy_loss_growth=20.0, keep_general=True, is_measured=True)
 FINE_TUNING = {
     "soap": MEASURED,
     "muon": MEASURED,
     "adamw": MEASURED._replace(weight_decay=0.01),
-    "adam": ADAM._replace(lr=2e-4, scheduler="step", max_gradient_norm=1.0),  # MatterSim's
+    "adam": ADAM._replace(scheduler="step", max_gradient_norm=1.0),  # MatterSim's
     "snes": SNES,
 }
 

@@ -9,10 +9,14 @@ from mpi_train.startup.recipe import defaults
 from mpi_train.startup.recipe.large_batches import large_batch
 from mpi_train.startup.recipe.rate_trial import RateTrial
 
+# For the natural batch, a short run and TUNED_UNITS.
+FROM_SCRATCH = {"soap": 4e-3, "muon": 4e-3, "adamw": 1e-3, "adam": 2e-3, "snes": 1.0}
+# Adam's is MatterSim's. Where the rate is measured, this is its upper limit.
+FINE_TUNING = {"soap": 8e-3, "muon": 8e-3, "adamw": 8e-3, "adam": 2e-4, "snes": 1.0}
 LARGEST_RATE_FACTOR = math.sqrt(2)  # for large batches; twice the rate is close to a collapse
 # With more, a batch says less about each, and the full rate shuts a new model's last gate for good.
 FEW_ELEMENTS = 4
-TUNED_UNITS = 128  # the width for which the rates of new weights are given
+TUNED_UNITS = 128
 # Beyond this, weights drift at the full rate until single frames diverge.
 SHORT_RUN_STEPS, LOWEST_LENGTH_FACTOR = 2000, 0.25
 LARGEST_EXCESS = 1.3  # of a continued run's rate over a new one's
@@ -23,20 +27,27 @@ Rate = tuple[float, str]  # with its reason
 
 
 def default_rate(config: TrainConfig, train: Subset, trial: RateTrial | None) -> Rate:
-    usual, optimizer = defaults.defaults_for(config), defaults.optimizer_of(config)
-    if usual.batch_size:
-        return usual.lr, f"the default with {optimizer}"
+    optimizer = defaults.optimizer_of(config)
+    usual = (FROM_SCRATCH if config.from_scratch else FINE_TUNING)[optimizer]
+    if defaults.defaults_for(config).batch_size:
+        return usual, f"the default with {optimizer}"
     batch_size, steps = defaults.batch_and_steps(config, train)
     if config.from_scratch:
         factors = _factors_for_new_weights(config, train, batch_size)
-        rate = _times((usual.lr, f"{usual.lr:g} for new weights"), factors)
+        rate = _times((usual, f"{usual:g} for new weights"), factors)
     elif trial is None:
-        rate = usual.lr, f"at most {usual.lr:g}; `train` measures it before its first step"
+        rate = usual, f"at most {usual:g}; `train` measures it before its first step"
     else:
-        limit = usual.lr, f"{usual.lr:g}, the upper limit of a measured rate"
+        limit = usual, f"{usual:g}, the upper limit of a measured rate"
         rate = min(limit, _measured(config, train, batch_size, trial))
     lr, reason = _times(rate, {f"{steps:,} steps": length_factor(steps)})
     return float(f"{lr:.2g}"), reason
+
+
+def needs_a_trial(config: TrainConfig, train: Subset) -> bool:
+    """With a given rate, only the rules for large batches use its result."""
+    is_used = config.lr is None or large_batch(config, train).growth > 1
+    return defaults.defaults_for(config).is_measured and is_used
 
 
 def length_factor(steps: int) -> float:

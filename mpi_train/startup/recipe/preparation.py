@@ -40,6 +40,7 @@ from mpi_train.startup.recipe.fisher import (
 )
 from mpi_train.startup.recipe.forecast import Forecaster
 from mpi_train.startup.recipe.large_batches import large_batch
+from mpi_train.startup.recipe.learning_rate import needs_a_trial
 from mpi_train.startup.recipe.link_choice import measure_for_the_link
 from mpi_train.startup.recipe.rate_trial import RateTrial, measure_agreement
 from mpi_train.startup.references.recording import inherited_rate
@@ -89,8 +90,6 @@ def prepare_fine_tuning(
     """Measures the starting model on the data. Collective."""
     if not is_whitened(config):
         return Prepared({}, None)
-    usual = defaults_for(config)
-    keeps_general = usual.keep_general if config.keep_general is None else config.keep_general
 
     def build() -> GradientProbe:
         model = copy.deepcopy(start)
@@ -109,13 +108,13 @@ def prepare_fine_tuning(
             "The starting model has no finite gradient on the training frames. Check their "
             "geometry, and the model."
         )
-    held = _held_structures(probe, config, splits, keeps_general)
+    held = _held_structures(probe, config, splits)
     terms = [(weight, measure_fisher(quick, frames)) for weight, frames in held]
     # A small --replay_loss_ratio must not make the model look insensitive, and so raise the rate.
     own_weight = max(TRAINING_DATA_WEIGHT, 1.0 - sum(weight for weight, _ in held))
     fisher = weighted_sum([(own_weight, own), *terms])
     whitening = group.broadcast_tensors(group.on_root(lambda: whitening_for(fisher)))
-    if not usual.is_measured or (config.lr and large_batch(config, splits.train).growth <= 1):
+    if not needs_a_trial(config, splits.train):
         return Prepared(whitening, None)
     moved = group.from_root(lambda: sensitivity(fisher))
     trial = _try_the_start(probe, config, train, whitening, moved)
@@ -141,11 +140,11 @@ def _in_bf16_where_quicker(probe: GradientProbe, config: TrainConfig) -> Gradien
 
 
 def _held_structures(
-    probe: GradientProbe, config: TrainConfig, splits: Splits, keeps_general: bool
+    probe: GradientProbe, config: TrainConfig, splits: Splits
 ) -> list[tuple[float, Subset]]:
     """Each kind with its weight."""
     model, held = probe.evaluator.model, []
-    if keeps_general:
+    if defaults_for(config).keep_general if config.keep_general is None else config.keep_general:
         elements = len(elements_of(model)[0])
         count = max(STRUCTURES_PER_ELEMENT * elements, FEWEST_STRUCTURES)
         logger.info(f"Keeping the start's predictions for {count} generated structures")
