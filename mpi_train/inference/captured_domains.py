@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mpi_train.data.batching import Arrays
 from mpi_train.data.domains import Domain
 from mpi_train.data.ladder import Ladder
 from mpi_train.devices.capture import GraphCapture, Work
@@ -15,6 +16,15 @@ from mpi_train.inference.domain_results import DomainResult
 from mpi_train.kernels.tape import Tensors
 from mpi_train.model.potential import Layers
 from mpi_train.tensors import Graphs
+
+
+def graph_fields(domain: Domain, threebody_cutoff: float) -> Arrays:
+    """Those of Graphs, for one structure whose stress is worked out on the host."""
+    squares = np.einsum("ij,ij->i", domain.vector, domain.vector)
+    near = np.flatnonzero(squares < threebody_cutoff**2)
+    atoms = domain.numbers, np.zeros(len(domain.ids), np.int64)
+    edges = domain.centre, domain.neighbour, near, domain.centre.take(near), domain.vector
+    return dict(zip(Graphs._fields, (*atoms, *edges, np.zeros(1)), strict=True))
 
 
 class CapturedDomains:
@@ -42,11 +52,7 @@ class CapturedDomains:
 
     def _padded(self, domain: Domain) -> list[Tensor]:
         """The fields of Graphs, on the host."""
-        squares = np.einsum("ij,ij->i", domain.vector, domain.vector)
-        near = np.flatnonzero(squares < self.ladder.threebody_cutoff**2)
-        atoms = domain.numbers, np.zeros(domain.own, np.int64)
-        edges = domain.centre, domain.neighbour, near, domain.centre.take(near), domain.vector
-        fields = dict(zip(Graphs._fields, (*atoms, *edges, np.zeros(1)), strict=True))
+        fields = graph_fields(domain, self.ladder.threebody_cutoff)
         padded = self.ladder.padded(fields) or fields
         return [
             self.device.host_tensor(own.astype(self._real if own.dtype.kind == "f" else np.int64))

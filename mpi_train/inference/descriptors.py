@@ -12,6 +12,7 @@ from ase.data import chemical_symbols
 from numpy.typing import NDArray
 
 from mpi_train.data.dataset import Dataset
+from mpi_train.data.domains import Domain
 from mpi_train.records import Floats
 
 BLUR = 0.1  # Å, of each interatomic distance
@@ -33,21 +34,18 @@ class Signature(NamedTuple):
 
 def signature_of(data: Dataset, structure: int, cutoff: float, spreads: Floats) -> Signature:
     """`spreads` is [the structure's atoms]."""
-    row = np.array([structure])
-    atoms, edges = data.atoms_of(row), data.edges_of(row)
-    centres, densities, counts = np.repeat(atoms, data.degree[atoms]), [], []
-    for centre in atoms[np.argsort(-spreads, kind="stable")[:DESCRIBED_ATOMS]]:
-        own = edges[centres == centre]
-        neighbour = atoms[data.neighbour[own]]
-        vector = data.positions[neighbour] - data.positions[centre]
-        length = np.linalg.norm(vector + data.shift[own] @ data.cell[structure], axis=1)
+    whole, densities, counts = Domain.whole(data, structure), [], []
+    for centre in np.argsort(-spreads, kind="stable")[:DESCRIBED_ATOMS]:
+        is_own = whole.centre == centre
+        neighbours = whole.numbers[whole.neighbour[is_own]]
+        length = np.linalg.norm(whole.vector[is_own], axis=1)
         # A neighbour fades out over the last Å, so that crossing the cutoff changes nothing.
         weight = np.clip(cutoff - length, 0, 1)
         bins = np.exp(-0.5 * ((length[:, None] - np.arange(0, cutoff, BLUR)) / BLUR) ** 2)
-        codes = CODES[data.numbers[centre]] * np.roll(CODES[data.numbers[neighbour]], 1, axis=1)
+        codes = CODES[whole.numbers[centre]] * np.roll(CODES[neighbours], 1, axis=1)
         densities.append(((codes.T * weight) @ bins).ravel() / SLOPE)
         counts.append(np.square(weight).sum())
-    elements, amounts = np.unique(data.numbers[atoms], return_counts=True)
+    elements, amounts = np.unique(whole.numbers, return_counts=True)
     reduced = zip(elements.tolist(), (amounts // np.gcd.reduce(amounts)).tolist(), strict=True)
     return Signature(np.array(densities, np.float32), counts[0], tuple(reduced))
 

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mpi_train.config.hardware import HardwareOptions
+from mpi_train.console import logger
 from mpi_train.data.batching import Batcher, HostBatch
 from mpi_train.data.dataset import Dataset, Subset
 from mpi_train.data.domains import Domain
@@ -15,8 +17,13 @@ from mpi_train.data.shards import cost_of, share_in_order
 from mpi_train.devices.capture import Work, addresses_of
 from mpi_train.devices.device import Device
 from mpi_train.inference.domain_results import AtomResults, per_volume
-from mpi_train.inference.micro_batches import MicroBatches, Shard
-from mpi_train.inference.pieces import DomainPredictor, piece_limit
+from mpi_train.inference.micro_batches import (
+    MicroBatches,
+    Shard,
+    default_micro_batch_edges,
+    ladder_for,
+)
+from mpi_train.inference.pieces import DomainPredictor, piece_limit, predictor_on
 from mpi_train.loss import SUMS_SHAPE, Loss, label_counts
 from mpi_train.model.potential import Potential, dtype_of
 from mpi_train.parallel.group import Group
@@ -137,6 +144,23 @@ class Evaluator:
         shard = Shard(batcher, _own_part(group, subset, speeds).rows)
         sums = group.stack(group.each(lambda: self.micro_batches.run(shard, work))).sum(axis=0)
         return loss.metrics(sums, label_counts(*subset))
+
+
+def evaluator_on(device: Device, model: Potential, options: HardwareOptions) -> Evaluator:
+    """Moves `model` to the device, and checks the kernels there."""
+    predictor = predictor_on(device, model, options)
+    limit = options.micro_batch_edges or default_micro_batch_edges(device, model)
+    micro_batches = MicroBatches(device, limit, ladder_for(device, model, options))
+    return Evaluator(model, predictor, micro_batches)
+
+
+def log_kernels(group: Group, backend: str) -> None:
+    """Collective. Ranks may differ, since all backends give the same results and exchanges."""
+    names = group.gather(backend)
+    if len(set(names)) == 1:
+        logger.info(f"Kernels: {names[0]}")
+    elif names:
+        logger.info(f"Kernels, by rank: {', '.join(names)}")
 
 
 def _own_part(group: Group, subset: Subset, speeds: Floats) -> Subset:

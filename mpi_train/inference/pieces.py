@@ -26,7 +26,7 @@ from mpi_train.data.domains import Domain, compact_groups
 from mpi_train.devices.device import Device, is_out_of_memory
 from mpi_train.devices.failures import using
 from mpi_train.errors import RunError
-from mpi_train.inference.captured_domains import CapturedDomains
+from mpi_train.inference.captured_domains import CapturedDomains, graph_fields
 from mpi_train.inference.domain_results import DomainResult
 from mpi_train.inference.micro_batches import ladder_for
 from mpi_train.kernels.tape import Tensors
@@ -193,17 +193,7 @@ class Sweeps:
 
     def _piece(self, part: Domain, rows: Integers, edges: Integers | slice) -> Piece:
         cutoff = self.threebody_cutoff
-        near = np.flatnonzero(np.einsum("ij,ij->i", part.vector, part.vector) < cutoff**2)
-        arrays: dict[str, NDArray[Any]] = {
-            "numbers": part.numbers,
-            "structure": np.zeros(len(rows), np.int64),
-            "centre": part.centre,
-            "neighbour": part.neighbour,
-            "near": near,
-            "near_centre": part.centre.take(near),
-            "vector": part.vector,
-            "inverse_volume": np.zeros(1),
-        }
+        arrays = graph_fields(part, cutoff)
         if self.device.wants_fixed_shapes:
             arrays = padded(arrays, cutoff)
             rows = np.pad(rows, (0, len(arrays["numbers"]) - len(rows)))

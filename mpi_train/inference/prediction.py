@@ -22,8 +22,7 @@ from mpi_train.devices.device import Device
 from mpi_train.inference.committee import find_models
 from mpi_train.inference.distributed import FramePredictor, broadcast_model
 from mpi_train.inference.domain_results import AtomResults
-from mpi_train.inference.evaluator import Evaluator, Predicted
-from mpi_train.inference.placement import evaluator_on, log_kernels
+from mpi_train.inference.evaluator import Evaluator, Predicted, evaluator_on, log_kernels
 from mpi_train.inference.prediction_file import add_per_atom, annotate, error_sums
 from mpi_train.loss import SUMS_SHAPE, Loss
 from mpi_train.model.files import model_digest, read_model

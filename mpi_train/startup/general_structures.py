@@ -11,7 +11,9 @@ from ase.data import atomic_numbers, covalent_radii
 from scipy.spatial.transform import Rotation
 from vesin import NeighborList
 
+from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.model.potential import Potential
+from mpi_train.parallel.group import Group
 from mpi_train.records import Flags, Floats, Frame, Integers, Origin
 
 HELD, CHECKED = 1, 2  # streams of structures, so that no check is on a held one
@@ -52,6 +54,15 @@ class Contents(NamedTuple):
     is_anion: Flags  # [atoms]
     body: Integers  # [atoms], ascending
     offset: Floats  # [atoms, 3], Å from the body's centre
+
+
+def generated(group: Group, model: Potential, count: int, stream: int) -> Subset:
+    """So many general structures, the same on every rank. Collective."""
+    known, favoured = elements_of(model)
+    own = np.array_split(np.arange(count), group.size)[group.rank]
+    parts = group.all_gather(group.each(lambda: general_structures(known, favoured, own, stream)))
+    frames = [frame for part in parts for frame in part]
+    return Subset.whole(group.each(lambda: dataset_from_frames(frames, model.shape.cutoff)))
 
 
 def elements_of(model: Potential) -> tuple[Integers, Integers]:

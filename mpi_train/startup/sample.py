@@ -1,14 +1,16 @@
-"""A bounded sample of the training data, for the passes that come before training."""
+"""Samples of the data, the same at every start, for the passes beside training."""
 
 import numpy as np
 
 from mpi_train.data.dataset import Subset
+from mpi_train.data.shards import cost_of
 
 MOST_FRAMES = 512
 MOST_FRAMES_FOR_NEW_WEIGHTS = 64  # whose energies the first steps change anyway
 MOST_EDGES = 1_000_000
 FEWEST_FRAMES = 16
 FRAMES_PER_ELEMENT = 8
+HELD_OUT_PART, MOST_HELD_OUT = 0.1, 32  # of the replay frames, which are scored after every epoch
 
 
 def draw_sample(subset: Subset, most_frames: int = MOST_FRAMES) -> Subset:
@@ -22,3 +24,17 @@ def draw_sample(subset: Subset, most_frames: int = MOST_FRAMES) -> Subset:
         is_useful = has_element & data.has_label[:, 0] & (data.weights[:, 0] > 0)
         chosen = np.union1d(chosen, order[is_useful[order]][:FRAMES_PER_ELEMENT])
     return Subset(data, chosen)
+
+
+def sample_within(frames: Subset, edges: float, fewest: int, most: int | None = None) -> Subset:
+    """Random frames that have about so many `edges` in all."""
+    order = np.random.RandomState(0).permutation(frames.rows)[:most]
+    fitting = int(np.searchsorted(np.cumsum(cost_of(frames.dataset, order)), edges))
+    return Subset(frames.dataset, order[: max(fitting, fewest)])
+
+
+def split_replay(replay: Subset) -> tuple[Subset, Subset]:
+    """The frames to hold the model to, and those that show its drift. There are at least two."""
+    order = np.random.RandomState(0).permutation(replay.rows)
+    count = int(np.clip(HELD_OUT_PART * len(order), 1, MOST_HELD_OUT))
+    return Subset(replay.dataset, order[count:]), Subset(replay.dataset, np.sort(order[:count]))

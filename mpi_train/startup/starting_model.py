@@ -14,8 +14,7 @@ from mpi_train.data.dataset import Subset
 from mpi_train.devices.device import Device
 from mpi_train.errors import InputError
 from mpi_train.inference.distributed import broadcast_model
-from mpi_train.inference.evaluator import Evaluator, Predicted
-from mpi_train.inference.placement import evaluator_on
+from mpi_train.inference.evaluator import Evaluator, Predicted, evaluator_on
 from mpi_train.model.potential import Potential, given_shape
 from mpi_train.model.pretrained import RELEASE_SHA256
 from mpi_train.model.record import TrainingRecord

@@ -16,7 +16,7 @@ from mpi_train.console import logger
 from mpi_train.inference.distributed import broadcast_model
 from mpi_train.model.files import read_model
 from mpi_train.model.potential import Potential, parameters_of
-from mpi_train.startup.references.atom_energies import reproduce_atoms
+from mpi_train.startup.references.isolated_atoms import reproduce_atoms
 from mpi_train.training.epochs import scoring_loss
 from mpi_train.training.model_files import ModelFiles, content_of
 from mpi_train.training.setup import Setup

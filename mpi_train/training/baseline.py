@@ -11,8 +11,8 @@ from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
 from mpi_train.inference.evaluator import Evaluator, Predicted
 from mpi_train.parallel.world import World
-from mpi_train.startup import general
-from mpi_train.startup.general_structures import CHECKED
+from mpi_train.startup.general_structures import CHECKED, generated
+from mpi_train.startup.sample import split_replay
 from mpi_train.startup.splits import Splits
 from mpi_train.step.state import TrainingState
 from mpi_train.stop_signals import StopRequest
@@ -40,7 +40,7 @@ class Baseline:
         self._start_references = state.model.reference_energies.copy()
         self.replay_check = None
         if splits.replay is not None:
-            self.replay_check = self._labelled(general.split_replay(splits.replay)[1])
+            self.replay_check = self._labelled(split_replay(splits.replay)[1])
 
     def start_row(self) -> Row:
         """Epoch 0, on the frames that choose the best model."""
@@ -54,7 +54,7 @@ class Baseline:
         """The summary's "start", with the test data's errors too, and the "drift" of `best`."""
         start = best.progress.start | self._errors({"test": self.splits.test})
         model = self.evaluator.model
-        frames = general.generated(self.world, model, CHECKED_STRUCTURES, CHECKED)
+        frames = generated(self.world, model, CHECKED_STRUCTURES, CHECKED)
         with self._start_in_place():
             before = self._predict(frames)
         with best.in_place():

@@ -17,8 +17,12 @@ from mpi_train.model.files import read_model
 from mpi_train.model.potential import Potential, parameters_of
 from mpi_train.run_folder.checkpoint_layout import Snapshot
 from mpi_train.run_folder.folder import SMALL_REFERENCES_MODEL
-from mpi_train.startup.references.atom_energies import atom_errors, reproduce_atoms
-from mpi_train.startup.references.isolated_atoms import TOLERANCE, atomic_numbers_of
+from mpi_train.startup.references.isolated_atoms import (
+    TOLERANCE,
+    atom_errors,
+    atomic_numbers_of,
+    reproduce_atoms,
+)
 from mpi_train.startup.splits import Splits
 from mpi_train.step.progress import Progress
 

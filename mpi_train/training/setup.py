@@ -5,7 +5,7 @@ from pathlib import Path
 from mpi_train.config.resolved import resolve
 from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
-from mpi_train.inference.placement import evaluator_on, log_kernels
+from mpi_train.inference.evaluator import evaluator_on, log_kernels
 from mpi_train.model.potential import Potential
 from mpi_train.optim.optimizer import RULES
 from mpi_train.parallel.world import World

@@ -6,7 +6,7 @@ from ase.build import bulk
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.devices.precision import FULL_PRECISION
-from mpi_train.inference.placement import evaluator_on
+from mpi_train.inference.evaluator import evaluator_on
 from mpi_train.model.m3gnet.shape import ModelShape
 from mpi_train.startup.recipe.trial_step import trial_step
 from mpi_train.step.build import StepOptions

@@ -11,7 +11,7 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import FULL_PRECISION, Precision
-from mpi_train.inference.placement import evaluator_on
+from mpi_train.inference.evaluator import evaluator_on
 from mpi_train.model.autograd import PlainPredictor
 from mpi_train.model.files import read_model
 from mpi_train.model.m3gnet.backends.portable import PortablePredictor

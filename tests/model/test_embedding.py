@@ -4,7 +4,7 @@ import pytest
 import torch
 from ase.data import atomic_numbers
 
-from mpi_train.model.m3gnet.embedding import with_likeness
+from mpi_train.model.m3gnet.initial_weights import with_likeness
 
 
 def embeddings(elements):

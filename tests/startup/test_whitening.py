@@ -13,7 +13,7 @@ from mpi4py import MPI
 from mpi_train.config.hardware import HardwareOptions
 from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.devices.device import Device
-from mpi_train.inference.placement import evaluator_on
+from mpi_train.inference.evaluator import evaluator_on
 from mpi_train.optim import whitening
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.parallel.group import Group

@@ -9,7 +9,7 @@ import torch
 from mpi_train.config.flags import split_flags, values_from_flags
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset, dataset_from_frames
-from mpi_train.startup.references.statistics import statistic_by_element
+from mpi_train.startup.references.renormalization import statistic_by_element
 from tests import jobs
 from tests.structures import assorted, frame_of, labelled_frames, relative_error
 

@@ -23,7 +23,7 @@ MODELS = ("results/*.pth", "results/members/*/*.pth")
 def tuning(pretrained, workspace, monkeypatch):
     """Flags that fine-tune on copper, gold and water, with an isolated atom."""
     monkeypatch.setattr("mpi_train.model.m3gnet.isolated_atoms.MOST_HELD_ATOMS", 8)
-    monkeypatch.setattr("mpi_train.startup.references.atom_energies.MOST_FRAMES", 2)
+    monkeypatch.setattr("mpi_train.startup.references.isolated_atoms.MOST_FRAMES", 2)
     ase.io.write("train.xyz", isolated("Cu", 0.1), append=True, parallel=False)
     return pretrained[0]
 

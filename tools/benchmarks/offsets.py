@@ -12,7 +12,7 @@ from mpi_train.config.hardware import HardwareOptions
 from mpi_train.data.dataset import Dataset, Subset
 from mpi_train.devices.device import Device
 from mpi_train.errors import InputError
-from mpi_train.inference.placement import evaluator_on
+from mpi_train.inference.evaluator import evaluator_on
 from mpi_train.model.files import read_model
 from mpi_train.records import Integers
 from mpi_train.startup.labels import offsets

@@ -12,7 +12,7 @@ from mpi_train.data.dataset import Subset
 from mpi_train.devices.precision import FULL_PRECISION
 from mpi_train.devices.select import choose_precision
 from mpi_train.errors import InputError
-from mpi_train.inference.placement import log_kernels
+from mpi_train.inference.evaluator import log_kernels
 from mpi_train.model.potential import Potential
 from mpi_train.optim.optimizer import RULES
 from mpi_train.parallel.link_model import Link, LinkSettings

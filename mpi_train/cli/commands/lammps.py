@@ -9,8 +9,8 @@ from mpi_train.console import logger
 from mpi_train.devices.device import Device
 from mpi_train.errors import InputError, RunError
 from mpi_train.inference.committee import find_models
+from mpi_train.inference.evaluator import log_kernels
 from mpi_train.inference.pieces import DomainPredictor, domain_predictor_on
-from mpi_train.inference.placement import log_kernels
 from mpi_train.inference.prediction import load_models
 from mpi_train.parallel.group import Group
 from mpi_train.parallel.world import World

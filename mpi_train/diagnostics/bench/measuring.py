@@ -25,7 +25,7 @@ from mpi_train.diagnostics.models import SHAPES, random_model
 from mpi_train.diagnostics.scenarios import Scenario
 from mpi_train.diagnostics.stock import StockRunner, stock_calculator
 from mpi_train.errors import TooLarge
-from mpi_train.inference.placement import evaluator_on
+from mpi_train.inference.evaluator import evaluator_on
 
 WARM_UP_EPOCHS = 2  # in which a card prepares kernels and graphs for each shape
 

@@ -16,8 +16,7 @@ from mpi_train.devices.device import Device
 from mpi_train.devices.precision import Precision
 from mpi_train.diagnostics.scenarios import Scenario, batches_of
 from mpi_train.diagnostics.stock import LEARNING_RATE
-from mpi_train.inference.evaluator import Evaluator
-from mpi_train.inference.placement import evaluator_on
+from mpi_train.inference.evaluator import Evaluator, evaluator_on
 from mpi_train.model.potential import Potential
 from mpi_train.parallel.buffers import uses_device_buffers
 from mpi_train.parallel.world import World

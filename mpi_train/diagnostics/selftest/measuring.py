@@ -25,8 +25,7 @@ from mpi_train.diagnostics.models import new_model
 from mpi_train.diagnostics.scenarios import Scenario, scenario_from
 from mpi_train.diagnostics.selftest.compiled import CompiledGradient
 from mpi_train.diagnostics.stock import StockRunner, stock_calculator
-from mpi_train.inference.evaluator import on_host
-from mpi_train.inference.placement import evaluator_on
+from mpi_train.inference.evaluator import evaluator_on, on_host
 from mpi_train.launcher import start_mpi
 from mpi_train.loss import WEIGHTED_HUBER
 from mpi_train.model.potential import Potential

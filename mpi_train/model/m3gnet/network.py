@@ -1,7 +1,7 @@
 """MatterSim's M3GNet, rearranged to do the same sums with less work.
 
 A gated MLP is `g(x) * sigma(x)`. Its two branches are stacked on a leading axis of size 2, so that
-one product serves both. `stock_names.py` maps these parameters to MatterSim's.
+one product serves both. `stock_checkpoint.py` maps these parameters to MatterSim's.
 """
 
 import numpy as np

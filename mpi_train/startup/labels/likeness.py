@@ -13,6 +13,7 @@ from ase.data import chemical_symbols
 from scipy.optimize import nnls
 
 from mpi_train.data.dataset import Dataset
+from mpi_train.data.domains import Domain
 from mpi_train.records import Flags, Floats, Integers
 from mpi_train.startup.references.compositions import least_squares
 
@@ -82,15 +83,13 @@ def _variation(frames: Described) -> float:
 
 def features_of(data: Dataset, row: int) -> Floats:
     """[FREQUENCIES]: the mean over its atoms of random Fourier features of their neighbours."""
-    one = data.select(np.array([row]))
-    centre = np.repeat(np.arange(len(one.numbers)), one.degree)
-    vector = one.positions[one.neighbour] - one.positions[centre] + one.shift @ one.cell[0]
-    distance = np.linalg.norm(vector, axis=1, keepdims=True)
+    one = Domain.whole(data, row)
+    distance = np.linalg.norm(one.vector, axis=1, keepdims=True)
     weight = (BOND / distance) ** 2 * np.cos(np.minimum(distance / REACH, 1) * np.pi / 2)
     elements, kind = np.unique(one.numbers, return_inverse=True)
     counts = np.zeros((len(kind), len(elements), len(SHELLS)))
     in_shells = weight * np.exp(-np.square((distance - SHELLS) / SHELL_WIDTH))
-    np.add.at(counts, (centre, kind[one.neighbour]), in_shells)
+    np.add.at(counts, (one.centre, kind[one.neighbour]), in_shells)
     waves, phases = _waves()
     angles = np.tensordot(counts, waves[elements]) + phases[one.numbers]
     return np.cos(angles.astype(np.float32)).mean(axis=0) * np.sqrt(2 / len(FREQUENCIES))

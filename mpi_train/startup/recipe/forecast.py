@@ -12,7 +12,7 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.data.shards import cost_of
 from mpi_train.devices.device import Device
-from mpi_train.inference.placement import evaluator_on
+from mpi_train.inference.evaluator import evaluator_on
 from mpi_train.model.potential import Potential
 from mpi_train.parallel.allreduce import length_of
 from mpi_train.parallel.link_model import Link, LinkSettings, step_seconds

@@ -14,7 +14,7 @@ from mpi_train.devices.device import Device
 from mpi_train.devices.precision import FULL_PRECISION
 from mpi_train.devices.select import choose_precision
 from mpi_train.errors import InputError
-from mpi_train.inference.placement import evaluator_on
+from mpi_train.inference.evaluator import evaluator_on
 from mpi_train.model.potential import Potential
 from mpi_train.optim.flat import FlatParameters, StateTensors
 from mpi_train.optim.whitening import (
@@ -27,8 +27,7 @@ from mpi_train.optim.whitening import (
 from mpi_train.parallel.group import Group
 from mpi_train.parallel.world import World
 from mpi_train.records import LABELS
-from mpi_train.startup import general
-from mpi_train.startup.general_structures import HELD, elements_of
+from mpi_train.startup.general_structures import HELD, elements_of, generated
 from mpi_train.startup.labels.outliers import without_large_forces
 from mpi_train.startup.recipe.choice import Measured
 from mpi_train.startup.recipe.defaults import defaults_for, is_whitened, optimizer_of
@@ -44,6 +43,7 @@ from mpi_train.startup.recipe.learning_rate import needs_a_trial
 from mpi_train.startup.recipe.link_choice import measure_for_the_link
 from mpi_train.startup.recipe.rate_trial import RateTrial, measure_agreement
 from mpi_train.startup.references.recording import inherited_rate
+from mpi_train.startup.sample import sample_within, split_replay
 from mpi_train.startup.splits import Splits
 from mpi_train.step.build import StepOptions
 from mpi_train.step.state import choose_trained
@@ -102,7 +102,7 @@ def prepare_fine_tuning(
     train = Subset(
         splits.train.dataset, group.from_root(lambda: without_large_forces(splits.train).rows)
     )
-    own = measure_fisher(quick, general.sample_within(train, TRAINING_EDGES, FEWEST_FRAMES))
+    own = measure_fisher(quick, sample_within(train, TRAINING_EDGES, FEWEST_FRAMES))
     if group.broadcast(not own):
         raise InputError(
             "The starting model has no finite gradient on the training frames. Check their "
@@ -148,10 +148,10 @@ def _held_structures(
         elements = len(elements_of(model)[0])
         count = max(STRUCTURES_PER_ELEMENT * elements, FEWEST_STRUCTURES)
         logger.info(f"Keeping the start's predictions for {count} generated structures")
-        held.append((1.0, general.generated(probe.group, model, count, HELD)))
+        held.append((1.0, generated(probe.group, model, count, HELD)))
     if splits.replay is not None:
-        replay, _ = general.split_replay(splits.replay)
-        frames = general.sample_within(replay, config.replay_ratio * REPLAY_EDGES, FEWEST_FRAMES)
+        replay, _ = split_replay(splits.replay)
+        frames = sample_within(replay, config.replay_ratio * REPLAY_EDGES, FEWEST_FRAMES)
         logger.info(
             f"Keeping the start's predictions for {len(frames.rows):,} of the "
             f"{len(splits.replay.rows):,} replay frames"
@@ -173,7 +173,7 @@ def _try_the_start(
     mapping, trials = Whitening(probe.flat, whitening), list[RateTrial]()
     for label, weight in (("forces", 1.0), ("energy", 1.0), ("stress", STRESS_WEIGHT)):
         labelled = Subset(data, rows[is_trained[:, LABELS.index(label)]])
-        frames = general.sample_within(labelled, TRAINING_EDGES, FEWEST_FRAMES, MOST_COMPARED)
+        frames = sample_within(labelled, TRAINING_EDGES, FEWEST_FRAMES, MOST_COMPARED)
         error, agreement = measure_agreement(probe, frames, mapping, label)
         trials.append(RateTrial(weight * error, agreement, sensitivity))
         if trials[0].error > NO_FORCE_ERROR:

@@ -1,16 +1,24 @@
-"""Checking the isolated atoms that are given against the frames that have their elements."""
+"""Isolated atoms: checking them against the other frames, and making a model reproduce them."""
 
 import numpy as np
 from ase.data import chemical_symbols
 
 from mpi_train.config.accept import Doubts
 from mpi_train.data.dataset import Subset
+from mpi_train.devices.device import Device
+from mpi_train.inference.evaluator import batcher_for, on_host
+from mpi_train.model.potential import Potential
+from mpi_train.parallel.world import LoneWorld
 from mpi_train.records import Floats
+from mpi_train.startup.general_structures import HELD, generated
 from mpi_train.startup.references.compositions import Compositions, formula_of
 from mpi_train.startup.references.fit import with_energy
+from mpi_train.startup.sample import draw_sample
 
 TOLERANCE = 0.05  # eV, to which an atom's energy is reproduced
 MOST_COHESION = 15.0  # eV/atom, in either direction. Tungsten has 8.9.
+HELD_FRAMES = 64  # of the training data, and as many general ones
+CONVERGED = TOLERANCE / 50  # eV
 
 
 def usable_atoms(atoms: Subset, train: Subset, size: int, doubts: Doubts) -> Subset:
@@ -28,6 +36,32 @@ def usable_atoms(atoms: Subset, train: Subset, size: int, doubts: Doubts) -> Sub
 
 def atomic_numbers_of(atoms: Subset) -> np.ndarray:
     return atoms.dataset.numbers[atoms.dataset.atom_start[atoms.rows]].astype(np.int64)
+
+
+def atom_errors(model: Potential, atoms: Subset) -> Floats:
+    """[atoms], eV: prediction less label. The model is on the CPU."""
+    (data, rows), cpu = atoms, Device()
+    graphs = batcher_for(model, data, cpu)(rows).to(cpu).graphs
+    learned = on_host(model.predictor(cpu, kernels="plain")(graphs, train=False).energy)
+    return learned + model.reference_energies[atomic_numbers_of(atoms)] - data.energy[rows]
+
+
+def reproduce_atoms(model: Potential, atoms: Subset, train: Subset) -> None:
+    """Changes the readout of a float64 model on the CPU."""
+    errors = np.abs(atom_errors(model, atoms))
+    # A larger error is one of the reference energies, and to absorb it would ruin the model.
+    is_fitted = errors < 2 * MOST_COHESION
+    if errors[is_fitted].max(initial=0) < CONVERGED:
+        return
+    held = [train]
+    if model.record.started_from:  # so that it keeps its predictions for other materials too
+        held.append(generated(LoneWorld(), model, HELD_FRAMES, HELD))
+    model.fit_isolated_atoms(
+        atomic_numbers_of(atoms)[is_fitted],
+        atoms.dataset.energy[atoms.rows[is_fitted]],
+        [draw_sample(frames, HELD_FRAMES) for frames in held],
+        CONVERGED,
+    )
 
 
 def _disagreement(atoms: Subset) -> str | None:

@@ -10,10 +10,10 @@ from mpi_train.data.dataset import Subset
 from mpi_train.files import BEST_MODEL, MEMBERS, SPREAD, write_whole
 from mpi_train.inference.committee import force_spreads, model_digests
 from mpi_train.inference.distributed import broadcast_model
-from mpi_train.inference.placement import evaluator_on
+from mpi_train.inference.evaluator import evaluator_on
 from mpi_train.model.files import read_model
 from mpi_train.records import Floats
-from mpi_train.startup.general import sample_within
+from mpi_train.startup.sample import sample_within
 from mpi_train.training.setup import Setup
 
 SAMPLE_EDGES, FEWEST_FRAMES = 500_000, 20

@@ -14,15 +14,14 @@ from mpi_train.errors import InputError
 from mpi_train.files import BEST_MODEL
 from mpi_train.inference.committee import committee_size, find_models, model_digests
 from mpi_train.inference.distributed import broadcast_model
-from mpi_train.inference.evaluator import Evaluator
-from mpi_train.inference.placement import evaluator_on
+from mpi_train.inference.evaluator import Evaluator, evaluator_on
 from mpi_train.model.files import read_model
 from mpi_train.model.potential import Potential, parameters_of
 from mpi_train.parallel.world import World
 from mpi_train.records import Floats
 from mpi_train.run_folder.checkpoint_layout import Checkpoint
 from mpi_train.run_folder.folder import RunFolder
-from mpi_train.startup.general import sample_within
+from mpi_train.startup.sample import sample_within
 from mpi_train.step.state import choose_trained
 from mpi_train.tables import Row
 from mpi_train.training.epochs import scoring_loss

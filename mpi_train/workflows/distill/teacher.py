@@ -12,7 +12,7 @@ from mpi_train.config.hardware import HardwareOptions
 from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.devices.device import Device
 from mpi_train.errors import InputError
-from mpi_train.inference.placement import evaluator_on
+from mpi_train.inference.evaluator import evaluator_on
 from mpi_train.inference.prediction import NamedModel
 from mpi_train.inference.prediction_file import annotate
 from mpi_train.liveness import note_advance
