@@ -1,7 +1,7 @@
 """What a model's predictions say about one data set, gathered a round of frames at a time."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from ase.data import chemical_symbols
@@ -10,18 +10,50 @@ from ase.formula import Formula
 from mpi_train.data.dataset import Dataset, Subset
 from mpi_train.inference.evaluator import Predicted
 from mpi_train.records import GPA_PER_EV_A3, LABELS, LETTERS, SIX_COMPONENTS, Floats, Integers
-from mpi_train.report.thinning import ThinnedPoints
 
+MOST_POINTS = 2000
+FIRST_CELLS_ACROSS = 4096
 FORCES = LABELS.index("forces")
 WORST_FRAMES = 10
+# Labels and predictions [entries, components], and each entry's place among the round's frames.
+Pairs = tuple[Floats, Floats, Integers]
 
 
-class Pairs(NamedTuple):
-    """One kind of label: eV/atom for each frame, eV/Å for each atom, or GPa for each frame."""
+class ThinnedPoints:
+    """A scatter plot in bounded memory. Unlike a random sample, it never loses an outlier.
 
-    labels: Floats  # [entries, components]
-    predictions: Floats  # [entries, components]
-    owners: Integers  # [entries], positions among the round's frames
+    It keeps the worst point of each cell of a grid, which coarsens until few cells are in use.
+    """
+
+    def __init__(self) -> None:
+        self.points: Floats = np.zeros((0, 2))  # [points, 2]: label, prediction
+        self.frames: Integers = np.zeros(0, np.int64)  # [points], rows of the dataset
+        self.counts: Integers = np.zeros(0, np.int64)  # [points], how many each stands for
+        self._width = 0.0  # of a cell; 0 while every point is kept
+
+    def add(self, labels: Floats, predictions: Floats, frames: Integers) -> None:
+        is_finite = np.isfinite(predictions)
+        added = np.column_stack([labels, predictions])[is_finite]
+        self.points = np.concatenate([self.points, added])
+        self.frames = np.concatenate([self.frames, frames[is_finite]])
+        self.counts = np.concatenate([self.counts, np.ones(len(added), np.int64)])
+        if self._width:
+            self._merge()
+        while len(self.points) > MOST_POINTS:
+            self._width = 2 * self._width or self._first_width()
+            self._merge()
+
+    def _first_width(self) -> float:
+        low, high = np.percentile(self.points[:, 0], [1, 99])
+        return max(float(high - low), 1e-6) / FIRST_CELLS_ACROSS
+
+    def _merge(self) -> None:
+        cells = np.floor(self.points / self._width)
+        error = np.abs(self.points[:, 1] - self.points[:, 0])
+        order = np.lexsort([-error, *cells.T])
+        is_first = np.concatenate([[True], np.diff(cells[order], axis=0).any(axis=1)])
+        self.counts = np.add.reduceat(self.counts[order], np.flatnonzero(is_first))
+        self.points, self.frames = self.points[order[is_first]], self.frames[order[is_first]]
 
 
 class ErrorStatistics:
@@ -129,14 +161,15 @@ class ErrorStatistics:
 
 
 def _pairs(subset: Subset, predicted: Predicted, reference_energies: Floats) -> Iterator[Pairs]:
+    """In eV/atom for each frame, in eV/Å for each atom, and in GPa for each frame."""
     data, rows = subset
     atoms, frames = data.atom_count[rows][:, None], np.arange(len(rows))
     references = data.sum_by_element(rows, reference_energies)
     labels, predictions = data.energy[rows] - references, predicted.energy - references
-    yield Pairs(labels[:, None] / atoms, predictions[:, None] / atoms, frames)
-    yield Pairs(data.forces[data.atoms_of(rows)], predicted.forces, data.owners(rows))
+    yield labels[:, None] / atoms, predictions[:, None] / atoms, frames
+    yield data.forces[data.atoms_of(rows)], predicted.forces, data.owners(rows)
     labels, predictions = data.stress[rows].reshape(-1, 9), predicted.stress.reshape(-1, 9)
-    yield Pairs(labels * GPA_PER_EV_A3, predictions * GPA_PER_EV_A3, frames)
+    yield labels * GPA_PER_EV_A3, predictions * GPA_PER_EV_A3, frames
 
 
 def _metrics(tallies: Floats) -> dict[str, float]:

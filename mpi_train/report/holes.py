@@ -6,17 +6,18 @@ instead (a hole), hot dynamics can end with atoms on top of each other.
 
 import contextlib
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 from ase.data import chemical_symbols, covalent_radii
 
-from mpi_train.data.dataset import Dataset, Subset, columns_from
+from mpi_train.data.dataset import Dataset, Subset, dataset_from_frames
 from mpi_train.data.neighbours import find_edges
 from mpi_train.errors import InputError
 from mpi_train.inference.evaluator import Predicted
 from mpi_train.parallel.group import Group
-from mpi_train.records import Edges, Floats, Frame, Integers
+from mpi_train.records import Floats, Frame, Integers
 from mpi_train.tables import Row
 
 Predict = Callable[[Subset], Predicted]  # collective; only the root's result is used
@@ -37,13 +38,6 @@ class ClosePair(NamedTuple):
     edge: int  # of that frame, from `centre` to the other atom
 
 
-class Scan(NamedTuple):
-    """The pair, as atoms 0 and 1, among its neighbours at shorter and shorter distances."""
-
-    frames: list[Frame]
-    edges: list[Edges]
-
-
 def check_holes(
     group: Group,
     train: Subset,
@@ -54,10 +48,10 @@ def check_holes(
     """Scans for holes within `cutoff` Å. The root gets plain values for the report. Collective."""
     pairs = group.each(lambda: _closest_pairs(train))
     scans = group.each(lambda: [_scan(train.dataset, pair, cutoff) for pair in pairs[:MOST_PAIRS]])
-    scans = [scan for scan in scans if len(scan.frames) > POINTS // 2]
+    scans = [scan for scan in scans if len(scan) > POINTS // 2]
     if not scans:
         return None
-    frames = group.each(lambda: _joined(scans))
+    frames = group.each(lambda: Subset.whole(dataset_from_frames(list(chain(*scans)), cutoff)))
     energies = {"model": predict(frames).energy}
     if predict_start is not None:
         energies["start"] = predict_start(frames).energy
@@ -126,30 +120,24 @@ def _surroundings(data: Dataset, pair: ClosePair) -> tuple[Integers, Floats]:
     return frame.numbers[kept[:, 0]], frame.positions[kept[:, 0]] + kept[:, 1:] @ frame.cell[0]
 
 
-def _scan(data: Dataset, pair: ClosePair, cutoff: float) -> Scan:
+def _scan(data: Dataset, pair: ClosePair, cutoff: float) -> list[Frame]:
+    """The pair, as atoms 0 and 1, among its neighbours at shorter and shorter distances."""
     numbers, positions = _surroundings(data, pair)
     middle, first = positions[:2].mean(axis=0), np.linalg.norm(positions[1] - positions[0])
     last = max(END * covalent_radii[numbers[:2]].sum(), SHORTEST_END)
-    scan = Scan([], [])
+    scan = []
     for factor in np.geomspace(1, last / first, POINTS):
         pushed = np.vstack([middle + factor * (positions[:2] - middle), positions[2:]])
         frame = Frame(numbers, pushed, np.zeros((3, 3)), np.zeros(3, bool), data.origin(pair.row))
         with contextlib.suppress(InputError):  # one of them has run into a third atom
-            scan.edges.append(find_edges(frame, cutoff))
-            scan.frames.append(frame)
+            find_edges(frame, cutoff)
+            scan.append(frame)
     return scan
 
 
-def _joined(scans: list[Scan]) -> Subset:
-    frames = [frame for scan in scans for frame in scan.frames]
-    texts: dict[str, int] = {}
-    columns = columns_from(frames, [edges for scan in scans for edges in scan.edges], texts)
-    return Subset.whole(Dataset(**columns, texts=list(texts)))
-
-
-def _described(scans: list[Scan], energies: dict[str, Floats]) -> Iterator[Row]:
+def _described(scans: list[list[Frame]], energies: dict[str, Floats]) -> Iterator[Row]:
     end = 0
-    for frames, _ in scans:
+    for frames in scans:
         start, end = end, end + len(frames)
         distances = np.array([np.linalg.norm(f.positions[1] - f.positions[0]) for f in frames])
         yield {

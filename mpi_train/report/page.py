@@ -1,16 +1,20 @@
-"""Writing report.html from the other files of a run folder."""
+"""Filling the pages' templates, and report.html's from the other files of a run folder."""
 
 import contextlib
+import functools
 import json
+import time
 from pathlib import Path
 from typing import Any
 
+import jinja2
+from plotly.offline import get_plotlyjs
+
+from mpi_train.files import write_whole
 from mpi_train.inference.committee import committee_size
 from mpi_train.report import figures
 from mpi_train.report.figures import SET_NAMES
 from mpi_train.report.holes import LOWEST_SAFE_BARRIER
-from mpi_train.report.member_figures import lineage_plots, member_curves
-from mpi_train.report.rendering import write_page
 from mpi_train.run_folder.folder import (
     BEST_MODEL,
     CONFIG,
@@ -80,8 +84,8 @@ def write_report(folder: RunFolder, contents: dict[str, Any]) -> None:
         by_element=_groups(sets, "by_element"),
         by_config_type=_groups(sets, "by_config_type"),
         rank_times=[figures.rank_times(ranks)] if ranks else [],
-        lineage=lineage_plots(lineage),
-        members=member_curves(dict(sorted(members.items()))),
+        lineage=figures.lineage_plots(lineage),
+        members=figures.member_curves(dict(sorted(members.items()))),
         settings=settings,
         is_student=MODEL_LABELLED in settings,
         distillation=distillation,
@@ -128,3 +132,22 @@ def _text(path: Path) -> str:
     with contextlib.suppress(OSError):
         return path.read_text("utf-8", errors="replace")
     return ""
+
+
+def write_page(path: Path, template: str, **values: Any) -> None:
+    """Fills `template`, a path in the package. Values are escaped, so users' text stays text."""
+    written = time.strftime("%Y-%m-%d %H:%M:%S %Z")
+    page = _environment().get_template(template).render(written=written, **values)
+    write_whole(path, page.encode(errors="replace"))
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("mpi_train", "."),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals["plotly"] = get_plotlyjs()
+    return environment

@@ -1,6 +1,6 @@
 import numpy as np
 
-from mpi_train.report.thinning import MOST_POINTS, ThinnedPoints
+from mpi_train.report.error_statistics import MOST_POINTS, ThinnedPoints
 
 
 def test_a_million_points_become_few_and_keep_their_outliers():

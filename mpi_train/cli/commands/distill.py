@@ -18,16 +18,17 @@ from mpi_train.workflows.distill.comparison import (
     compare,
     comparison_text,
 )
-from mpi_train.workflows.distill.generation import generate
-from mpi_train.workflows.distill.given_data import GivenData, Sources, load_given_data, reviewed
-from mpi_train.workflows.distill.record import claim_folder, open_record
-from mpi_train.workflows.distill.status import (
+from mpi_train.workflows.distill.folder import (
     begin_phase,
+    claim_folder,
     hand_over_to_training,
+    open_record,
     outside_the_training,
     write_outcome,
     write_phase,
 )
+from mpi_train.workflows.distill.generation import generate
+from mpi_train.workflows.distill.given_data import GivenData, Sources, load_given_data, reviewed
 from mpi_train.workflows.distill.teacher import Teacher
 
 

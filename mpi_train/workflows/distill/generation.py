@@ -12,8 +12,8 @@ from mpi_train.files import explaining_write_errors
 from mpi_train.progress_bar import ProgressBar
 from mpi_train.run_folder.folder import MODEL_LABELLED, RunFolder
 from mpi_train.session import Session
+from mpi_train.workflows.distill.folder import UNFINISHED, Record
 from mpi_train.workflows.distill.given_data import Sources
-from mpi_train.workflows.distill.record import UNFINISHED, Record
 from mpi_train.workflows.distill.teacher import Label
 from mpi_train.workflows.distill.variation import BATCH, DEFORMED, Variation
 

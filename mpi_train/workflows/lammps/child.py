@@ -10,15 +10,30 @@ import tempfile
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpi_train.records import Flags, Floats, Integers
 from mpi_train.workflows.lammps.installation import flush_output
-from mpi_train.workflows.lammps.messages import Reply, Request
 from mpi_train.workflows.lammps.rules import FIX_ID
 
 CLOSED = (EOFError, ConnectionError)
+
+
+class Request(NamedTuple):
+    """For forces, the atoms' energies, the virial, and the atoms' virials or None."""
+
+    types: Integers  # [atoms]
+    positions: Floats  # [atoms, 3], Å
+    cell: Floats  # [3, 3], Å
+    pbc: Flags  # [3]
+    factor: float | None  # of the model in `hybrid/scaled`; None if each atom has its own
+
+
+class Reply(NamedTuple):
+    result: Any
+    error: str | None
 
 
 class Child:
@@ -41,7 +56,7 @@ class Child:
     def expand(self, text: str) -> str:
         """Older releases have no method for this, but `print` does it."""
         if hasattr(self.lammps, "expand"):
-            return self.lammps.expand(text) or ""
+            return self.lammps.expand(text)
         parts = re.split(r'(""".*?""")', text, flags=re.DOTALL)  # triple quotes cannot be nested
         return " ".join(part if part.startswith('"""') else self._printed(part) for part in parts)
 

@@ -37,10 +37,6 @@ class Engine(ABC):
         """A method of LAMMPS's Python class."""
 
     @abstractmethod
-    def expand(self, text: str) -> str:
-        """With the values of its variables."""
-
-    @abstractmethod
     def masses(self) -> list[float]:
         """By atom type, in u. Empty if each atom has its own."""
 
@@ -60,6 +56,10 @@ class Engine(ABC):
     def is_prepared_for(self, words: list[str]) -> bool:
         """Whether LAMMPS may carry out the command by itself, and so without `prepare`."""
         return True
+
+    def expand(self, text: str) -> str:
+        """With the values of its variables."""
+        return self.call("expand", text) or ""
 
     def command(self, text: str) -> None:
         self.call("command", text)

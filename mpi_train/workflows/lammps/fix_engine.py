@@ -18,6 +18,7 @@ from mpi_train.launcher import child_environment
 from mpi_train.liveness import excused_wait
 from mpi_train.parallel.group import Group
 from mpi_train.records import Frame, Integers
+from mpi_train.workflows.lammps.child import Reply, Request
 from mpi_train.workflows.lammps.engine import (
     ORIGIN,
     Engine,
@@ -26,7 +27,6 @@ from mpi_train.workflows.lammps.engine import (
     neighbours_for,
     require_finite,
 )
-from mpi_train.workflows.lammps.messages import Reply, Request
 from mpi_train.workflows.lammps.pair_style import SubStyle
 from mpi_train.workflows.lammps.rules import AS_A_FIX, FIX_ID, RUNS
 from mpi_train.workflows.lammps.syntax import words_of
@@ -72,9 +72,6 @@ class FixEngine(Engine):
         if ending == 0:
             raise Quit(0)
         raise LammpsError(f"LAMMPS has ended with status {ending}. Its reason is above.")
-
-    def expand(self, text: str) -> str:
-        return self.call("expand", text)
 
     def command(self, text: str) -> None:
         super().command(text)

@@ -91,9 +91,6 @@ class PairEngine(Engine):
         finally:
             flush_output()
 
-    def expand(self, text: str) -> str:
-        return self.call("expand", text) or ""
-
     def masses(self) -> list[float]:
         pointer, types = self.call("extract_atom", "mass"), self.call("extract_setting", "ntypes")
         return pointer[1 : types + 1] if pointer else []

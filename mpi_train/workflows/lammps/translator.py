@@ -1,9 +1,9 @@
 """Turning `pair_style mpi_train` and its `pair_coeff` into commands that LAMMPS knows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
-from ase.data import atomic_numbers, chemical_symbols
+from ase.data import atomic_masses, atomic_numbers, chemical_symbols
 
 from mpi_train.config.accept import Doubts
 from mpi_train.errors import InputError
@@ -11,7 +11,6 @@ from mpi_train.inference.pieces import DomainPredictor
 from mpi_train.model.record import require_seen_elements
 from mpi_train.records import Integers
 from mpi_train.workflows.lammps.engine import Engine
-from mpi_train.workflows.lammps.masses import check_masses
 from mpi_train.workflows.lammps.pair_style import STYLE, PairStyle
 from mpi_train.workflows.lammps.rules import EXCLUDES, RUNS, SETTINGS, Rules
 from mpi_train.workflows.lammps.syntax import Command, unquoted, without_comment, words_of
@@ -23,6 +22,9 @@ PAIR_COMMANDS = frozenset({"pair_style", "pair_coeff", "pair_modify"})
 READ_COMMANDS = RUNS | SETTINGS | PAIR_COMMANDS
 READ_COMMANDS |= {"clear", "read_restart", "replicate", "thermo_modify", "write_data"}
 NOT_WITHIN_A_RUN = PAIR_COMMANDS | {"jump", "include", "clear"}
+MASS_TOLERANCE = 0.002  # relative; less than lies between Co and Ni
+LIGHTEST, HEAVIEST = 0.9, 300.0  # u. Beyond, as with the 1e-20 of static runs, no atom is meant.
+ISOTOPE_RANGE = (2.1, 0.04)  # u, and a share of the element's mass: from tritium to tin 112
 
 
 class Translator:
@@ -196,3 +198,28 @@ def _place_of_sub_style(words: list[str]) -> int | None:
         case ["compute", _, _, "pressure", _, *terms] if "pair/hybrid" in terms[:-1]:
             return words.index("pair/hybrid") + 1
     return None
+
+
+def check_masses(numbers: Integers, masses: Sequence[float], doubts: Doubts) -> None:
+    """Refuses `masses` that belie the elements. They are by type, in u; empty if by atom."""
+    causes = [
+        f"Atom type {kind} is named {chemical_symbols[number]} ({atomic_masses[number]:.5g} u), "
+        f"but its mass of {mass:g} u is {whose}."
+        for kind, (number, mass) in enumerate(zip(numbers, masses, strict=False), 1)
+        if (whose := _contradiction(number, mass))
+    ]
+    if causes:
+        mend = "Give the elements in the order of the types, or correct the masses with `mass`."
+        doubts.refuse("masses", " ".join(causes), mend)
+
+
+def _contradiction(number: int, mass: float) -> str | None:
+    """An isotope's mass is none, unless it is also another element's."""
+    is_near = np.isclose(mass, atomic_masses, rtol=MASS_TOLERANCE) | (mass == atomic_masses.round())
+    is_near[0] = False  # ASE's dummy element
+    if is_near[number] or not LIGHTEST <= mass <= HEAVIEST:
+        return None
+    if is_near.any():
+        return f"that of {' or '.join(chemical_symbols[z] for z in np.flatnonzero(is_near))}"
+    is_isotope = np.isclose(mass, atomic_masses[number], ISOTOPE_RANGE[1], ISOTOPE_RANGE[0])
+    return None if is_isotope else "far from that"

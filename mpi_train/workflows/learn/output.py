@@ -11,7 +11,7 @@ from mpi_train import __version__
 from mpi_train.config.learn import LearnConfig
 from mpi_train.files import BEST_MODEL, explaining_write_errors, write_whole
 from mpi_train.report.figures import COLOURS, Figure, curve, figure_of, guide, over_epochs
-from mpi_train.report.rendering import write_page
+from mpi_train.report.page import write_page
 from mpi_train.run_folder.folder import REPORT, SMALL_REFERENCES_MODEL
 from mpi_train.run_folder.warning_list import WarningList
 from mpi_train.tables import Row, format_table

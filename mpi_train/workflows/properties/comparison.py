@@ -6,8 +6,7 @@ from typing import NamedTuple
 from ase.formula import Formula
 
 from mpi_train.tables import Row
-from mpi_train.workflows.properties.quantities import Quantity, elastic_class, quantities
-from mpi_train.workflows.properties.results import members_of
+from mpi_train.workflows.properties.results import Quantity, elastic_class, members_of, quantities
 
 IMAGINARY_BELOW = -0.1  # THz; interpolation alone can give less than that near Γ
 # Within these, a value only repeats an earlier one, or is 0 or a right angle, by symmetry.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mpi_train.config.values import suggestion
 from mpi_train.errors import InputError
-from mpi_train.workflows.properties.quantities import quantities
+from mpi_train.workflows.properties.results import quantities
 from mpi_train.workflows.properties.structures import Structure
 
 References = dict[str, dict[str, float]]  # by the structure's name, and then the quantity's

@@ -16,8 +16,8 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from mpi_train import Calculator
 from mpi_train.cli.commands import distill
 from mpi_train.cli.settings import read_settings
+from mpi_train.workflows.distill.folder import UNFINISHED
 from mpi_train.workflows.distill.given_data import Sources
-from mpi_train.workflows.distill.record import UNFINISHED
 from tests import jobs
 
 pytestmark = pytest.mark.xdist_group("distillation")

@@ -6,7 +6,7 @@ from ase.data import atomic_masses, atomic_numbers
 
 from mpi_train.config.accept import Doubts
 from mpi_train.errors import InputError
-from mpi_train.workflows.lammps.masses import check_masses
+from mpi_train.workflows.lammps.translator import check_masses
 
 
 def check(elements, masses):
