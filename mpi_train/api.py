@@ -7,8 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mpi_train.config.default_data import with_default_data
-from mpi_train.config.train import TrainConfig
+from mpi_train.config.train import TrainConfig, with_default_data
 from mpi_train.console import sharing_the_log
 from mpi_train.devices.allocator import keeping_freed_memory
 from mpi_train.devices.environment import import_torch_for_a_caller

@@ -14,8 +14,7 @@ from ase.stress import full_3x3_to_voigt_6_stress
 
 from mpi_train.config.accept import Doubts, checked_names
 from mpi_train.config.hardware import HardwareOptions
-from mpi_train.config.spelling import options_as_keywords
-from mpi_train.config.values import check_values
+from mpi_train.config.option import check_values, options_as_keywords
 from mpi_train.data.moving_neighbours import SKIN, MovingNeighbours
 from mpi_train.devices.device import Device
 from mpi_train.devices.select import open_device

@@ -9,9 +9,9 @@ from ase.calculators.emt import EMT
 
 from mpi_train.cli.main import COMMANDS
 from mpi_train.config.flags import split_flags, values_from_flags
+from mpi_train.config.option import fields_of
 from mpi_train.config.toml_file import values_from_toml
 from mpi_train.config.train import TrainConfig
-from mpi_train.config.values import fields_of
 from tests import jobs
 from tools import option_reference
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpi_train.config.option import fields_of
 from mpi_train.config.reading import ReadOptions
 from mpi_train.config.toml_file import values_from_toml
 from mpi_train.config.train import TrainConfig
-from mpi_train.config.values import fields_of
 from mpi_train.console import logger
 from mpi_train.data.readers import Needs, ReadNotes, find_sources, read_frames
 from mpi_train.data.readers.keys import is_usual

@@ -12,17 +12,15 @@ from typing import NamedTuple
 from mpi_train import __version__
 from mpi_train.config.bench import BenchConfig
 from mpi_train.config.distill import DistillConfig
-from mpi_train.config.download import DownloadConfig
-from mpi_train.config.example import ExampleConfig, TemplatesConfig
+from mpi_train.config.file_commands import DownloadConfig, ExampleConfig, TemplatesConfig
 from mpi_train.config.flags import describe_flags, split_flags, values_from_flags
 from mpi_train.config.lammps import LammpsConfig, with_lmp_flags_joined
 from mpi_train.config.learn import LearnConfig
-from mpi_train.config.path_options import check_paths
+from mpi_train.config.option import check_paths, suggestion
 from mpi_train.config.predict import PredictConfig
 from mpi_train.config.properties import PropertiesConfig
 from mpi_train.config.selftest import SelftestConfig
 from mpi_train.config.train import TrainConfig
-from mpi_train.config.values import suggestion
 from mpi_train.console import printing_the_log
 from mpi_train.devices.allocator import keeping_freed_memory
 from mpi_train.devices.environment import prepare_environment

@@ -6,18 +6,17 @@ from typing import Any
 
 from mpi_train.cli.borrowed_units import TrainingFile, refuse_borrowed_units
 from mpi_train.config.bench import BenchConfig
-from mpi_train.config.default_data import with_default_data
 from mpi_train.config.distill import DistillConfig
 from mpi_train.config.flags import Flag, split_flags, values_from_flags
 from mpi_train.config.given import ruled_out_by, with_fallbacks
 from mpi_train.config.lammps import LammpsConfig, with_lmp_flags_joined
 from mpi_train.config.learn import LearnConfig
+from mpi_train.config.option import fields_of
 from mpi_train.config.predict import PredictConfig
 from mpi_train.config.properties import PropertiesConfig
 from mpi_train.config.reading import ReadOptions
 from mpi_train.config.toml_file import DEFAULT_FILE, values_by_owner, values_from_toml
-from mpi_train.config.train import DEFAULT_MODEL, TrainConfig
-from mpi_train.config.values import fields_of
+from mpi_train.config.train import DEFAULT_MODEL, TrainConfig, with_default_data
 from mpi_train.console import logger
 from mpi_train.errors import InputError
 from mpi_train.files import BEST_MODEL

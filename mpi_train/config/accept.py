@@ -3,9 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from mpi_train.config.option import free_option
-from mpi_train.config.spelling import setting
-from mpi_train.config.values import known_names
+from mpi_train.config.option import free_option, known_names, setting
 from mpi_train.console import logger
 from mpi_train.errors import InputError
 

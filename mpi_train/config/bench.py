@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from mpi_train.config.option import option
-from mpi_train.config.values import check_values
+from mpi_train.config.option import check_values, option
 from mpi_train.errors import InputError
 
 SCENARIOS, SHAPES, PRECISIONS = ("molecules", "cells", "water"), ("1M", "5M"), ("fp32", "amp")

@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mpi_train.config.given import is_given, with_fallbacks
-from mpi_train.config.option import free_option, option
+from mpi_train.config.option import check_values, fields_of, free_option, option
 from mpi_train.config.predict import PredictOptions
 from mpi_train.config.reading import ReadOptions
 from mpi_train.config.run import RunOptions
 from mpi_train.config.train import DEFAULT_MODEL, LONGEST_CUTOFF, SpeedOptions, TrainConfig
 from mpi_train.config.updates import LossOptions
-from mpi_train.config.values import check_values, fields_of
 from mpi_train.errors import InputError
 
 DEFAULT_ATOMS, FEWEST_BY_DEFAULT = 100_000, 240  # in all generated structures; structures

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from mpi_train.config.values import Field, convert, fields_of, kind_of, option_of, suggestion
+from mpi_train.config.option import Field, convert, fields_of, kind_of, option_of, suggestion
 from mpi_train.errors import InputError
 
 HELP_WIDTH = 100

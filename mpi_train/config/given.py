@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import InitVar, dataclass
 from typing import Any, TypeVar
 
-from mpi_train.config.values import fields_of
+from mpi_train.config.option import fields_of
 
 # Giving either one rules out the other's value from a file or from a stored run.
 ALTERNATIVES = (("from_scratch", "load_model_path"), ("valid_fraction", "valid_data_path"))

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from mpi_train.config.option import option
-from mpi_train.config.spelling import setting
+from mpi_train.config.option import option, setting
 from mpi_train.errors import InputError
 
 

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 from mpi_train.config.accept import AcceptOptions
 from mpi_train.config.hardware import HardwareOptions
-from mpi_train.config.option import option
+from mpi_train.config.option import check_values, option
 from mpi_train.config.run import STALL_TIMEOUT
-from mpi_train.config.values import check_values
 from mpi_train.errors import InputError
 
 REFUSED_FLAGS = {

@@ -3,13 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from mpi_train.config.option import option
+from mpi_train.config.option import check_values, option
 from mpi_train.config.population import MOST_MEMBERS
 from mpi_train.config.predict import PredictOptions
 from mpi_train.config.run import STALL_TIMEOUT
 from mpi_train.config.train import DEFAULT_MODEL, SpeedOptions
 from mpi_train.config.updates import ForgettingOptions, LossOptions, UpdateOptions
-from mpi_train.config.values import check_values
 from mpi_train.errors import InputError
 
 DEFAULT_LEARNING_MEMBERS = 3

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from mpi_train.config.accept import AcceptOptions
 from mpi_train.config.given import RemembersGiven
 from mpi_train.config.hardware import HardwareOptions
-from mpi_train.config.option import option
+from mpi_train.config.option import check_values, option
 from mpi_train.config.reading import ReadOptions
 from mpi_train.config.train import DEFAULT_MODEL
-from mpi_train.config.values import check_values
 from mpi_train.errors import InputError
 
 

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from mpi_train.config.option import option
+from mpi_train.config.option import check_values, option
 from mpi_train.config.predict import PredictOptions
 from mpi_train.config.train import DEFAULT_MODEL
-from mpi_train.config.values import check_values
 from mpi_train.errors import InputError
 
 # What follows the relaxation, the longest first.

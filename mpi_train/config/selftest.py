@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from mpi_train.config.option import option
-from mpi_train.config.values import check_values
+from mpi_train.config.option import check_values, option
 
 CARDS = ("cuda", "npu")
 ALL_KINDS = (*CARDS, "hpu", "cpu")

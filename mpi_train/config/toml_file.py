@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote_to_bytes
 
 import tomli_w
 
-from mpi_train.config.values import convert, fields_of, option_of, suggestion
+from mpi_train.config.option import convert, fields_of, option_of, suggestion
 from mpi_train.decoding import decoded
 from mpi_train.errors import InputError
 

@@ -1,19 +1,22 @@
 """The options of `train`. Each class's docstring is its heading in the help."""
 
 import dataclasses
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from mpi_train.config.accept import AcceptOptions
+from mpi_train.config.given import with_fallbacks
 from mpi_train.config.hardware import HardwareOptions
-from mpi_train.config.option import free_option, option
+from mpi_train.config.option import check_values, free_option, option
 from mpi_train.config.population import DEFAULT_INDIVIDUALS, DEFAULT_MEMBERS, PopulationOptions
 from mpi_train.config.reading import ReadOptions
 from mpi_train.config.references import reference_choice
 from mpi_train.config.run import RunOptions
 from mpi_train.config.updates import ForgettingOptions, LossOptions, UpdateOptions
-from mpi_train.config.values import check_values
 from mpi_train.console import logger
 from mpi_train.errors import InputError
+from mpi_train.paths import require_working_directory
 
 DEFAULT_MODEL = "mattersim-v1.0.0-1m"
 LONGEST_CUTOFF = 100  # Å
@@ -278,3 +281,22 @@ class TrainConfig(
         if self.from_scratch or self.load_model_path:
             return self
         return dataclasses.replace(self, load_model_path=DEFAULT_MODEL)
+
+
+def with_default_data(config: TrainConfig) -> TrainConfig:
+    """Where no data is named, the files that `nep` would read."""
+    if config.train_data_path:
+        return config
+    require_working_directory()
+    if not os.path.lexists("train.xyz"):
+        raise InputError(
+            f"No training data: there is no train.xyz in {Path.cwd()}. Name the data with "
+            "--train_data_path, or see --help."
+        )
+    found = {"train_data_path": ("train.xyz",)}
+    has_validation = config.valid_data_path or config.valid_fraction
+    is_test_data = os.path.realpath("test.xyz") in map(os.path.realpath, config.test_data_path)
+    if os.path.lexists("test.xyz") and not has_validation and not is_test_data:
+        logger.info("test.xyz is the validation set, as in NEP: it chooses the best model")
+        found["valid_data_path"] = ("test.xyz",)
+    return with_fallbacks(config, found)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mpi_train.config.option import fields_of
 from mpi_train.config.reading import ReadOptions
-from mpi_train.config.values import fields_of
 from mpi_train.console import logger
 from mpi_train.data.dataset import COLUMNS, Dataset
 from mpi_train.data.distributed_read import GraphBuilder, work_in_rounds

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mpi_train.config.spelling import setting
+from mpi_train.config.option import setting
 from mpi_train.devices.device import Device
 from mpi_train.devices.graphs import GraphPool, memory_of_graphs, unfinished_graphs
 from mpi_train.errors import InputError

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from mpi_train.config.spelling import setting
+from mpi_train.config.option import setting
 from mpi_train.console import logger
 from mpi_train.devices.agreement import TOLERANCES, disagreement, scales_of
 from mpi_train.devices.device import Device

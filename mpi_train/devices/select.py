@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from mpi_train.config.spelling import setting
+from mpi_train.config.option import setting
 from mpi_train.console import logger
 from mpi_train.devices.accelerators import ACCELERATORS, Accelerator
 from mpi_train.devices.device import Device

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mpi_train.config.hardware import HardwareOptions
-from mpi_train.config.spelling import setting
+from mpi_train.config.option import setting
 from mpi_train.console import logger
 from mpi_train.data.batching import padded
 from mpi_train.data.domains import Domain, compact_groups

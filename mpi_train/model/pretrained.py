@@ -7,7 +7,7 @@ import socket
 import tempfile
 from pathlib import Path
 
-from mpi_train.config.spelling import setting
+from mpi_train.config.option import setting
 from mpi_train.console import logger
 from mpi_train.errors import InputError, RunError
 from mpi_train.files import BEST_MODEL, explaining_write_errors, write_whole

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from mpi_train.optim.flat import FlatGradient, StateTensors
-from mpi_train.optim.rule import Rule
-from mpi_train.optim.scalars import Scalars
+from mpi_train.optim.rule import Rule, Scalars
 from mpi_train.optim.whitening import Whitening
 
 BETAS = (0.9, 0.999)

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from mpi_train.optim.adam import Moments
 from mpi_train.optim.flat import FlatGradient, StateTensors
-from mpi_train.optim.rule import Rule
-from mpi_train.optim.scalars import Scalars
+from mpi_train.optim.rule import Rule, Scalars
 from mpi_train.optim.stacks import Regrouping
 from mpi_train.optim.whitening import Whitening
 

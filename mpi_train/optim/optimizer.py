@@ -1,7 +1,6 @@
-"""An update: clipping, the rule's step, decay of the weights, and the average of the weights."""
+"""An update: clipping, the rule's step, the weights' decay and average, and the outer step."""
 
 from collections.abc import Sequence
-from concurrent.futures import Executor
 from typing import NamedTuple
 
 import torch
@@ -10,8 +9,7 @@ from torch import Tensor
 from mpi_train.optim.adam import Adam
 from mpi_train.optim.flat import FlatGradient, FlatParameters, StateTensors
 from mpi_train.optim.muon import Muon
-from mpi_train.optim.rule import Rule
-from mpi_train.optim.scalars import Scalars
+from mpi_train.optim.rule import Rule, Scalars
 from mpi_train.optim.snes import Snes
 from mpi_train.optim.soap import Soap, SoapSettings
 from mpi_train.optim.whitening import Whitening
@@ -92,10 +90,6 @@ class Optimizer:
         both = {"weights": self.flat.weights, "averaged_weights": self.averaged_weights}
         return {kind: self.flat.by_name(flat) for kind, flat in both.items()} | self.rule.tensors()
 
-    def buffers(self) -> list[Tensor]:
-        """What `apply` uses up, beside changing `tensors`."""
-        return self.rule.buffers
-
     @property
     def uses_norm(self) -> bool:
         """Whether the gradient's norm is worth knowing on the host."""
@@ -126,14 +120,6 @@ class Optimizer:
             self._absorb(variant)
             return Variant(False, False, is_absorbed=True)
         return variant
-
-    def search_ahead(self, worker: Executor) -> None:
-        """After an update. It lets `worker` find SOAP's next axes beside the coming steps."""
-        self.rule.search_ahead(self.updates, worker)
-
-    def prepare_load(self) -> bool:
-        """The host's part of `load`, whose argument it returns."""
-        return self.rule.takes_covariances(self.updates + 1)
 
     def load(self, for_covariances: bool) -> Tensor:
         """Whitens the gradient, and returns its norm. Like `apply`, it can be captured."""
@@ -171,6 +157,37 @@ class Optimizer:
         elif not self.is_restricted:
             self.rule.load(variant.updates_covariances)
         self.rule.absorb(factor)
+
+
+class OuterOptimizer:
+    """Its gradient is the change that several steps have made to the weights.
+
+    Nesterov's momentum on that change follows slow valleys which single steps hardly see. It serves
+    hosts' local steps (DiLoCo, arXiv:2311.08105) and a single sequence (SNOO, arXiv:2510.15830).
+    Each operation rounds once, so that processors of any kind get the same bits.
+    """
+
+    def __init__(self, weights: Tensor, for_hosts: bool, for_one_sequence: bool) -> None:
+        """A tensor that is not needed is empty."""
+        self._weights, nothing = weights, weights[:0]
+        self._momentum = torch.zeros_like(weights if for_hosts or for_one_sequence else nothing)
+        self._anchor = (weights if for_one_sequence else nothing).clone()  # after the last step
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"outer_momentum": self._momentum, "outer_anchor": self._anchor}
+
+    def step(self, change: Tensor, lr: float, momentum: float) -> None:
+        """The weights are as before the steps, which would have subtracted `change`."""
+        self._momentum.mul_(momentum).add_(change)
+        self._weights.sub_((self._momentum * momentum).add_(change).mul_(lr))
+        if len(self._anchor):
+            self._anchor.copy_(self._weights)
+
+    def outer_step(self, lr: float, momentum: float) -> None:
+        """Replaces the steps since the last outer one by an outer step."""
+        change = self._anchor - self._weights
+        self._weights.copy_(self._anchor)
+        self.step(change, lr, momentum)
 
 
 def _norm(values: Tensor) -> Tensor:

@@ -1,12 +1,40 @@
-"""What the optimizer needs of an update rule."""
+"""What the optimizer needs of an update rule, and how a rule's numbers reach the device."""
 
 from abc import ABC, abstractmethod
 from concurrent.futures import Executor
 
+import torch
 from torch import Tensor
 
 from mpi_train.optim.flat import FlatGradient, StateTensors
 from mpi_train.optim.whitening import Whitening
+
+CAPACITY = 16  # of Scalars
+
+
+class Scalars:
+    """Set by name on the host. After `send`, read by name as tensors without dimensions.
+
+    A captured graph would freeze a Python number, but reads a tensor anew at each launch.
+    """
+
+    def __init__(self, like: Tensor) -> None:
+        self._on_device = like.new_zeros(CAPACITY)
+        self._views = self._on_device.unbind()
+        self._values = [0.0] * CAPACITY
+        self._slots: dict[str, int] = {}
+
+    def __setitem__(self, name: str, value: float) -> None:
+        self._values[self._slots.setdefault(name, len(self._slots))] = value
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._views[self._slots[name]]
+
+    def send(self) -> None:
+        values = torch.tensor(self._values, dtype=self._on_device.dtype)
+        if self._on_device.device.type in ("cuda", "npu"):
+            values = values.pin_memory()  # or the copy would wait for the device
+        self._on_device.copy_(values, non_blocking=True)
 
 
 class Rule(ABC):
@@ -53,7 +81,7 @@ class Rule(ABC):
         """Whether `absorb` waits for new axes from the host, and so cannot be captured."""
         return False
 
-    def search_ahead(self, updates: int, worker: Executor) -> None:
+    def search_ahead(self, worker: Executor) -> None:
         """After an update, lets `worker` find the next axes beside the coming steps."""
         return
 

@@ -1,4 +1,8 @@
-"""The update of SNES (Schaul et al., GECCO 2011), with the utilities and rates of GPUMD's nep."""
+"""SNES (Schaul et al., GECCO 2011), with the utilities and rates of GPUMD's nep.
+
+What evolves is all that the energy is linear in, element by element. An atom's energy is
+`scale[Z] * (weight @ features + bias) * gate + shift[Z]`. The features and the gate stay.
+"""
 
 import math
 
@@ -6,10 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mpi_train.errors import InputError
 from mpi_train.inference.evaluator import on_host
+from mpi_train.model.potential import Potential
 from mpi_train.optim.flat import FlatParameters, StateTensors
 from mpi_train.optim.rule import Rule
-from mpi_train.records import Floats
+from mpi_train.records import Floats, Integers
 
 LARGEST_SIGMA = 1.0
 
@@ -54,3 +60,35 @@ class Snes(Rule):
 
     def tensors(self) -> StateTensors:
         return {"sigma": self.flat.by_name(self.sigma)}
+
+
+def places_in(flat: FlatParameters) -> tuple[Tensor, Tensor, Tensor]:
+    """Of the output layer [units + 1], and of the scales and shifts [max_z + 1]."""
+    places = flat.by_name(torch.arange(len(flat.weights))).items()
+    rows = ((own, flat.roles[name].linear_row) for name, own in places)
+    layer = torch.cat([own[row].flatten() for own, row in rows if row is not None])
+    by_part = {flat.roles[name].part: own for name, own in places}
+    return layer, by_part["scale"], by_part["shift"]
+
+
+def evolving_part(
+    model: Potential, elements: Integers, trains_energy: bool
+) -> tuple[FlatParameters, Tensor]:
+    """Its parameters, and each one's usual size, which is 0 for those that must stay."""
+    evolving = {
+        name: role.part
+        for name, role in model.roles().items()
+        if role.part in ("scale", "shift") or role.linear_row is not None
+    }
+    if set(evolving.values()) != {"readout", "scale", "shift"}:
+        raise InputError("SNES cannot train this kind of model. Choose another --optimizer.")
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name in evolving)
+    flat = FlatParameters(model)
+    weights, (layer, scales, shifts) = flat.weights.cpu(), places_in(flat)
+    scales, shifts = scales[elements.tolist()], shifts[elements.tolist()]
+    size = torch.zeros_like(weights)
+    size[layer] = weights[layer].square().mean().sqrt()
+    size[scales] = size[shifts] = weights[scales].abs()
+    size[shifts] *= trains_energy  # unseen by the loss, they would drift
+    return flat, size

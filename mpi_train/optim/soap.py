@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from mpi_train.optim.flat import FlatGradient, StateTensors
-from mpi_train.optim.rule import Rule
-from mpi_train.optim.scalars import Scalars
+from mpi_train.optim.rule import Rule, Scalars
 from mpi_train.optim.stacks import Regrouping, Stack
 from mpi_train.optim.whitening import Whitening
 
@@ -149,8 +148,9 @@ class Soap(Rule):
             left.absorb(gradient, self.scalars["covariance_decay"])
             right.absorb(gradient.mT, self.scalars["covariance_decay"])
 
-    def search_ahead(self, updates: int, worker: Executor) -> None:
+    def search_ahead(self, worker: Executor) -> None:
         """After an update. If the covariances are now those of the next search, it can begin."""
+        updates = self._update
         is_final = updates >= FIRST_UPDATES and self.takes_covariances(updates)
         if is_final and self.searches(updates + self.settings.covariance_interval):
             for side in self._sides:

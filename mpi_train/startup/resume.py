@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from mpi_train.config.given import is_given, with_fallbacks
+from mpi_train.config.option import in_words
 from mpi_train.config.train import TrainConfig
-from mpi_train.config.values import in_words
 from mpi_train.console import logger
 from mpi_train.errors import InputError
 from mpi_train.launcher import is_automatic_restart

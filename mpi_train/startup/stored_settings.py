@@ -3,9 +3,9 @@
 from typing import Any
 
 from mpi_train.config.given import is_given, ruled_out_by, with_fallbacks
+from mpi_train.config.option import fields_of, in_words, option_of
 from mpi_train.config.resolved import RECIPE_OPTIONS, Recipe
 from mpi_train.config.train import TrainConfig
-from mpi_train.config.values import fields_of, in_words, option_of
 from mpi_train.model.potential import SHAPE_OPTIONS
 from mpi_train.run_folder.checkpoint_layout import Checkpoint
 

@@ -16,16 +16,14 @@ from mpi_train.parallel.replicas import Replicas
 from mpi_train.parallel.world import World
 from mpi_train.records import Integers
 from mpi_train.step.capture import StepCapture
+from mpi_train.step.generations import Generations
 from mpi_train.step.gradient import LocalGradient
 from mpi_train.step.local_sgd import LocalSteps
 from mpi_train.step.owners import Owner, choose_owners
-from mpi_train.step.planning import Planner
-from mpi_train.step.snes.generations import Generations
-from mpi_train.step.speeds import Speeds
+from mpi_train.step.planning import Planner, Speeds
 from mpi_train.step.splitting import can_split
 from mpi_train.step.state import TrainingState
-from mpi_train.step.status import Requests
-from mpi_train.step.synchronous import Stepper
+from mpi_train.step.synchronous import Requests, Stepper
 from mpi_train.step.timer import StepTimer
 
 

@@ -78,7 +78,7 @@ class StepCapture:
 
         def changes() -> Sequence[Tensor]:
             kept = (part for parts in optimizer.tensors().values() for part in parts.values())
-            return [*kept, *optimizer.buffers()]
+            return [*kept, *optimizer.rule.buffers]
 
         self._capture.run(Work((optimizer, variant), apply, changes, UPDATE_TOLERANCE))
 

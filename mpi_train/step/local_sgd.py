@@ -18,8 +18,7 @@ from mpi_train.parallel.replicas import Replicas
 from mpi_train.parallel.world import World
 from mpi_train.records import Floats, Integers
 from mpi_train.step.planning import Plan
-from mpi_train.step.status import ByRank, Requests, share_status
-from mpi_train.step.synchronous import Stepper
+from mpi_train.step.synchronous import ByRank, Requests, Stepper, share_status
 
 
 class RoundStatus(NamedTuple):

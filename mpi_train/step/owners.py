@@ -69,13 +69,13 @@ class Owner:
     def load_gradient(self) -> float:
         """Hands the optimizer its part, and returns the norm over all owners. Collective."""
         optimizer, gradients = self.optimizer, self._gradients
-        for_covariances = optimizer.prepare_load()
+        for_covariances = optimizer.rule.takes_covariances(optimizer.updates + 1)
 
         def load() -> Sequence[Tensor]:
             concatenate(gradients, out=optimizer.own.gradient)
             return [optimizer.load(for_covariances)]
 
-        work = Work((optimizer.own, for_covariances), load, optimizer.buffers)
+        work = Work((optimizer.own, for_covariances), load, lambda: optimizer.rule.buffers)
         (norm,) = self._capture.run(work) if self._capture.is_on else load()
         return float(np.sqrt(np.square(self.exchange.group.stack(on_host(norm))).sum()))
 

@@ -1,4 +1,4 @@
-"""How far a run has come, and with what errors."""
+"""The plain values of a run's state: how far it has come, with what errors, and its loss scale."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -10,6 +10,9 @@ from mpi_train.config.resolved import Settings
 from mpi_train.loss import SUMS_SHAPE
 from mpi_train.optim.schedule import Schedule, count_plateaus
 from mpi_train.records import Floats
+
+STEPS_BEFORE_GROWTH = 1000
+LARGEST_SCALE = 2.0**24
 
 
 @dataclass
@@ -115,3 +118,27 @@ class Progress:
         row = self.row_of(epoch)
         start = f"{prefix or ('valid' if 'valid_loss' in row else 'train')}_"
         return {key.removeprefix(start): row[key] for key in row if key.startswith(start)}
+
+
+@dataclass
+class LossScale:
+    """For fp16. Ranks change it only on what they all know, so they agree."""
+
+    value: float = 2.0**16  # a power of 2, so that scaling and unscaling round nothing
+    good_steps: int = 0
+
+    @property
+    def is_unused(self) -> bool:
+        return self == LossScale()
+
+    def back_off(self) -> bool:
+        """After an overflow. False if scaling cannot be its cause."""
+        if self.value <= 1:
+            return False
+        self.value, self.good_steps = self.value / 2, 0
+        return True
+
+    def note_good_step(self) -> None:
+        self.good_steps += 1
+        if self.good_steps >= STEPS_BEFORE_GROWTH:
+            self.value, self.good_steps = min(2 * self.value, LARGEST_SCALE), 0

@@ -14,17 +14,15 @@ from mpi_train.data.dataset import Subset
 from mpi_train.loss import Loss
 from mpi_train.model.potential import Potential
 from mpi_train.optim.flat import FlatParameters, StateTensors
-from mpi_train.optim.loss_scale import LossScale
-from mpi_train.optim.optimizer import Optimizer, Variant
-from mpi_train.optim.outer import OuterOptimizer
+from mpi_train.optim.optimizer import Optimizer, OuterOptimizer, Variant
 from mpi_train.optim.schedule import count_plateaus
+from mpi_train.optim.snes import Snes, evolving_part
 from mpi_train.optim.soap import SoapSettings
 from mpi_train.optim.stacks import relative_rates
 from mpi_train.parallel.group import Group
 from mpi_train.parallel.world import World
 from mpi_train.run_folder.checkpoint_layout import SavedTensors, Snapshot
-from mpi_train.step.progress import Progress
-from mpi_train.step.snes.parameters import snes_optimizer
+from mpi_train.step.progress import LossScale, Progress
 
 
 def choose_trained(model: Potential, config: TrainConfig | Settings) -> None:
@@ -39,7 +37,10 @@ def _new_optimizer(
     model: Potential, settings: Settings, train: Subset, whitening: StateTensors
 ) -> Optimizer:
     if settings.optimizer == "snes":
-        return snes_optimizer(model, settings, train.elements())
+        flat, size = evolving_part(model, train.elements(), settings.loss_ratios[0] > 0)
+        sigma = (settings.snes_sigma * size).to(flat.weights.device)
+        snes = Snes(flat, sigma, settings.population, settings.seed)
+        return Optimizer(flat, max_gradient_norm=0, ema_decay=settings.ema_decay, rule=snes)
     choose_trained(model, settings)
     flat, clip, decay = FlatParameters(model), settings.max_gradient_norm, settings.weight_decay
     intervals = settings.soap_covariance_interval, settings.soap_search_interval

@@ -1,10 +1,10 @@
-"""One update, taken together by the ranks that exchange gradients."""
+"""One update, taken together by the ranks that exchange gradients, and the status they share."""
 
 import copy
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,21 +13,42 @@ from mpi_train.devices.device import Device
 from mpi_train.devices.failures import DeviceLost
 from mpi_train.errors import Diverged
 from mpi_train.parallel.exchange import Exchange
-from mpi_train.parallel.group import as_run_error
+from mpi_train.parallel.group import Group, as_run_error
 from mpi_train.parallel.replicas import Replicas
 from mpi_train.records import Integers
 from mpi_train.step.capture import StepCapture
 from mpi_train.step.gradient import NO_WORK, LocalGradient
 from mpi_train.step.owners import Owner
-from mpi_train.step.planning import Plan, Planner
-from mpi_train.step.speeds import Speeds
+from mpi_train.step.planning import Plan, Planner, Speeds
 from mpi_train.step.splitting import SplitPass
 from mpi_train.step.state import TrainingState
-from mpi_train.step.status import ByRank, Requests, share_status
 from mpi_train.step.timer import StepTimer
 
+Status = TypeVar("Status", bound=tuple[Any, ...])
+ByRank = Any  # one rank's number or array; after `share_status`, an array [ranks, ...]
 MOST_SKIPS_IN_A_ROW = 5
 MOST_FRAMES_NAMED = 10
+
+
+class Requests(NamedTuple):
+    """What a rank asks for after a step. If any rank does, all do it."""
+
+    stop: bool = False
+    save: bool = False
+
+    @classmethod
+    def of_any(cls, by_rank: ByRank) -> "Requests":
+        return cls(*by_rank.any(axis=0).tolist())
+
+
+def share_status(group: Group, own: Status) -> Status:
+    """All ranks' `own`, a NamedTuple whose fields gain a first axis of ranks. Collective."""
+    fields = [np.asarray(value, np.float64) for value in own]
+    rows = group.stack(np.concatenate([field.ravel() for field in fields]))
+    columns = np.split(rows, np.cumsum([field.size for field in fields[:-1]]), axis=1)
+    return type(own)(
+        *(part.reshape(-1, *field.shape) for part, field in zip(columns, fields, strict=True))
+    )
 
 
 class RankStatus(NamedTuple):
@@ -180,7 +201,7 @@ class Stepper:
                 self.device.mark_step()
         if self.device.is_accelerator:  # a CPU rank has no core to spare
             with self.timer("optimizer"):
-                state.optimizer.search_ahead(self.device.worker("axes"))
+                state.optimizer.rule.search_ahead(self.device.worker("axes"))
         if self.scales_loss:
             state.loss_scale.note_good_step()
         state.progress.add_errors(status.sums.sum(axis=0), plan.counts)

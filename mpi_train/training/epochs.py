@@ -20,8 +20,7 @@ from mpi_train.session import Session
 from mpi_train.startup.splits import Splits
 from mpi_train.step.build import Steps
 from mpi_train.step.state import TrainingState
-from mpi_train.step.status import Requests
-from mpi_train.step.synchronous import divergence
+from mpi_train.step.synchronous import Requests, divergence
 from mpi_train.step.timer import StepTimer
 from mpi_train.training.instability import require_no_collapse, warn_of_a_rise
 

@@ -16,6 +16,7 @@ from mpi_train.run_folder.mirror import Mirror
 from mpi_train.startup.recipe.choice import recipe_table
 from mpi_train.startup.recipe.learning_rate import outgrown_rate
 from mpi_train.startup.stored_settings import unusual_flags
+from mpi_train.training.baseline import verdict
 from mpi_train.training.epochs import scoring_loss
 from mpi_train.training.loop import train_to_the_end
 from mpi_train.training.model_files import describe_best_model
@@ -23,7 +24,6 @@ from mpi_train.training.output import RunWriter
 from mpi_train.training.report_refresh import ReportRefresh
 from mpi_train.training.setup import Setup
 from mpi_train.training.trainee import Trainee
-from mpi_train.training.verdict import verdict
 
 
 class Job:

@@ -27,11 +27,10 @@ from mpi_train.run_folder.mirror import Mirror
 from mpi_train.run_folder.time_budget import TimeBudget
 from mpi_train.run_folder.tracker import Tracker
 from mpi_train.tables import Row
-from mpi_train.training.atom_fit import fit_best_model
-from mpi_train.training.model_files import ModelFiles
+from mpi_train.training.baseline import verdict
+from mpi_train.training.model_files import ModelFiles, fit_best_model
 from mpi_train.training.setup import Setup
 from mpi_train.training.trainee import Best, Trainee
-from mpi_train.training.verdict import verdict
 
 # Where epochs are short, some end without a checkpoint, so that saving takes at most this part.
 LARGEST_SAVING_PART = 0.01

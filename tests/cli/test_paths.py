@@ -10,7 +10,7 @@ import pytest
 
 from mpi_train import Calculator, InputError, TrainConfig, train
 from mpi_train.cli.main import COMMANDS
-from mpi_train.config.values import fields_of, option_of
+from mpi_train.config.option import fields_of, option_of
 from mpi_train.errors import RunError
 from mpi_train.files import write_whole
 from tests import jobs

@@ -8,9 +8,9 @@ import pytest
 
 from mpi_train.cli.settings import read_settings
 from mpi_train.config.given import is_given
+from mpi_train.config.option import fields_of
 from mpi_train.config.toml_file import to_toml
 from mpi_train.config.train import TrainConfig
-from mpi_train.config.values import fields_of
 from mpi_train.errors import InputError
 from tests.jobs import REPOSITORY
 

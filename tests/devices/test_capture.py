@@ -23,7 +23,7 @@ from mpi_train.model.m3gnet.backends.triton import TritonPredictor
 from mpi_train.model.m3gnet.shape import ModelShape
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.parallel.world import LoneWorld
-from mpi_train.step.status import Requests
+from mpi_train.step.synchronous import Requests
 from tests import jobs, sabotage
 from tests.devices.npu_registry import CAPTURABLE
 from tests.devices.real_step import FRAMES, TINY, step_on

@@ -17,7 +17,7 @@ from mpi_train.inference.micro_batches import default_micro_batch_edges
 from mpi_train.loss import Loss
 from mpi_train.model.m3gnet.model import M3GNet
 from mpi_train.parallel.world import LoneWorld
-from mpi_train.step.status import Requests
+from mpi_train.step.synchronous import Requests
 from tests.devices.real_step import FRAMES, TINY, step_on
 from tests.devices.recording import RecordingCard, install_capturing_npu, recording_card
 from tests.structures import amplified_model, rattled

@@ -15,7 +15,7 @@ from mpi_train.diagnostics.bench.counting import OperationCounter
 from mpi_train.model.m3gnet.backends.choice import make_predictor
 from mpi_train.model.m3gnet.shape import ModelShape
 from mpi_train.parallel.world import LoneWorld
-from mpi_train.step.status import Requests
+from mpi_train.step.synchronous import Requests
 from tests import jobs
 from tests.devices.npu_registry import (
     CAPTURABLE,

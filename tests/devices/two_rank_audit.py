@@ -14,7 +14,7 @@ FIRST_UPDATE, STEPS = 1016, 12  # the eighth has a search for axes, and an outer
 
 def main():
     from mpi_train.parallel.world import join_world
-    from mpi_train.step.status import Requests
+    from mpi_train.step.synchronous import Requests
     from tests.devices.npu_registry import Trace
     from tests.devices.real_step import FRAMES, TINY, step_on
     from tests.devices.recording import CapturingStandIn, HostCounter

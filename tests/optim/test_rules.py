@@ -12,8 +12,7 @@ from torch import nn
 from mpi_train.model.potential import Role
 from mpi_train.optim import soap
 from mpi_train.optim.flat import FlatParameters
-from mpi_train.optim.optimizer import Optimizer
-from mpi_train.optim.outer import OuterOptimizer
+from mpi_train.optim.optimizer import Optimizer, OuterOptimizer
 from mpi_train.optim.schedule import Schedule, count_plateaus
 from mpi_train.optim.soap import SoapSettings
 from mpi_train.optim.stacks import relative_rates
@@ -50,7 +49,7 @@ def change_after(gradients, rule, layers=None, worker=None, **options):
         flat.gradient.copy_(flat.joined(gradient))
         optimizer.update(lr=0.01)
         if worker:
-            optimizer.search_ahead(worker)
+            optimizer.rule.search_ahead(worker)
             optimizer.tensors()  # as for a checkpoint, which must not end the search
     return {name: (layers[name] - before[name]).detach() for name in SHAPES}
 
@@ -191,7 +190,7 @@ def test_a_search_is_dropped_when_the_state_is_replaced():
                 flat.gradient.copy_(flat.joined(gradient))
                 optimizer.update(lr=0.01)
                 if searches_ahead:
-                    optimizer.search_ahead(worker)
+                    optimizer.rule.search_ahead(worker)
                 for part in optimizer.tensors()["left_covariance"].values() if step == 21 else ():
                     part.copy_(part.flip(1, 2))
                     optimizer.rule.refresh()

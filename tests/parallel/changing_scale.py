@@ -13,7 +13,7 @@ def main():
     from mpi_train.devices.device import Device
     from mpi_train.devices.precision import FULL_PRECISION, Precision
     from mpi_train.parallel.world import World, join_world
-    from mpi_train.step.status import Requests
+    from mpi_train.step.synchronous import Requests
     from tests.devices.real_step import FRAMES, TINY, step_on
 
     with mock.patch.object(World, "_ranks_of_this_host", lambda own: own.comm.Split(own.rank)):

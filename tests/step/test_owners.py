@@ -81,6 +81,6 @@ def test_a_rank_that_owns_nothing_can_still_follow_the_updates(rule):
     optimizer = Optimizer(flat, 1.0, 0.9, rule, whitening=unit_whitening(flat))
     optimizer.restrict_to([])
     for _ in range(20):
-        assert optimizer.load(optimizer.prepare_load()) == 0
+        assert optimizer.load(for_covariances=True) == 0
         optimizer.update(lr=0.1, norm=1.0)
     assert not any(optimizer.rule.tensors().values())

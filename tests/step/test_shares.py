@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from mpi_train.data.shards import PassCosts, shard_batch, share_in_order, split_into_micro_batches
 from mpi_train.optim.schedule import Schedule
-from mpi_train.step.speeds import Speeds
+from mpi_train.step.planning import Speeds
 
 COSTS = st.lists(st.integers(1, 5000), max_size=40).map(lambda costs: np.array(costs, np.int64))
 SPEEDS = st.lists(st.floats(0.01, 1), min_size=1, max_size=6).map(np.array)

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from mpi_train.model.autograd import PlainPredictor
-from mpi_train.optim import loss_scale
 from mpi_train.optim.schedule import count_plateaus
+from mpi_train.step.progress import LossScale
 from mpi_train.step.state import TrainingState
 from tests import jobs
 
@@ -112,7 +112,7 @@ def test_mixed_precision_stays_close_to_fp32(cli, workspace, dtype):
 
 
 def test_an_fp16_overflow_lowers_the_scale_and_repeats_the_step(cli, workspace, monkeypatch):
-    too_high = loss_scale.LossScale(2.0**40)
+    too_high = LossScale(2.0**40)
     monkeypatch.setattr("mpi_train.step.state.LossScale", lambda: too_high)
     cli(*jobs.TINY, "--epochs", 1, "--use_amp", "--amp_dtype", "fp16")
     assert 2 < too_high.value < 2.0**35

@@ -11,7 +11,6 @@ import torch
 from mpi_train import Calculator
 from mpi_train.model.m3gnet.stock_checkpoint import SHIFT
 from mpi_train.run_folder.checkpoints import encode, read_checkpoint, write_checkpoint
-from mpi_train.training import atom_fit
 from tests import jobs
 from tests.startup.cells import isolated
 
@@ -57,7 +56,7 @@ def test_a_fit_that_would_lose_to_the_start_is_not_saved(cli, tuning, monkeypatc
     def ruin(model, *_):
         model.readout.last_weight.detach().mul_(-30)
 
-    monkeypatch.setattr(atom_fit, "reproduce_atoms", ruin)
+    monkeypatch.setattr("mpi_train.training.model_files.reproduce_atoms", ruin)
     cli(*tuning)
     summary = jobs.summary("results")
     assert summary["best"]["valid_loss"] < summary["start"]["valid_loss"]

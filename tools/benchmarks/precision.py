@@ -15,10 +15,10 @@ from mpi_train.model.m3gnet.backends.choice import make_predictor
 from mpi_train.model.m3gnet.model import M3GNet
 from mpi_train.model.m3gnet.shape import ModelShape
 from mpi_train.optim.flat import FlatParameters
-from mpi_train.optim.loss_scale import LossScale
 from mpi_train.records import Floats
 from mpi_train.startup.recipe.precision_trial import MOST_EDGES, trial_frames
 from mpi_train.step.gradient import LocalGradient
+from mpi_train.step.progress import LossScale
 from tools.benchmarks.runs import Benchmark, Rows, read_set
 from tools.cards.emulated import EmulatedCard
 

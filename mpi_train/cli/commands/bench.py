@@ -12,7 +12,7 @@ import torch
 from mpi_train import __version__
 from mpi_train.config.bench import BenchConfig
 from mpi_train.config.hardware import HardwareOptions
-from mpi_train.config.path_options import check_paths
+from mpi_train.config.option import check_paths
 from mpi_train.data.readers import files_of, find_sources
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import FULL_PRECISION, Precision

@@ -3,7 +3,7 @@
 from mpi_train.cli.commands import train
 from mpi_train.config.distill import DistillConfig
 from mpi_train.config.given import with_fallbacks
-from mpi_train.config.path_options import check_paths
+from mpi_train.config.option import check_paths
 from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
 from mpi_train.inference.prediction import NamedModel, load_models

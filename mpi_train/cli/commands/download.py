@@ -1,6 +1,6 @@
 """The `download` command: fills MatterSim's cache, for hosts that are offline later."""
 
-from mpi_train.config.download import DownloadConfig
+from mpi_train.config.file_commands import DownloadConfig
 from mpi_train.console import logger
 from mpi_train.errors import InputError
 from mpi_train.model.pretrained import cached_release, release_named

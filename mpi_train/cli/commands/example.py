@@ -8,7 +8,7 @@ from ase import Atoms
 from ase.build import bulk
 from ase.calculators.emt import EMT
 
-from mpi_train.config.example import ExampleConfig
+from mpi_train.config.file_commands import ExampleConfig
 from mpi_train.config.toml_file import DEFAULT_FILE
 from mpi_train.console import logger
 from mpi_train.data.xyz_output import as_extended_xyz

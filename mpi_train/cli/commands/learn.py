@@ -4,7 +4,7 @@ from pathlib import Path
 
 from mpi_train.cli.commands import train
 from mpi_train.config.learn import LearnConfig
-from mpi_train.config.path_options import check_paths
+from mpi_train.config.option import check_paths
 from mpi_train.data.readers import Needs, ReadNotes, find_sources, read_frames
 from mpi_train.liveness import excused_wait
 from mpi_train.session import Session

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mpi_train.config.accept import Doubts
 from mpi_train.config.given import is_given
-from mpi_train.config.path_options import check_paths
+from mpi_train.config.option import check_paths
 from mpi_train.config.predict import PredictConfig
 from mpi_train.console import logger
 from mpi_train.data.readers import Needs, ReadNotes, find_sources, read_frames

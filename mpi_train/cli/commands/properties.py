@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mpi_train.config.path_options import check_paths
+from mpi_train.config.option import check_paths
 from mpi_train.config.properties import PropertiesConfig
 from mpi_train.console import logger
 from mpi_train.session import Session

@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 
 import mpi_train
-from mpi_train.config.example import TemplatesConfig
+from mpi_train.config.file_commands import TemplatesConfig
 from mpi_train.console import logger
 from mpi_train.files import write_new_files
 

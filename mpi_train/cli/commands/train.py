@@ -2,7 +2,7 @@
 
 from mpi_train.config.accept import Doubts
 from mpi_train.config.nep_input import review_nep_input
-from mpi_train.config.path_options import check_paths
+from mpi_train.config.option import check_paths
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.readers import find_sources
 from mpi_train.devices.select import choose_precision

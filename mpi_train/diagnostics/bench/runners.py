@@ -25,7 +25,7 @@ from mpi_train.simulation.dynamics import thermal_momenta
 from mpi_train.startup.recipe.choice import choose_recipe
 from mpi_train.startup.recipe.trial_step import SETTLED_UPDATES, search_seconds, trial_step
 from mpi_train.step.build import StepOptions
-from mpi_train.step.status import Requests
+from mpi_train.step.synchronous import Requests
 
 KELVIN, TIME_STEP = 300, 0.5 * units.fs
 Run = Callable[[Sequence[int]], None]  # takes the steps with these numbers in an epoch

@@ -32,8 +32,7 @@ from mpi_train.model.potential import Potential
 from mpi_train.records import Floats
 from mpi_train.startup.recipe.trial_step import SETTLED_UPDATES, trial_step
 from mpi_train.step.build import StepOptions
-from mpi_train.step.status import Requests
-from mpi_train.step.synchronous import Stepper
+from mpi_train.step.synchronous import Requests, Stepper
 
 PACKAGES = ("torch", "torch_npu", "triton", "triton-ascend", "mattersim", "numpy", "mpi4py")
 VARIABLES = ("TASK_QUEUE_ENABLE", "PYTORCH_NPU_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")

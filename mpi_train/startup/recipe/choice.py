@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 from mpi_train.config.given import is_given, with_fallbacks
+from mpi_train.config.option import in_words
 from mpi_train.config.resolved import RECIPE_OPTIONS, Recipe
 from mpi_train.config.train import TrainConfig
-from mpi_train.config.values import in_words
 from mpi_train.data.dataset import Subset
 from mpi_train.optim.soap import SoapSettings
 from mpi_train.parallel.link_model import LinkSettings

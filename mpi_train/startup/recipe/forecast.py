@@ -26,7 +26,7 @@ from mpi_train.step.build import StepOptions, pass_costs_on
 from mpi_train.step.owners import choose_owners
 from mpi_train.step.planning import divide_batch
 from mpi_train.step.splitting import can_split
-from mpi_train.step.status import Requests
+from mpi_train.step.synchronous import Requests
 
 TIMED_SECONDS = 5.0
 MOST_TIMED_STEPS = 20

@@ -14,6 +14,9 @@ from mpi_train.tables import Row
 from mpi_train.training.population.pbt import Replacement, first_lr_factors
 from mpi_train.training.trainee import Position
 
+STEPS_PER_INTERVAL = 500  # makes that wait and the copy of a member small costs, on any link
+FEWEST_INTERVALS = 10
+
 
 @dataclass
 class PopulationProgress:
@@ -134,3 +137,22 @@ class PopulationProgress:
             member = member if rows[member]["parent"] is None else rows[member]["parent"]
             schedule.append({key: value for key, value in rows[member].items() if key != "parent"})
         return schedule[::-1]
+
+
+def interval_of(settings: Settings) -> int:
+    """Epochs between pbt's replacements, and between the lineage's lines."""
+    return settings.pbt_interval or _usual_interval(settings)
+
+
+def next_meeting(settings: Settings, earliest: int) -> int:
+    """The epoch, from `earliest` on, after which all members wait for the slowest."""
+    if settings.early_stop_patience or settings.save_checkpoint:  # these act on single epochs
+        return earliest
+    intervals = interval_of(settings), _usual_interval(settings)
+    multiples = (earliest + -earliest % interval for interval in intervals)
+    return max(earliest, min(settings.epochs, *multiples))
+
+
+def _usual_interval(settings: Settings) -> int:
+    longest = max(1, settings.epochs // FEWEST_INTERVALS)
+    return min(-(-STEPS_PER_INTERVAL // settings.steps_per_epoch), longest)

@@ -14,9 +14,8 @@ from mpi_train.step.progress import Progress
 from mpi_train.step.state import TrainingState
 from mpi_train.training.population import pbt
 from mpi_train.training.population.member import Member, frames_of, initial_model, seed_of
-from mpi_train.training.population.progress import PopulationProgress
+from mpi_train.training.population.progress import PopulationProgress, interval_of, next_meeting
 from mpi_train.training.population.starts import MemberStarts
-from mpi_train.training.population.sync_schedule import interval_of, next_meeting
 from mpi_train.training.population.tables import (
     layout_table,
     member_table,

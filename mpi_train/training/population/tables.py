@@ -2,9 +2,9 @@
 
 from mpi_train.parallel.world import World
 from mpi_train.tables import ERROR_UNITS, format_table
-from mpi_train.training.population.layout import Layout
 from mpi_train.training.population.pbt import Replacement
 from mpi_train.training.population.progress import PopulationProgress
+from mpi_train.training.population.teams import Layout
 
 
 def layout_table(layout: Layout, world: World) -> str:

@@ -9,9 +9,9 @@ from typing import Any
 from ase import Atoms
 
 from mpi_train.config.learn import DEFAULT_LEARNING_MEMBERS, LearnConfig
+from mpi_train.config.option import fields_of
 from mpi_train.config.reading import ReadOptions
 from mpi_train.config.train import TrainConfig
-from mpi_train.config.values import fields_of
 from mpi_train.errors import Diverged, InputError
 from mpi_train.inference.committee import committee_size
 from mpi_train.records import LABELS

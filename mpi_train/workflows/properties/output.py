@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from mpi_train import __version__
+from mpi_train.config.option import fields_of
 from mpi_train.config.properties import CalculationOptions, PropertiesConfig
-from mpi_train.config.values import fields_of
 from mpi_train.files import explaining_write_errors, write_whole
 from mpi_train.report.figures import COLOURS, Figure, figure_of
 from mpi_train.report.page import write_page

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from mpi_train.config.values import suggestion
+from mpi_train.config.option import suggestion
 from mpi_train.errors import InputError
 from mpi_train.workflows.properties.results import quantities
 from mpi_train.workflows.properties.structures import Structure

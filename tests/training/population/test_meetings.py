@@ -10,12 +10,12 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.run_folder.tracker import Tracker
 from mpi_train.startup.recipe.choice import choose_recipe
 from mpi_train.stop_signals import StopRequest
-from mpi_train.training.population.sync_schedule import next_meeting
+from mpi_train.training.population.progress import next_meeting
 from tests import jobs
 from tests.startup.test_recipe import frames_of
 from tests.training.population import in_turn, runs
 
-FEWEST = "mpi_train.training.population.sync_schedule.FEWEST_INTERVALS"
+FEWEST = "mpi_train.training.population.progress.FEWEST_INTERVALS"
 
 
 def meetings_in(output):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from mpi_train.training.population.layout import lay_out
+from mpi_train.training.population.teams import lay_out
 from tests import jobs
 from tests.training.population import in_turn, runs
 

@@ -95,7 +95,7 @@ def test_it_approaches_the_output_layer_that_made_the_labels(cli, reference, wor
 def test_kept_features_give_what_a_pass_for_each_individual_gives(cli, workspace, monkeypatch):
     arguments = [*runs.SNES, "--population", 12]
     assert "features of 14 of" in cli(*arguments, "--save_path", "kept")
-    monkeypatch.setattr("mpi_train.step.snes.objective.MOST_FEATURE_BYTES", 0)
+    monkeypatch.setattr("mpi_train.step.generations.MOST_FEATURE_BYTES", 0)
     assert "features of 0 of" in cli(*arguments)
     jobs.assert_same_run("results", "kept")
 

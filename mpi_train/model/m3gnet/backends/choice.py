@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from mpi_train.config.spelling import setting
+from mpi_train.config.option import setting
 from mpi_train.console import logger
 from mpi_train.devices.device import Device
 from mpi_train.devices.failures import first_line_of

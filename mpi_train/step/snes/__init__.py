@@ -1,1 +1,0 @@
-"""NEP's separable natural evolution strategy, on the output layer and the per-element scales."""
