@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from mpi_train.optim.adam import Moments
-from mpi_train.optim.flat import FlatGradient, StateTensors
+from mpi_train.optim.flat import FlatGradient, Regrouping, StateTensors
 from mpi_train.optim.rule import Rule, Scalars
-from mpi_train.optim.stacks import Regrouping
 from mpi_train.optim.whitening import Whitening
 
 MOMENTUM = 0.95

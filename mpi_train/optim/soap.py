@@ -11,9 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mpi_train.optim.flat import FlatGradient, StateTensors
+from mpi_train.optim.flat import FlatGradient, Regrouping, Stack, StateTensors
 from mpi_train.optim.rule import Rule, Scalars
-from mpi_train.optim.stacks import Regrouping, Stack
 from mpi_train.optim.whitening import Whitening
 
 # Updates that squares and covariances remember: a part of those so far, as early ones age quickly.

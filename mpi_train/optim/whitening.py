@@ -10,8 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from mpi_train.optim.flat import FlatGradient, StateTensors
-from mpi_train.optim.stacks import Regrouping, Stack
+from mpi_train.optim.flat import FlatGradient, Regrouping, Stack, StateTensors
 
 # Far from the start the model is not linear in its weights, so no direction is quite free.
 FACTOR_DAMPING, SHARP_FACTOR_DAMPING = 0.1, 0.03  # of a factor's mean eigenvalue

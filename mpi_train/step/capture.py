@@ -33,7 +33,7 @@ class StepCapture:
     def __init__(
         self, state: TrainingState, train: Subset, micro_batches: MicroBatches, exchange: Exchange
     ) -> None:
-        """Collective."""
+        """Fits the padding to the passes of this run. Collective."""
         self._capture, self._group = micro_batches.capture, exchange.group
         self._eager = batcher_for(state.model, train.dataset, micro_batches.device)
         frames = max(1, round(state.settings.batch_size / self._group.size))
@@ -54,7 +54,7 @@ class StepCapture:
         return self._padded if self._pads else self._eager
 
     def note_step(self, batcher: Batcher, seconds: float, cost: float) -> None:
-        """Collective. `seconds` runs from the start of the passes to the end of the exchange."""
+        """Counts `seconds`, from the start of the passes to the end of the exchange. Collective."""
         self._taken += 1
         if not self._is_choosing or self._taken <= SETTLING_STEPS:
             return

@@ -164,7 +164,7 @@ class Generations:
         timer: StepTimer,
         between_micro_batches: Callable[[], None],
     ) -> None:
-        """Collective."""
+        """Shares out the structures. Collective."""
         self.world, self.state, self.dataset, self.timer = world, state, train.dataset, timer
         self.rule = cast(Snes, state.optimizer.rule)
         self.speeds = Speeds(world.size, is_measured=False)

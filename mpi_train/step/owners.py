@@ -11,9 +11,8 @@ from torch import Tensor
 
 from mpi_train.devices.capture import GraphCapture, Work
 from mpi_train.inference.evaluator import on_host
-from mpi_train.optim.flat import FlatParameters
+from mpi_train.optim.flat import FlatParameters, concatenate
 from mpi_train.optim.optimizer import COSTLY_RULES
-from mpi_train.optim.stacks import concatenate
 from mpi_train.parallel.allreduce import Piece, length_of
 from mpi_train.parallel.exchange import Exchange
 from mpi_train.parallel.link_model import LinkSettings

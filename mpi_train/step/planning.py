@@ -18,7 +18,7 @@ from mpi_train.step.capture import StepCapture
 from mpi_train.step.state import TrainingState
 from mpi_train.step.timer import StepTimer
 
-MEMORY = 0.8  # of the running sums, a step
+SPEED_MEMORY = 0.8  # of the running sums, a step
 IDLE_OPTIMISM = 1.02  # a step, so that a rank which once seemed too slow is tried again
 
 
@@ -47,8 +47,8 @@ class Speeds:
         self._has_worked |= costs > 0
         is_behind = (costs == 0) & (self.relative * IDLE_OPTIMISM < 1)
         self._cost[is_behind] *= IDLE_OPTIMISM
-        self._cost[is_timed] = MEMORY * self._cost[is_timed] + costs[is_timed]
-        self._seconds[is_timed] = MEMORY * self._seconds[is_timed] + seconds[is_timed]
+        self._cost[is_timed] = SPEED_MEMORY * self._cost[is_timed] + costs[is_timed]
+        self._seconds[is_timed] = SPEED_MEMORY * self._seconds[is_timed] + seconds[is_timed]
 
 
 class Division(NamedTuple):

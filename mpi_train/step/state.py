@@ -1,7 +1,9 @@
 """All that one model's training has achieved. Its ranks hold the same, but for `owners`."""
 
+import contextlib
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,14 +15,14 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.loss import Loss
 from mpi_train.model.potential import Potential
-from mpi_train.optim.flat import FlatParameters, StateTensors
+from mpi_train.optim.flat import FlatParameters, StateTensors, relative_rates
 from mpi_train.optim.optimizer import Optimizer, OuterOptimizer, Variant
 from mpi_train.optim.schedule import count_plateaus
 from mpi_train.optim.snes import Snes, evolving_part
 from mpi_train.optim.soap import SoapSettings
-from mpi_train.optim.stacks import relative_rates
 from mpi_train.parallel.group import Group
 from mpi_train.parallel.world import World
+from mpi_train.records import Floats
 from mpi_train.run_folder.checkpoint_layout import SavedTensors, Snapshot
 from mpi_train.step.progress import LossScale, Progress
 
@@ -105,6 +107,17 @@ class TrainingState:
     def prepare_update(self, loss_scale: float, norm: float | None) -> Variant:
         """The host's part of the next update."""
         return self.optimizer.prepare(self.learning_rate(self.steps_taken), loss_scale, norm)
+
+    @contextlib.contextmanager
+    def predicting_with(self, weights: Tensor, references: Floats) -> Iterator[None]:
+        """Another model's weights and reference energies, such as the start's or a member's."""
+        in_use = self.model.reference_energies  # changed in place: batches are built from it
+        own, in_use[:] = in_use.copy(), references
+        try:
+            with self.flat.replaced_by(weights):
+                yield
+        finally:
+            in_use[:] = own
 
     def close_epoch(self, row: dict[str, Any]) -> None:
         progress = self.progress

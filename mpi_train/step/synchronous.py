@@ -96,7 +96,7 @@ class Stepper:
             yield Requests.of_any(status.requests)
 
     def step(self, plan: Plan, requests: Callable[[], Requests]) -> RankStatus:
-        """Collective. Without owners, the state changes only after the last exchange."""
+        """Takes one. Without owners, the state changes only after the last exchange. Collective."""
         status = self._compute_without_overflow(plan, requests)
         if plan.division.cut and not status.is_finite:
             # Only whole structures can name a bad frame, or make do with less memory.

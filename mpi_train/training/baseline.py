@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -58,8 +57,7 @@ class Baseline:
         start = best.progress.start | self._errors({"test": self.splits.test})
         model = self.evaluator.model
         frames = generated(self.world, model, CHECKED_STRUCTURES, CHECKED)
-        with self._start_in_place():
-            before = self._predict(frames)
+        before = self.predict_start(frames)
         with best.in_place():
             after = self._predict(frames)
         drift = drift_between(frames, before, after)
@@ -72,16 +70,8 @@ class Baseline:
         with self._start_in_place():
             return self._predict(frames)
 
-    @contextlib.contextmanager
-    def _start_in_place(self) -> Iterator[None]:
-        """A committee's members have reference energies of their own, too."""
-        references = self.state.model.reference_energies  # in place: batches are built from it
-        own, references[:] = references.copy(), self._start_references
-        try:
-            with self.state.flat.replaced_by(self.state.start_weights):
-                yield
-        finally:
-            references[:] = own
+    def _start_in_place(self) -> contextlib.AbstractContextManager[None]:
+        return self.state.predicting_with(self.state.start_weights, self._start_references)
 
     def _predict(self, frames: Subset) -> Predicted:
         return self.world.broadcast(self.evaluator.predict_together(self.world, frames))
@@ -100,8 +90,7 @@ class Baseline:
     def _labelled(self, frames: Subset) -> Subset:
         """With the start's energies, since theirs may be another code's. They keep their forces."""
         data = frames.dataset.select(frames.rows)
-        with self._start_in_place():
-            found = self._predict(Subset.whole(data))
+        found = self.predict_start(Subset.whole(data))
         has_forces, has_stress = data.has_force_label(np.arange(len(data))), data.has_label[:, 2]
         labelled = dataclasses.replace(
             data,

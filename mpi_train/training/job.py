@@ -41,8 +41,7 @@ class Job:
         self.setup, self.trainee, self.folder, self.last_check = setup, trainee, folder, last_check
         self.session, self.world = setup.session, setup.session.world
         self.writer = RunWriter(setup, trainee, folder, mirror)
-        stop = self.session.stop
-        self.report = ReportRefresh(self.world, setup.splits, setup.evaluator, folder, stop)
+        self.report = ReportRefresh(setup, folder)
 
     def run(self, is_new: bool) -> None:
         was_finished = self.trainee.position.is_finished
@@ -71,7 +70,8 @@ class Job:
                     self._regroup()
                 self._announce_progress()
                 with warnings.about("run"):
-                    train_to_the_end(self.trainee, self.writer, self.report, self.setup.timer)
+                    train_to_the_end(self.trainee, self.writer, self.report)
+                    self.setup.timer.finish_trace(self.trainee.ranks)
                 with warnings.checking_the_model():
                     return self._finish()
             except RanksLost:
@@ -155,7 +155,7 @@ class Job:
         self.last_check()
         watchdog.activity = "the predictions for the report"
         self.report.examine(best, setup.baseline.predict_start if has_start else None)
-        self.report.finish(best, setup.timer, details)
+        self.report.finish(best, details)
         details |= world.from_root(
             lambda: describe_best_model(self.folder.path, setup.splits, self.setup.kind)
         )

@@ -9,17 +9,14 @@ from mpi_train.data.dataset import Subset
 from mpi_train.data.shards import cost_of
 from mpi_train.errors import RunError, StoppedEarly
 from mpi_train.files import write_whole
-from mpi_train.inference.evaluator import Evaluator, Predicted
-from mpi_train.parallel.world import World
+from mpi_train.inference.evaluator import Predicted
 from mpi_train.report.holes import Predict, check_holes, hole_warning
 from mpi_train.report.page import lines_that_load, write_report
 from mpi_train.report.predicted_sets import predict_set
 from mpi_train.run_folder.folder import FINDINGS, REPORT, RunFolder
 from mpi_train.run_folder.time_budget import TimeBudget
-from mpi_train.startup.splits import Splits
-from mpi_train.step.timer import StepTimer
-from mpi_train.stop_signals import StopRequest
 from mpi_train.tables import error_table, errors_by_set
+from mpi_train.training.setup import Setup
 from mpi_train.training.trainee import Best
 
 LARGEST_PART = 0.005  # of the time, for the page and for each set
@@ -28,17 +25,11 @@ LONGEST_DELAY_OF_A_STOP = 5.0  # seconds for each set; a scheduler does not wait
 
 
 class ReportRefresh:
-    """All methods are collective, but for `show_the_end`. No failure here ends a run."""
+    """No failure of the report ends a run. All methods are collective, but for `show_the_end`."""
 
-    def __init__(
-        self,
-        world: World,
-        splits: Splits,
-        evaluator: Evaluator,
-        folder: RunFolder,
-        stop: StopRequest,
-    ) -> None:
-        self.world, self.evaluator, self.folder, self.stop = world, evaluator, folder, stop
+    def __init__(self, setup: Setup, folder: RunFolder) -> None:
+        self.world, self.stop, splits = setup.session.world, setup.session.stop, setup.splits
+        self.evaluator, self.timer, self.folder = setup.evaluator, setup.timer, folder
         sets = {"valid": splits.valid, "train": splits.train}
         self._sets = {name: subset for name, subset in sets.items() if subset is not None}
         self._test = splits.test
@@ -57,19 +48,17 @@ class ReportRefresh:
             self._findings.pop("holes", None)
             self._draw()
 
-    def after_epoch(self, best: Best, timer: StepTimer) -> None:
+    def after_epoch(self, best: Best) -> None:
         def is_due(name: str) -> bool:
             is_first_look = not self._findings["sets"] and name == next(iter(self._sets))
             return is_first_look or self._budgets[name].is_affordable
 
-        has_news = self._refresh(best, timer, is_due, self.stop.raise_if_signalled)
+        has_news = self._refresh(best, is_due, self.stop.raise_if_signalled)
         if self.world.is_root and (has_news or self._budgets[REPORT].is_affordable):
             self._draw()
 
-    def before_stopping(self, best: Best, timer: StepTimer) -> None:
-        self._refresh(
-            best, timer, lambda name: self._budgets[name].seconds <= LONGEST_DELAY_OF_A_STOP
-        )
+    def before_stopping(self, best: Best) -> None:
+        self._refresh(best, lambda name: self._budgets[name].seconds <= LONGEST_DELAY_OF_A_STOP)
 
     def examine(self, best: Best, predict_start: Predict | None) -> None:
         """At the end of the run: the test set's plots, and the check for holes."""
@@ -81,17 +70,7 @@ class ReportRefresh:
 
         try:
             if self._test is not None:
-                with best.in_place():
-                    found = predict_set(
-                        world,
-                        evaluator,
-                        "test",
-                        self._test,
-                        self.folder,
-                        self.stop.raise_if_signalled,
-                    )
-                if found is not None:
-                    self._findings["sets"]["test"] = found | {"model": best.name}
+                self._predict("test", self._test, best, self.stop.raise_if_signalled)
             cutoff = evaluator.model.shape.cutoff
             holes = check_holes(world, self._sets["train"], cutoff, predict, predict_start)
         except StoppedEarly:
@@ -103,9 +82,9 @@ class ReportRefresh:
         if warning := hole_warning(holes):
             logger.warning(warning)
 
-    def finish(self, best: Best, timer: StepTimer, outcome: dict[str, Any]) -> None:
+    def finish(self, best: Best, outcome: dict[str, Any]) -> None:
         """Logs the run's last words. `outcome` has the summary's last entries."""
-        self._refresh(best, timer, lambda name: True, self.stop.raise_if_signalled)
+        self._refresh(best, lambda name: True, self.stop.raise_if_signalled)
         if self.world.is_root:
             errors = {
                 name: self._findings["sets"][name]["errors"]
@@ -131,11 +110,10 @@ class ReportRefresh:
     def _refresh(
         self,
         best: Best,
-        timer: StepTimer,
         is_due: Callable[[str], bool],
         between_rounds: Callable[[], None] = lambda: None,
     ) -> bool:
-        world = self.world
+        world, timer = self.world, self.timer
         ranks = world.gather({"name": world.name_of(world.rank), "seconds": timer.seconds})
         if world.is_root:
             self._findings["best_epoch"] = best.row.get("epoch")
@@ -145,19 +123,20 @@ class ReportRefresh:
         for name in due:
             self._predicted.setdefault(name, "")
             try:
-                with self._budgets[name].spending(), best.in_place():
-                    found = predict_set(
-                        world, self.evaluator, name, self._sets[name], self.folder, between_rounds
-                    )
+                with self._budgets[name].spending():
+                    self._predict(name, self._sets[name], best, between_rounds)
+                self._predicted[name] = best.name
             except StoppedEarly:
                 raise
             except RunError as error:
                 self._warn(error)
-                continue
-            self._predicted[name] = best.name
-            if found is not None:
-                self._findings["sets"][name] = found | {"model": best.name}
         return bool(due)
+
+    def _predict(self, name: str, frames: Subset, best: Best, between: Callable[[], None]) -> None:
+        with best.in_place():
+            found = predict_set(self.world, self.evaluator, name, frames, self.folder, between)
+        if found is not None:
+            self._findings["sets"][name] = found | {"model": best.name}
 
     def _outdated(self, best: Best) -> Iterator[str]:
         for name, subset in self._sets.items() if best.row else ():

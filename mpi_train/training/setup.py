@@ -13,7 +13,7 @@ from mpi_train.run_folder.checkpoint_layout import Checkpoint
 from mpi_train.session import Session
 from mpi_train.startup.checks.device_optimizer import require_working_rule
 from mpi_train.startup.checks.device_step import SelfTest
-from mpi_train.startup.recipe.batch_advice import advise_on_the_batch
+from mpi_train.startup.recipe.hosts import advise_on_the_batch
 from mpi_train.startup.recipe.precision_trial import precision_after_trial
 from mpi_train.startup.splits import Splits
 from mpi_train.step.build import StepOptions, build_step

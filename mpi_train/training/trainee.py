@@ -79,4 +79,4 @@ class Trainee(Protocol):
         """Each member that has models, and whether its best_model.pth is its best epoch's."""
 
     def recover(self) -> None:
-        """Collective, among the ranks that are left after some were lost."""
+        """Goes on after ranks were lost. Collective, among those that are left."""

@@ -11,11 +11,10 @@ from torch import nn
 
 from mpi_train.model.potential import Role
 from mpi_train.optim import soap
-from mpi_train.optim.flat import FlatParameters
+from mpi_train.optim.flat import FlatParameters, relative_rates
 from mpi_train.optim.optimizer import Optimizer, OuterOptimizer
 from mpi_train.optim.schedule import Schedule, count_plateaus
 from mpi_train.optim.soap import SoapSettings
-from mpi_train.optim.stacks import relative_rates
 from mpi_train.optim.whitening import Whitening, unit_whitening
 from mpi_train.startup.checks.device_optimizer import LooseParameters
 

@@ -12,9 +12,9 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.run_folder.checkpoints import read_checkpoint
 from mpi_train.startup.recipe import defaults, learning_rate
-from mpi_train.startup.recipe.batch_advice import advised_batch_size
 from mpi_train.startup.recipe.choice import Measured, choose_recipe
-from mpi_train.startup.recipe.rate_trial import RateTrial
+from mpi_train.startup.recipe.hosts import advised_batch_size
+from mpi_train.startup.recipe.learning_rate import RateTrial
 from tests import jobs
 
 NEW = ["--from_scratch", "--units", 8, "--num_blocks", 1, "--epochs", 2]

@@ -14,7 +14,7 @@ from ase.build import bulk
 from mpi_train import Calculator, InputError, TrainConfig
 from mpi_train.config.toml_file import values_from_toml
 from mpi_train.model.files import read_model
-from mpi_train.startup.recipe.rate_trial import RateTrial
+from mpi_train.startup.recipe.learning_rate import RateTrial
 from tests import jobs
 from tests.startup.cells import NEW, cells, isolated, labelled, record, references, write
 from tests.structures import shared_file

@@ -20,7 +20,7 @@ from mpi_train.parallel.group import Group
 from mpi_train.startup.checks.device_optimizer import LooseParameters
 from mpi_train.startup.general_structures import TABLE, general_structures
 from mpi_train.startup.recipe import fisher
-from mpi_train.startup.recipe.rate_trial import measure_agreement
+from mpi_train.startup.recipe.learning_rate import measure_agreement
 from tests.structures import amplified_model
 
 

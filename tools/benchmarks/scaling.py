@@ -12,7 +12,7 @@ from mpi_train.data.cuts import EXCHANGE_EDGES
 from mpi_train.data.shards import CPU_PASS_EDGES
 from mpi_train.devices.device import Device
 from mpi_train.parallel.link_model import Link, LinkSettings, step_seconds
-from mpi_train.startup.recipe.batch_advice import advised_batch_size
+from mpi_train.startup.recipe.hosts import advised_batch_size
 from tests import jobs
 from tests.cluster.rig import Rig
 from tools.benchmarks.hosts import on, two_hosts, two_ranks, unconnected

@@ -25,11 +25,10 @@ from mpi_train.startup.checks.device_optimizer import require_working_rule
 from mpi_train.startup.checks.device_step import SelfTest
 from mpi_train.startup.intake import review_data, starting_point
 from mpi_train.startup.open_run import RunOpener
-from mpi_train.startup.recipe.batch_advice import MORE_EPOCHS, advised_batch_size
 from mpi_train.startup.recipe.choice import choose_recipe, recipe_table
 from mpi_train.startup.recipe.defaults import optimizer_of
 from mpi_train.startup.recipe.forecast import Forecast, Forecaster, Timing
-from mpi_train.startup.recipe.link_choice import best_settings
+from mpi_train.startup.recipe.hosts import MORE_EPOCHS, advised_batch_size, best_settings
 from mpi_train.startup.resume import Found, settings_in_force
 from mpi_train.tables import format_table
 

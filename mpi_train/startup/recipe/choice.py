@@ -11,8 +11,7 @@ from mpi_train.optim.soap import SoapSettings
 from mpi_train.parallel.link_model import LinkSettings
 from mpi_train.startup.recipe import defaults
 from mpi_train.startup.recipe.large_batches import large_batch
-from mpi_train.startup.recipe.learning_rate import default_rate
-from mpi_train.startup.recipe.rate_trial import RateTrial
+from mpi_train.startup.recipe.learning_rate import RateTrial, default_rate
 from mpi_train.tables import format_table
 
 

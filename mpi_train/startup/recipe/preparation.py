@@ -38,10 +38,9 @@ from mpi_train.startup.recipe.fisher import (
     weighted_sum,
 )
 from mpi_train.startup.recipe.forecast import Forecaster
+from mpi_train.startup.recipe.hosts import measure_for_the_link
 from mpi_train.startup.recipe.large_batches import large_batch
-from mpi_train.startup.recipe.learning_rate import needs_a_trial
-from mpi_train.startup.recipe.link_choice import measure_for_the_link
-from mpi_train.startup.recipe.rate_trial import RateTrial, measure_agreement
+from mpi_train.startup.recipe.learning_rate import RateTrial, measure_agreement, needs_a_trial
 from mpi_train.startup.references.recording import inherited_rate
 from mpi_train.startup.sample import sample_within, split_replay
 from mpi_train.startup.splits import Splits

@@ -40,10 +40,10 @@ class MemberStatus(NamedTuple):
 
 
 class Population:
-    """A Trainee. Every rank has all members' progress, and its own team's tensors."""
+    """The Trainee of several members. Every rank has all their progress, and its team's tensors."""
 
     def __init__(self, setup: Setup, saved: Snapshot | None) -> None:
-        """Collective."""
+        """Goes on from `saved`, if there is one. Collective."""
         self.setup, self.settings, self.world = setup, setup.settings, setup.session.world
         self._start = (
             Progress.from_json(saved["progress"]) if saved else setup.state.progress

@@ -81,7 +81,7 @@ class Team:
     """
 
     def __init__(self, world: World, members: int, state: TrainingState) -> None:
-        """Collective."""
+        """Lays the members out on the ranks. Collective."""
         self.world, self._state = world, state
         self.layout = lay_out(world.host_of_rank, members)
         self.members = self.layout.members_of(world.rank)
@@ -108,12 +108,12 @@ class Team:
         state.settings, state.progress = member.settings, member.progress
 
     def send(self, member: int, target: int) -> Snapshot | None:
-        """Collective over the world. Point to point, so that it crosses the network once."""
+        """Point to point, so that it crosses the network once. Collective over the world."""
         own = self._snapshot_of(member) if member in self.members else None
         return self.world.pass_tensors(own, self.layout.ranks_of(member)[0], target)
 
     def copy(self, parent: int, child: int, keeps_best_model: bool) -> None:
-        """Collective over the world."""
+        """Gives the child its parent's tensors. Collective over the world."""
         received = self.send(parent, self.layout.ranks_of(child)[0])
         if child in self.members:
             snapshot: Snapshot = self.ranks.broadcast_tensors(received)
@@ -124,23 +124,20 @@ class Team:
 
     @contextlib.contextmanager
     def predicting_with_best_of(self, member: int) -> Iterator[None]:
-        """Collective over the world. Within it, every rank's model is that member's best."""
+        """Within it, every rank's model is that member's best. Collective over the world."""
         state, source = self._state, self.layout.ranks_of(member)[0]
-        references = state.model.reference_energies
-        weights, own_references = state.best_weights.to("cpu", copy=True), references.copy()
-        try:
-            if waiting := self._waiting.get(member):
-                weights = state.flat.joined(waiting["tensors"]["best_weights"])
-                references[:] = waiting["reference_energies"].numpy()
-            self.world.broadcast_array(weights.numpy(), source)
-            self.world.broadcast_array(references, source)
-            with state.flat.replaced_by(weights):
-                yield
-        finally:
-            references[:] = own_references
+        weights = state.best_weights.to("cpu", copy=True)
+        references = state.model.reference_energies.copy()
+        if waiting := self._waiting.get(member):
+            weights = state.flat.joined(waiting["tensors"]["best_weights"])
+            references[:] = waiting["reference_energies"].numpy()
+        self.world.broadcast_array(weights.numpy(), source)
+        self.world.broadcast_array(references, source)
+        with state.predicting_with(weights, references):
+            yield
 
     def _snapshot_of(self, member: int) -> Snapshot:
-        """Collective over the team, and whole on its first rank."""
+        """The member's, which is whole on the team's first rank. Collective over the team."""
         if member in self._waiting:
             return self._waiting[member]
         return member_snapshot(self._state, *self._state.gather(self.ranks))

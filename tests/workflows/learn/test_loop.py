@@ -14,7 +14,7 @@ import torch
 
 from mpi_train import Calculator, TrainConfig
 from mpi_train.config.toml_file import values_from_toml
-from mpi_train.startup.recipe.rate_trial import RateTrial
+from mpi_train.startup.recipe.learning_rate import RateTrial
 from mpi_train.workflows.properties.models import models_to_compare
 from tests import jobs
 from tests.report.browser import chromium, open_report

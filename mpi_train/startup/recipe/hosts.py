@@ -1,9 +1,10 @@
-"""The batch size that keeps the ranks of a job busy."""
+"""What suits a job's ranks and hosts: a batch that keeps them busy, and the slow-link options."""
 
 import math
 
 import numpy as np
 
+from mpi_train.config.given import is_given
 from mpi_train.config.resolved import Settings
 from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
@@ -12,12 +13,15 @@ from mpi_train.data.shards import CARD_PASS_EDGES, cost_of
 from mpi_train.devices.device import Device
 from mpi_train.inference.evaluator import Evaluator
 from mpi_train.parallel.group import Group
+from mpi_train.parallel.link_model import Link, LinkSettings, settings_for_link
+from mpi_train.parallel.link_probe import measure_link
 from mpi_train.parallel.world import World
 from mpi_train.startup.recipe.defaults import (
     FEWEST_STEPS_AN_EPOCH,
     default_batch_size,
     natural_batch_size,
 )
+from mpi_train.startup.recipe.forecast import Forecaster, Timing
 from mpi_train.startup.recipe.large_batches import LARGEST_GROWTH, adapts_to_the_batch
 from mpi_train.step.build import pass_costs_on
 from mpi_train.step.planning import divide_batch
@@ -27,6 +31,7 @@ LARGEST_PLAIN_GROWTH = 16  # over the natural batch; the rule for the rate is te
 FEWEST_STEPS = 128  # of a fine-tuning that has few of them per epoch
 MORE_EPOCHS = "A larger batch needs more epochs, but each takes less time."
 LARGE_FIXED_PART = 0.2  # of a rank's time
+TIMED_STEPS = 4
 
 
 def advised_batch_size(group: Group, device: Device, train: Subset, config: TrainConfig) -> int:
@@ -69,3 +74,27 @@ def advise_on_the_batch(
         logger.warning(f"{idle} {advice}" if advised > batch_size else idle)
     elif is_wasteful and 2 * batch_size <= advised and (world.size > 1 or device.is_accelerator):
         logger.info(f"A batch of {batch_size} gives a rank little to do. {advice}")
+
+
+def best_settings(
+    forecaster: Forecaster, timing: Timing, link: Link | None, config: TrainConfig
+) -> LinkSettings:
+    """For this link. With --slow_link, the options that the user gave stay. Collective."""
+    fixed = [name for name in LinkSettings._fields if config.slow_link and is_given(config, name)]
+    present = LinkSettings(config.exchange_dtype, config.sync_every)
+    # Local steps do not adapt to a large batch, so they need about so many times the epochs.
+    epochs = math.sqrt(min(max(timing.batch_growth, 1), LARGEST_GROWTH))
+
+    def seconds(own: LinkSettings) -> float:
+        return forecaster.expect(timing, link, own).step * (epochs if own.sync_every > 1 else 1)
+
+    return settings_for_link(seconds, present, fixed)
+
+
+def measure_for_the_link(config: TrainConfig, forecaster: Forecaster) -> tuple[LinkSettings, str]:
+    """The best settings for the job's hosts, and their reason. Collective."""
+    link = measure_link(forecaster.world)
+    timing = forecaster.time(forecaster.state.settings.batch_size, TIMED_STEPS)
+    compute, exchange, _ = forecaster.expect(timing, link, LinkSettings())
+    reason = f"a step takes {1e3 * compute:,.0f} ms, and a plain exchange {1e3 * exchange:,.0f} ms"
+    return forecaster.world.broadcast((best_settings(forecaster, timing, link, config), reason))
