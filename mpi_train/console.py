@@ -43,8 +43,8 @@ class Logger:
     def info(self, text: str) -> None:
         self._tell(Line("INFO", text))
 
-    def warning(self, text: str, scope: Scope | None = None, extra: Scope | None = None) -> None:
-        self._tell(Line("WARNING", text, scope or extra))
+    def warning(self, text: str, scope: Scope | None = None) -> None:
+        self._tell(Line("WARNING", text, scope))
 
     def error(self, text: str) -> None:
         self._tell(Line("ERROR", text))

@@ -1,4 +1,4 @@
-"""Writing a file so that it is either whole or as it was, and reading torch files safely."""
+"""Writing a file so that it is whole or as it was, and reading torch files and users' text."""
 
 import contextlib
 import errno
@@ -29,6 +29,8 @@ ADVICE_BY_ERRNO = {
     errno.EPERM: "Mend the permissions",
     errno.ENOENT: "Its folder has been renamed or deleted. Put it back",
 }
+# After those of a byte-order mark. Latin-1 takes any bytes, as of a comment in GBK.
+_ENCODINGS = ["utf-8", "windows-1252", "latin-1"]
 
 
 @contextlib.contextmanager
@@ -138,3 +140,13 @@ def load_torch_file(source: Path | IO[bytes], name: str) -> Any:
     except Exception:  # a damaged archive fails in many ways inside torch
         reason = damaged
     raise InputError(f"Cannot read {name}: {reason}.")
+
+
+def decoded(pieces: Iterable[bytes]) -> Iterator[str]:
+    """A user's text, with Unix line ends. Each piece must be a text of its own, such as a file."""
+    from bs4 import UnicodeDammit  # slow to import, and --help does not need it
+
+    line_ends = io.IncrementalNewlineDecoder(None, translate=True)
+    for piece in filter(None, pieces):
+        yield line_ends.decode(UnicodeDammit(piece, user_encodings=_ENCODINGS).unicode_markup or "")
+    yield line_ends.decode("", final=True)

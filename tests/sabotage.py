@@ -152,9 +152,9 @@ def sabotage(plan):
     if "ranks_per_host" in plan:
         World._ranks_of_this_host = lambda w: w.comm.Split(w.rank // plan["ranks_per_host"])
     if "bytes_per_second" in plan:
-        from mpi_train.parallel import link_probe
+        from mpi_train.parallel import link
 
-        link_probe._measure = lambda _: link_probe.Link(0.0, plan["bytes_per_second"])
+        link._measure = lambda _: link.Link(0.0, plan["bytes_per_second"])
     if "latency" in plan:
         from mpi_train.step import splitting
 

@@ -99,7 +99,7 @@ def train_as_a_host(name: str) -> None:
     from mpi_train.launcher import start_mpi
 
     start_mpi()
-    from mpi_train.parallel.link_model import Link
+    from mpi_train.parallel.link import Link
     from mpi_train.parallel.world import World
     from mpi_train.startup.recipe import hosts
 

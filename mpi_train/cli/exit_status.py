@@ -8,8 +8,7 @@ from mpi_train.config.run import STALL_TIMEOUT
 from mpi_train.console import logger, printing_the_log
 from mpi_train.errors import EXIT_FAILED, EXIT_FINISHED, RunError, StoppedEarly
 from mpi_train.launcher import tell_launch_script
-from mpi_train.parallel.agreement import LaunchedApart
-from mpi_train.parallel.world import World, join_world
+from mpi_train.parallel.world import LaunchedApart, World, join_world
 from mpi_train.session import end_the_others, open_session
 from mpi_train.stop_signals import StopRequest
 

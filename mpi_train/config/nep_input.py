@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mpi_train.config.accept import Doubts
-from mpi_train.decoding import decoded
+from mpi_train.files import decoded
 
 NEW_MODEL_SIZE = "--units and --num_blocks, with --from_scratch"
 EQUIVALENTS = {

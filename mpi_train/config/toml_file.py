@@ -11,8 +11,8 @@ from urllib.parse import quote, unquote_to_bytes
 import tomli_w
 
 from mpi_train.config.option import convert, fields_of, option_of, suggestion
-from mpi_train.decoding import decoded
 from mpi_train.errors import InputError
+from mpi_train.files import decoded
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from mpi_train.parallel.codecs import Bytes, Codec, Vector
-from mpi_train.parallel.group import Group
-from mpi_train.parallel.library import MPI
+from mpi_train.parallel.group import MPI, Group
 
 POLL_SECONDS = 3e-4
 Piece = Sequence[slice]  # the spans of a vector that one host or rank owns
@@ -74,18 +73,18 @@ class HostAllreduce:
             total += self.codec.decode(code, len(total))
         if self.owned:
             return _unpack(total, values, own)
-        self._spread(leaders, self._encode(total, own), values, pieces, self.sleeps)
+        self._spread(leaders, self._encode(total, own), values, pieces, may_sleep=True)
 
     def share(self, group: Group, own: Vector, values: Vector, pieces: Sequence[Piece]) -> None:
         """Fills `values` with each rank's piece, rounded by the codec. Collective."""
-        self._spread(group, self.codec.encode(own), values, pieces, sleeps=False)
+        self._spread(group, self.codec.encode(own), values, pieces, may_sleep=False)
 
     def _spread(
-        self, group: Group, own: Bytes, values: Vector, pieces: Sequence[Piece], sleeps: bool
+        self, group: Group, own: Bytes, values: Vector, pieces: Sequence[Piece], may_sleep: bool
     ) -> None:
         sizes = [self.codec.size(length_of(piece)) for piece in pieces]
         received = np.empty(sum(sizes), np.uint8)
-        _call(group, "Allgatherv", (own, [received, sizes]), sleeps)
+        self._call(group, "Allgatherv", own, [received, sizes], may_sleep=may_sleep)
         for piece, code in zip(pieces, np.split(received, np.cumsum(sizes[:-1])), strict=True):
             _unpack(self.codec.decode(code, length_of(piece)), values, piece)
 
@@ -105,8 +104,13 @@ class HostAllreduce:
             _unpack(_packed(self._next_residual, piece) + lost, self._next_residual, piece)
         return code
 
-    def _call(self, group: Group, collective: str, *buffers: Any) -> None:
-        _call(group, collective, buffers, self.sleeps)
+    def _call(self, group: Group, collective: str, *buffers: Any, may_sleep: bool = True) -> None:
+        with group.communicating() as comm:
+            if not (self.sleeps and may_sleep):
+                return getattr(comm, collective)(*buffers)
+            request = getattr(comm, f"I{collective.lower()}")(*buffers)
+            while not request.Test():  # which is also what makes it advance
+                time.sleep(POLL_SECONDS)
 
 
 def length_of(piece: Piece) -> int:
@@ -122,12 +126,3 @@ def _unpack(packed: Vector, values: Vector, piece: Piece) -> None:
     for span in piece:
         start, end = end, end + span.stop - span.start
         values[span] = packed[start:end]
-
-
-def _call(group: Group, collective: str, buffers: Sequence[Any], sleeps: bool) -> None:
-    with group.communicating() as comm:
-        if not sleeps:
-            return getattr(comm, collective)(*buffers)
-        request = getattr(comm, f"I{collective.lower()}")(*buffers)
-        while not request.Test():  # which is also what makes it advance
-            time.sleep(POLL_SECONDS)

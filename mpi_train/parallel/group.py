@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import io
 import socket
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,11 +16,23 @@ from numpy.typing import NDArray
 from mpi_train.errors import RunError
 from mpi_train.files import load_torch_file, torch_bytes
 from mpi_train.liveness import excused_wait
-from mpi_train.parallel.library import MPI
 from mpi_train.records import Floats
 
 T = TypeVar("T")
 PIECE_BYTES = 1 << 26  # MPI counts are 32-bit, so nothing longer goes in one call
+
+
+class _OnFirstUse:
+    """Stands for mpi4py's MPI, since a rank that works alone needs no MPI library."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(importlib.import_module("mpi4py.MPI"), name)
+
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+else:
+    MPI = _OnFirstUse()
 
 
 class RanksLost(Exception):

@@ -4,8 +4,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from mpi_train.parallel.group import Group
-from mpi_train.parallel.library import MPI
+from mpi_train.parallel.group import MPI, Group
 
 TAG = 1
 

@@ -1,23 +1,30 @@
-"""All ranks of the job, and how they are spread over hosts."""
+"""All ranks of the job: how they are joined, and how they are spread over hosts."""
 
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import socket
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
-from mpi_train.errors import RunError
-from mpi_train.parallel.agreement import require_joined, require_same_program
-from mpi_train.parallel.group import Group
-from mpi_train.parallel.library import MPI
+import mpi_train
+from mpi_train.errors import InputError, RunError
+from mpi_train.launcher import sign_of_other_ranks
+from mpi_train.parallel.group import MPI, Group
 from mpi_train.records import Floats
 
 T = TypeVar("T")
 ULFM_VARIABLE = "OMPI_MCA_mpi_ft_enable"  # which mpirun --with-ft ulfm sets
+CODE_SUFFIXES = (".py", ".h", ".cpp")
+
+
+class LaunchedApart(InputError):
+    """MPI does not join the launcher's processes, so none can speak for the others."""
 
 
 class World(Group):
@@ -106,12 +113,6 @@ class World(Group):
             self.comm.Abort(status)
 
 
-def join_world(command: str = "train") -> World:
-    require_joined(MPI.COMM_WORLD, library_name())
-    require_same_program(MPI.COMM_WORLD, command)
-    return World(MPI.COMM_WORLD.Dup())
-
-
 class LoneWorld(World):
     """This rank alone, for a test or a timing of the step that a job would take. It uses no MPI."""
 
@@ -140,3 +141,73 @@ def is_fault_tolerant() -> bool:
 def library_name() -> str:
     name, version = MPI.get_vendor()
     return f"{name} {'.'.join(map(str, version))}"
+
+
+def join_world(command: str = "train") -> World:
+    """Refuses ranks that MPI does not join, or that run another code or command. Collective."""
+    _require_joined(MPI.COMM_WORLD)
+    _require_same_program(MPI.COMM_WORLD, command)
+    return World(MPI.COMM_WORLD.Dup())
+
+
+def _require_joined(comm: MPI.Intracomm) -> None:
+    if comm.Get_size() > 1 or not (sign := sign_of_other_ranks()):
+        return
+    ranks, variable = sign
+    advice = (
+        "torchrun and its like do not start MPI: use launch/tcp.sh or mpirun. If this process is "
+        "meant to run alone, unset RANK and WORLD_SIZE"
+        if variable in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+        else f"mpi4py has loaded {library_name()}: use that library's mpirun, or srun --mpi=pmix, "
+        "or point MPI4PY_LIBMPI to the launcher's libmpi.so"
+    )
+    raise LaunchedApart(
+        f"The launcher started {ranks} ranks ({variable}), but MPI reports 1, so each would work "
+        f"alone. {advice}."
+    )
+
+
+def _require_same_program(comm: MPI.Intracomm, command: str) -> None:
+    """The job's first collective.
+
+    Every version sends a text and the host's name here, and refuses unless all texts are equal.
+    That form must never change, or ranks with older code would hang instead.
+    """
+    if comm.Get_size() == 1:
+        return
+    code = f"{mpi_train.__version__} (code {code_digest(Path(mpi_train.__file__).parent)})"
+    answers = comm.allgather((f"{code} for {command}", socket.gethostname()))
+    codes, commands = zip(*(text.partition(" for ")[::2] for text, _ in answers), strict=True)
+    hosts = [host for _, host in answers]
+    if len(set(codes)) > 1:
+        raise InputError(
+            f"The ranks run different versions of mpi_train: {_who_has(codes, hosts)}. Install "
+            "the same code on every host, and check that no PYTHONPATH or working directory there "
+            "holds another copy."
+        )
+    if len(set(commands)) > 1:
+        raise InputError(
+            f"The ranks were given different commands: {_who_has(commands, hosts)}. Give all "
+            "ranks the same one."
+        )
+
+
+def code_digest(package: Path) -> str:
+    """The same for a checkout and a wheel of it, with either kind of line end."""
+    digest = hashlib.sha256()
+    for path in sorted(package.rglob("*")):
+        name = path.relative_to(package)
+        if path.suffix in CODE_SUFFIXES and not any(part.startswith(".") for part in name.parts):
+            digest.update(f"\0{name}\0".encode() + path.read_bytes().replace(b"\r\n", b"\n"))
+    return digest.hexdigest()[:10]
+
+
+def _who_has(values: tuple[str, ...], hosts: list[str]) -> str:
+    """Both are by rank. Each host is named with its first rank."""
+    holders: dict[str, dict[str, int]] = {}
+    for rank, (value, host) in enumerate(zip(values, hosts, strict=True)):
+        holders.setdefault(value, {}).setdefault(host, rank)
+    return "; ".join(
+        f"{value} on " + ", ".join(f"{host} (rank {rank})" for host, rank in ranks.items())
+        for value, ranks in holders.items()
+    )

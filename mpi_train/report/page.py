@@ -26,7 +26,7 @@ from mpi_train.run_folder.folder import (
     REPORT,
     RunFolder,
 )
-from mpi_train.run_folder.warning_list import WarningList
+from mpi_train.run_folder.log import WarningList
 from mpi_train.tables import ERROR_UNITS, Row, errors_by_set
 
 MOST_ROWS = 200  # some files give each frame a config_type of its own

@@ -28,7 +28,6 @@ from mpi_train.run_folder.mirror_slots import (
     slots_at,
     slots_to_continue,
 )
-from mpi_train.run_folder.warning_list import OF_THIS_JOB
 
 MOST_RUNS_NAMED = 3
 
@@ -61,7 +60,7 @@ class Mirror:
             logger.warning(
                 f"{self.folder.path} had no checkpoint, so its run was brought back from the "
                 "mirror. If you moved or deleted the folder to start anew, pass --overwrite.",
-                extra=OF_THIS_JOB,
+                scope="job",
             )
         content = encode(kept) if kept and world.rank == source else b""
         return decode(world.broadcast_bytes(content, source), str(self.path))
@@ -88,7 +87,7 @@ class Mirror:
             try:
                 self._write(slot, content)
             except RunError as error:  # a spare copy is not worth the run
-                logger.warning(f"The mirror is not up to date. {error}", extra=OF_THIS_JOB)
+                logger.warning(f"The mirror is not up to date. {error}", scope="job")
 
     def _next_slot(self, run_id: str) -> Slot:
         folder_id, path = assign_folder_id(self.folder.path), str(self.folder.path.resolve())

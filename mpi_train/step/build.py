@@ -11,7 +11,7 @@ from mpi_train.data.shards import CARD_PASS_EDGES, CPU_PASS_EDGES, PassCosts
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.inference.evaluator import Evaluator
 from mpi_train.parallel.exchange import Exchange, ExchangeOptions
-from mpi_train.parallel.link_model import LinkSettings
+from mpi_train.parallel.link import LinkSettings
 from mpi_train.parallel.replicas import Replicas
 from mpi_train.parallel.world import World
 from mpi_train.records import Integers

@@ -15,7 +15,7 @@ from mpi_train.optim.flat import FlatParameters, concatenate
 from mpi_train.optim.optimizer import COSTLY_RULES
 from mpi_train.parallel.allreduce import Piece, length_of
 from mpi_train.parallel.exchange import Exchange
-from mpi_train.parallel.link_model import LinkSettings
+from mpi_train.parallel.link import LinkSettings
 from mpi_train.parallel.world import World, is_fault_tolerant
 from mpi_train.step.state import TrainingState
 

@@ -17,7 +17,7 @@ from mpi_train.kernels.linear import FixedLinear
 from mpi_train.kernels.tape import Tensors
 from mpi_train.model.potential import Ghosts, PartialPredictor
 from mpi_train.parallel.group import Group
-from mpi_train.parallel.link_probe import shortest_meeting
+from mpi_train.parallel.link import shortest_meeting
 from mpi_train.parallel.partners import Partners
 from mpi_train.parallel.world import World, is_fault_tolerant
 from mpi_train.tensors import Batch, Graphs, Prediction, Predictor

@@ -12,7 +12,7 @@ from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
 from mpi_train.inference.evaluator import Evaluator
 from mpi_train.loss import Loss
-from mpi_train.parallel.link_model import LinkSettings, slow_link_advice
+from mpi_train.parallel.link import LinkSettings, slow_link_advice
 from mpi_train.parallel.world import World
 from mpi_train.progress_bar import ProgressBar
 from mpi_train.records import LETTERS, Integers

@@ -7,7 +7,7 @@ import pytest
 from mpi4py import MPI
 
 from mpi_train.errors import InputError
-from mpi_train.parallel import buffers, group, wake_up, watchdog
+from mpi_train.parallel import exchange, group, wake_up, watchdog
 from mpi_train.parallel.world import World
 
 
@@ -30,16 +30,16 @@ def test_an_unknown_error_is_no_lost_rank_without_ulfm(monkeypatch):
 
 def test_device_memory_is_used_on_request_and_where_it_is_turned_on(monkeypatch):
     card, world = mock.Mock(is_accelerator=True, kind="cuda"), World(MPI.COMM_SELF)
-    monkeypatch.setattr(buffers, "is_cuda_aware", lambda: True)
-    monkeypatch.setattr(buffers, "library_name", lambda: "Open MPI 4.1.6")
+    monkeypatch.setattr(exchange, "is_cuda_aware", lambda: True)
+    monkeypatch.setattr(exchange, "library_name", lambda: "Open MPI 4.1.6")
     with pytest.raises(InputError, match="opal_cuda_support"):
-        buffers.uses_device_buffers(world, card, "device", None)
+        exchange.uses_device_buffers(world, card, "device", None)
     monkeypatch.setenv("OMPI_MCA_opal_cuda_support", "true")
-    assert buffers.uses_device_buffers(world, card, "device", None)
-    assert not buffers.uses_device_buffers(world, card, "auto", None)
+    assert exchange.uses_device_buffers(world, card, "device", None)
+    assert not exchange.uses_device_buffers(world, card, "auto", None)
     monkeypatch.setenv("MPI_TRAIN_DEVICE_BUFFERS", "1")
-    assert buffers.uses_device_buffers(world, card, "auto", None)
-    assert not buffers.uses_device_buffers(world, card, "auto", "--slow_link")
+    assert exchange.uses_device_buffers(world, card, "auto", None)
+    assert not exchange.uses_device_buffers(world, card, "auto", "--slow_link")
 
 
 def test_any_error_of_a_non_blocking_barrier_is_a_lost_rank_under_ulfm(monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 
 from mpi_train.config.train import TrainConfig
 from mpi_train.parallel.codecs import BLOCK, codec_for
-from mpi_train.parallel.link_model import LinkSettings, settings_for_link, slow_link_advice
+from mpi_train.parallel.link import LinkSettings, settings_for_link, slow_link_advice
 from mpi_train.startup.recipe.hosts import best_settings
 from mpi_train.step.local_sgd import LocalSteps
 from tests import in_turn, jobs, sabotage

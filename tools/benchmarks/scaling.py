@@ -11,7 +11,7 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.data.cuts import EXCHANGE_EDGES
 from mpi_train.data.shards import CPU_PASS_EDGES
 from mpi_train.devices.device import Device
-from mpi_train.parallel.link_model import Link, LinkSettings, step_seconds
+from mpi_train.parallel.link import Link, LinkSettings, step_seconds
 from mpi_train.startup.recipe.hosts import advised_batch_size
 from tests import jobs
 from tests.cluster.rig import Rig

@@ -15,8 +15,7 @@ from mpi_train.errors import InputError
 from mpi_train.inference.evaluator import log_kernels
 from mpi_train.model.potential import Potential
 from mpi_train.optim.optimizer import RULES
-from mpi_train.parallel.link_model import Link, LinkSettings
-from mpi_train.parallel.link_probe import measure_link
+from mpi_train.parallel.link import Link, LinkSettings, measure_link
 from mpi_train.parallel.world import World
 from mpi_train.run_folder.folder import RunFolder
 from mpi_train.run_folder.tracker import require_tracker

@@ -8,7 +8,7 @@ from mpi_train.data.readers import find_sources
 from mpi_train.devices.select import choose_precision
 from mpi_train.model.m3gnet.model import M3GNet
 from mpi_train.model.potential import Potential
-from mpi_train.parallel.buffers import uses_device_buffers
+from mpi_train.parallel.exchange import uses_device_buffers
 from mpi_train.parallel.world import World
 from mpi_train.report.page import mark_the_end
 from mpi_train.run_folder.folder import RunFolder

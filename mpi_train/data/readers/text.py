@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from mpi_train.data import limits
 from mpi_train.data.readers.notes import CUT_OFF, Fault, quoted
-from mpi_train.decoding import decoded
+from mpi_train.files import decoded
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
 _BLOCK = limits.MIB // 4

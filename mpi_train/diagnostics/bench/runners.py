@@ -18,7 +18,7 @@ from mpi_train.diagnostics.scenarios import Scenario, batches_of
 from mpi_train.diagnostics.stock import LEARNING_RATE
 from mpi_train.inference.evaluator import Evaluator, evaluator_on
 from mpi_train.model.potential import Potential
-from mpi_train.parallel.buffers import uses_device_buffers
+from mpi_train.parallel.exchange import uses_device_buffers
 from mpi_train.parallel.world import World
 from mpi_train.records import Floats, Frame
 from mpi_train.simulation.dynamics import thermal_momenta

@@ -8,7 +8,7 @@ from mpi_train.config.resolved import RECIPE_OPTIONS, Recipe
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.optim.soap import SoapSettings
-from mpi_train.parallel.link_model import LinkSettings
+from mpi_train.parallel.link import LinkSettings
 from mpi_train.startup.recipe import defaults
 from mpi_train.startup.recipe.large_batches import large_batch
 from mpi_train.startup.recipe.learning_rate import RateTrial, default_rate

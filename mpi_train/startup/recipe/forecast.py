@@ -15,7 +15,7 @@ from mpi_train.devices.device import Device
 from mpi_train.inference.evaluator import evaluator_on
 from mpi_train.model.potential import Potential
 from mpi_train.parallel.allreduce import length_of
-from mpi_train.parallel.link_model import Link, LinkSettings, step_seconds
+from mpi_train.parallel.link import Link, LinkSettings, step_seconds
 from mpi_train.parallel.world import World
 from mpi_train.records import Floats, Integers
 from mpi_train.startup.recipe.choice import choose_recipe

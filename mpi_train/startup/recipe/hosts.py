@@ -13,8 +13,7 @@ from mpi_train.data.shards import CARD_PASS_EDGES, cost_of
 from mpi_train.devices.device import Device
 from mpi_train.inference.evaluator import Evaluator
 from mpi_train.parallel.group import Group
-from mpi_train.parallel.link_model import Link, LinkSettings, settings_for_link
-from mpi_train.parallel.link_probe import measure_link
+from mpi_train.parallel.link import Link, LinkSettings, measure_link, settings_for_link
 from mpi_train.parallel.world import World
 from mpi_train.startup.recipe.defaults import (
     FEWEST_STEPS_AN_EPOCH,

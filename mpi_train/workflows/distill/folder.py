@@ -29,7 +29,7 @@ from mpi_train.run_folder.folder import (
     RUN_FILES,
     RunFolder,
 )
-from mpi_train.run_folder.warning_list import WarningList
+from mpi_train.run_folder.log import WarningList
 from mpi_train.session import Session
 from mpi_train.tables import Row
 from mpi_train.workflows.distill.given_data import GivenData, Sources

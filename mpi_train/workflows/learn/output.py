@@ -13,7 +13,7 @@ from mpi_train.files import BEST_MODEL, explaining_write_errors, write_whole
 from mpi_train.report.figures import COLOURS, Figure, curve, figure_of, guide, over_epochs
 from mpi_train.report.page import write_page
 from mpi_train.run_folder.folder import REPORT, SMALL_REFERENCES_MODEL
-from mpi_train.run_folder.warning_list import WarningList
+from mpi_train.run_folder.log import WarningList
 from mpi_train.tables import Row, format_table
 from mpi_train.workflows.learn import folder as files
 from mpi_train.workflows.learn.folder import LearnFolder

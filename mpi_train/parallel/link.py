@@ -1,12 +1,15 @@
-"""What a link costs a step, and which options would make it cost less."""
+"""The link between hosts: its speed, what it costs a step, and which options would cost less."""
 
 import math
+import time
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
 
 from mpi_train.parallel.codecs import BLOCK, codec_for
+from mpi_train.parallel.group import Group
+from mpi_train.parallel.world import World
 
 # Of the time in which a rank computes its last pass, the part that the exchange can use. About
 # a fifth is left when the first gradients are final, and on a CPU the two share the cores.
@@ -15,6 +18,10 @@ OVERLAP_WINDOW = 0.12
 TOLERABLE_LINK_PART, TOLERABLE_WITH_LOCAL_STEPS = 0.1, 0.03
 # Below what would seem to matter, as each exchange also makes hosts wait for the slowest.
 BURDENSOME_LINK_PART = 0.15
+
+FIRST_BYTES, MOST_BYTES = 1 << 18, 1 << 25
+MEETINGS = 10
+LONG_ENOUGH_SECONDS = 0.25  # so that a switch's or a shaper's burst allowance does not flatter it
 
 
 class Link(NamedTuple):
@@ -93,3 +100,45 @@ def slow_link_advice(compute: float, exchange: float, present: LinkSettings) -> 
     )
     flags = advised.flags_beyond(present)
     return " ".join(flags) + ", or a larger --batch_size" if flags else "a larger --batch_size"
+
+
+def measure_link(world: World) -> Link | None:
+    """The slowest link of a ring of the hosts, or None where there is one host. Collective."""
+    if world.host_count == 1:
+        return None
+    link = _measure(world.leaders) if world.host.is_root else None
+    return world.broadcast(link)
+
+
+def shortest_meeting(group: Group) -> float:
+    """Seconds of a small exchange: the least of several, as a core may be busy. Collective."""
+    seconds = []
+    for _ in range(MEETINGS):
+        start = time.perf_counter()
+        group.any(False)
+        group.any(False)  # the rank that came last would not have waited in the first
+        seconds.append((time.perf_counter() - start) / 2)
+    return float(group.stack(np.array(min(seconds))).min())
+
+
+def _measure(leaders: Group) -> Link:
+    latency, size = _pass_around(leaders, 8, repeats=21), FIRST_BYTES
+    while (seconds := _pass_around(leaders, size, repeats=3)) < LONG_ENOUGH_SECONDS:
+        if size >= MOST_BYTES:
+            break
+        size *= 2
+    return Link(latency, size / seconds)
+
+
+def _pass_around(leaders: Group, size: int, repeats: int) -> float:
+    """The median seconds in which every host sends `size` bytes on and receives as many."""
+    sent, received = np.zeros(size, np.uint8), np.empty(size, np.uint8)
+    following, preceding = (leaders.rank + 1) % leaders.size, (leaders.rank - 1) % leaders.size
+    seconds = []
+    with leaders.communicating() as comm:
+        for _ in range(repeats):
+            comm.Barrier()
+            start = time.perf_counter()
+            comm.Sendrecv(sent, following, recvbuf=received, source=preceding)
+            seconds.append(time.perf_counter() - start)
+    return float(np.median(leaders.stack(np.array(seconds)).max(axis=0)))
