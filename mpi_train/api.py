@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from mpi_train.config.train import TrainConfig, with_default_data
 from mpi_train.console import sharing_the_log
-from mpi_train.devices.allocator import keeping_freed_memory
-from mpi_train.devices.environment import import_torch_for_a_caller
+from mpi_train.devices.environment import import_torch_for_a_caller, keeping_freed_memory
 from mpi_train.errors import EXIT_FAILED, EXIT_FINISHED, InputError, RunError
 from mpi_train.launcher import start_mpi
 from mpi_train.stop_signals import StopRequest

@@ -22,8 +22,7 @@ from mpi_train.config.properties import PropertiesConfig
 from mpi_train.config.selftest import SelftestConfig
 from mpi_train.config.train import TrainConfig
 from mpi_train.console import printing_the_log
-from mpi_train.devices.allocator import keeping_freed_memory
-from mpi_train.devices.environment import prepare_environment
+from mpi_train.devices.environment import keeping_freed_memory, prepare_environment
 from mpi_train.errors import EXIT_FAILED, EXIT_FINISHED, InputError, RunError
 from mpi_train.launcher import NoMpi, launched_as, start_mpi
 from mpi_train.stop_signals import StopRequest

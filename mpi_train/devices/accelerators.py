@@ -108,6 +108,11 @@ class Accelerator(Device):
         cached = self.runtime.memory_reserved() - self.runtime.memory_allocated()
         return int(self.runtime.mem_get_info()[0] + max(0, cached - memory_of_graphs(self.card)))
 
+    def restart_peak(self) -> bool:
+        self.synchronize()
+        self.runtime.reset_peak_memory_stats()
+        return True
+
     def peak_memory(self) -> int:
         return int(self.runtime.max_memory_allocated())
 

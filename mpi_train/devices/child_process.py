@@ -19,8 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mpi_train.console import printing_the_log
-from mpi_train.devices.allocator import keeping_freed_memory
-from mpi_train.devices.environment import prepare_environment
+from mpi_train.devices.environment import keeping_freed_memory, prepare_environment
 from mpi_train.devices.failures import first_line_of
 from mpi_train.errors import InputError, RunError
 from mpi_train.launcher import child_environment

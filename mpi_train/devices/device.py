@@ -1,8 +1,7 @@
 """One rank's device. What differs between vendors is in the subclasses, and nowhere else."""
 
+import ctypes
 import functools
-import resource
-import sys
 import time
 import timeit
 from collections.abc import Callable
@@ -99,10 +98,18 @@ class Device:
         """Bytes, where the device has memory of its own."""
         return None
 
+    def restart_peak(self) -> bool:
+        """Lowers `peak_memory` to what is now in use, and says whether this system can."""
+        try:
+            ctypes.CDLL(None).malloc_trim(0)  # or earlier work's free blocks would be used unseen
+            Path("/proc/self/clear_refs").write_text("5")  # Linux's code for this
+        except (AttributeError, OSError):
+            return False
+        return True
+
     def peak_memory(self) -> int:
-        """Bytes."""
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return peak if sys.platform == "darwin" else peak * 1024
+        """Bytes, since a `restart_peak` that has succeeded."""
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
     def release_memory(self) -> None:
         """Hands cached blocks back, after an allocation has failed."""

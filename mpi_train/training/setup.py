@@ -11,8 +11,7 @@ from mpi_train.optim.optimizer import RULES
 from mpi_train.parallel.world import World
 from mpi_train.run_folder.checkpoint_layout import Checkpoint
 from mpi_train.session import Session
-from mpi_train.startup.checks.device_optimizer import require_working_rule
-from mpi_train.startup.checks.device_step import SelfTest
+from mpi_train.startup.device_checks import StepCheck, require_working_rule
 from mpi_train.startup.recipe.hosts import advise_on_the_batch
 from mpi_train.startup.recipe.precision_trial import precision_after_trial
 from mpi_train.startup.splits import Splits
@@ -58,7 +57,7 @@ class Setup:
         precision = precision_after_trial(self.options.precision, self.evaluator, train, config)
         self.options = self.options._replace(precision=precision)
         if device.is_accelerator:
-            SelfTest(model, device).require(precision, config.backend)
+            StepCheck(model, device).require(precision, config.backend)
             if self.settings.optimizer in RULES:
                 require_working_rule(self.settings.optimizer, device)
         self.state = TrainingState(model, self.settings, train, self.origin.whitening)

@@ -15,8 +15,7 @@ from mpi_train.kernels.pointwise import Silu
 from mpi_train.model.m3gnet.backends import choice
 from mpi_train.model.m3gnet.model import M3GNet
 from mpi_train.model.m3gnet.shape import ModelShape
-from mpi_train.startup.checks.device_optimizer import require_working_rule
-from mpi_train.startup.checks.device_step import SelfTest
+from mpi_train.startup.device_checks import StepCheck, require_working_rule
 from mpi_train.step.gradient import LocalGradient
 from tests import jobs
 from tests.devices.stand_in import StandIn, stand_in_device
@@ -80,7 +79,7 @@ def test_a_run_in_mixed_precision_tests_the_gradient_in_fp32_too(monkeypatch):
     monkeypatch.setattr(Silu, "_curvature", lambda *given: 1.05 * curvature(*given))
     monkeypatch.setattr(choice, "fault_of", lambda *_, **__: None)  # which would find it first
     with stand_in_device():
-        test, mixed = SelfTest(M3GNet(SHAPE), StandIn()), Precision(torch.bfloat16, emulated=True)
+        test, mixed = StepCheck(M3GNet(SHAPE), StandIn()), Precision(torch.bfloat16, emulated=True)
         assert test.judge(mixed, kernels="auto").passed
         with pytest.raises(RunError, match="Pass --no-enable_op_fusion"):
             test.require(mixed, kernels="auto")
@@ -114,6 +113,6 @@ def test_a_failed_queue_is_not_blamed_on_the_path_under_test(subject):
     with stand_in_device() as card, pytest.raises(failures.DeviceLost):
         card.queue_fails = True
         if subject == "step":
-            SelfTest(M3GNet(SHAPE), StandIn()).judge(Precision(), kernels="auto")
+            StepCheck(M3GNet(SHAPE), StandIn()).judge(Precision(), kernels="auto")
         else:
             require_working_rule("soap", StandIn())

@@ -17,7 +17,7 @@ from mpi_train.model.files import read_model
 from mpi_train.model.m3gnet.backends.portable import PortablePredictor
 from mpi_train.model.m3gnet.model import M3GNet
 from mpi_train.model.m3gnet.shape import ModelShape
-from mpi_train.startup.checks.device_step import SelfTest
+from mpi_train.startup.device_checks import StepCheck
 from mpi_train.startup.recipe import precision_trial
 from mpi_train.startup.recipe.precision_trial import Deviation, deviation_of, precision_after_trial
 from tests import jobs
@@ -99,7 +99,7 @@ def test_a_card_that_fails_in_16_bits_trains_in_fp32(cli, workspace, monkeypatch
 
 @pytest.mark.parametrize("shape", [ModelShape(), ModelShape(units=256, num_blocks=4)])
 def test_the_self_test_leaves_a_margin_for_the_released_shapes(shape):
-    test = SelfTest(M3GNet(shape), EmulatedCard())
+    test = StepCheck(M3GNet(shape), EmulatedCard())
     for precision in (FULL_PRECISION, FP16, BF16):
         verdict = test.judge(precision, kernels="auto")
         assert verdict.error < verdict.tolerance / 10

@@ -16,7 +16,6 @@ from mpi_train.diagnostics import models, scenarios
 from mpi_train.diagnostics.bench import measuring, runners
 from mpi_train.diagnostics.bench.counting import OperationCounter
 from mpi_train.diagnostics.bench.floor import operations_per_edge
-from mpi_train.diagnostics.bench.memory import peak_since_restart, restart_peak
 from mpi_train.diagnostics.bench.runners import OwnSteps, flags_of
 from mpi_train.diagnostics.stock import StockRunner
 from mpi_train.errors import InputError
@@ -163,7 +162,7 @@ def test_a_path_that_runs_out_of_memory_is_left_out(report_of, monkeypatch):
 
 
 def test_bad_settings_are_named(cli):
-    with pytest.raises(InputError, match="shapes has the unknown name '2m'"):
+    with pytest.raises(InputError, match=r"shapes has the unknown name '2m'"):
         BenchConfig(shapes=("2M",))
     for flag in ("--threads", "--steps", "--batch_size", "--water_atoms"):
         assert flag in cli("bench", flag, "1e12", status=2)
@@ -190,11 +189,11 @@ def test_the_counter_skips_views_and_sees_waits():
 
 def test_peak_memory_forgets_earlier_work():
     torch.ones(75_000_000)
-    before = restart_peak(Device())
-    if before is None:
+    if not Device().restart_peak():
         pytest.skip("this system cannot restart a process's peak memory")
+    before = Device().peak_memory()
     torch.ones(25_000_000)
-    assert peak_since_restart(Device()) - before == pytest.approx(1e8, rel=0.2)
+    assert Device().peak_memory() - before == pytest.approx(1e8, rel=0.2)
 
 
 def test_the_floor_counts_the_per_edge_weights():

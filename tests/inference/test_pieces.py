@@ -15,7 +15,7 @@ from mpi_train.data.domains import compact_groups
 from mpi_train.data.moving_neighbours import MovingNeighbours
 from mpi_train.devices.device import Device
 from mpi_train.inference import pieces
-from mpi_train.model.m3gnet.backends.blocks import FusedBlocks
+from mpi_train.model.m3gnet.backends.predictor import FusedBlocks
 from mpi_train.model.m3gnet.backends.triton import TritonPredictor
 from mpi_train.model.m3gnet.shape import ModelShape
 from tests import jobs

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from mpi_train.devices.device import is_out_of_memory
-from mpi_train.kernels.native.calls import Pass
-from mpi_train.kernels.native.workspace import Workspace
+from mpi_train.kernels.native.calls import Pass, Workspace
 from mpi_train.loss import Loss
 from mpi_train.model.m3gnet.backends.portable import PortablePredictor
 from mpi_train.optim.flat import FlatParameters

@@ -16,7 +16,7 @@ from mpi_train.optim.optimizer import Optimizer, OuterOptimizer
 from mpi_train.optim.schedule import Schedule, count_plateaus
 from mpi_train.optim.soap import SoapSettings
 from mpi_train.optim.whitening import Whitening, unit_whitening
-from mpi_train.startup.checks.device_optimizer import LooseParameters
+from mpi_train.startup.device_checks import LooseParameters
 
 SHAPES = {"wide_weight": (2, 4, 6), "bias": (5,), "radial_weight": (6, 3), "other_weight": (4, 6)}
 

@@ -17,7 +17,7 @@ from mpi_train.inference.evaluator import evaluator_on
 from mpi_train.optim import whitening
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.parallel.group import Group
-from mpi_train.startup.checks.device_optimizer import LooseParameters
+from mpi_train.startup.device_checks import LooseParameters
 from mpi_train.startup.general_structures import TABLE, general_structures
 from mpi_train.startup.recipe import fisher
 from mpi_train.startup.recipe.learning_rate import measure_agreement

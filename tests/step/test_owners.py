@@ -10,7 +10,7 @@ from mpi_train.optim.optimizer import Optimizer
 from mpi_train.optim.whitening import unit_whitening
 from mpi_train.parallel.allreduce import length_of
 from mpi_train.run_folder.checkpoints import read_checkpoint
-from mpi_train.startup.checks.device_optimizer import LooseParameters
+from mpi_train.startup.device_checks import LooseParameters
 from mpi_train.step.owners import divide
 from tests import in_turn, jobs
 from tests.in_turn import job

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from mpi_train.config.train import DEFAULT_MODEL
-from mpi_train.devices.allocator import keeping_freed_memory
+from mpi_train.devices.environment import keeping_freed_memory
 from mpi_train.tables import format_table
 from tests.structures import SHARED_DATA
 from tools.benchmarks.runs import Benchmark, Rows

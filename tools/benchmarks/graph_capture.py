@@ -48,6 +48,7 @@ def padding(bench: Benchmark) -> Rows:
         train = read_set(bench.file(name), bench.flags)
         found = padding_of(train, size := default_batch_size(train, from_scratch=False))
         added = {"edges and atoms": found.added_cost} | found.added._asdict()
+        del added["structures"]  # which cost next to nothing
         row = {"data": name, "batch": size, "sizes": found.sizes}
         yield row | {kind: f"{part:.1%}" for kind, part in added.items()}
 

@@ -14,7 +14,7 @@ from unittest.mock import Mock
 import ase.io
 import torch
 
-from mpi_train.devices.allocator import keeping_freed_memory
+from mpi_train.devices.environment import keeping_freed_memory
 from mpi_train.model.m3gnet.shape import ModelShape
 
 

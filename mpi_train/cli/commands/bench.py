@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,7 +28,7 @@ from mpi_train.files import (
     explaining_write_errors,
     move_aside,
     refuse_to_replace_inputs,
-    write_whole,
+    write_json,
 )
 
 if TYPE_CHECKING:  # the import would load MPI
@@ -105,7 +104,12 @@ def _compare_paths(config: BenchConfig, device: Device, scenarios: list[Scenario
 
 def _publish(config: BenchConfig, report: Report, text: str) -> None:
     if config.output:
-        _write_report(Path(config.output).expanduser(), report)
+        path = Path(config.output).expanduser()
+        if path.exists() and not _is_replaceable(path):
+            move_aside(path, "it is no report of bench")
+        with explaining_write_errors(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, report)
     _show(text)
 
 
@@ -119,14 +123,6 @@ def _kernels_of_fused(config: BenchConfig, device: Device) -> str | None:
 def _show(text: str) -> None:
     with explaining_write_errors("the standard output"), contextlib.suppress(BrokenPipeError):
         print(text, flush=True)
-
-
-def _write_report(path: Path, report: dict[str, Any]) -> None:
-    if path.exists() and not _is_replaceable(path):
-        move_aside(path, "it is no report of bench")
-    with explaining_write_errors(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, json.dumps(report, indent=2).encode())
 
 
 def _is_replaceable(path: Path) -> bool:

@@ -20,8 +20,7 @@ from mpi_train.parallel.world import World
 from mpi_train.run_folder.folder import RunFolder
 from mpi_train.run_folder.tracker import require_tracker
 from mpi_train.session import Session
-from mpi_train.startup.checks.device_optimizer import require_working_rule
-from mpi_train.startup.checks.device_step import SelfTest
+from mpi_train.startup.device_checks import StepCheck, require_working_rule
 from mpi_train.startup.intake import review_data, starting_point
 from mpi_train.startup.open_run import RunOpener
 from mpi_train.startup.recipe.choice import choose_recipe, recipe_table
@@ -58,7 +57,7 @@ def run(session: Session, config: TrainConfig) -> None:
         model = _model_without_data(world, config)
         options = step_options(session, config)
     device = session.device_for(config)
-    test = world.each(lambda: SelfTest(model, device))
+    test = world.each(lambda: StepCheck(model, device))
     _report_self_tests(world, test, config)
     log.relay_warnings()
 
@@ -107,7 +106,7 @@ def _model_without_data(world: World, config: TrainConfig) -> Potential:
         return starting_point(world, TrainConfig())[0]
 
 
-def _report_self_tests(world: World, test: SelfTest, config: TrainConfig) -> None:
+def _report_self_tests(world: World, test: StepCheck, config: TrainConfig) -> None:
     def judge_all() -> list[str]:
         try:
             mixed = choose_precision(test.device, True, config.amp_dtype, warns=False)

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from mpi_train.devices.device import Device
-from mpi_train.kernels.native.calls import Pass, Rounding
+from mpi_train.kernels.native.calls import Pass, Rounding, Workspace
 from mpi_train.kernels.native.steps import Projection
-from mpi_train.kernels.native.workspace import Workspace
 from mpi_train.kernels.tape import Weight
 from mpi_train.model.m3gnet.backends.choice import checked_library
 from mpi_train.model.m3gnet.shape import ModelShape

@@ -1,5 +1,6 @@
 """Timing several paths on one scenario."""
 
+import gc
 import statistics
 from dataclasses import dataclass, field
 
@@ -10,17 +11,9 @@ from mpi_train.config.bench import BenchConfig
 from mpi_train.console import logger
 from mpi_train.devices.device import Device, is_out_of_memory
 from mpi_train.devices.precision import Precision
+from mpi_train.diagnostics.bench import runners
 from mpi_train.diagnostics.bench.counting import OperationCounter
 from mpi_train.diagnostics.bench.floor import matrix_rate, operations_per_edge
-from mpi_train.diagnostics.bench.memory import peak_since_restart, restart_peak
-from mpi_train.diagnostics.bench.runners import (
-    OwnSteps,
-    Run,
-    dynamics,
-    flags_of,
-    own_predictions,
-    scenario_of,
-)
 from mpi_train.diagnostics.models import SHAPES, random_model
 from mpi_train.diagnostics.scenarios import Scenario
 from mpi_train.diagnostics.stock import StockRunner, stock_calculator
@@ -56,7 +49,7 @@ class Trial:
     path: str
     precision: Precision
     scenario: Scenario  # in this path's batches
-    run: Run
+    run: runners.Run
     peak_bytes: int | None
     counter: OperationCounter = field(default_factory=OperationCounter)
     epoch_seconds: list[float] = field(default_factory=list)
@@ -85,13 +78,14 @@ class Comparison:
             for trial in trials:
                 trial.epoch_seconds.append(self.device.seconds_of(trial.run_epoch))
         for trial in trials:
-            if isinstance(trial.run, OwnSteps):
+            if isinstance(trial.run, runners.OwnSteps):
                 trial.epoch_seconds = trial.run.with_even_searches(trial.epoch_seconds).tolist()
         return self._results(trials)
 
     def _start(self, path: str, precision: Precision) -> Trial | None:
-        scenario = scenario_of(path, self.scenario, self.config)
-        before = restart_peak(self.device)
+        scenario = runners.scenario_of(path, self.scenario, self.config)
+        gc.collect()
+        before = self.device.peak_memory() if self.device.restart_peak() else None
         try:
             run = self._task(path, precision, scenario)
             run([scenario.largest_batch])
@@ -105,21 +99,23 @@ class Comparison:
             else:
                 raise
             return None
-        peak = None if before is None else peak_since_restart(self.device) - before
+        peak = None if before is None else self.device.peak_memory() - before
         return Trial(path, precision, scenario, run, peak)
 
-    def _task(self, path: str, precision: Precision, scenario: Scenario) -> Run:
+    def _task(self, path: str, precision: Precision, scenario: Scenario) -> runners.Run:
         task, device, model = self.config.task, self.device, random_model(self.shape)
         if path == "stock" and task == "dynamics":
-            return dynamics(scenario.frames[0], stock_calculator(model, device))
+            return runners.dynamics(scenario.frames[0], stock_calculator(model, device))
         if path == "stock":
             return getattr(StockRunner(scenario, model, device), task)
-        flags = flags_of(path, scenario, self.config)
+        flags = runners.flags_of(path, scenario, self.config)
         if task == "dynamics":
-            return dynamics(scenario.frames[0], Calculator.for_models([model], device, flags))
+            return runners.dynamics(
+                scenario.frames[0], Calculator.for_models([model], device, flags)
+            )
         if task == "predict":
-            return own_predictions(scenario, evaluator_on(device, model, flags))
-        return OwnSteps(scenario, model, device, flags, precision)
+            return runners.own_predictions(scenario, evaluator_on(device, model, flags))
+        return runners.OwnSteps(scenario, model, device, flags, precision)
 
     def _results(self, trials: list[Trial]) -> list[Result]:
         shape, dataset = SHAPES[self.shape], self.scenario.dataset

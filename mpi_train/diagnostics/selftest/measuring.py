@@ -5,12 +5,16 @@ import importlib.metadata
 import itertools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from ase import Atoms
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from mpi_train.calculator import Calculator
 from mpi_train.config.selftest import PATHS, SelftestConfig
@@ -18,12 +22,12 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.data.synthetic import typical_frames
 from mpi_train.devices.agreement import relative_error
+from mpi_train.devices.capture import Work
 from mpi_train.devices.child_process import Findings
 from mpi_train.devices.device import Device
 from mpi_train.devices.select import choose_precision, open_device
 from mpi_train.diagnostics.models import new_model
 from mpi_train.diagnostics.scenarios import Scenario, scenario_from
-from mpi_train.diagnostics.selftest.compiled import CompiledGradient
 from mpi_train.diagnostics.stock import StockRunner, stock_calculator
 from mpi_train.inference.evaluator import evaluator_on, on_host
 from mpi_train.launcher import start_mpi
@@ -32,7 +36,9 @@ from mpi_train.model.potential import Potential
 from mpi_train.records import Floats
 from mpi_train.startup.recipe.trial_step import SETTLED_UPDATES, trial_step
 from mpi_train.step.build import StepOptions
+from mpi_train.step.gradient import LocalGradient
 from mpi_train.step.synchronous import Requests, Stepper
+from mpi_train.tensors import Batch, Graphs, Targets
 
 PACKAGES = ("torch", "torch_npu", "triton", "triton-ascend", "mattersim", "numpy", "mpi4py")
 VARIABLES = ("TASK_QUEUE_ENABLE", "PYTORCH_NPU_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
@@ -183,6 +189,39 @@ class Measurement:
     def _move(atoms: Atoms, number: int) -> Floats:
         atoms.rattle(DISPLACEMENT, seed=number)
         return np.asarray(atoms.get_forces(), np.float64)
+
+
+class CompiledGradient(LocalGradient):
+    """The plain model under torch.compile, as a yardstick. Each shape is compiled for itself.
+
+    That is the compiler's best case. It refuses a second derivative, so the pass is traced first.
+    """
+
+    @cached_property
+    def _compiled(self) -> dict[Hashable, Callable[..., Sequence[Tensor]]]:
+        return {}
+
+    def one_pass(self, on_final_buckets: Callable[[int], None] | None) -> Work:
+        return Work(None, self._add_gradient)
+
+    def _add_gradient(self, batch: Batch) -> Sequence[Tensor]:
+        model = self.predictor.model  # type: ignore[attr-defined]
+        trained = [part for part in model.parameters() if part.requires_grad]
+        fields = [*batch.graphs, *batch.targets]
+
+        def gradient(parameters: list[Tensor], fields: list[Tensor]) -> Sequence[Tensor]:
+            graphs, count = Graphs(*fields[: len(batch.graphs)]), len(batch.graphs)
+            loss, sums = self.loss(self.predictor(graphs, train=True), Targets(*fields[count:]))
+            parts = torch.autograd.grad(loss, parameters, materialize_grads=True)
+            return sums, torch.cat([part.flatten() for part in parts])
+
+        if (shapes := tuple(field.shape for field in fields)) not in self._compiled:
+            traced = make_fx(gradient)(trained, fields)
+            self._compiled[shapes] = torch.compile(traced, dynamic=False)
+        with torch.no_grad():
+            sums, found = self._compiled[shapes](trained, fields)
+        self.flat.gradient.add_(found)
+        return [sums]
 
 
 def _two_batches(kind: str, water_atoms: int = 24) -> Scenario:

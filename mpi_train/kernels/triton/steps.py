@@ -1,4 +1,4 @@
-"""The steps of `source/hidden.py` and `source/channels.py`, and the product that feeds both."""
+"""The steps of `hidden.py`, `channels.py` and `readout.py` in `source/`, and a joint product."""
 
 import math
 
@@ -155,7 +155,7 @@ class ChannelGate(Step):
     def _forward(self, like: Tensor) -> Tensors:
         output = torch.empty_like(like)
         kernel, writes = "channels.channels_forward", {"output": output}
-        launch(kernel, len(like), CHANNELS, self.reads, changes={}, writes=writes, **self.strides)
+        launch(kernel, len(like), CHANNELS, self.reads, writes=writes, **self.strides)
         return (output,)
 
     def _backward(self, tensor: Tensor | None, **reads: Tensor) -> Tensor:
@@ -170,3 +170,37 @@ class ChannelGate(Step):
             **self.strides,
         )
         return gate
+
+
+class Activation(Step):
+    """SiLU. Or if `is_gated`, branches [2 atoms, 1] to the first times the second's sigmoid."""
+
+    def __init__(self, is_gated: bool) -> None:
+        self.is_gated = is_gated
+
+    def forward(self, values: Tensor) -> Tensors:
+        self.reads = {"x": values}
+        return self._forward(values)
+
+    def adjoint(self, output: Tensor) -> Tensors:
+        self.output_adjoint = output.contiguous()
+        return self._backward(output=self.output_adjoint)
+
+    def tangent(self, values: Tensor) -> Tensors:
+        self.reads["d_x"] = values
+        return self._forward(values)
+
+    def reverse(self, output: Tensor) -> Tensors:
+        return self._backward(output=output.contiguous(), output_adjoint=self.output_adjoint)
+
+    def _forward(self, like: Tensor) -> Tensors:
+        output = like.new_empty(len(like) // 2 if self.is_gated else len(like), like.shape[1])
+        kernel, writes = "readout.activation_forward", {"output": output}
+        launch(kernel, output.numel(), 1, self.reads, writes=writes, GATED=self.is_gated)
+        return (output,)
+
+    def _backward(self, **reads: Tensor) -> Tensors:
+        values, rows = torch.empty_like(self.reads["x"]), reads["output"].numel()
+        kernel, writes = "readout.activation_backward", {"to_x": values}
+        launch(kernel, rows, 1, reads | self.reads, writes=writes, GATED=self.is_gated)
+        return (values,)

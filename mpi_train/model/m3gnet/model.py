@@ -10,8 +10,8 @@ from mpi_train.devices.device import Device, is_out_of_memory
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.errors import InputError
 from mpi_train.model.m3gnet import stock_checkpoint
-from mpi_train.model.m3gnet.backends.blocks import blocks_of
 from mpi_train.model.m3gnet.backends.choice import make_predictor
+from mpi_train.model.m3gnet.backends.predictor import blocks_of
 from mpi_train.model.m3gnet.initial_weights import draw_weights
 from mpi_train.model.m3gnet.isolated_atoms import fit_readout
 from mpi_train.model.m3gnet.network import Network

@@ -11,7 +11,7 @@ from mpi_train.files import torch_bytes
 from mpi_train.model.files import read_model
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.optim.snes import Snes
-from mpi_train.startup.checks.device_optimizer import LooseParameters
+from mpi_train.startup.device_checks import LooseParameters
 from tests import jobs
 from tests.training.population import runs
 

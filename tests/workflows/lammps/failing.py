@@ -13,7 +13,7 @@ if __name__ == "__main__":
     from mpi4py import MPI
 
     from mpi_train.cli.main import run_program
-    from mpi_train.model.m3gnet.backends.blocks import FusedBlocks
+    from mpi_train.model.m3gnet.backends.predictor import FusedBlocks
 
     calls, run = itertools.count(), FusedBlocks.run
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from mpi_train.devices.precision import Precision
 from mpi_train.kernels.linear import Halves
 from mpi_train.kernels.native.basis import NativeBasis, legendre_table
-from mpi_train.kernels.native.calls import CHANNELS, RADIAL, Pass, Rounding
+from mpi_train.kernels.native.calls import CHANNELS, RADIAL, Pass, Rounding, Workspace
 from mpi_train.kernels.native.steps import (
     AtomUpdate,
     EdgeUpdate,
@@ -18,16 +18,13 @@ from mpi_train.kernels.native.steps import (
     Projection,
     ThreeBodyUpdate,
 )
-from mpi_train.kernels.native.workspace import Workspace
 from mpi_train.kernels.tape import Tape, Value, Weight
 from mpi_train.model.m3gnet.backends.forward_sweep import (
-    EdgeStages,
     MlpInputs,
     MlpWeights,
     Projections,
+    Sweep,
     Weights,
-    record_gate,
-    record_readout,
 )
 from mpi_train.model.m3gnet.backends.padding import padded, padded_parameters
 from mpi_train.model.m3gnet.backends.predictor import FusedPredictor
@@ -59,18 +56,17 @@ class NativePredictor(FusedPredictor):
     def parameters(self) -> dict[str, Tensor]:
         return padded_parameters(super().parameters(), self.units, RADIAL, CHANNELS)
 
-    def stages(self, tape: Tape, graphs: Graphs) -> EdgeStages:
+    def sweep(self, tape: Tape, graphs: Graphs) -> Sweep:
         workspace = self.idle_workspaces.pop() if self.idle_workspaces else Workspace()
         workspace.restart()
         # An abandoned pass takes its workspace with it, since it may have run out of memory.
         tape.when_done = functools.partial(self.idle_workspaces.append, workspace)
         pass_ = Pass(self.library, workspace, graphs, self.units, self.rounding, tape.train)
-        return NativeStages(tape, pass_, self.tables, self.model.shape.threebody_cutoff)
+        return NativeSweep(tape, graphs, pass_, self.tables, self.model.shape.threebody_cutoff)
 
 
 @dataclass(frozen=True)
-class NativeStages:
-    tape: Tape
+class NativeSweep(Sweep):
     pass_: Pass
     tables: dict[str, Tensor]
     threebody_cutoff: float  # Å
@@ -84,7 +80,7 @@ class NativeStages:
 
     def project(self, atoms: Value, block: Weights) -> Projections:
         tape, pass_ = self.tape, self.pass_
-        gate = record_gate(tape, atoms, block)
+        gate = self.channel_gate(atoms, block)
         centre = tape(Projection(pass_, block["centre_weight"], block["centre_bias"]), atoms)
         neighbour = tape(Projection(pass_, block["neighbour_weight"], None), atoms)
         halves = (tape.record(Halves(dim=1), projected) for projected in (centre, neighbour))
@@ -99,9 +95,6 @@ class NativeStages:
 
     def update_atoms(self, atoms: Value, inputs: MlpInputs, weights: MlpWeights) -> list[Value]:
         return self.tape.record(AtomUpdate(self.pass_, *weights), *inputs, atoms)
-
-    def readout(self, atoms: Value, weights: Weights) -> Value:
-        return record_readout(self.tape, atoms, weights)
 
 
 def _basis_tables(basis: Basis) -> dict[str, Tensor]:

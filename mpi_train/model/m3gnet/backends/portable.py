@@ -1,5 +1,6 @@
 """The per-edge work from torch operations that every device has, in any dtype."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,7 +8,6 @@ import torch
 from torch import Tensor
 
 from mpi_train.devices.precision import Precision
-from mpi_train.kernels.autograd_step import AutogradStep
 from mpi_train.kernels.linear import (
     Add,
     BranchLinear,
@@ -20,15 +20,13 @@ from mpi_train.kernels.linear import (
     ScatterAdd,
 )
 from mpi_train.kernels.pointwise import Product, Sigmoid, Silu
-from mpi_train.kernels.tape import Tape, Value, Weight
+from mpi_train.kernels.tape import Step, Tape, Tensors, Value, Weight
 from mpi_train.model.m3gnet.backends.forward_sweep import (
-    EdgeStages,
     MlpInputs,
     MlpWeights,
     Projections,
+    Sweep,
     Weights,
-    record_gate,
-    record_readout,
 )
 from mpi_train.model.m3gnet.backends.predictor import FusedPredictor
 from mpi_train.model.m3gnet.basis import Basis
@@ -38,16 +36,14 @@ from mpi_train.tensors import Graphs
 class PortablePredictor(FusedPredictor):
     backend = "portable"
 
-    def stages(self, tape: Tape, graphs: Graphs) -> EdgeStages:
-        return PortableStages(tape, graphs, self.model.basis, self.precision)
+    def sweep(self, tape: Tape, graphs: Graphs) -> Sweep:
+        return PortableSweep(tape, graphs, self.model.basis, self.precision)
 
 
 @dataclass(frozen=True)
-class PortableStages:
+class PortableSweep(Sweep):
     """A gated MLP's two branches are stacked, as [2 edges, units], so that none is strided."""
 
-    tape: Tape
-    graphs: Graphs
     plain_basis: Basis
     precision: Precision
 
@@ -62,7 +58,7 @@ class PortableStages:
 
     def project(self, atoms: Value, block: Weights) -> Projections:
         """Each MLP gathers its own columns of [atoms, 4 units], so that no slice is strided."""
-        gate = record_gate(self.tape, atoms, block)
+        gate = self.channel_gate(atoms, block)
         centre = self.tape(Linear(block["centre_weight"], block["centre_bias"]), atoms)
         ends = centre, self.tape(Linear(block["neighbour_weight"]), atoms)
         return Projections(gate, ends, ends)
@@ -83,9 +79,6 @@ class PortableStages:
         decay = self.encode(inputs.radial, weights.radial_weight)
         messages = tape(Product(), self._mlp(1, inputs, weights), decay)
         return [tape(ScatterAdd(self.graphs.centre), atoms, messages), inputs.edges]
-
-    def readout(self, atoms: Value, weights: Weights) -> Value:
-        return record_readout(self.tape, atoms, weights)
 
     def _mlp(self, number: int, inputs: MlpInputs, weights: MlpWeights) -> Value:
         """In mixed precision its inside is all 16-bit, which halves the memory traffic."""
@@ -110,3 +103,30 @@ class PortableStages:
     def _gate(self, branches: Value) -> Value:
         value, gate = self.tape.record(Halves(dim=0), branches)
         return self.tape(Product(), self.tape(Silu(), value), self.tape(Sigmoid(), gate))
+
+
+class AutogradStep(Step):
+    """A function of the edge vectors alone, differentiated by autograd.
+
+    No weight comes before it, so the reverse sweep stops short and needs no curvature.
+    """
+
+    def __init__(self, function: Callable[[Tensor], Tensors], train: bool) -> None:
+        self.function, self.train = function, train
+
+    def forward(self, vector: Tensor) -> Tensors:
+        with torch.enable_grad():
+            self.vector = vector.detach().requires_grad_()
+            self.outputs = self.function(self.vector)
+        return tuple(output.detach() for output in self.outputs)
+
+    def adjoint(self, *outputs: Tensor) -> Tensors:
+        self.adjoints = [output.detach().requires_grad_(self.train) for output in outputs]
+        (self.gradient,) = torch.autograd.grad(
+            self.outputs, self.vector, self.adjoints, create_graph=self.train
+        )
+        return (self.gradient.detach(),)
+
+    def tangent(self, vector: Tensor) -> Tensors:
+        # The adjoint sweep is linear in the adjoints, and its transpose is the tangent sweep.
+        return torch.autograd.grad(self.gradient, self.adjoints, vector)

@@ -1,6 +1,7 @@
-"""The four sweeps as a part of autograd's graph."""
+"""Running a backend's sweeps: all four as a part of autograd's graph, or two for one block."""
 
 from abc import ABC, abstractmethod
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -9,12 +10,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mpi_train.devices.precision import FULL_PRECISION, Precision
-from mpi_train.kernels.tape import Tape, Weight
-from mpi_train.model.autograd import prediction_from
-from mpi_train.model.m3gnet.backends.forward_sweep import EdgeStages, record_network
+from mpi_train.kernels.tape import Tape, Tensors, Weight
+from mpi_train.model.autograd import plain_layer_run, prediction_from
+from mpi_train.model.m3gnet.backends.forward_sweep import Features, Sweep
 from mpi_train.model.m3gnet.network import Network
-from mpi_train.model.potential import Ghosts
-from mpi_train.tensors import Graphs, Prediction
+from mpi_train.model.potential import Ghosts, LayerRun, Layers
+from mpi_train.tensors import Graphs, Prediction, Predictor
 
 
 class FusedPredictor(ABC):
@@ -33,7 +34,7 @@ class FusedPredictor(ABC):
         return self.model.shape.units
 
     @abstractmethod
-    def stages(self, tape: Tape, graphs: Graphs) -> EdgeStages: ...
+    def sweep(self, tape: Tape, graphs: Graphs) -> Sweep: ...
 
     def parameters(self) -> dict[str, Tensor]:
         """What the tape takes as weights. Autograd leads from these to the model's own."""
@@ -51,8 +52,8 @@ class FusedPredictor(ABC):
             }
             tape = Tape(graphs.vector, train=any(weight.is_trained for weight in weights.values()))
             with torch.no_grad():
-                stages, blocks = self.stages(tape, graphs), self.model.shape.num_blocks
-                output = record_network(tape, stages, weights, graphs, blocks, exchange)
+                blocks = self.model.shape.num_blocks
+                output = self.sweep(tape, graphs).network(weights, blocks, exchange)
                 per_atom, edge_gradient = output.tensor, tape.adjoint(output, is_own)
             for names in self._names_by_block if tape.train else ():
                 per_atom, edge_gradient = _LaterSweeps.apply(
@@ -94,3 +95,50 @@ class _LaterSweeps(torch.autograd.Function):
             for weight in weights
         )
         return None, per_atom, edge_gradient, *gradients
+
+
+def blocks_of(model: Network, predictor: Predictor) -> Layers:
+    """The blocks as `Layers`, which hand on the four tensors of `Features`."""
+    count, units = model.shape.num_blocks, model.shape.units
+    if isinstance(predictor, FusedPredictor):
+        fused = FusedBlocks(predictor)
+        return Layers(fused.run, count, units, fused.width)
+    return Layers(partial(_run_plainly, model), count, units, units)
+
+
+class FusedBlocks:
+    def __init__(self, predictor: FusedPredictor) -> None:
+        self.predictor = predictor
+        with torch.no_grad():
+            parameters = predictor.parameters()
+        self.weights = {name: Weight(values.detach(), False) for name, values in parameters.items()}
+        self.width = parameters["embedding"].shape[1]
+
+    @torch.no_grad()
+    def run(self, number: int, graphs: Graphs, inputs: Tensors) -> LayerRun:
+        tape, weights = Tape(graphs.vector, train=False), self.weights
+        sweep = self.predictor.sweep(tape, graphs)
+        given = [tape.input(tensor) for tensor in inputs] if number else [tape.vector]
+        features = Features(*given) if number else sweep.start(weights)
+        results = list(sweep.block(weights, number, features))
+        if number == self.predictor.model.shape.num_blocks - 1:
+            results = [sweep.energies(weights, results[0])]
+        input_slots, output_slots = ([value.slot for value in own] for own in (given, results))
+
+        @torch.no_grad()
+        def pull_back(adjoints: Tensors) -> Tensors:
+            found = tape.pull_back(dict(zip(output_slots, adjoints, strict=True)))
+            return tuple(found[slot] for slot in input_slots)
+
+        return LayerRun(tuple(value.tensor for value in results), pull_back, tape.when_done)
+
+
+def _run_plainly(model: Network, number: int, graphs: Graphs, inputs: Tensors) -> LayerRun:
+    def block(*given: Tensor) -> Tensors:
+        features = given if number else model.first_features(given[0], graphs)
+        results = (*model.blocks[number](*features, graphs, FULL_PRECISION), *features[2:])
+        if number < model.shape.num_blocks - 1:
+            return results
+        return (model.atom_energies(results[0], graphs).unsqueeze(1),)
+
+    return plain_layer_run(block, inputs)

@@ -9,16 +9,14 @@ from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.kernels.linear import BranchLinear, Linear
 from mpi_train.kernels.tape import Slot, Tape, Value, Weight
 from mpi_train.kernels.triton.basis import CHANNELS, RADIAL, BasisTables, TritonBasis, moment_table
-from mpi_train.kernels.triton.readout import Activation
-from mpi_train.kernels.triton.steps import ChannelGate, Hidden, JointLinear, Pass
+from mpi_train.kernels.triton.steps import Activation, ChannelGate, Hidden, JointLinear, Pass
 from mpi_train.kernels.triton.updates import AtomUpdate, EdgeUpdate, Encoder, ThreeBodyUpdate
 from mpi_train.model.m3gnet.backends.forward_sweep import (
-    EdgeStages,
     MlpInputs,
     MlpWeights,
     Projections,
+    Sweep,
     Weights,
-    record_readout_layers,
 )
 from mpi_train.model.m3gnet.backends.padding import padded, padded_parameters
 from mpi_train.model.m3gnet.backends.predictor import FusedPredictor
@@ -48,15 +46,14 @@ class TritonPredictor(FusedPredictor):
     def parameters(self) -> dict[str, Tensor]:
         return padded_parameters(super().parameters(), self.units, RADIAL, CHANNELS)
 
-    def stages(self, tape: Tape, graphs: Graphs) -> EdgeStages:
+    def sweep(self, tape: Tape, graphs: Graphs) -> Sweep:
         storage = self.precision.operand_dtype or torch.float32
         pass_ = Pass(graphs, self.units, self.model.shape.num_blocks, storage)
-        return TritonStages(tape, pass_, self.tables, self.precision)
+        return TritonSweep(tape, graphs, pass_, self.tables, self.precision)
 
 
 @dataclass(frozen=True)
-class TritonStages:
-    tape: Tape
+class TritonSweep(Sweep):
     pass_: Pass
     tables: BasisTables
     precision: Precision
@@ -97,7 +94,7 @@ class TritonStages:
         return [self.tape(step, atoms, branches, inputs.radial), inputs.edges]
 
     def readout(self, atoms: Value, weights: Weights) -> Value:
-        branches = record_readout_layers(self.tape, atoms, weights, lambda: Activation(False))
+        branches = self.readout_layers(atoms, weights, lambda: Activation(False))
         return self.tape(Activation(is_gated=True), branches)
 
     def _update_edges(self, step: EdgeUpdate, *inputs: Value) -> Value:

@@ -1,1 +1,0 @@
-"""Tests of a device and forecasts of speed, made before a long job."""
