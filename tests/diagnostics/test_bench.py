@@ -21,6 +21,7 @@ from mpi_train.diagnostics.stock import StockRunner
 from mpi_train.errors import InputError
 from mpi_train.loss import Loss
 from mpi_train.model.m3gnet.shape import ModelShape
+from mpi_train.optim.soap import Soap
 from tests import jobs
 from tests.structures import SMALL, relative_error, skewed_crystal
 
@@ -40,7 +41,7 @@ def report_of(tmp_path, monkeypatch):
 
 @pytest.fixture
 def epoch_seconds(monkeypatch):
-    """To be filled, by path: how far an epoch moves a clock that otherwise stands still."""
+    """To fill, by path and for SOAP's "search": the only times by which the clock moves."""
     seconds, passed, run_epoch = {}, [], measuring.Trial.run_epoch
 
     def run_and_tick(trial):
@@ -48,6 +49,7 @@ def epoch_seconds(monkeypatch):
         passed.append(seconds[trial.path])
 
     monkeypatch.setattr(measuring.Trial, "run_epoch", run_and_tick)
+    monkeypatch.setattr(Soap, "realign", lambda _: passed.append(seconds["search"]))
     monkeypatch.setattr(measuring, "matrix_rate", lambda *_: 1e9)
     clock = SimpleNamespace(perf_counter=lambda: sum(passed))
     monkeypatch.setattr("mpi_train.devices.device.time", clock)
@@ -106,14 +108,14 @@ def test_both_sides_do_the_same_training(stock, monkeypatch):
 def test_the_default_path_takes_trains_batch_and_its_part_of_the_search(
     report_of, epoch_seconds, monkeypatch
 ):
-    epoch_seconds.update(fused=1, default=1)
+    epoch_seconds.update(fused=1, default=1, search=64)
     search, whitened = runners.search_seconds, []
 
-    def slow_search(optimizer, device):
+    def watched_search(optimizer, device):
         whitened.append(getattr(optimizer.rule, "whitening", None) is not None)
-        return 64.0 * bool(search(optimizer, device))
+        return search(optimizer, device)
 
-    monkeypatch.setattr(runners, "search_seconds", slow_search)
+    monkeypatch.setattr(runners, "search_seconds", watched_search)
     settings = {"precisions": ("fp32",), "scenarios": ("molecules",), "batch_size": None}
     adam, default = report_of(paths=("fused", "default"), **settings)["results"]
     assert (adam["batch_size"], adam["epoch_seconds"]) == (16, [1])
