@@ -48,9 +48,7 @@ class Frame:
     settings: dict[str, str] | None = None  # those of that level which its own file states
     state: dict[str, float] | None = None  # its charge and spin, as far as they are stated
     is_left_out: bool = False  # its file's labels are no labels, so training passes over it
-    is_newly_read: bool = False  # release 0.1 skipped it, so its runs go on without it
-    is_new_since_0_2: bool = False  # release 0.2 gave no such frame, with or without labels
-    was_label_in_0_2: bool = False  # it is left out, but release 0.2 trained on it
+    remarks: tuple[str, ...] = ()  # what was left out of it, or read by a convention, for the log
     # The input's other per-frame keys and per-atom columns, read only on request.
     info: dict[str, Any] | None = None
     arrays: dict[str, NDArray[Any]] | None = None

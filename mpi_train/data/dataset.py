@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,11 +26,9 @@ COLUMNS: dict[str, tuple[str, tuple[int, ...]]] = {
     "isolated_atom": ("?", ()),
     "masked_count": ("<i8", ()),
     "level": ("<i8", ()),
-    "is_newly_read": ("?", ()),
-    "is_new_since_0_2": ("?", ()),
-    "was_label_in_0_2": ("?", ()),
     "place": ("<i8", (3,)),
     "config_type": ("<i8", ()),
+    "remarks": ("<i8", ()),
     "fingerprint": ("<u8", ()),
     "label_checksum": ("<u8", ()),
     "numbers": ("u1", ()),
@@ -59,11 +58,9 @@ class Dataset:
     isolated_atom: Flags  # [structures]
     masked_count: Integers  # [structures]
     level: Integers  # [structures], as in Frame
-    is_newly_read: Flags  # [structures], as in Frame
-    is_new_since_0_2: Flags  # [structures], as in Frame
-    was_label_in_0_2: Flags  # [structures], as in Frame
     place: Integers  # [structures, 3]: index into `texts` of the file's path, frame, line
     config_type: Integers  # [structures], index into `texts`
+    remarks: Integers  # [structures], index into `texts`, with a line for each
     fingerprint: Integers  # [structures], equal for equal geometries
     label_checksum: Integers  # [structures], of the labels as they were read
     numbers: Integers  # [atoms]
@@ -125,6 +122,14 @@ class Dataset:
         rows |= dict.fromkeys(EDGE_COLUMNS, self.edges_of(structures))
         return Dataset(**{name: getattr(self, name)[rows[name]] for name in rows}, texts=self.texts)
 
+    def remarked(self) -> dict[str, Flags]:
+        """For each of the readers' remarks, the structures that it is about."""
+        kinds = {own: self.texts[own].splitlines() for own in np.unique(self.remarks).tolist()}
+        return {
+            remark: np.isin(self.remarks, [own for own in kinds if remark in kinds[own]])
+            for remark in dict.fromkeys(chain.from_iterable(kinds.values()))
+        }
+
     def origin(self, structure: int) -> Origin:
         path, frame, line = self.place[structure].tolist()
         return Origin(self.texts[path], frame, line)
@@ -158,7 +163,7 @@ def dataset_from_frames(frames: Sequence[Frame], cutoff: float) -> Dataset:
 def columns_from(
     frames: Sequence[Frame], edges: Sequence[Edges], texts: dict[str, int]
 ) -> dict[str, NDArray[Any]]:
-    """The arrays of a Dataset. Paths and config types not yet in `texts` are added to it."""
+    """The arrays of a Dataset. Texts that are not yet in `texts` are added to it."""
 
     def text_index(text: str) -> int:
         return texts.setdefault(text, len(texts))
@@ -180,13 +185,11 @@ def columns_from(
         "isolated_atom": [frame.isolated_atom for frame in frames],
         "masked_count": list(map(np.count_nonzero, masks)),
         "level": [frame.level for frame in frames],
-        "is_newly_read": [frame.is_newly_read for frame in frames],
-        "is_new_since_0_2": [frame.is_new_since_0_2 for frame in frames],
-        "was_label_in_0_2": [frame.was_label_in_0_2 for frame in frames],
         "place": [(text_index(frame.origin.path), *frame.origin[1:]) for frame in frames],
         "fingerprint": [_fingerprint(frame) for frame in frames],
         "label_checksum": [_label_checksum(frame) for frame in frames],
         "config_type": [text_index(frame.config_type) for frame in frames],
+        "remarks": [text_index("\n".join(frame.remarks)) for frame in frames],
     }
     pieces: dict[str, list[Any]] = {
         "numbers": [frame.numbers for frame in frames],

@@ -21,6 +21,10 @@ ATOMS_PER_RANK = 20_000  # of a round, which bounds the memory and the size of m
 MOST_ATOMS = 400_000
 
 
+class Unlabelled(InputError):
+    """A frame has no label, and the job needs some."""
+
+
 def work_in_rounds(
     group: Group, frames: Iterable[Frame], work: Callable[[Sequence[Frame]], T], title: str
 ) -> Iterator[list[T]]:
@@ -87,7 +91,7 @@ class GraphBuilder:
                 f"model's max_z of {self.max_z}. Remove such frames, or pass --skip_bad_frames."
             )
         if self.needs_labels and not (frame.has_labels or frame.is_left_out):
-            raise InputError(
+            raise Unlabelled(
                 f"{frame.origin}: no labels: no energy, forces or stress were found. If they have "
                 "other names, give them with --energy_key, --forces_key and --stress_key. "
                 "To leave such frames out, pass --skip_bad_frames."

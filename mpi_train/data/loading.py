@@ -3,8 +3,7 @@
 import dataclasses
 import hashlib
 import json
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from mpi_train.config.option import fields_of
 from mpi_train.config.reading import ReadOptions
 from mpi_train.console import logger
 from mpi_train.data.dataset import COLUMNS, Dataset
-from mpi_train.data.distributed_read import GraphBuilder, work_in_rounds
+from mpi_train.data.distributed_read import GraphBuilder, Unlabelled, work_in_rounds
 from mpi_train.data.readers import (
     READER_VERSION,
     Needs,
@@ -24,7 +23,7 @@ from mpi_train.data.readers import (
     find_sources,
     read_frames,
 )
-from mpi_train.data.readers.sources import files_in_0_2
+from mpi_train.data.readers.sources import main_files
 from mpi_train.data.store import (
     READ_BYTES,
     STORE_FORMAT,
@@ -67,12 +66,16 @@ class DataLoader:
         None
     )  # may raise, on all ranks, to stop a long read
     needs: Needs = Needs()  # noqa: RUF009
-    by_name_only: bool = False  # as `find_sources` takes it
 
-    def load(self, patterns: Sequence[str], require_keys: bool = True) -> LoadedData:
-        """With `require_keys`, a key that a flag names must be in some frame."""
+    def load(
+        self, patterns: Sequence[str], require_keys: bool = True, unread: Collection[int] = ()
+    ) -> LoadedData:
+        """With `require_keys`, a key that a flag names must be in some frame.
+
+        `unread` are the places, among the sources that are found, of those to pass over.
+        """
         world = self.world
-        survey = world.from_root(lambda: _survey(patterns, self.by_name_only))
+        survey = world.from_root(lambda: _survey(patterns, unread))
         passed_over, digests = survey.passed_over, survey.digests
         name = STORE_PREFIX + self._key(survey.sources, [digests, require_keys, self.needs])
         is_leader = world.host.is_root
@@ -92,8 +95,6 @@ class DataLoader:
         notes.warnings += passed_over.warnings
         notes.remarks += passed_over.remarks
         notes.doubts |= passed_over.doubts
-        notes.changes |= passed_over.changes
-        notes.corrections |= passed_over.corrections
         return LoadedData(dataset, notes, digests[0])
 
     def _key(self, sources: list[Path], reading: list[object]) -> str:
@@ -111,7 +112,7 @@ class DataLoader:
 
         def finish() -> Manifest:
             assert writer is not None
-            _require_unchanged(survey, self.by_name_only)
+            _require_unchanged(survey)
             return writer.finish({"texts": list(texts), "notes": dataclasses.asdict(notes)})
 
         try:
@@ -123,10 +124,10 @@ class DataLoader:
                 if number > 0:  # a short read is finished first
                     self.between_rounds()
             return world.from_root(finish)
-        except InputError as error:
+        except Unlabelled as error:
             # What the readers passed over may be the very label that is missed.
             hints = [*map(" ".join, notes.doubts.values()), *notes.warnings]
-            hints = world.broadcast(hints[:3] if "no labels" in str(error) else [])
+            hints = world.broadcast(hints[:3])
             raise InputError("\n  ".join([str(error), *hints])) from None
         finally:
             if writer is not None:
@@ -165,43 +166,45 @@ class DataLoader:
                 writer.close()
 
 
-def _survey(patterns: Sequence[str], by_name_only: bool) -> _Survey:
+def _survey(patterns: Sequence[str], unread: Collection[int]) -> _Survey:
     notes = ReadNotes()
-    sources = find_sources(patterns, notes, by_name_only)
-    return _Survey(sources, notes, *_versions_and_digests(sources, by_name_only))
+    found = find_sources(patterns, notes)
+    sources = [source for place, source in enumerate(found) if place not in unread]
+    if rest := [str(source) for place, source in enumerate(found) if place in unread]:
+        more = f" and {len(rest) - 1} more" if len(rest) > 1 else ""
+        notes.warnings.append(f"Passed over {rest[0]}{more}, which only a new run would read.")
+    return _Survey(sources, notes, *_versions_and_digests(sources))
 
 
-def digest_in_0_2(patterns: Sequence[str]) -> str:
-    return _versions_and_digests(find_sources(patterns, keeps_tables=True), False)[1][0]
+def content_digest(paths: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as stream:
+            while piece := stream.read(READ_BYTES):
+                digest.update(piece)
+            digest.update(b"%d" % stream.tell())
+    return digest.hexdigest()
 
 
 def _versions_and_digests(
-    sources: list[Path], by_name_only: bool
+    sources: list[Path],
 ) -> tuple[dict[Path, tuple[int, int]], tuple[str, str]]:
-    versions, main, added = {}, hashlib.sha256(), hashlib.sha256()
-    for source in sources:
-        stored = {source} if by_name_only and source.is_file() else set(files_in_0_2(source))
-        for path in dict.fromkeys(files_of(source)):
-            digest = main if path in stored else added
-            try:
-                with path.open("rb") as stream:
-                    status = os.fstat(stream.fileno())
-                    versions[path] = status.st_ino, status.st_ctime_ns
-                    while piece := stream.read(READ_BYTES):
-                        digest.update(piece)
-                    digest.update(b"%d" % stream.tell())
-            except OSError as error:
-                raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    return versions, (main.hexdigest(), added.hexdigest())
+    main = [path for source in sources for path in dict.fromkeys(main_files(source))]
+    try:
+        states = {path: path.stat() for source in sources for path in files_of(source)}
+        versions = {path: (own.st_ino, own.st_ctime_ns) for path, own in states.items()}
+        return versions, (content_digest(main), content_digest(sorted(states.keys() - main)))
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename or sources[0]}: {error.strerror}.") from None
 
 
-def _require_unchanged(survey: _Survey, by_name_only: bool) -> None:
+def _require_unchanged(survey: _Survey) -> None:
     """A store is named after the digests, so it must not hold other content.
 
     The versions show a file that was changed and put back, and the digests a change within one tick
     of a coarse clock.
     """
-    versions, digests = _versions_and_digests(survey.sources, by_name_only)
+    versions, digests = _versions_and_digests(survey.sources)
     changed = sorted(path for path, _ in versions.items() ^ survey.versions.items())
     if changed or digests != survey.digests:
         raise InputError(
@@ -219,7 +222,8 @@ def _append(
     for part, refusals in parts:
         renumbered = np.array([texts.setdefault(text, len(texts)) for text in part.texts], np.int64)
         part.place[:, 0] = renumbered[part.place[:, 0]]
-        part.config_type[:] = renumbered[part.config_type]
+        for column in (part.config_type, part.remarks):
+            column[:] = renumbered[column]
         for name in COLUMNS:
             writer.append(name, getattr(part, name))
         notes.left_out |= dict.fromkeys(filter(None, refusals), 1)

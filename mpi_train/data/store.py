@@ -25,7 +25,7 @@ from mpi_train.data.dataset import COLUMNS, Dataset
 from mpi_train.errors import RunError
 from mpi_train.records import Integers
 
-STORE_FORMAT = 3
+STORE_FORMAT = 4
 MANIFEST = "manifest.json"
 READ_BYTES = 1 << 24
 LARGEST_COPY = 1 << 23  # bytes of a column that each rank holds itself

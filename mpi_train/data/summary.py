@@ -52,6 +52,9 @@ def describe(title: str, subset: Subset, notes: ReadNotes | None = None) -> str:
     if len(first) < len(rows):
         example = data.origin(rows[first[occurrences > 1].min()])
         lines.append(f"duplicates: {len(rows) - len(first):,} frames repeat another, as {example}")
+    for remark, is_about in data.remarked().items():
+        if len(own := rows[is_about[rows]]):
+            logger.debug(f"{title}: in {len(own):,} frames, as {data.origin(own[0])}: {remark}")
     return "\n  ".join(lines)
 
 

@@ -11,7 +11,12 @@ from mpi_train.config.resolved import Recipe
 from mpi_train.console import logger
 from mpi_train.errors import InputError
 from mpi_train.files import load_torch_file, torch_bytes, write_whole
-from mpi_train.run_folder.checkpoint_layout import FORMAT, Checkpoint, RunIdentity, upgrade
+from mpi_train.run_folder.checkpoint_layout import (
+    FORMAT,
+    POPULATION_FORMAT,
+    Checkpoint,
+    RunIdentity,
+)
 from mpi_train.run_folder.folder import CHECKPOINT, PREVIOUS_CHECKPOINT, RunFolder
 
 
@@ -22,7 +27,7 @@ class Damaged(Exception):
 def encode(checkpoint: Checkpoint) -> bytes:
     identity = json.dumps(checkpoint.identity._asdict(), default=dataclasses.asdict)
     content = checkpoint._asdict() | {"identity": identity}
-    return torch_bytes({"format": FORMAT, "written_by": __version__} | content)
+    return torch_bytes({"written_by": __version__} | content)
 
 
 def decode(content: bytes, name: str) -> Checkpoint:
@@ -41,10 +46,16 @@ def decode(content: bytes, name: str) -> Checkpoint:
             f"{name} has format {stored['format']}, from mpi_train {stored.get('written_by')}, "
             f"and this version, {__version__}, reads up to format {FORMAT}. Upgrade mpi_train."
         )
-    upgrade(stored)  # a fault in this must not pass for damage, which sets the file aside
-    recipe = Recipe(**stored["identity"].pop("recipe"))
-    stored["identity"] = RunIdentity(**stored["identity"], recipe=recipe)
-    return Checkpoint(*(stored[field] for field in Checkpoint._fields))
+    population = (stored["state"] or {}).get("population")
+    if population and population["format"] > POPULATION_FORMAT:
+        raise InputError(
+            f"The checkpoint's population has format {population['format']}, and this version "
+            f"reads up to format {POPULATION_FORMAT}. Upgrade mpi_train."
+        )
+    identity = stored["identity"]
+    identity["recipe"] = identity.get("recipe") and Recipe(**identity["recipe"])
+    stored["identity"] = RunIdentity(*map(identity.get, RunIdentity._fields))
+    return Checkpoint(*(stored.get(field, {}) for field in Checkpoint._fields))
 
 
 def write_checkpoint(folder: Path, content: bytes) -> None:

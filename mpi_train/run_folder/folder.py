@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import glob
-import itertools
 import json
 import os
 from pathlib import Path
@@ -18,6 +17,8 @@ from mpi_train.files import (
     SPREAD,
     SUMMARY,
     explaining_write_errors,
+    numbered_path,
+    write_json,
     write_whole,
 )
 from mpi_train.run_folder.lock import LOCK, FolderLock
@@ -182,7 +183,7 @@ class RunFolder:
         # A rename cannot leave a mount, such as a container's volume.
         is_beside &= own.stat().st_dev == own.parent.stat().st_dev
         stem = f"{own}.old" if is_beside else f"{own}/old"
-        aside = next(path for n in itertools.count(1) if not (path := Path(f"{stem}-{n}")).exists())
+        aside = numbered_path(stem)
         with explaining_write_errors(aside):
             aside.mkdir()
             for path in files:
@@ -206,7 +207,7 @@ class RunFolder:
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         try:
-            write_whole(self.path / SUMMARY, json.dumps(summary, indent=2).encode() + b"\n")
+            write_json(self.path / SUMMARY, summary)
         except RunError:
             if "message" in summary:  # of a job's end, which a full disk must not hide
                 self._overwrite_summary(summary)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from mpi_train.console import logger
@@ -11,13 +12,12 @@ from mpi_train.files import explaining_write_errors
 from mpi_train.parallel.world import World
 from mpi_train.run_folder.checkpoints import (
     Checkpoint,
-    Damaged,
     decode,
     encode,
     read_checkpoint,
     write_checkpoint,
 )
-from mpi_train.run_folder.folder import CHECKPOINT, RunFolder
+from mpi_train.run_folder.folder import RunFolder
 from mpi_train.run_folder.mirror_slots import (
     Place,
     Slot,
@@ -45,14 +45,20 @@ class Mirror:
 
     def newest(self, own: Checkpoint | None) -> Checkpoint | None:
         """The furthest checkpoint of the folder's run. `own` is the one that the folder has."""
-        world, run_id = self.world, own.identity.run_id if own else None
-        slots = slots_to_continue(self._place, run_id, self._slots)
-        slots = world.from_root(lambda: [slot for slot in slots if not self._may_be_a_copys(slot)])
-        kept = world.each(lambda: self._furthest(slots) if world.host.is_root else None)
+        slots = slots_to_continue(self._place, own.identity.run_id if own else None, self._slots)
+        found = self.further_of(own, lambda: self._furthest(slots))
+        if found is None:
+            self._name_the_others()
+        return found
+
+    def further_of(
+        self, own: Checkpoint | None, read: Callable[[], Checkpoint | None]
+    ) -> Checkpoint | None:
+        """The furthest of `own` and of what `read` finds on each host."""
+        world = self.world
+        kept = world.each(lambda: read() if world.host.is_root else None)
         serials = world.all_gather(kept.serial if kept else -1)
         if max(serials) <= (own.serial if own else -1):
-            if own is None:
-                self._name_the_others()
             return own
         source = serials.index(max(serials))
         logger.info(f"The newest checkpoint is in {self.path} on {world.host_names[source]}")
@@ -104,36 +110,13 @@ class Mirror:
         dataclasses.replace(slot, folder_here=str(self.folder.path.resolve())).write(self.path)
 
     def _read_slots(self) -> list[Slot]:
-        slots = read_slots(self.path)
-        if self.world.is_root:  # whose working directory may differ from the last rank 0's
-            slots = [
-                dataclasses.replace(slot, folder=slot.folder_here, written=slot.written + 1e-4)
-                if slot.folder_here == self._place.path != slot.folder
-                else slot
-                for slot in slots
-            ]
-        return [*self._slot_of_first_release(), *slots]
-
-    def _slot_of_first_release(self) -> list[Slot]:
-        """0.1.0 kept one checkpoint, known only by the --save_path that its run began with."""
-        if (kept := self._read(self.path)) is None:
-            return []
-        begun_in = Path(kept.identity.settings["save_path"])
-        is_spelt_alike = begun_in.expanduser().resolve() == self.folder.path.resolve()
-        folder = self._place.path if is_spelt_alike else str(begun_in)
-        return [Slot(kept.identity.run_id, "", folder, folder, 0.0, {})]
-
-    def _may_be_a_copys(self, slot: Slot) -> bool:
-        """0.1.0 also wrote there for a copy of the run folder, or after a rename."""
-        if slot.folder_id:
-            return False
-        own, mirror = self.folder.path.resolve(), self.path.resolve()
-        for path in own.parent.glob(f"*/{CHECKPOINT}"):
-            if path.parent.resolve() not in (own, mirror):
-                with contextlib.suppress(OSError, Damaged, RunError):
-                    if decode(path.read_bytes(), str(path)).identity.run_id == slot.run_id:
-                        return True
-        return False
+        return [
+            # Rank 0's working directory may differ from the last rank 0's.
+            dataclasses.replace(slot, folder=slot.folder_here, written=slot.written + 1e-4)
+            if self.world.is_root and slot.folder_here == self._place.path != slot.folder
+            else slot
+            for slot in read_slots(self.path)
+        ]
 
     def _furthest(self, slots: list[Slot]) -> Checkpoint | None:
         kept = filter(None, (self._read(slot.path_in(self.path)) for slot in slots))

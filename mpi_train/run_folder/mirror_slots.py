@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from mpi_train.files import write_whole
+from mpi_train.files import write_json, write_whole
 
 FOLDER_ID, SLOT_FILE = ".folder_id", "slot.json"
 
@@ -24,7 +24,7 @@ FOLDER_ID, SLOT_FILE = ".folder_id", "slot.json"
 @dataclass(frozen=True)
 class Slot:
     run_id: str
-    folder_id: str  # empty for the one checkpoint that 0.1.0 kept, at the mirror's top
+    folder_id: str
     folder: str  # the run folder's absolute path, when the slot was last written
     folder_here: str  # where the mirror's own host would have it, as rank 0
     written: float  # seconds since 1970
@@ -36,11 +36,10 @@ class Slot:
         return slot_name(self.run_id, self.folder_id)
 
     def path_in(self, mirror: Path) -> Path:
-        return mirror / self.name if self.folder_id else mirror
+        return mirror / self.name
 
     def write(self, mirror: Path) -> None:
-        content = json.dumps(dataclasses.asdict(self), indent=2) + "\n"
-        write_whole(self.path_in(mirror) / SLOT_FILE, content.encode())
+        write_json(self.path_in(mirror) / SLOT_FILE, dataclasses.asdict(self))
 
 
 class Place(NamedTuple):
@@ -108,13 +107,9 @@ def slots_to_continue(place: Place, run_id: str | None, slots: list[Slot]) -> li
     here = [slot for slot in slots_at(place, slots) if not _is_superseded(slot, slots)]
     if run_id is None:
         return here[-1:]
-    # Its own, any in which the run went on while this host was away, and that of 0.1.0.
+    # Its own, and any in which the run went on while this host was away.
     own = slot_name(run_id, place.folder_id or "none")
-    return [
-        slot
-        for slot in here
-        if slot.run_id == run_id and (own in (slot.name, *slot.supersedes) or not slot.folder_id)
-    ]
+    return [slot for slot in here if slot.run_id == run_id and own in (slot.name, *slot.supersedes)]
 
 
 def _is_superseded(slot: Slot, slots: list[Slot]) -> bool:

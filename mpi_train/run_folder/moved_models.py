@@ -5,6 +5,8 @@ from pathlib import Path
 from mpi_train.console import logger
 from mpi_train.errors import InputError
 from mpi_train.files import BEST_MODEL
+from mpi_train.inference.committee import committee_size, find_models
+from mpi_train.model.files import model_digest
 from mpi_train.model.pretrained import find_model
 from mpi_train.run_folder.folder import RunFolder
 
@@ -22,6 +24,15 @@ def find_starting_model(name: str, folder: RunFolder) -> Path:
         if moved := _moved_model(path, owner):
             raise InputError(f"{error} An earlier model was moved aside to {moved}.") from None
         raise
+
+
+def find_starting_members(name: str | None, digest: str | None) -> list[Path]:
+    """Those of the committee whose best model has this digest, if `name` is or was its folder."""
+    folder = Path(name or "").expanduser()
+    for place in (folder, *RunFolder(folder).earlier_runs()[::-1]) if folder.is_dir() else ():
+        if committee_size(place) and model_digest(place / BEST_MODEL) == digest:
+            return find_models([str(place)])
+    return []
 
 
 def _moved_model(path: Path, folder: RunFolder) -> Path | None:

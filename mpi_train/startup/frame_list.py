@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from mpi_train.data.dataset import Dataset
-from mpi_train.data.readers.notes import NEW_FRAMES
 from mpi_train.records import Integers
 
 UNUSED, TRAINING, VALIDATION = range(3)
@@ -78,5 +77,5 @@ def find_again(stored: FrameList, data: Dataset) -> Refound:
     if missing := np.count_nonzero(is_used & ~is_found):
         found.corrected.append(f"{missing:,} of the run's frames are no longer found")
     if len(own := np.setdiff1d(np.flatnonzero(data.has_label.any(axis=1)), rows)):
-        found.passed_over.append(f"{data.origin(own[0])}: {NEW_FRAMES}")
+        found.passed_over.append(f"{data.origin(own[0])}: a new run would read more frames")
     return found

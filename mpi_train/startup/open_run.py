@@ -15,21 +15,20 @@ from mpi_train.devices.device import Device
 from mpi_train.model.potential import Potential
 from mpi_train.parallel.world import World
 from mpi_train.run_folder.checkpoint_layout import Checkpoint, RunIdentity
+from mpi_train.run_folder.checkpoints import encode, write_checkpoint
 from mpi_train.run_folder.folder import LINEAGE, MEMBERS, SCHEDULE, SPLIT, TENSORBOARD, RunFolder
 from mpi_train.run_folder.nep_files import prediction_files
-from mpi_train.startup import resume
-from mpi_train.startup.earlier_releases import renew_digests, soap_settings_then
+from mpi_train.startup import resume, upgrade
 from mpi_train.startup.frame_list import as_tensors
 from mpi_train.startup.intake import review_data
 from mpi_train.startup.labels.review import Review
 from mpi_train.startup.recipe.choice import choose_recipe
 from mpi_train.startup.recipe.learning_rate import rate_of_a_short_run
-from mpi_train.startup.recipe.preparation import Prepared, measure, prepare_fine_tuning
+from mpi_train.startup.recipe.preparation import measure, prepare_fine_tuning
 from mpi_train.startup.references.recording import with_rate
 from mpi_train.startup.splits import Splits, digests_of, load_data, loader_for
 from mpi_train.startup.starting_model import Calibration
 from mpi_train.startup.stored_frames import split_as_before
-from mpi_train.startup.stored_settings import SOAP
 from mpi_train.step.build import StepOptions
 
 
@@ -62,6 +61,8 @@ class RunOpener:
         unused = _unused_names(config, splits)
         if not owns_folder:
             world.on_root(lambda: folder.make_room(unused, found.overwrites))
+        elif saved and origin.frames is not saved.frames:  # first, as split.json goes with it
+            world.on_root(lambda: write_checkpoint(folder.path, encode(origin)))
         if SPLIT not in unused:
             world.on_root(lambda: folder.write_split(splits.frame_numbers()))
         if found.mirror is not None:
@@ -74,12 +75,9 @@ class RunOpener:
         changes = world.from_root(lambda: resume.setting_changes(saved, start, config))
         if not changes:
             loader = loader_for(world, config, start.shape, self.between_rounds)
-            loaded = load_data(loader, config, Review(**saved.identity.review).is_from_format_1)
-            digests = digests_of(loaded)
-            saved.identity.digests.update(
-                world.from_root(lambda: renew_digests(saved, config, digests))
-            )
-            changes = resume.data_changes(saved, digests)
+            saved = upgrade.with_frames(saved, start, loader, config, self.folder)
+            loaded = load_data(loader, config, Review(**saved.identity.review).unread_sources)
+            changes = resume.data_changes(saved, digests_of(loaded))
             if not changes:
                 return self._continued(saved, start, loaded)
         if saved.has_stepped:
@@ -89,36 +87,21 @@ class RunOpener:
     def _continued(
         self, saved: Checkpoint, start: Potential, loaded: dict[str, LoadedData]
     ) -> tuple[Checkpoint, Splits]:
-        """The checkpoint gains what its release did not store."""
         calibration = Calibration(self.world, self.device, self.config, self.between_rounds)
         saved, splits = split_as_before(calibration, loaded, saved, start)
-        settings = saved.identity.settings
-        for name in resume.open_reading_options(saved):
-            settings[name] = json.loads(json.dumps(getattr(self.config, name)))
+        settings, open_options = saved.identity.settings, splits.review.open_options
+        given = {name: json.loads(json.dumps(getattr(self.config, name))) for name in open_options}
+        saved.identity.review["open_options"] = [n for n in given if given[n] == settings[n]]
+        settings |= given
         resume.report_lowered_epochs(saved, self.config)
-        saved = self._with_whitening(saved, splits)
-        recipe = saved.identity.recipe
-        if recipe and not recipe.soap_search_interval:
-            soap = soap_settings_then(settings, splits.train, bool(saved.whitening))
-            settings[SOAP] = soap._asdict()
-            values: dict[str, Any] = {f"soap_{name}": own for name, own in settings[SOAP].items()}
-            values["layer_rates"] = recipe.layer_rates and not saved.whitening
-            identity = saved.identity._replace(recipe=dataclasses.replace(recipe, **values))
-            saved = saved._replace(identity=identity)
-        return saved, splits
 
-    def _with_whitening(self, saved: Checkpoint, splits: Splits) -> Checkpoint:
-        """A checkpoint that is upgraded from format 1 has none for its replay data."""
-        if saved.whitening or splits.replay is None:
-            return saved
-        config = resume.settings_in_force(self.config, saved)
-        start = self.kind.from_checkpoint(saved.start, "the checkpoint")
-        whitening, _ = self._prepare(config, start, splits)
-        return saved._replace(whitening=whitening)
+        def whiten() -> dict[str, Any]:
+            config = resume.settings_in_force(self.config, saved)
+            return prepare_fine_tuning(
+                self.world, self.device, config, start, splits, self.between_rounds
+            ).whitening
 
-    def _prepare(self, config: TrainConfig, start: Potential, splits: Splits) -> Prepared:
-        world, device = self.world, self.device
-        return prepare_fine_tuning(world, device, config, start, splits, self.between_rounds)
+        return upgrade.with_recipe(saved, splits, whiten), splits
 
     def _new_run(self) -> tuple[Checkpoint, Splits]:
         world, config = self.world, self.config

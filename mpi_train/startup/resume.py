@@ -16,10 +16,11 @@ from mpi_train.model.files import model_digest, read_model
 from mpi_train.model.potential import Potential, given_shape
 from mpi_train.optim.schedule import DECAYING_TO_THE_END
 from mpi_train.parallel.world import World
-from mpi_train.run_folder.checkpoint_layout import READING_SINCE_FORMAT_1, Checkpoint
+from mpi_train.run_folder.checkpoint_layout import Checkpoint
 from mpi_train.run_folder.checkpoints import decode, encode, read_checkpoint
 from mpi_train.run_folder.folder import BEST_MODEL, MEMBERS, MODEL_FILES, RunFolder
 from mpi_train.run_folder.mirror import Mirror
+from mpi_train.startup import upgrade
 from mpi_train.startup.recipe.choice import given_options
 from mpi_train.startup.stored_settings import (
     RESULT_OPTIONS,
@@ -74,9 +75,11 @@ def find_run(world: World, config: TrainConfig, folder: RunFolder) -> Found:
     content = world.broadcast_bytes(world.on_root(read) or b"")
     checkpoint = decode(content, "rank 0's checkpoint") if content else None
     if mirror is not None:
-        checkpoint = mirror.newest(checkpoint)
+        checkpoint = upgrade.in_first_mirror(mirror, mirror.newest(checkpoint))
     if checkpoint is None:
         world.on_root(lambda: _require_unused(folder))
+    else:
+        checkpoint = upgrade.with_layout(checkpoint)
     return Found(checkpoint, owns_folder=bool(content), overwrites=False, mirror=mirror)
 
 
@@ -90,13 +93,6 @@ def _require_unused(folder: RunFolder) -> None:
         )
 
 
-def open_reading_options(checkpoint: Checkpoint) -> list[str]:
-    """Those that the run's own version did not have, until they are first given."""
-    stored, review = checkpoint.identity.settings, checkpoint.identity.review
-    unset = [name for name, value in READING_SINCE_FORMAT_1.items() if stored[name] == value]
-    return unset if review.get("is_from_format_1") else []
-
-
 def setting_changes(checkpoint: Checkpoint, start: Potential, config: TrainConfig) -> list[str]:
     """Those that would alter the result, in words. On rank 0, which can see the files."""
     stored, recipe = stored_options(checkpoint), checkpoint.identity.recipe
@@ -104,7 +100,7 @@ def setting_changes(checkpoint: Checkpoint, start: Potential, config: TrainConfi
     # What was left to the recipe then and now stays as it was, whatever the rules have become.
     for name in recipe.options.keys() - {*recipe.given, *given_options(config)}:
         del before[name]
-    for name in open_reading_options(checkpoint):
+    for name in checkpoint.identity.review.get("open_options", ()):
         del before[name]
     before |= {name: getattr(start.shape, name, None) for name in given_shape(config)}
     changes = _differences(before, config)

@@ -16,6 +16,7 @@ from mpi_train.data.dataset import Subset
 from mpi_train.data.distributed_read import GraphBuilder
 from mpi_train.data.loading import DataLoader, LoadedData
 from mpi_train.data.readers import Needs
+from mpi_train.data.readers.labels import HEAD
 from mpi_train.data.readers.levels import conflict
 from mpi_train.data.summary import describe, name_frames, report_notes, report_overlap, symbols
 from mpi_train.errors import InputError
@@ -31,6 +32,7 @@ from mpi_train.startup.labels.outliers import largest_forces
 from mpi_train.startup.labels.review import Review
 
 FITTED = ("train_data_path", "valid_data_path")
+HEAD_MEND = "Choose one with --head, or pass --offset_per_file."
 
 
 class Splits(NamedTuple):
@@ -79,8 +81,8 @@ def loader_for(
 
 
 def load_splits(loader: DataLoader, config: TrainConfig) -> Splits:
-    """Collective. A new run's. The result's review is not yet applied."""
-    world, loaded, doubts = loader.world, load_data(loader, config), Doubts(config.accept)
+    """Reads and splits a new run's data. Its review is not yet applied. Collective."""
+    world, loaded, doubts = loader.world, load_data(loader, config, {}), Doubts(config.accept)
     world.on_root(lambda: judge_reading(loaded, config, doubts))
     sets = {name: _labelled(loaded, name) for name in (*FITTED, "test_data_path") if name in loaded}
     train, *others = sets.values()
@@ -94,13 +96,12 @@ def load_splits(loader: DataLoader, config: TrainConfig) -> Splits:
 
 @excused_wait()
 def load_data(
-    loader: DataLoader, config: TrainConfig, by_name_only: bool = False
+    loader: DataLoader, config: TrainConfig, unread: Mapping[str, list[int]]
 ) -> dict[str, LoadedData]:
-    """Collective. By option."""
-    needs = Needs(trained_labels(config))
-    loader = dataclasses.replace(loader, needs=needs, by_name_only=by_name_only)
+    """Reads each option's files. `unread` is as in a Review. Collective."""
+    loader = dataclasses.replace(loader, needs=Needs(trained_labels(config)))
     loaded = {
-        name: loader.load(patterns, require_keys=name == "train_data_path")
+        name: loader.load(patterns, name == "train_data_path", unread.get(name, ()))
         for name in ("train_data_path", "valid_data_path", "test_data_path")
         if (patterns := getattr(config, name))
     }
@@ -109,7 +110,9 @@ def load_data(
         # It comes from elsewhere, so the flags for the user's own keys and units do not apply.
         usual = ReadOptions(skip_bad_frames=config.skip_bad_frames)
         for_replay = dataclasses.replace(loader, options=usual, graphs=graphs, needs=Needs(()))
-        loaded["replay_data_path"] = for_replay.load(config.replay_data_path, require_keys=False)
+        loaded["replay_data_path"] = for_replay.load(
+            config.replay_data_path, False, unread.get("replay_data_path", ())
+        )
     return loaded
 
 
@@ -128,7 +131,7 @@ def splits_by_use(
     review: Review,
     doubts: Doubts,
 ) -> Splits:
-    """Collective. `uses` are by option, as in a FrameList."""
+    """Forms the sets. `uses` are by option, as in a FrameList. Collective."""
 
     def chosen(option: str, use: int, name: str) -> Subset:
         frames = _labelled(loaded, option, uses[option] == use)
@@ -195,14 +198,9 @@ def judge_reading(loaded: dict[str, LoadedData], config: TrainConfig, doubts: Do
     fitted = [loaded[name] for name in FITTED if name in loaded]
     pairs = itertools.combinations([level for data in fitted for level in data.notes.levels], 2)
     mixed = next(filter(None, itertools.starmap(conflict, pairs)), None)
-    if mixed and not config.offset_per_file:
-        mend = (
-            "Choose one with --head, or pass --offset_per_file."
-            if "head" in mixed[:14]
-            else OFFSET_MEND
-        )
-        if config.include_energy:
-            found.append(("mixed_settings", f"The data mixes levels of theory: {mixed}.", mend))
+    if mixed and config.include_energy and not config.offset_per_file:
+        cause = f"The data mixes levels of theory: {mixed.in_words}."
+        found.append(("mixed_settings", cause, HEAD_MEND if mixed.setting == HEAD else OFFSET_MEND))
     for data in loaded.values():
         report_notes(data.notes, doubts)
     for name, cause, mend in found:

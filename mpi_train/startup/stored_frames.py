@@ -10,8 +10,7 @@ from mpi_train.data.loading import LoadedData
 from mpi_train.data.readers import READER_VERSION
 from mpi_train.model.potential import Potential
 from mpi_train.run_folder.checkpoint_layout import Checkpoint, follow_corrected_labels
-from mpi_train.startup.earlier_releases import frames_then
-from mpi_train.startup.frame_list import FrameList, Refound, as_tensors, find_again
+from mpi_train.startup.frame_list import FrameList, as_tensors, find_again
 from mpi_train.startup.labels.review import Review
 from mpi_train.startup.splits import (
     Splits,
@@ -21,32 +20,40 @@ from mpi_train.startup.splits import (
 )
 from mpi_train.startup.starting_model import Calibration
 
-KEPT = "The run keeps its frames and its split."
+DIFFERS = "The data is read differently than when the run began: {}. The run keeps its split."
 CORRECTED = (
-    "The run keeps its frames and its split, and goes on with the corrected labels. Its earlier "
-    "epochs learned the old ones, so a new run may give a better model."
+    "The run goes on with the labels as they are read now, and its best epoch is chosen afresh. "
+    "Where its earlier epochs learned other labels, a new run may give a better model."
 )
 FINISHED = (
-    "The finished run's model learned the old labels. Start a new run, or raise --epochs to go on "
-    "with the corrected labels, the same frames and the same split."
+    "Where they differ, the finished run's model learned the old labels. Start a new run, or raise "
+    "--epochs to go on with the labels as they are read now."
 )
 
 
 def split_as_before(
     calibration: Calibration, loaded: dict[str, LoadedData], saved: Checkpoint, start: Potential
 ) -> tuple[Checkpoint, Splits]:
-    """Collective. The files are the run's own. The checkpoint follows a change in their reading."""
+    """Splits the run's own files, and follows any change in their reading. Collective."""
     world, config, review = calibration.world, calibration.config, Review(**saved.identity.review)
     found = {
         name: find_again(FrameList(*stored.numpy()), loaded[name].dataset)
         for name, stored in saved.frames.items()
-    } or frames_then(loaded, config, review)
+    }
     for name, own in found.items():
         review = review.renumbered(name, own.rows, loaded[name].dataset)
-    is_corrected = any(own.corrected for own in found.values())
+    is_corrected = bool(review.changes) or any(own.corrected for own in found.values())
     # A finished run stays as it was validated, until it is given more epochs.
     calibrates = is_corrected and saved.finished_epochs < config.epochs
-    changes = _changes(found, CORRECTED if calibrates else FINISHED)
+    changes = [
+        *(
+            DIFFERS.format(each)
+            for own in found.values()
+            for each in own.corrected + own.passed_over
+        ),
+        *review.changes,
+        *[CORRECTED if calibrates else FINISHED] * is_corrected,
+    ]
     doubts = Doubts((*config.accept, *review.accepted), list(review.accepted))
     doubts.only_warns = is_corrected or review.reader_version != READER_VERSION
 
@@ -68,24 +75,16 @@ def split_as_before(
     accepted, warnings = world.broadcast((doubts.accepted, doubts.warnings))
     review = dataclasses.replace(
         splits.review,
-        is_from_format_1=review.is_from_format_1,
+        unread_sources=review.unread_sources,
+        open_options=review.open_options,
         reader_version=review.reader_version,
         accepted=accepted,
         warnings=warnings,
     )
-    if calibrates or (not is_corrected and (changes or not saved.frames)):
+    if calibrates or (changes and not is_corrected):
         identity = saved.identity._replace(review=dataclasses.asdict(review))
         saved = saved._replace(identity=identity, frames=as_tensors(splits.frame_lists))
     return saved, splits._replace(review=review)
-
-
-def _changes(found: dict[str, Refound], if_corrected: str) -> list[str]:
-    return [
-        f"The data is read differently than when the run began: {change}. {outcome}"
-        for own in found.values()
-        for changes, outcome in ((own.corrected, if_corrected), (own.passed_over, KEPT))
-        for change in changes
-    ]
 
 
 def _calibrated_again(

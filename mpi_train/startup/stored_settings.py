@@ -9,7 +9,6 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.model.potential import SHAPE_OPTIONS
 from mpi_train.run_folder.checkpoint_layout import Checkpoint
 
-BY_RECIPE, SOAP = "by_recipe", "soap"  # among the settings of earlier releases
 RESULT_OPTIONS = tuple(
     name for name, field in fields_of(TrainConfig).items() if option_of(field).changes_result
 )

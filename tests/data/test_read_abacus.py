@@ -49,35 +49,32 @@ def assert_close(found, expected, tolerance=1e-3):
 
 
 def test_a_left_handed_cell_keeps_the_signs_of_its_labels():
-    (frame,), notes = read(SAMPLES / "left_handed")
+    (frame,), _ = read(SAMPLES / "left_handed")
     assert_close(frame.positions[1], [1.322, 1.376, 1.403])
     assert_close(frame.forces[1], [0.392, -0.392, -0.507])
     assert_close(frame.stress, only_frame(SAMPLES / "right_handed").stress, 1e-4)
     assert_close(frame.stress[0] / GPa, [-3.2075, 3.8528, 1.9948])
-    assert notes.corrections and not frame.is_new_since_0_2
-    assert not read(SAMPLES / "right_handed")[1].corrections
 
 
 def test_every_form_of_stru_is_read_from_the_log():
     frame = only_frame(SAMPLES / "angstrom")
-    assert frame.energy == pytest.approx(-212.09216, abs=1e-5) and frame.is_new_since_0_2
+    assert frame.energy == pytest.approx(-212.09216, abs=1e-5)
     assert_close(frame.positions[1], [1.32, 1.38, 1.40])
     frame = only_frame(SAMPLES / "latname")
     assert frame.energy == pytest.approx(-212.09291, abs=1e-5)
     assert_close(frame.cell, 5.1 * Bohr * np.array([[-1, 0, 1], [0, 1, 1], [-1, 1, 0]]))
 
 
-@pytest.mark.parametrize(("mark", "is_new"), [("//", True), ("#", False)])
-def test_a_stored_run_does_not_gain_what_its_release_skipped_for_a_comment(copy, mark, is_new):
+@pytest.mark.parametrize("mark", ["//", "#"])
+def test_a_comment_in_stru_changes_nothing(copy, mark):
     stru = copy("plain") / "STRU"
     stru.write_text(re.sub(r"(LATTICE_CONSTANT\s+\S+)", rf"\1 {mark} Bohr", stru.read_text()))
-    assert only_frame(stru.parent).is_new_since_0_2 == is_new
+    assert (only_frame(stru.parent).cell == only_frame(SAMPLES / "plain").cell).all()
 
 
 def test_kinds_may_have_any_name():
-    (frame,), notes = read(SAMPLES / "kind_names")
+    (frame,), _ = read(SAMPLES / "kind_names")
     assert_close(frame.forces[0], [-0.392, 0.392, 0.507])
-    assert notes.corrections
     # Its second kind is called Al, and has the pseudopotential of silicon.
     assert_same_frame(only_frame(SAMPLES / "misnamed"), only_frame(SAMPLES / "plain"), 1e-5)
 
@@ -102,7 +99,7 @@ def test_positions_come_from_the_files_of_out_stru_unless_these_are_stale(copy):
     assert_close(frames[2].positions[1], [0.25957, 0.24982, 0.24571] @ frames[0].cell)
     assert frames[2].stress is not None and not notes.left_out
     frames, notes = read(copy("out_stru", ("INPUT", "out_stru 1", "")))
-    assert [frame.was_label_in_0_2 for frame in frames] == [False, True, True]
+    assert [frame.is_left_out for frame in frames] == [False, True, True]
     assert left_out(notes, "earlier run") == 2
 
 
@@ -161,7 +158,7 @@ def test_a_log_is_read_beside_a_later_run_or_by_itself(copy):
     run = copy("out_stru")
     shutil.copy(SAMPLES / "d2" / SCF_LOG, run / SCF_LOG)
     frames, notes = read(run)
-    assert frames[-1].energy == pytest.approx(-204.67177) and frames[-1].is_new_since_0_2
+    assert frames[-1].energy == pytest.approx(-204.67177)
     assert len(notes.levels) == 2 and "later run" in notes.warnings[0]
     kept = (run / SCF_LOG).rename(run / "OUT.ABACUS/running_scf_old.log")
     assert (
@@ -187,7 +184,7 @@ def test_only_the_first_log_of_out_alllog_is_read(copy):
 )
 def test_energies_that_the_atoms_alone_do_not_decide_are_no_labels(name, keyword):
     frames, notes = read(SAMPLES / name)
-    assert all(frame.was_label_in_0_2 and not frame.has_labels for frame in frames)
+    assert all(frame.is_left_out and not frame.has_labels for frame in frames)
     assert left_out(notes, keyword) == len(frames) > 0
 
 

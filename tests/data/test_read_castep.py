@@ -65,7 +65,6 @@ def test_appended_runs_and_every_optimizers_steps_are_read(tmp_path):
     )
     assert [frame.energy for frame in frames] == [-214.1, -214.1, -214.05] and not notes.left_out
     assert (frames[2].positions[1, 0], frames[2].forces[0, 0]) == pytest.approx((1.62, 0.3))
-    assert [frame.is_new_since_0_2 for frame in frames] == [True, True, False]
 
 
 def test_constraints_zero_no_label(tmp_path):

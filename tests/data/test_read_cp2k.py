@@ -54,7 +54,7 @@ def test_plain_dynamics_has_the_printed_values(md):
     assert [md[0].forces[0, 0], md[2].forces[0, 0]] == pytest.approx([-9.899, 4.382], abs=1e-3)
     assert md[0].stress[0, 0] == pytest.approx(-17.5685760777 * GPa)  # without the atoms' motion
     notes = read(SAMPLES / "md")[1]
-    assert not (notes.corrections or notes.left_out or notes.doubts)
+    assert not (notes.left_out or notes.doubts)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_plain_dynamics_has_the_printed_values(md):
 def test_the_same_dynamics_printed_otherwise(copied, md, name, lost):
     frames, notes = read(copied(name, lost))
     assert_same_frames(frames, md[: 3 if name == "force_unit" else 4])
-    assert notes.corrections and not (notes.doubts or notes.left_out)
+    assert not (notes.doubts or notes.left_out)
 
 
 @pytest.mark.parametrize("name", ["md_bohr", "kind_names"])
@@ -105,7 +105,7 @@ def test_the_same_single_point_printed_otherwise(md, name):
     for source in (SAMPLES / name, *(SAMPLES / name).glob("run*.[ox]*")):
         (frame,), notes = read(source)
         assert_same_frame(frame, md[0], tolerance=2e-5)
-        assert notes.corrections and not notes.left_out
+        assert not notes.left_out
 
 
 def test_units_of_the_layout_of_2025(tmp_path):
@@ -149,7 +149,7 @@ def test_the_extended_xyz_of_2026_is_in_atomic_units(copied, md):
 def test_a_repeated_run_has_its_own_cell(copied, lost):
     frames, notes = read(copied("md_repeated", lost))  # the .cell file is the first run's
     np.testing.assert_allclose([frame.cell for frame in frames], [4.5 * np.eye(3)] * 4)
-    assert notes.corrections and counted(notes, "not in the trajectory") == 4
+    assert counted(notes, "not in the trajectory") == 4
 
 
 @pytest.mark.parametrize("lost", ["", "*.cell", "*.out"])
@@ -165,7 +165,7 @@ def test_an_earlier_optimization_without_its_output_has_no_known_cell(copied):
     folder = copied("cell_opt_repeated", "*.cell", "*.out")
     edit(folder / "run.inp", "CELL_OPT", "GEO_OPT")
     frames, notes = read(folder)
-    assert [frame.was_label_in_0_2 for frame in frames] == [True] * 3 + [False] * 3
+    assert [frame.is_left_out for frame in frames] == [True] * 3 + [False] * 3
     assert counted(notes, "earlier run") == 3
 
 
@@ -197,14 +197,14 @@ def test_a_line_search_writes_its_last_point_under_its_lowest_energy():
 def test_a_single_point_that_is_appended_to_an_optimization():
     *steps, point = read(SAMPLES / "geo_opt_then_point")[0]
     assert [frame.cell[0, 0] for frame in (*steps, point)] == pytest.approx([4, 4, 4, 4.5])
-    assert point.is_new_since_0_2 and point.energy / Hartree == pytest.approx(-2.117246127)
+    assert point.energy / Hartree == pytest.approx(-2.117246127)
 
 
 @pytest.mark.parametrize(("name", "unmoved"), [("metadynamics", 3), ("wall", 1)])
 def test_metadynamics_gives_the_labels_without_its_bias(md, name, unmoved):
-    frames, notes = read(SAMPLES / name)
+    frames, _ = read(SAMPLES / name)
     assert_same_frames(frames[:unmoved], md[:unmoved])  # until the bias has moved the atoms
-    assert notes.corrections and all(frame.has_labels for frame in frames)
+    assert all(frame.has_labels for frame in frames)
 
 
 @pytest.mark.parametrize(
@@ -225,7 +225,7 @@ def test_metadynamics_gives_the_labels_without_its_bias(md, name, unmoved):
 )
 def test_what_is_no_label_of_the_atoms_is_left_out_and_counted(copied, name, lost, cause):
     frames, notes = read(copied(name, lost))
-    assert all(frame.was_label_in_0_2 and not frame.has_labels for frame in frames)
+    assert all(frame.is_left_out and not frame.has_labels for frame in frames)
     assert counted(notes, cause) == len(frames) > 0
 
 
@@ -241,8 +241,8 @@ def test_a_diagonal_stress_is_no_label():
 
 @pytest.mark.parametrize("name", ["ghost", "ghost_low"])
 def test_a_ghost_is_no_atom(name):
-    (frame, *_), notes = read(SAMPLES / name)
-    assert frame.numbers.tolist() == [1, 1] and notes.corrections
+    (frame, *_), _ = read(SAMPLES / name)
+    assert frame.numbers.tolist() == [1, 1]
     assert frame.forces[:, 0] * Bohr / Hartree == pytest.approx([-0.20234238, 0.19529907])
 
 
@@ -301,7 +301,7 @@ def test_a_table_of_any_name(copied, md):
 )
 def test_settings_that_shift_the_energy_conflict(one, other, setting):
     levels = read(POINTS / f"{one}.out", POINTS / f"{other}.out")[1].levels
-    assert conflict(*levels).startswith(setting)
+    assert conflict(*levels).setting.startswith(setting)
 
 
 @pytest.mark.parametrize(

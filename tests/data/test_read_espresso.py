@@ -54,7 +54,7 @@ def test_a_hybrid_gives_its_last_energy_and_an_unfinished_one_none(tmp_path):
 def test_a_hubbard_u_makes_another_level(tmp_path, line):
     for name, hubbard in (("a.out", line), ("b.out", line), ("c.out", "")):
         saved(tmp_path, START.format(hubbard) + energy(-10) + FORCES, name)
-    assert "the Hubbard U of Fe is 4.30 eV" in conflict(*read(tmp_path)[1].levels)
+    assert "the Hubbard U of Fe is 4.30 eV" in conflict(*read(tmp_path)[1].levels).in_words
 
 
 def sample(name):
@@ -93,22 +93,21 @@ def test_what_ase_reads_rightly_is_unchanged(name):
         np.testing.assert_allclose(frame.forces, results["forces"], atol=1e-9)
         if "stress" in results:
             np.testing.assert_allclose(frame.stress, atoms.get_stress(voigt=False), atol=1e-9)
-    assert not (notes.corrections or notes.left_out or notes.warnings or notes.doubts)
+    assert not (notes.left_out or notes.warnings or notes.doubts)
 
 
 @pytest.mark.parametrize(
-    ("name", "rydberg", "force", "is_new"),
+    ("name", "rydberg", "force"),
     [
-        ("hubbard", -14.19740012, -1.71498, True),
-        ("makov_payne", -2.14729270, 0.75727, True),  # the forces lack the correction
-        ("hybrid", -14.48915970, -4.49659, False),
+        ("hubbard", -14.19740012, -1.71498),
+        ("makov_payne", -2.14729270, 0.75727),  # the forces lack the correction
+        ("hybrid", -14.48915970, -4.49659),
     ],
 )
-def test_runs_that_ase_cannot_read(name, rydberg, force, is_new):
+def test_runs_that_ase_cannot_read(name, rydberg, force):
     (frame,), _ = read(SAMPLES / f"{name}.out")
     assert frame.energy == pytest.approx(rydberg * Rydberg, abs=3e-5)
     assert frame.forces[0, 0] == pytest.approx(force, abs=1e-5)
-    assert frame.is_new_since_0_2 == is_new
 
 
 @pytest.mark.parametrize(
@@ -123,8 +122,8 @@ def test_runs_that_ase_cannot_read(name, rydberg, force, is_new):
 def test_a_species_is_the_element_of_its_pseudopotential(tmp_path, name, stated, file):
     text = sample("species_names").replace("Cs", name).replace("C.UPF", file)
     text, changed = re.subn(r" C ?\( 1.00\)", f" {stated}( 1.00)", text)
-    (frame,), notes = read(saved(tmp_path, text, "a.out"))
-    assert changed and frame.numbers.tolist() == [14, 6] and notes.corrections
+    (frame,), _ = read(saved(tmp_path, text, "a.out"))
+    assert changed and frame.numbers.tolist() == [14, 6]
 
 
 def test_a_species_of_no_element_is_refused(tmp_path):
@@ -151,7 +150,6 @@ def test_steps_that_are_no_labels_are_counted(name, cause, steps):
     ((reason, count),) = notes.left_out.items()
     assert cause in reason.rpartition(".out")[2] and count == len(frames) == steps
     assert not any(frame.has_labels for frame in frames)
-    assert all(frame.was_label_in_0_2 == (name != "unconverged") for frame in frames)
 
 
 def test_a_hybrids_last_inner_loop_must_converge_too(tmp_path):
@@ -187,7 +185,7 @@ def test_a_restart_has_the_saved_geometry_and_not_the_printed_one(
     tmp_path, name, energy, position, vector
 ):
     (*_, frame), notes = labelled(SAMPLES / f"{name}.out")
-    assert frame.energy == pytest.approx(energy, abs=3e-4) and notes.corrections
+    assert frame.energy == pytest.approx(energy, abs=3e-4)
     np.testing.assert_allclose([frame.positions[1], frame.cell[0]], [position, vector], atol=1e-5)
 
     start, mark, end = sample(name).rpartition("     Program PWSCF")
@@ -236,14 +234,17 @@ def test_one_structure_must_have_one_magnetic_order(tmp_path):
     ],
 )
 def test_settings_that_shift_energies_conflict(names, cause):
-    assert cause in conflict(*read(*(SAMPLES / f"{name}.out" for name in names))[1].levels)
+    assert cause in conflict(*read(*(SAMPLES / f"{name}.out" for name in names))[1].levels).in_words
 
 
 def test_the_damping_of_d3_comes_from_the_input(tmp_path):
     for folder, keyword in (("a", "! dftd3_version=4"), ("b", "dftd3_version = 4")):
         saved(tmp_path, f"&system\n{keyword}\n/", f"{folder}/pw.in")
         saved(tmp_path, sample("d3"), f"{folder}/pw.out")
-    assert "(dftd3_version) is 3" in conflict(*read(*sorted(tmp_path.glob("*/pw.out")))[1].levels)
+    assert (
+        "(dftd3_version) is 3"
+        in conflict(*read(*sorted(tmp_path.glob("*/pw.out")))[1].levels).in_words
+    )
 
 
 def test_other_names_for_the_same_settings_do_not_conflict(tmp_path):
@@ -251,7 +252,9 @@ def test_other_names_for_the_same_settings_do_not_conflict(tmp_path):
     path = saved(tmp_path, re.sub("SLA +PZ +NOGX +NOGC", "LDA", text), "a.out")
     assert len(read(path, SAMPLES / "plain.out")[1].levels) == 1
     path.write_text(text.replace("a974d1b8", "00000000"))
-    assert "pseudopotential of Si" in conflict(*read(path, SAMPLES / "plain.out")[1].levels)
+    assert (
+        "pseudopotential of Si" in conflict(*read(path, SAMPLES / "plain.out")[1].levels).in_words
+    )
 
 
 def test_a_file_that_is_cut_anywhere_gives_only_right_labels(tmp_path):

@@ -76,7 +76,7 @@ def test_atoms_that_lack_an_attribute_are_refused(tmp_path):
 def test_a_folder_or_a_glob_gives_every_pickle_of_a_file(tmp_path):
     saved(tmp_path, b"".join(pickle.dumps(samples.atoms_of(frame)) for frame in FRAMES), "a.pkl")
     for source in (tmp_path, tmp_path / "*.pkl"):
-        found = [(frame.energy, frame.is_newly_read) for frame in read(source)[0]]
+        found = [(frame.energy, bool(frame.remarks)) for frame in read(source)[0]]
         assert found == [(FRAMES[0].energy, False), (FRAMES[1].energy, True)]
 
 

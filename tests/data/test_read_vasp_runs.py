@@ -101,7 +101,7 @@ def test_settings_that_shift_energies_make_another_level(tmp_path, other, settin
     saved(tmp_path, outcar(), "a/OUTCAR"), saved(tmp_path, other, "b/OUTCAR")
     levels = read(tmp_path)[1].levels
     assert len(levels) == 1 + bool(setting)
-    assert not setting or setting in conflict(*levels)
+    assert not setting or setting in conflict(*levels).in_words
 
 
 def test_two_magnetic_orders_of_the_same_structure(tmp_path):

@@ -39,7 +39,7 @@ def load(workspace, monkeypatch):
 def assert_as_in_the_files(dataset):
     frames = list(read_frames([Path("train.xyz"), Path("test.xyz")], ReadOptions(), ReadNotes()))
     expected = dataset_from_frames(frames, 5.0)
-    for name in set(COLUMNS) - {"place", "config_type"}:
+    for name in set(COLUMNS) - {"place", "config_type", "remarks"}:
         np.testing.assert_array_equal(getattr(dataset, name), getattr(expected, name))
     assert [dataset.origin(row) for row in range(len(dataset))] == [f.origin for f in frames]
 

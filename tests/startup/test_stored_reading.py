@@ -10,6 +10,7 @@ import pytest
 
 from mpi_train.data import loading
 from mpi_train.run_folder.checkpoints import read_checkpoint
+from mpi_train.training.job import Job
 from tests import jobs
 from tests.startup.test_stored_runs import STORED
 
@@ -28,8 +29,11 @@ def test_a_run_of_the_first_release_continues_with_its_own_validation_frames(
     np.testing.assert_allclose(now, then[~np.isin(then, BAND_RUN)], atol=0.003)
     warnings = jobs.summary("results")["warnings"]
     changes = " ".join(warning for warning in warnings if "read differently" in warning)
-    for part in ("ICHARG = 11", "stress of zeros", "'free_energy'", "more.json"):
+    for part in ("ICHARG = 11", "stress, which is exactly zero", "'free_energy'"):
         assert part in changes
+    assert any("more.json, which only a new run would read" in warning for warning in warnings)
+    # It skipped bad frames, and its log is gone, so nothing confirms the draw.
+    assert any("cannot be recovered exactly" in warning for warning in warnings)
     assert any("a new one would be refused" in warning for warning in warnings)
 
     # An option that the release lacked can be given once, and is then kept.
@@ -38,15 +42,24 @@ def test_a_run_of_the_first_release_continues_with_its_own_validation_frames(
     assert "--accept charge_or_spin" in cli("--overwrite", status=2)
 
 
-def test_a_run_of_the_second_release_goes_on_with_the_corrected_labels(cli, tmp_path, monkeypatch):
+@pytest.mark.parametrize("has_split", [True, False])
+def test_a_run_of_the_second_release_goes_on_with_the_corrected_labels(
+    cli, tmp_path, monkeypatch, has_split
+):
     """It had read CASTEP without dispersion and without an appended run, ABACUS's forces with the
     wrong sign, and unconverged steps of pw.x as labels. It had skipped a file of CP2K's forces.
     """
     stored = STORED / "format_2_other_reading"
     monkeypatch.chdir(shutil.copytree(stored, tmp_path / "copy"))
     split = json.loads(Path("results/split.json").read_text())
-    assert "Continuing after 1 epochs" in cli("--max_time", "0.001s", status=75)
-    assert "Reference energies refitted" not in cli()  # only once
+    if not has_split:  # as when the run comes back from a mirror
+        Path("results/split.json").unlink()
+    # The job fails after it has written split.json in today's numbers, and before its first step.
+    with monkeypatch.context() as patch:
+        patch.setattr(Job, "_announce_progress", lambda job: 1 / 0)
+        cli(status=1)
+    output = cli()
+    assert "Continuing after 1 epochs" in output and "Reference energies refitted" not in output
 
     for files in split.values():
         files.pop("data/unconverged.out", None)
@@ -56,7 +69,7 @@ def test_a_run_of_the_second_release_goes_on_with_the_corrected_labels(cli, tmp_
     changes = " ".join(own for own in summary["warnings"] if "read differently" in own)
     for part in ("left-handed", "dispersion", "did not converge", "would read more frames"):
         assert part in changes
-    assert summary["best"]["epoch"] > 1
+    assert summary["best"]["epoch"] > 1 and "cannot be recovered" not in str(summary["warnings"])
     assert read_checkpoint(Path("results")).identity.review["energy_outliers"]
 
     predicted, labels = np.loadtxt("results/energy_train.out").T

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from mpi_train import Calculator
-from mpi_train.run_folder import checkpoint_layout
 from mpi_train.run_folder.checkpoints import read_checkpoint
+from mpi_train.startup import upgrade
 from mpi_train.startup.stored_settings import KEPT_OPTIONS
 from mpi_train.training.job import Job
 from tests import jobs, sabotage
@@ -56,7 +56,7 @@ def contents_of(folder):
     if population := content["state"].get("population"):
         for member in population["members"]:
             del member["progress"]  # never read: the ledger has it
-    return dict(leaves(content))
+    return {path: value for path, value in leaves(content) if "is_from_format_1" not in path}
 
 
 def is_same(path, now, then):
@@ -84,10 +84,12 @@ def test_each_kind_of_run_has_a_sample():
 
 @every_sample
 def test_the_upgraded_settings_have_every_option_that_changes_the_result(run):
-    missing = sorted(set(KEPT_OPTIONS) - set(read_checkpoint(run).identity.settings))
+    missing = sorted(
+        set(KEPT_OPTIONS) - set(upgrade.with_layout(read_checkpoint(run)).identity.settings)
+    )
     assert not missing, (
-        f"Stored runs have no value for {missing}. In run/checkpoint_layout.py, give each the "
-        "value that describes what those runs did (for format 1: OPTIONS_SINCE_FORMAT_1)."
+        f"Stored runs have no value for {missing}. In startup/upgrade.py, give each the "
+        "value that describes what those runs did (for 0.1: OPTIONS_SINCE_0_1)."
     )
 
 
@@ -162,14 +164,11 @@ def test_a_start_that_was_written_again_with_other_bytes_is_the_same_model(
     assert "Continuing after" in cli(*command, "start.pth")
 
 
-def test_an_upgrade_reaches_the_settings_and_every_record_of_progress(monkeypatch):
-    monkeypatch.setitem(checkpoint_layout.OPTIONS_SINCE_FORMAT_1, "newer", 7)
-    monkeypatch.setitem(checkpoint_layout.PROGRESS_SINCE_FORMAT_1, "newer", 8)
-    checkpoint = read_checkpoint(STORED / "0.1.0" / "pbt")
-    values = dict(leaves(checkpoint.state))
+def test_an_upgrade_reaches_every_record_of_progress():
+    state = upgrade.with_layout(read_checkpoint(STORED / "0.1.0" / "pbt")).state
+    values = dict(leaves(state))
     records = [path.removesuffix("best_epoch") for path in values if path.endswith("/best_epoch")]
-    assert [values[f"{record}newer"] for record in records] == [8] * 5
-    assert checkpoint.identity.settings["newer"] == 7
+    assert [values[f"{record}start"] for record in records] == [{}] * 5
 
 
 def test_a_run_with_outer_steps_goes_on_as_its_writer_did(cli, tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ from mpi_train.step.build import StepOptions
 from mpi_train.training.job import Job
 from mpi_train.training.population.run import Population
 from mpi_train.training.population.spread import calibrate_spread
-from mpi_train.training.population.starts import members_to_continue, with_true_start
+from mpi_train.training.population.starts import members_to_continue
 from mpi_train.training.setup import Setup
 from mpi_train.training.single_run import SingleRun
 
@@ -116,7 +116,6 @@ def _open_job(
     # What is said of a new run's start is said only once.
     with session.log.warnings.about("job" if found.checkpoint else "run"):
         origin, splits = opener.open(found)
-    origin = with_true_start(origin, kind, opener.config, session.world)
     config = settings_in_force(opener.config, origin)
     setup = Setup(session, config, kind, origin, splits, opener.options)
     if origin.state is None and not config.from_scratch:

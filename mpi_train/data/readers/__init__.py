@@ -5,6 +5,6 @@ from mpi_train.data.readers.notes import Needs, ReadNotes
 from mpi_train.data.readers.sources import files_of, find_sources
 
 # Raise this whenever the same files and options would give other frames or notes.
-READER_VERSION = 5
+READER_VERSION = 6
 
 __all__ = ["READER_VERSION", "Needs", "ReadNotes", "files_of", "find_sources", "read_frames"]

@@ -10,7 +10,6 @@ import numpy as np
 from mpi_train.data import limits
 from mpi_train.data.readers import abacus_files as files
 from mpi_train.data.readers.abacus_files import LOG_NAME, Snapshot, Structure
-from mpi_train.data.readers.abacus_in_0_2 import FormerReading
 from mpi_train.data.readers.abacus_log import Run, Step, read_log
 from mpi_train.data.readers.abacus_settings import Settings
 from mpi_train.data.readers.labels import Labeller
@@ -64,7 +63,6 @@ def read_abacus(log: Path, labeller: Labeller) -> Iterator[Frame]:
         raise Fault(*_NO_STRUCTURE)
     _warn_of_gaps(log, runs[-1], parameters, report)
     settings = [Settings(run, parameters, stru) for run in runs]
-    former = FormerReading(log, runs, given)
     if calculation == "md" and log.with_name("MD_dump").is_file():
         steps = _dynamics(log, runs, report)
     elif calculation == "scf":
@@ -76,12 +74,11 @@ def read_abacus(log: Path, labeller: Labeller) -> Iterator[Frame]:
         report.leave_out(name, _UNCONVERGED, failed)
     for index, found in enumerate(found for found in steps if found.step.energy is not None):
         frame = _frame(found, settings[found.run], Origin(name, index))
-        former.compare(frame, found.step, found.structure, report)
         if fault := found.step.damage:
             report.warn(frame.origin._replace(line=fault.line), f"left out: {fault}", name)
         damage = fault and f"bad frame ({fault.reason})"
         if reason := settings[found.run].why_no_label() or found.objection or damage:
-            report.discard_former_label(frame, reason)
+            report.discard(frame, reason)
         settings[found.run].account_for(frame, found.structure.kinds, labeller)
         labeller.levels.note_moments(frame, np.array(found.step.moment))
         yield frame

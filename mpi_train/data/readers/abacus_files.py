@@ -56,9 +56,8 @@ def abacus_files(log: Path) -> list[Path]:
     return [path for path in paths + sorted(log.parent.glob("STRU_ION*_D")) if path.is_file()]
 
 
-def added_files(source: Path) -> list[Path]:
-    """The files that decide what `source` reads as, beyond those that release 0.2 looked at."""
-    return [path for path in map(source.with_name, _COPIES_OF_INPUT) if path.is_file()]
+def copies_of_input(log: Path) -> list[Path]:
+    return [path for path in map(log.with_name, _COPIES_OF_INPUT) if path.is_file()]
 
 
 def input_of(log: Path) -> Path:
@@ -81,12 +80,12 @@ def _rows_of(path: Path) -> Iterator[list[str]]:
             yield from filter(None, (_COMMENT.split(text)[0].split() for text, _ in lines))
 
 
-def own_input(log: Path, calculation: str, use_copies: bool = True) -> dict[str, list[str]]:
+def own_input(log: Path, calculation: str) -> dict[str, list[str]]:
     """The keywords of the log's run. Empty if a later run has replaced them.
 
     ABACUS's own copy comes first, since users edit theirs.
     """
-    for path in [*added_files(log) * use_copies, input_of(log)]:
+    for path in [*copies_of_input(log), input_of(log)]:
         parameters = read_input(path)
         asked = parameters.get("calculation", ["scf"])[0]
         folder = f"OUT.{parameters.get('suffix', ['ABACUS'])[0]}"

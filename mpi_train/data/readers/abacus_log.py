@@ -52,7 +52,6 @@ _MOST_DECORATION = 4  # lines between a table's title and its rows
 class Step:
     energy: float | None  # eV, the free energy. None if the SCF loop did not converge.
     structure: Structure | None  # None if the log has not printed it anew
-    is_rescaled: bool = False  # the cell has changed since the Cartesian positions were printed
     moment: float = 0.0  # μB, the size of the cell's total
     forces: Floats | None = None  # [atoms, 3], eV/Å
     stress: Floats | None = None  # [3, 3], eV/Å³
@@ -93,7 +92,7 @@ class _Parser:
         self._scale = Bohr  # Å, the lattice constant
         self._cell: Floats | None = None  # in lattice constants
         self._sites: Floats | None = None  # of the coming step: fractions, or in lattice constants
-        self._is_direct = self._is_rescaled = False
+        self._is_direct = False
         self._moment = ""  # one number or three, of the latest SCF iteration
 
     def note(self, match: re.Match[str], line: int) -> None:
@@ -141,7 +140,7 @@ class _Parser:
 
     def _read_sites(self, unit: str | None, atoms: int, line: int) -> None:
         self._sites = vectors_of(self._rows(atoms), "the positions", 1, line)
-        self._is_direct, self._is_rescaled = unit is None, False
+        self._is_direct = unit is None
         if unit and not self.runs[-1].steps:  # it has more digits than the header's
             self._scale = Bohr * number_of(unit, "the lattice constant", line)
 
@@ -149,16 +148,16 @@ class _Parser:
         """With relax_new 0, the cell changes after the positions are printed, and moves them."""
         if self._sites is not None and self._cell is not None and not self._is_direct:
             self._sites = self._sites @ np.linalg.pinv(self._cell)
-            self._is_direct = self._is_rescaled = True
+            self._is_direct = True
 
     def _add_step(self, energy: str | None, line: int) -> None:
-        run, step = self.runs[-1], Step(None, None, self._is_rescaled)
+        run, step = self.runs[-1], Step(None, None)
         if self._sites is not None and self._cell is not None:
             sites = self._sites @ self._cell if self._is_direct else self._sites
             step.structure = Structure(run.kinds, self._scale * self._cell, self._scale * sites)
         with suppress(Fault):  # a run without spin has none
             step.moment = math.hypot(*numbers_of(self._moment, "the moment", (1, 3)))
-        self._sites, self._is_rescaled, self._moment = None, False, ""
+        self._sites, self._moment = None, ""
         run.steps.append(step)
         try:
             step.energy = None if energy is None else number_of(energy, "the energy", line)

@@ -21,6 +21,7 @@ from mpi_train.records import Frame
 DUMP, N2P2, PICKLE, PDB = "lammps-dump-text", "runnerdata", "pickle", "proteindatabank"
 # Formats in which the user chose the units. Every other one fixes its own.
 OPEN_UNITS = ("traj", "db", "json", "aselmdb", PICKLE, DUMP, N2P2)
+LATER_PART = "a job or a list that follows the first of its file is read"
 _DUMP_UNITS = {"metal": ("A", "eV/A"), "real": ("A", "kcal/mol/A"), "electron": ("Bohr", "Ha/Bohr")}
 # In a DFT code's output: settings that shift its energies, and the charge and spin.
 _SETTINGS = {
@@ -45,7 +46,7 @@ class Corrections:
         self._kind, self._labeller = kind, labeller
         self._start = first_text(path) if kind in (DUMP, "xsf", PDB) else ""
         self._settings = _settings(path, kind)
-        self._has_other_axes = self._has_failed = self._is_later_job = False
+        self._has_other_axes = self._has_failed = self._is_later_part = False
         if kind == "gaussian-out":
             marks = (b"Input orientation:", b"Z-Matrix orientation:", b"-- run terminated")
             *orientations, failures = count_marks(path, marks)
@@ -84,9 +85,9 @@ class Corrections:
             parts = [read(str(path.absolute()))]
         for part in parts:
             yield from part
-            self._is_later_job = True
+            self._is_later_part = True
 
-    def correct_atoms(self, atoms: Any, place: object) -> None:
+    def correct_atoms(self, atoms: Any) -> None:
         """Before the labels are read."""
         kind, results = self._kind, getattr(atoms.calc, "results", {})
         if kind in (DUMP, "lammps-data"):
@@ -107,13 +108,10 @@ class Corrections:
             # ænet's dialect, whose forces are in eV/Å where XSF's own are in Hartree/Å.
             results["forces"] = results["forces"] / Hartree if "forces" in results else None
             atoms.info["energy"] = number_of(energy[1], "the total energy")
-        else:
-            return
-        self._labeller.report.note_change(place, f"the units and labels of {kind} are corrected")
 
     def correct_labels(self, frame: Frame, atoms: Any) -> None:
         kind, labeller, report = self._kind, self._labeller, self._labeller.report
-        frame.is_newly_read |= self._is_later_job
+        frame.remarks += (LATER_PART,) * self._is_later_part
         has_no_unit = not (labeller.options.forces_unit or "forces_unit" in atoms.info)
         if kind == DUMP and frame.forces is not None and has_no_unit:
             cause = "the LAMMPS dump does not state its units, and its forces are taken as eV/Å."
@@ -137,7 +135,6 @@ class Corrections:
                     " NoSymm.",
                 )
         elif kind in _SETTINGS and frame.energy is None and frame.forces is None:
-            frame.is_newly_read = True
             report.discard(frame, "step with no self-consistent energy, such as a band run's")
         states = {key: self._settings.get(key) for key in ("charge", "multiplicity")}
         level = {f"the {k}": value for k, value in self._settings.items() if k not in states}

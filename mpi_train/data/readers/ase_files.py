@@ -62,7 +62,7 @@ def read_with_ase(path: Path, kind: str, labeller: Labeller) -> Iterator[Frame]:
                 labeller.report.reject(origin, Fault("empty file", problem))
             return
         with labeller.report.rejecting(origin):
-            corrections.correct_atoms(atoms, origin)
+            corrections.correct_atoms(atoms)
             frame = _frame(atoms, origin, labeller, kind)
             corrections.correct_labels(frame, atoms)
             yield frame

@@ -18,7 +18,6 @@ from mpi_train.data.readers.values import check_row_count, element_of_kind, numb
 from mpi_train.records import LABELS, Floats, Frame, Origin
 
 _FIXED = "(cons'd)"
-_USUAL_UNITS = ("A", "eV", "eV/A", "GPa")
 _UNCONVERGED = "step whose SCF did not converge (raise max_scf_cycles)"
 _UNPLACED = "step whose geometry or energy CASTEP does not print (give its .md or .geom file)"
 
@@ -31,22 +30,22 @@ def read_castep(path: Path, labeller: Labeller) -> Iterator[Frame]:
     except Fault as fault:
         report.reject(Origin(name, len(steps)), fault)
     for step, following in zip(steps, [*steps[1:], None], strict=False):
-        # Release 0.2 had the last run, and of that the last step before each mark that ASE knows.
-        was_read = step.run is steps[-1].run and step.run.is_done
-        was_read &= following is None or following.has_usual_mark
-        if not (step.energy and step.cell and step.sites and (step.is_placed or was_read)):
+        # A finished run's result is given without labels, if its geometry is in doubt.
+        is_result = step.run is steps[-1].run and step.run.is_done
+        is_result &= following is None or following.has_usual_mark
+        if not (step.energy and step.cell and step.sites and (step.is_placed or is_result)):
             report.leave_out(name, _UNPLACED)
             continue
         origin, index = Origin(name, index, step.line), index + 1
         with report.rejecting(origin):
-            yield _frame(step, origin, labeller, was_read)
+            yield _frame(step, origin, labeller)
     if not any(step.energy for step in steps):
         raise Fault(CUT_OFF, "the file has no energy. Check that CASTEP has finished.")
     if not steps[-1].run.is_done:
         report.warn(name, "the last run was stopped or is still going, or the file is cut off.")
 
 
-def _frame(step: Step, origin: Origin, labeller: Labeller, was_read: bool) -> Frame:
+def _frame(step: Step, origin: Origin, labeller: Labeller) -> Frame:
     assert step.cell and step.sites
     report, run = labeller.report, step.run
     cell = _numbers(step.cell, slice(0, 3), 3, "length")
@@ -54,13 +53,8 @@ def _frame(step: Step, origin: Origin, labeller: Labeller, was_read: bool) -> Fr
     positions = _numbers(step.sites, slice(3, 6), len(numbers), None) @ cell
     frame = Frame(numbers, positions, cell, np.ones(3, dtype=bool), origin)
     _read_labels(frame, step, report)
-    tables = filter(None, (step.cell, step.energy, step.forces, step.stress))
-    if not was_read:
-        report.note_new_frame(frame)
-    elif step.is_misread_by_ase or any(own.unit not in _USUAL_UNITS for own in tables):
-        report.note_correction(origin, "CASTEP's dispersion energy, units and steps are honoured")
     if step.has_failed or not step.is_placed:
-        report.discard_former_label(frame, _UNCONVERGED if step.has_failed else _UNPLACED)
+        report.discard(frame, _UNCONVERGED if step.has_failed else _UNPLACED)
     labeller.label_fixed(frame, {label: label for label in LABELS})
     potentials = {
         f"the pseudopotential of {chemical_symbols[number]}": potential

@@ -65,7 +65,6 @@ class Step:
     is_placed: bool = False  # whether `cell` and `sites` are its own
     has_failed: bool = False
     has_usual_mark: bool = False  # at its start: one of those by which ASE tells steps apart
-    is_misread_by_ase: bool = False
 
     def following(self, line: int) -> "Step":
         """A cell or sites that do not change are not printed again."""
@@ -93,7 +92,6 @@ def steps_of(lines: Lines) -> Iterator[Step]:
             # The last is the one whose gradient the forces are: the free energy, with dispersion.
             value, unit = re.findall(r"^(.*?) *([A-Za-z][A-Za-z/]*)?$", match[kind])[0]
             step.energy, repeats_scf = Table([[value]], unit, line), False
-            step.is_misread_by_ase |= text.startswith("Dispersion")
         elif kind in ("cell", "sites"):
             setattr(target, kind, _table(lines, kind, line, match["cell"] or ""))
             target.is_placed = step.run.prints_its_geometry
@@ -102,8 +100,6 @@ def steps_of(lines: Lines) -> Iterator[Step]:
             # What is printed again at the end may be constrained or, after dynamics, negated.
             if first is None or (match["forces"] or "").startswith("Unconstrained"):
                 setattr(target, kind, table)
-            elif kind != "populations":
-                step.is_misread_by_ase |= table.rows != first.rows
         elif kind == "summary":
             summary = step.following(line)
         elif kind == "cutoff":  # a finite basis correction tries smaller ones first
@@ -142,8 +138,6 @@ def _completed(step: Step, summary: Step | None) -> Step:
     if all(own and final and own.rows == final.rows for own, final in pairs):
         step.forces, step.stress = summary.forces or step.forces, summary.stress or step.stress
         step.populations = summary.populations
-    else:
-        step.is_misread_by_ase = True
     return step
 
 

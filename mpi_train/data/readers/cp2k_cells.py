@@ -42,9 +42,6 @@ class StepCells:
     def has_file(self) -> bool:
         return bool(self._rows)
 
-    def lacks(self, number: int) -> bool:
-        return number not in self._rows
-
     def is_changing(self, run: Cp2kRun | None) -> bool:
         if run and run.ensemble == "REFTRAJ":
             return self._is_replayed_to_change
@@ -76,15 +73,6 @@ class StepCells:
         if rows:
             return rows[0]
         return None if is_changing and (number or not printed) else known
-
-    def as_in_0_2(self, number: int, first: PrintedCell | None) -> Floats | None:
-        """The last row of that number, or else the cell of the first run."""
-        if rows := self._rows.get(number):
-            return _cell_of_row(rows[-1])
-        stated = self._stated_cell
-        if not first or (stated is not None and np.abs(stated - first.rounded).max() < 1e-3):
-            return stated
-        return first.rounded
 
     def _stated_for(self, run: Cp2kRun | None) -> Floats | None:
         """EXT_RESTART overrules the input's cell, unless the run is seen to start with it."""

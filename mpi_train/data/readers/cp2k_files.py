@@ -213,22 +213,20 @@ def is_shared(table: Path, label: str, output: Path) -> bool:
     return any(table in table_files(path, input_of(path), label).values() for path in others)
 
 
-def added_files(source: Path) -> list[Path]:
-    """The files that decide what `source` reads as, beyond those that release 0.2 looked at."""
-    known, found = [source], []
+def consulted_files(source: Path) -> list[Path]:
+    """The outputs, inputs and tables that decide what positions or an output read as."""
+    found, pairs = [], []
     with suppress(Fault, OSError):  # its reader explains any damage
         if content_of(source) == "pos":
             files, stated = run_of(source)
-            known += companions_of(source).paths()
             found += [*files.paths(), *stated.paths]
             pairs = [(output, stated) for output in files.outputs]
-        else:
-            is_output = source.is_file() and identify(source) == "cp2k-out"
-            pairs = [(source, input_of(source))] if is_output else []
+        elif source.is_file() and identify(source) == "cp2k-out":
+            pairs = [(source, input_of(source))]
         for output, stated in pairs:
             tables = (table_files(output, stated, label).values() for label in _TABLES)
             found += chain(stated.paths, *tables)
-    return [path for path in dict.fromkeys(found) if path not in known]
+    return found
 
 
 class _Header(NamedTuple):

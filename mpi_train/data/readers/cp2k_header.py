@@ -124,7 +124,6 @@ class Cp2kRun:
     method: str = ""  # if it is not DFT
     has_metadynamics: bool = False
     bias: str = ""  # what else acts on the atoms
-    has_numerical_stress: bool = False
     features: dict[str, set[str]] = field(default_factory=dict)  # by the name of their mark
     kinds: list[dict[str, str]] = field(default_factory=list)  # setting: value
 

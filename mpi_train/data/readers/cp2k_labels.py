@@ -69,18 +69,17 @@ class StepLabeller:
             with report.reading(frame, "stress"):
                 self._set_stress(frame, table)
 
-    def finish(self, frame: Frame, step: Evaluation | None, was_seen: bool = True) -> None:
-        """Leave out what is no label, and account for the rest. Release 0.2 saw `step` or not."""
+    def finish(self, frame: Frame, step: Evaluation | None) -> None:
+        """Leave out what is no label, and account for the rest."""
         report, run = self._report, self._run
         is_ghost = self._ghosts(len(frame.numbers))
         if step and not step.is_converged:
-            (report.discard if was_seen else report.discard_former_label)(frame, UNCONVERGED)
+            report.discard(frame, UNCONVERGED)
         elif cause := self._cause_of_no_label(frame, step, is_ghost):
-            report.discard_former_label(frame, f"CP2K step {cause}")
+            report.discard(frame, f"CP2K step {cause}")
         if frame.forces is not None:
             self._mask_fixed_atoms(frame, frame.forces)
         if is_ghost is not None and is_ghost.any() and not is_ghost.all():
-            report.note_correction(frame.origin, "CP2K's ghost atoms are removed")
             report.leave_out(frame.origin.path, "only a ghost atom", int(is_ghost.sum()))
             for name in ("numbers", "positions", "forces", "masked"):
                 if (values := getattr(frame, name)) is not None:
@@ -96,7 +95,6 @@ class StepLabeller:
         pressure = table_of(table.rows, 3, "the stress") * factor_of("stress", table.unit)
         if table.is_numerical and not pressure[~np.eye(3, dtype=bool)].any():
             reason = "whose shear STRESS_TENSOR DIAGONAL_NUMERICAL does not compute"
-            self._report.note_correction(frame.origin, "CP2K's diagonal stress is left out")
             return self._report.drop(frame, "stress", reason)
         frame.stress = -(pressure + pressure.T) / 2
 
@@ -170,5 +168,3 @@ class StepLabeller:
             self._fixed = self._stated.fixed(len(forces))
         is_fixed = (forces == 0) & (self._fixed | (np.abs(forces.sum(axis=0)) > _NET_FORCE))
         mask_fixed_atoms(frame, ~is_fixed)
-        if frame.masked is not None and forces[frame.masked].any():
-            self._report.note_correction(frame.origin, "CP2K's partly fixed atoms are masked")

@@ -92,7 +92,6 @@ class LoggedRun:
             copies = self.evaluations[-count:]
             if len(copies) == count and not any(c.tables or c.step_energy for c in copies):
                 self.scf_energy = copies[-1].scf_energy
-                self.header.has_numerical_stress = True
                 del self.evaluations[-count:]
                 return
 

@@ -3,20 +3,16 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
 from mpi_train.data.readers import cp2k_files
 from mpi_train.data.readers.cp2k_cells import exact_cell
 from mpi_train.data.readers.cp2k_header import SINGLE_POINTS, periodic_directions
 from mpi_train.data.readers.cp2k_input import Cp2kInput
 from mpi_train.data.readers.cp2k_labels import UNCONVERGED, StepLabeller
 from mpi_train.data.readers.cp2k_log import LoggedRun, logged_runs, tables_in
-from mpi_train.data.readers.cp2k_units import factor_of
 from mpi_train.data.readers.labels import Labeller
 from mpi_train.data.readers.notes import CUT_OFF, Fault, Report
 from mpi_train.records import Frame, Origin
 
-VISIBLE_SHIFT = 2e-4  # Å. A cell that differs by less from release 0.2's is not worth a warning.
 _WITH_TRAJECTORY = ("MD", "GEO_OPT", "CELL_OPT")
 
 
@@ -38,10 +34,7 @@ def read_cp2k_output(path: Path, labeller: Labeller) -> Iterator[Frame]:
     yield from single_points(path, runs, labeller)
 
 
-def single_points(
-    path: Path, runs: list[LoggedRun], labeller: Labeller, are_new: bool = False
-) -> Iterator[Frame]:
-    """`are_new` since release 0.2."""
+def single_points(path: Path, runs: list[LoggedRun], labeller: Labeller) -> Iterator[Frame]:
     report, stated, index = labeller.report, cp2k_files.input_of(path), -1
     runs = [run for run in runs if run.header.run_type in SINGLE_POINTS]
     _join_tables(path, runs, stated, report)
@@ -59,9 +52,7 @@ def single_points(
             report.leave_out(origin.path, reason, len(run.evaluations) - 1)
         with report.rejecting(origin):
             own = cp2k_files.input_of(path, run.header.input_name) if index else stated
-            frame = _structure(run, origin, own, report)
-            if are_new or not step or not _was_read_in_0_2(run):
-                report.note_new_frame(frame)
+            frame = _structure(run, origin, own)
             if step:
                 steps = StepLabeller(run.header, own, labeller)
                 steps.set_printed(frame, step)
@@ -69,11 +60,10 @@ def single_points(
             else:
                 report.discard(frame, UNCONVERGED)
                 labeller.label_fixed(frame, {})
-            _note_corrections(run, origin, report)
             yield frame
 
 
-def _structure(run: LoggedRun, origin: Origin, stated: Cp2kInput, report: Report) -> Frame:
+def _structure(run: LoggedRun, origin: Origin, stated: Cp2kInput) -> Frame:
     printed, atoms = run.header.cell, run.header.atoms
     if not printed or not atoms:
         raise Fault(
@@ -81,11 +71,8 @@ def _structure(run: LoggedRun, origin: Origin, stated: Cp2kInput, report: Report
             "CP2K's output lacks the cell or the atomic coordinates. Run it with PRINT_LEVEL"
             " MEDIUM, or convert its input and output to extended XYZ.",
         )
-    cell = exact_cell(printed, stated.cell())
-    if np.abs(cell - printed.rounded).max() > VISIBLE_SHIFT:
-        report.note_correction(origin, "CP2K's cell has more digits")
     pbc = periodic_directions(run.header.periodicity or "XYZ")
-    return Frame(atoms.numbers, atoms.positions, cell, pbc, origin)
+    return Frame(atoms.numbers, atoms.positions, exact_cell(printed, stated.cell()), pbc, origin)
 
 
 def _join_tables(path: Path, runs: list[LoggedRun], stated: Cp2kInput, report: Report) -> None:
@@ -101,22 +88,5 @@ def _join_tables(path: Path, runs: list[LoggedRun], stated: Cp2kInput, report: R
             mend = "Give each run its own PROJECT or folder."
             report.doubt_training("unread_labels", path, cause, mend)
             continue
-        report.note_correction(path, "CP2K's tables in files of their own are read")
         for step, table in zip(lacking, tables[-len(lacking) :], strict=True):
             step.tables[label] = table
-
-
-def _was_read_in_0_2(run: LoggedRun) -> bool:
-    units = run.header.length_unit.lower(), run.header.cell and run.header.cell.unit
-    return units == ("angstrom", "angstrom")
-
-
-def _note_corrections(run: LoggedRun, origin: Origin, report: Report) -> None:
-    for step in run.evaluations[:1]:
-        units = {"energy": step.energy_unit}
-        if "forces" in step.tables:
-            units["forces"] = step.tables["forces"].unit
-        if any(factor_of(label, unit) != factor_of(label, "a.u.") for label, unit in units.items()):
-            report.note_correction(origin, "CP2K's stated units are applied")
-    if run.header.has_numerical_stress:
-        report.note_correction(origin, "CP2K's strained copies are passed over")

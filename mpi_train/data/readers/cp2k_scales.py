@@ -10,7 +10,6 @@ from mpi_train.data.readers.notes import Report
 from mpi_train.records import Floats, Frame
 
 _LENGTHS = [factor_of("length", unit) for unit in ("angstrom", "bohr", "nm", "pm")]
-_ATOMIC_FORCE = factor_of("forces", "a.u.")
 _STRIDE = 0.3  # Å that an atom may move in one of a run's first steps
 _CLEAR_FORCE = 1e-3  # eV/Å, of which the output has four digits
 _SHORT_STEP, _MOST_PAIRS = 0.1, 50  # Å as read, and how many such steps are compared
@@ -26,10 +25,6 @@ class TrajectoryUnits:
         self._is_length_shown = self._is_force_shown = False
         self._latest: Frame | None = None
         self._pairs: list[tuple[float, float]] = []  # eV: the work, and the fall in energy
-
-    @property
-    def are_default(self) -> bool:
-        return self.length == 1 and abs(self.force / _ATOMIC_FORCE - 1) < 1e-3
 
     def compare_positions(self, written: Floats, step: Evaluation) -> None:
         """With those that the run starts from."""

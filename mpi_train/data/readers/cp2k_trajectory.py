@@ -13,9 +13,8 @@ from mpi_train.data.readers.cp2k_cells import StepCells
 from mpi_train.data.readers.cp2k_header import SINGLE_POINTS, Cp2kRun, periodic_directions
 from mpi_train.data.readers.cp2k_labels import StepLabeller
 from mpi_train.data.readers.cp2k_log import Evaluation, logged_runs, tables_in
-from mpi_train.data.readers.cp2k_output import VISIBLE_SHIFT, single_points
+from mpi_train.data.readers.cp2k_output import single_points
 from mpi_train.data.readers.cp2k_scales import TrajectoryUnits
-from mpi_train.data.readers.cp2k_units import factor_of
 from mpi_train.data.readers.cp2k_xyz import Step, WrittenForces, steps_in
 from mpi_train.data.readers.labels import Labeller
 from mpi_train.data.readers.notes import Fault
@@ -93,10 +92,6 @@ class _Trajectory:
         self._steps = [step for run in self._moving for step in run.evaluations]
         self._printed = _PrintedSteps(self._steps)
         self._used: set[Evaluation] = set()
-        known = cp2k_files.companions_of(path)
-        self._runs_in_0_2 = {run.header for output in known.outputs for run in self._logs[output]}
-        if (known.forces, known.cells) != (self._files.forces, self._files.cells):
-            self._report.note_correction(path, "CP2K's files with names of their own are read")
         # For a step that no output has: the run of the step before it, or else the last.
         self._run: Cp2kRun | None = self._moving[-1].header if self._moving else None
         self._labellers: dict[Cp2kRun | None, StepLabeller] = {}
@@ -132,7 +127,7 @@ class _Trajectory:
         for output, runs in self._logs.items():
             if cp2k_files.trajectories_of(output) != [self._path]:
                 continue
-            yield from single_points(output, runs, self._labeller, are_new=True)
+            yield from single_points(output, runs, self._labeller)
             moving = (run for run in runs if run.header.run_type not in SINGLE_POINTS)
             steps = [step for run in moving for step in run.evaluations]
             energies = [np.inf, *(next(iter(_energies_of(step)), np.nan) for step in steps)]
@@ -153,18 +148,15 @@ class _Trajectory:
             return None
         frame.energy = written.energy * Hartree
         if step:
-            self._join_tables(step, origin)
+            self._join_tables(step)
             self._labellers[run].set_printed(frame, step)
 
         with self._report.reading(frame, "forces"):
             self._set_forces(frame, written, forces)
-        if not self._units.are_default:
-            self._report.note_correction(origin, "CP2K's stated units are applied")
         if not step and not self._cells.has_file and origin.frame < self._start_of_last_run:
             reason = "CP2K step of an earlier run in the folder, whose output and cell are gone"
-            self._report.discard_former_label(frame, reason)
-        was_seen = bool(step and self._was_seen_in_0_2(step, written, origin))
-        self._labellers[run].finish(frame, step, was_seen)
+            self._report.discard(frame, reason)
+        self._labellers[run].finish(frame, step)
         self._units.follow(frame)
         return frame
 
@@ -180,15 +172,6 @@ class _Trajectory:
                     elif step.number <= min(first, 1) and not step.lattice:
                         start = index
         return start
-
-    def _was_seen_in_0_2(self, step: Evaluation, written: Step, origin: Origin) -> bool:
-        """It knew a step by the energy's line alone, and took the trajectory's labels."""
-        gap = min((abs(e - written.energy) for e in list(_energies_of(step))[-1:]), default=0.0)
-        is_same = gap < 2 * _SAME_ENERGY and factor_of("energy", step.energy_unit) == Hartree
-        if is_same and step.number in (None, written.number) and step.run in self._runs_in_0_2:
-            return True
-        self._report.note_correction(origin, "CP2K's labels are those of the step's output")
-        return False
 
     def _structure(self, written: Step, step: Evaluation | None, origin: Origin) -> Frame | None:
         positions, run = table_of(written.rows, 3, "CP2K's positions"), self._run
@@ -210,24 +193,7 @@ class _Trajectory:
             cause = "CP2K's trajectory has no cell, so it is read as a molecule."
             mend = f"{_PRINT_CELLS}, or the run's input or output."
             self._report.doubt_training("periodicity", origin.path, cause, mend)
-        frame = Frame(self._elements(written), positions * self._units.length, cell, pbc, origin)
-        self._compare_with_0_2(frame, written, step)
-        return frame
-
-    def _compare_with_0_2(self, frame: Frame, written: Step, step: Evaluation | None) -> None:
-        try:
-            if not np.array_equal(frame.numbers, _numbers_of(written.names, {})):
-                self._report.note_correction(frame.origin, "CP2K's kinds have their own elements")
-        except Fault:
-            return self._report.note_new_frame(frame)
-        number = written.number
-        former = self._cells.as_in_0_2(number, self._steps[0].cell if self._steps else None)
-        if not self._cells.has_file and self._run and self._run.run_type == "CELL_OPT":
-            return self._report.note_new_frame(frame)
-        if former is not None and step and step.cell_lengths and step.number:  # it scaled them too
-            former = frame.cell if self._cells.lacks(number) else former
-        if former is not None and np.abs(former - frame.cell).max() > VISIBLE_SHIFT:
-            self._report.note_correction(frame.origin, "CP2K's cell is that of the step's own run")
+        return Frame(self._elements(written), positions * self._units.length, cell, pbc, origin)
 
     def _elements(self, written: Step) -> Integers:
         """With PRINT_ATOM_KIND the names are those of kinds, which ELEMENT may give any element."""
@@ -236,15 +202,17 @@ class _Trajectory:
             return listed.numbers
         is_by_kind = self._stated.root.at("MOTION/PRINT/TRAJECTORY").is_on("PRINT_ATOM_KIND")
         kinds = self._stated.kinds() if is_by_kind else {}
-        return _numbers_of(written.names, {n: kind.text("ELEMENT") for n, kind in kinds.items()})
+        stated = {name: kind.text("ELEMENT") for name, kind in kinds.items()}  # in capitals
+        names = set(written.names)
+        known = {n: element_of_kind(stated.get(n.upper()) or n, "the trajectory") for n in names}
+        return np.array([known[name] for name in written.names])
 
-    def _join_tables(self, step: Evaluation, origin: Origin) -> None:
+    def _join_tables(self, step: Evaluation) -> None:
         """Dynamics writes a file for each step. It has several tables if runs were repeated."""
         number = step.number or (None if step.index else 0)
         for label, files in self._tables.items():
             file = None if number is None or step.run.run_type != "MD" else files.get(number)
             if file and label not in step.tables and len(tables := tables_in(file)) == 1:
-                self._report.note_correction(origin, "CP2K's tables in files of their own are read")
                 step.tables[label] = tables[0]
 
     def _set_forces(self, frame: Frame, written: Step, forces: Step | None) -> None:
@@ -264,9 +232,3 @@ class _Trajectory:
             self._report.leave_out(
                 frame.origin.path, "only the forces, which CP2K's -frc- file lacks"
             )
-
-
-def _numbers_of(names: list[str], elements: dict[str, str]) -> Integers:
-    """`elements` are by the name of a kind, in capitals."""
-    known = {n: element_of_kind(elements.get(n.upper()) or n, "the trajectory") for n in set(names)}
-    return np.array([known[name] for name in names])

@@ -97,7 +97,7 @@ def frames_of(
             labeller.report.reject(origin, fault)
             continue
         if copies != 1:
-            labeller.report.note_change(place, "numb_copy is a weight")
+            frame.remarks += ("numb_copy is a weight",)
         labeller.label_fixed(frame, keys, float(copies))
         for name in _HIDDEN_INPUTS:
             if name in row:

@@ -8,7 +8,7 @@ import numpy as np
 from ase.units import create_units
 
 from mpi_train.data.readers.espresso_settings import PULLED
-from mpi_train.data.readers.espresso_steps import Step, Table, last_k_points, steps_of
+from mpi_train.data.readers.espresso_steps import Step, Table, steps_of
 from mpi_train.data.readers.labels import Labeller
 from mpi_train.data.readers.notes import CUT_OFF, Fault, Report, quoted
 from mpi_train.data.readers.values import BAD_SHAPE, check_row_count, number_of, table_of
@@ -35,17 +35,14 @@ _MOMENT = re.compile(r"atom.* magn[:=] *(?P<moment>-?\d+\.\d+)")
 
 def read_espresso_output(path: Path, labeller: Labeller) -> Iterator[Frame]:
     name, report, index = str(path), labeller.report, 0
-    # Release 0.2 stopped where ASE did, which expects the file's last k-points in every step.
-    k_points, is_new = last_k_points(path), False
     for step in steps_of(path):
         if not (step.is_solved or step.energy or step.forces):
             if step.is_begun:
                 report.leave_out(name, _UNFINISHED)
             continue
-        is_new |= not step.suits_ase or (step.is_solved and step.k_points != k_points)
         origin, index = Origin(name, index, step.line), index + 1
         with report.rejecting(origin):
-            yield _frame(step, origin, labeller, is_new)
+            yield _frame(step, origin, labeller)
     if step.is_cut:
         why = f"pw.x failed with {quoted(step.run.error)}." if step.run.error else _ENDS_EARLY
         if not index:
@@ -55,43 +52,24 @@ def read_espresso_output(path: Path, labeller: Labeller) -> Iterator[Frame]:
         report.leave_out(name, "run that computed nothing, as with nstep = 0")
 
 
-def _frame(step: Step, origin: Origin, labeller: Labeller, is_new: bool) -> Frame:
+def _frame(step: Step, origin: Origin, labeller: Labeller) -> Frame:
     report, settings = labeller.report, step.run.settings
     placed = _geometry_source(step)
     cell, positions, rows = _geometry(placed or step)
     kinds = settings.kinds_of([row["name"] for row in rows])
     numbers = np.array([kind.number for kind in kinds])
     frame = Frame(numbers, positions, cell, np.ones(3, dtype=bool), origin)
-    # ASE drops the steps whose geometry is not printed, unless they begin a run.
-    if is_new or (not step.is_placed and not step.previous):
-        report.note_new_frame(frame)
     _read_labels(frame, step, report)
     if reason := _why_no_label(frame, step) or (None if placed else _UNPLACED):
-        _discard(frame, step, reason, report)
+        report.discard(frame, reason)
     elif step.run.is_slab and frame.stress is not None:
         report.drop(frame, "stress", "which pw.x gives only in the plane (assume_isolated = 'esm')")
-        report.note_correction(origin, "the stress of a slab under ESM is left out")
-    if placed and placed is not step:
-        report.note_correction(origin, "a restart's first step has the geometry that was saved")
-    if any(kind.is_misnamed for kind in set(kinds)):
-        report.note_correction(origin, "a species is the element of its pseudopotential")
-    if step.is_refining:
-        report.note_change(origin.path, "a hybrid functional's last energy is read")
     labeller.label_fixed(frame, _KEYS)
     moments = _moments(step)
     settings.account_for(frame, kinds, moments, labeller)
     if labeller.keep_extras:
         frame.arrays = _extras(moments, rows)
     return frame
-
-
-def _discard(frame: Frame, step: Step, reason: str, report: Report) -> None:
-    was_energy = step.energy and (step.is_refined or not step.is_refining)
-    if was_energy or step.forces or step.stress:
-        report.discard_former_label(frame, reason)
-    else:
-        frame.is_newly_read = True
-        report.discard(frame, reason)
 
 
 def _geometry_source(step: Step) -> Step | None:
@@ -163,7 +141,6 @@ def _read_labels(frame: Frame, step: Step, report: Report) -> None:
                 if not step.is_cut or fault.reason != BAD_SHAPE:
                     raise
                 report.drop(frame, label, "whose table is cut off")
-                report.note_correction(frame.origin, "a table that is cut off is left out")
 
 
 def _why_no_label(frame: Frame, step: Step) -> str | None:

@@ -78,10 +78,6 @@ class Species(NamedTuple):
     number: int  # atomic
     valence: float
 
-    @property
-    def is_misnamed(self) -> bool:
-        return _readings(self.name)[:1] != [self.number]
-
 
 @dataclass
 class Settings:

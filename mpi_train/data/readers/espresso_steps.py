@@ -2,23 +2,21 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 from mpi_train.data.readers.espresso_settings import Settings
-from mpi_train.data.readers.notes import Fault
 from mpi_train.data.readers.text import Lines, first_text, read_text
 from mpi_train.data.readers.values import count_of
 
 Table = tuple[list[str], list[int]]  # lines, and their numbers
 
 _START = "Program PWSCF"
-_K_POINTS = re.compile(r"number of k points= *(?P<k>\d+)")
 _MARK = re.compile(
     rf"(?P<start>{_START})|number of atoms/cell += *(?P<atoms>\S+)"
     r"|celldm\(1\)= *(?P<alat>\S+)|(?P<axes>crystal axes:)|(?P<sites>site n\..*\(a(?:lat|_0) units)"
-    rf"|(?P<cell>CELL_PARAMETERS)|(?P<positions>ATOMIC_POSITIONS)|{_K_POINTS.pattern}"
+    r"|(?P<cell>CELL_PARAMETERS)|(?P<positions>ATOMIC_POSITIONS)"
     r"|(?:scf )?convergence threshold *= *(?P<threshold>\S+)"
     r"|(?P<moving_cell>press convergence|cell mass =)|(?P<dynamics>nstep +=)"
     r"|(?P<restart>Atomic positions and unit cell read)"
@@ -31,9 +29,7 @@ _MARK = re.compile(
     r"|(?P<forces>Forces acting on atoms)|(?P<stress>total +stress)"
     r"|(?P<moments>Magnetic moment per site)|(?P<error>Error in routine)|(?P<done>JOB DONE)"
     r"|(?P<slab>Boundary Conditions: Vacuum)"
-    r"|(?P<dipole>Dipole moments \(with)"
 )
-_BANDS = ("k =", "------ SPIN", "Number of k-points", "--- enter write_ns")
 
 
 @dataclass
@@ -44,7 +40,6 @@ class Run:
     axes: Table | None = None
     sites: Table | None = None
     threshold: str = ""  # Ry, of the SCF
-    k_points: str = ""
     moves_atoms: bool = False
     moves_cell: bool = False
     is_slab: bool = False  # in ESM's vacuum, for which pw.x writes zeros as the stress along z
@@ -75,8 +70,6 @@ class Step:
     forces: Table | None = None
     stress: Table | None = None
     moments: Table | None = None
-    k_points: str = ""
-    suits_ase: bool = True  # through which release 0.2 read it
 
 
 def input_of(output: Path) -> list[Path]:
@@ -88,16 +81,6 @@ def input_of(output: Path) -> list[Path]:
     stem = output.name.rpartition(".out")[0] or output.stem
     candidates = (output.parent / name[:200] for name in (*named, f"{stem}.in", f"{stem}.pwi"))
     return [path for path in candidates if path.is_file()][:1]
-
-
-def last_k_points(path: Path) -> str:
-    """How many the file's last run has."""
-    last = tail = ""
-    with suppress(Fault):  # which `steps_of` meets in its place
-        for text in read_text(path):
-            last = [last, *_K_POINTS.findall(tail + text)][-1]
-            tail = text[-80:]
-    return last
 
 
 def steps_of(path: Path) -> Iterator[Step]:
@@ -152,8 +135,6 @@ def _note_run(step: Step, mark: re.Match[str], line: int, lines: Lines) -> None:
         run.axes = _table(text, line, lines, 3)
     elif mark["sites"] and not run.sites:
         run.sites = _table(text, line, lines, run.atoms)
-    elif mark["k"]:
-        run.k_points = mark["k"]
     elif mark["threshold"]:
         run.threshold = mark["threshold"]
     elif mark["restart"] and run.sites and run.moves_cell:
@@ -175,10 +156,6 @@ def _note_result(step: Step, mark: re.Match[str], line: int, lines: Lines) -> No
         step.is_begun = True
     elif mark["solved"]:
         step.is_begun = step.is_solved = True
-        step.suits_ase &= "".join(lines.peek(1)[0]).startswith(_BANDS)
-        step.k_points = run.k_points
-    elif mark["dipole"] or mark["positions"]:  # Makov and Payne's, and an echo of the input
-        step.suits_ase = False
     elif mark["failed"]:
         step.has_failed = True
     elif mark["energy"]:

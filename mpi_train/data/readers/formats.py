@@ -30,22 +30,20 @@ from mpi_train.data.readers.xyz import ATOM_COUNT, read_xyz
 from mpi_train.errors import InputError
 from mpi_train.records import Frame, Origin
 
-_NEW_READERS = {  # since release 0.1
+_OWN_READERS = {
     "abacus": read_abacus,
+    "castep-castep": read_castep,
     "cp2k-out": read_cp2k_output,
     "cp2k-xyz": read_cp2k_trajectory,
+    "espresso-out": read_espresso_output,
+    "extxyz": read_xyz,
     "hdf5": read_deepmd_hdf5,
     "ml-ab": read_mlab,
     "mtp": read_mtp,
     "pymatgen-json": read_pymatgen_json,
-}
-_OWN_READERS = _NEW_READERS | {
-    "castep-castep": read_castep,
-    "espresso-out": read_espresso_output,
-    "extxyz": read_xyz,
-    "xyz": read_xyz,
     "vasp-out": read_outcar,
     "vasp-xml": read_vasprun,
+    "xyz": read_xyz,
 }
 _VASP_FORMATS = ("vasp-out", "vasp-xml", "ml-ab")
 # Users' scripts write these. The rest come from DFT codes, whose unit of length is certain.
@@ -86,7 +84,7 @@ def read_frames(
 
 
 def _read_source(source: Path, labeller: Labeller, seen: SeenSteps | None) -> Iterator[Frame]:
-    kind = "deepmd" if source.is_dir() else _format_of(source)
+    kind = format_of(source)
     if kind == "deepmd":
         frames = read_deepmd(source, labeller)
     else:
@@ -97,19 +95,19 @@ def _read_source(source: Path, labeller: Labeller, seen: SeenSteps | None) -> It
         if seen and kind in _VASP_FORMATS and seen.is_repeated(frame) and kind == "ml-ab":
             labeller.report.leave_out(str(source), _REPEATED)
             continue
-        frame.is_newly_read |= kind in _NEW_READERS or kind == "aselmdb"
         had_labels = frame.has_labels
         check_frame(frame, labeller.report, may_be_in_bohr=kind in _CONVERTED)
         frame.is_left_out |= had_labels and not frame.has_labels
         is_refused = labeller.report.needs.labels and not (frame.has_labels or frame.is_left_out)
         if is_refused and kind == "extxyz" and is_starting_structure(source):
-            # It belongs in a CP2K run's folder. Earlier releases refused it, or skipped it.
-            frame.is_left_out = frame.is_newly_read = frame.is_new_since_0_2 = True
+            frame.is_left_out = True  # it belongs in a CP2K run's folder
         yield frame
 
 
-def _format_of(path: Path) -> str:
+def format_of(path: Path) -> str:
     """Content decides where it can, as files get renamed."""
+    if path.is_dir():
+        return "deepmd"
     name, start = plain_name(path), first_text(path).lstrip()
     if not path.stat().st_size:
         raise Fault("empty file", "the file is empty. Copy it again, or remove it from the data.")

@@ -19,10 +19,12 @@ from mpi_train.data.readers.weights import UNTYPED, frame_weights, parse_type_we
 from mpi_train.errors import InputError
 from mpi_train.records import Floats, Frame, Integers
 
+PREDICTION = "prediction of mpi_train (predicted_by); --energy_key energy trains on it"
+HEAD = "the MACE head"  # among the settings of a level
 OWN_CALCULATOR = "mpi_train"  # the name that ASE stores with our results
 _TOLERANCE = 1e-5  # eV or eV/Å between two keys of one label, to allow for rounding
 _MOST_ENTROPY = 0.5  # eV/atom. A free energy further from the energy is left from something else.
-_SETTING_KEYS = {"head": "the MACE head", "functional": "the functional", "xc": "the functional"}
+_SETTING_KEYS = {"head": HEAD, "functional": "the functional", "xc": "the functional"}
 _STATE_KEYS = {
     "charge": ("charge", "total_charge", "net_charge", "tot_charge"),
     "spin": ("spin", "total_spin", "multiplicity", "spin_multiplicity", "mult", "uhf"),
@@ -54,7 +56,7 @@ class Labeller:
     ) -> None:
         """Fill in `frame`, and bring it to Å. `column` gives a per-atom array by its key."""
         report, used = self.report, {}
-        units = FrameUnits(self.options, choice, info, has_fixed_units, report, frame)
+        units = FrameUnits(self.options, choice, info, has_fixed_units, frame)
         if (length := units.factor("length")) != 1:
             frame.positions, frame.cell = frame.positions * length, frame.cell * length
         if choice.keys["energy"]:
@@ -75,7 +77,7 @@ class Labeller:
             self._doubt_unread(frame, choice, info, column)
         self._set_level(frame, choice, info)
         for key in choice.siblings:
-            report.note_change(frame.origin, f"{key!r} is read, since a flag names its like")
+            frame.remarks += (f"{key!r} is read, since a flag names its like",)
         for label, key in used.items():  # only now, as a skipped frame must not be counted
             if getattr(frame, label) is not None:
                 report.count_key(label, key)
@@ -158,7 +160,7 @@ class Labeller:
             return key
         # With smearing, the forces are the gradient of the free energy.
         frame.energy = free_energy
-        self.report.note_change(frame.origin, f"{free_key!r} is read in place of {key!r}")
+        frame.remarks += (f"{free_key!r} is read in place of {key!r}",)
         return free_key
 
     def _compare(self, frame: Frame, label: str, keys: list[str], values: list[Any]) -> None:
@@ -208,10 +210,7 @@ class Labeller:
         """What made the labels: a model, another head, or DFT with some settings."""
         spelling = choice.spelling
         if choice.predicted and not any(choice.keys.values()):
-            # Release 0.1 knew the stamp of `predict`, but not the calculator's name.
-            frame.is_newly_read = info[spelling["predicted_by"]] != OWN_CALCULATOR
-            reason = "prediction of mpi_train (predicted_by); --energy_key energy trains on it"
-            return self.report.discard(frame, reason)
+            return self.report.discard(frame, PREDICTION)
         if _LEVEL_KEYS.isdisjoint(spelling):
             return
         if key := spelling.get("head"):

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from ase.data import chemical_symbols
@@ -25,11 +25,17 @@ def moment_column(names: Iterable[str]) -> str | None:
     return next(filter(None, map(spelling.get, _MOMENT_COLUMNS)), None)
 
 
-def conflict(level: Level, other: Level) -> str | None:
-    """The first setting that both have with different values, in words."""
+class Conflict(NamedTuple):
+    setting: str
+    in_words: str
+
+
+def conflict(level: Level, other: Level) -> Conflict | None:
+    """The first setting that both have with different values."""
     for setting, (value, path) in level.items():
         if setting in other and other[setting][0].lower() != value.lower():
-            return f"{setting} is {value} in {path}, but {other[setting][0]} in {other[setting][1]}"
+            rest = " in ".join(other[setting])
+            return Conflict(setting, f"{setting} is {value} in {path}, but {rest}")
     return None
 
 

@@ -10,7 +10,6 @@ from mpi_train.records import LABELS, Frame, Origin
 
 _MAX_WARNINGS = 100
 CUT_OFF = "cut off"
-NEW_FRAMES = "a new run would read more frames"
 
 
 class Needs(NamedTuple):
@@ -31,8 +30,6 @@ class ReadNotes:
     # The first of each name of --accept: its cause and its mend. The job decides on them.
     doubts: dict[str, list[str]] = field(default_factory=dict)
     levels: list[dict[str, list[str]]] = field(default_factory=list)  # setting: value and file
-    changes: dict[str, str] = field(default_factory=dict)  # since release 0.1: what, first place
-    corrections: dict[str, str] = field(default_factory=dict)  # likewise, since release 0.2
 
 
 class Fault(Exception):
@@ -69,40 +66,18 @@ class Report:
             self._topics.add(topic)
             self.notes.warnings.append(f"{place}: {message}")
 
-    def note_change(self, place: object, what: str) -> None:
-        """For a continued run of release 0.1, which read this otherwise."""
-        if what not in self.notes.changes and len(self.notes.changes) < _MAX_WARNINGS:
-            self.notes.changes[what] = str(place)
-
     def discard(self, frame: Frame, reason: str) -> None:
         """None of the frame's labels is one. Its structure can still be predicted."""
         frame.energy = frame.forces = frame.stress = None
         frame.is_left_out = True
+        frame.remarks += (f"left out as no label: {reason}",)
         self.leave_out(
             frame.origin.path, reason if self.needs.labels else f"only the labels: {reason}"
         )
-        if not frame.is_newly_read:
-            self.note_change(frame.origin, f"left out as no label: {reason}")
-
-    def note_correction(self, place: object, what: str) -> None:
-        """For a continued run of release 0.2 or 0.1, which read other values here."""
-        if what not in self.notes.corrections and len(self.notes.corrections) < _MAX_WARNINGS:
-            self.notes.corrections[what] = str(place)
-
-    def note_new_frame(self, frame: Frame) -> None:
-        """Release 0.2 gave no such frame, so its runs go on without it."""
-        frame.is_newly_read = frame.is_new_since_0_2 = True
-        self.note_correction(frame.origin, NEW_FRAMES)
-
-    def discard_former_label(self, frame: Frame, reason: str) -> None:
-        """As `discard`, where release 0.2 took the labels of any such frame that it read."""
-        if not frame.is_new_since_0_2:
-            frame.was_label_in_0_2 = True
-            self.note_correction(frame.origin, f"left out as no label: {reason}")
-        self.discard(frame, reason)
 
     def drop(self, frame: Frame, label: str, reason: str) -> None:
         setattr(frame, label, None)
+        frame.remarks += (f"left out: only the {label}, {reason}",)
         self.leave_out(frame.origin.path, f"only the {label}, {reason}")
 
     def reading(self, frame: Frame, label: str, is_needed: bool = True) -> "_Reading":
@@ -127,7 +102,6 @@ class Report:
 
     def drop_doubtful(self, frame: Frame, label: str, message: str, reason: str) -> None:
         self.drop(frame, label, f"for a doubt ({reason})")
-        self.note_change(frame.origin, f"a doubtful {label} label is not scored")
         self.warn(frame.origin, f"the {label} label is dropped: {message}", f"{label} {reason}")
 
     @contextmanager
@@ -164,7 +138,6 @@ class _Reading:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if self.is_needed or not isinstance(error, Fault):
             return False
-        self.frame.is_newly_read = True
         self.report.drop_doubtful(self.frame, self.label, str(error), error.reason or "unclear")
         return True
 

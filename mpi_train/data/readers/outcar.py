@@ -200,7 +200,6 @@ def _frame(run: _Run, step: _Step, text: str, line: int, origin: Origin, report:
     cell = _numbers(lattice, run.lattice[1], "the lattice", slice(3))
     positions = _numbers(rows, lines, what, slice(3))
     frame = Frame(run.numbers.copy(), positions, cell, np.ones(3, dtype=bool), origin)
-    frame.is_newly_read = step.columns > 6
     with report.reading(frame, "energy"):
         frame.energy = number_of(text.partition("=")[2].partition("eV")[0].strip(), "TOTEN", line)
     with report.reading(frame, "forces"):

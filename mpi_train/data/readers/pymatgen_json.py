@@ -162,9 +162,6 @@ def _frame(record: dict[str, Any], origin: Origin, labeller: Labeller) -> Frame:
         _doubt_the_rest(frame, values, usual, labeller)
     else:
         _read_own_labels(frame, values, usual, labeller)
-    had_no_label = frame.has_labels and all(key.startswith(_OUTPUTS) for key in usual.values())
-    if had_no_label or any(_is_array(record.get(key)) for key in usual.values()):
-        labeller.report.note_new_frame(frame)
     if not frame.pbc.any():  # a crystal's charge is only the sum of its oxidation states
         for quantity in ("charge", "spin_multiplicity"):
             if isinstance(value := record.get("structure", record).get(quantity), int | float):
@@ -254,8 +251,6 @@ def _read_own_labels(
     _read_usual_labels(frame, values, missing, labeller.report)
     for label, key in missing.items():
         labeller.report.count_key(label, key)
-    if missing != usual:
-        labeller.report.note_correction(frame.origin, "the keys that the flags name are read")
 
 
 def _structure(structure: dict[str, Any], origin: Origin) -> Frame:

@@ -128,7 +128,6 @@ def _check_forces(frame: Frame, forces: Floats, largest: float, report: Report) 
         mend = "Give the unit with --forces_unit, or remove the frame if its run failed."
         return report.doubt_label(frame, "forces", "impossible_forces", cause, mend)
     if not largest and not _is_balanced(frame):
-        report.note_change(frame.origin, "forces of zeros are left out")
         return report.drop(frame, "forces", "which are all exactly zero without a symmetry")
     if frame.masked is None and largest and np.count_nonzero(forces) < forces.size:
         # True forces add up to nothing, so the missing part was on the atoms that have none.
@@ -136,7 +135,7 @@ def _check_forces(frame: Frame, forces: Floats, largest: float, report: Report) 
         if is_zero.any() and np.abs(forces.sum(axis=0)).max() > noise:
             frame.masked = np.asarray(is_zero)
     if frame.masked is not None:
-        report.note_change(frame.origin, "zeroed or masked forces are not trained on")
+        frame.remarks += ("zeroed or masked forces are not trained on",)
         reason = "only the force on an atom, which a constraint has zeroed or a mask excludes"
         report.leave_out(frame.origin.path, reason, int(frame.masked.sum()))
         if frame.masked.all():
@@ -158,7 +157,6 @@ def _check_stress(
     numbers = stress.ravel().tolist()
     size = max(map(abs, numbers))
     if not size:
-        report.note_change(frame.origin, "a stress of zeros is left out")
         if frame.pbc.any() and len(frame.numbers) > 1:
             report.drop(frame, "stress", "which is exactly zero")
         frame.stress = None

@@ -23,7 +23,7 @@ from mpi_train.data.readers.vasp_pairs import xml_replaces_outcar
 from mpi_train.errors import InputError
 
 XYZ_SUFFIXES = (".xyz", ".extxyz", ".exyz")
-_DATA_SUFFIXES = (*XYZ_SUFFIXES, ".traj", ".db", ".aselmdb")
+DATA_SUFFIXES = (*XYZ_SUFFIXES, ".traj", ".db", ".aselmdb")
 _MAYBE_DATA = re.compile(
     r"\.(?:xyz|extxyz|traj)\.|\.(?:cif|cfg|xsf|castep|geom|pwo|dump|lammpstrj|json|jsonl|npz|h5"
     r"|hdf5|lmdb|parquet|zip|tar|tgz|zst|pkl|pickle)$"
@@ -45,32 +45,20 @@ _SHORTER_REASON = "it is cut off, or the OUTCAR beside it has more steps or stre
 
 @dataclass
 class _Search:
-    by_name_only: bool
-    keeps_tables: bool
     named: set[Path] = field(default_factory=set)
     passed_over: dict[Path, str] = field(default_factory=dict)  # with the reason
     unread: dict[Path, str] = field(default_factory=dict)  # with labels, in this format
     cp2k_runs: dict[Path, list[Path]] = field(default_factory=dict)  # of its tables of forces
 
 
-def find_sources(
-    patterns: Sequence[str],
-    notes: ReadNotes | None = None,
-    by_name_only: bool = False,
-    keeps_tables: bool = False,
-) -> list[Path]:
-    """The data sources that files, folders and globs name, in a repeatable order.
-
-    With `by_name_only`, a folder gives no file for its content, as in a run of release 0.1.
-    With `keeps_tables`, a file of CP2K's forces stands for itself, as in release 0.2.
-    """
+def find_sources(patterns: Sequence[str], notes: ReadNotes | None = None) -> list[Path]:
+    """The data sources that files, folders and globs name, in a repeatable order."""
     sources: dict[Path, Path] = {}  # by real path, so that each is read once
-    search = _Search(by_name_only, keeps_tables)
+    search = _Search()
     named, passed_over = search.named, search.passed_over
     for pattern in patterns:
         try:
-            paths = list(_expand(str(pattern), search))
-            found = paths if by_name_only else [s for path in paths for s in _runs_of(path, search)]
+            found = [s for path in _expand(str(pattern), search) for s in _runs_of(path, search)]
         except OSError as error:
             problem = f"{error.filename or pattern}: cannot be read ({error.strerror})."
             raise InputError(f"{problem} Check the path and its permissions.") from None
@@ -102,16 +90,16 @@ def find_sources(
 
 def files_of(source: Path) -> list[Path]:
     """Every file whose content decides what `source` reads as."""
-    files = files_in_0_2(source)
+    files = main_files(source)
     if LOG_NAME.fullmatch(source.name):
-        return files + abacus_files.added_files(source)
-    if source.is_dir():
-        return files
-    return [*files, *cp2k_files.added_files(source), *espresso_steps.input_of(source)]
+        files += abacus_files.copies_of_input(source)
+    elif not source.is_dir():
+        files += [*cp2k_files.consulted_files(source), *espresso_steps.input_of(source)]
+    return list(dict.fromkeys(files))
 
 
-def files_in_0_2(source: Path) -> list[Path]:
-    """Those that release 0.2 looked at, whose digest its runs hold."""
+def main_files(source: Path) -> list[Path]:
+    """Those by whose digest a run knows its data. So a reader that consults more adds none."""
     if source.is_dir():
         return system_files(source)
     if LOG_NAME.fullmatch(source.name):
@@ -129,12 +117,12 @@ def _runs_of(path: Path, search: _Search) -> list[Path]:
     """The sources that stand for a file: CP2K's positions do for the rest of their run."""
     if cp2k_files.content_of(path):
         return [cp2k_files.sibling(path, "pos") or path]
-    if not (search.keeps_tables or vasp_run_of(path)) and cp2k_files.is_force_table(path):
+    if not vasp_run_of(path) and cp2k_files.is_force_table(path):
         if (family := cp2k_files.table_family(path)) not in search.cp2k_runs:
             outputs = cp2k_files.outputs_of(path)
             search.cp2k_runs[family] = [run for p in outputs for run in _runs_of(p, search)]
         return search.cp2k_runs[family] or [path]
-    is_other = path.is_dir() or plain_name(path).endswith(_DATA_SUFFIXES) or vasp_run_of(path)
+    is_other = path.is_dir() or plain_name(path).endswith(DATA_SUFFIXES) or vasp_run_of(path)
     if not is_other and identify(path) == "cp2k-out":
         return cp2k_files.trajectories_of(path) or [path]
     return [path]
@@ -152,9 +140,7 @@ def _note_the_rest(search: _Search, sources: dict[Path, Path], notes: ReadNotes)
         if path.resolve() not in sources
         and not (path.name == "vaspout.h5" and path.resolve().parent in folders)
     }
-    if unread and search.by_name_only:
-        notes.changes["a new run would look at more of the folder's files"] = str(min(unread))
-    elif unread:
+    if unread:
         notes.doubts["unread_files"] = _unread_doubt(unread)
 
 
@@ -171,7 +157,7 @@ def vasp_run_of(path: Path) -> tuple[str, str] | None:
     """What the OUTCAR and vasprun.xml of one run share: their folder and the rest of their name."""
     name = plain_name(path)
     match = _VASP_NAME.fullmatch(name)
-    if not match or name.endswith(_NOT_OUTPUT + _DATA_SUFFIXES + PICKLE_SUFFIXES):
+    if not match or name.endswith(_NOT_OUTPUT + DATA_SUFFIXES + PICKLE_SUFFIXES):
         return None
     rest = "".join(filter(None, match.groups()))
     return os.path.realpath(path.parent), re.sub(r"[._-]+", ".", rest).strip(".")
@@ -198,7 +184,7 @@ def _expand(pattern: str, search: _Search) -> Iterator[Path]:
         )
     # `*.cif` asks for those files, whereas `*` is another way to name the folder.
     take_all = bool(Path(expanded).name.strip("*."))
-    for path in sorted((_system_around(Path(match)) for match in matches), key=_natural):
+    for path in sorted((_system_around(Path(match)) for match in matches), key=natural_order):
         if path.is_dir():
             yield from _walk(path, visited, search)
         elif _is_wanted(path, take_all, search):
@@ -219,7 +205,7 @@ def _walk(folder: Path, visited: set[Path], search: _Search) -> Iterator[Path]:
     visited.add(folder.resolve())
     if is_system(folder) or is_set(folder):
         yield folder
-    for path in sorted(folder.iterdir(), key=_natural):
+    for path in sorted(folder.iterdir(), key=natural_order):
         if path.name.startswith(".") or is_set(path):
             continue
         if path.is_dir():
@@ -230,15 +216,12 @@ def _walk(folder: Path, visited: set[Path], search: _Search) -> Iterator[Path]:
 
 def _is_wanted(path: Path, take_all: bool, search: _Search) -> bool:
     name = plain_name(path)
-    if search.by_name_only and name.endswith(PICKLE_SUFFIXES):
-        take_all = False  # no glob gave a pickle then
-    if take_all or name.endswith(_DATA_SUFFIXES) or vasp_run_of(path):
+    if take_all or name.endswith(DATA_SUFFIXES) or vasp_run_of(path):
         if not path.is_file():
             raise InputError(f"{path}: a broken link, or not a regular file. Mend or remove it.")
         return True
     if kind := _labelled_format(path, name):
-        is_read = not conversion_of(kind) or (kind == CP2K_FORCES and cp2k_files.outputs_of(path))
-        if is_read and not search.by_name_only:
+        if not conversion_of(kind) or (kind == CP2K_FORCES and cp2k_files.outputs_of(path)):
             return True
         search.unread[path] = kind
     elif _MAYBE_DATA.search(name) and not _ROUTINE.fullmatch(f"{path.parent.name}/{name}"):
@@ -254,7 +237,7 @@ def _labelled_format(path: Path, name: str) -> str | None:
     return None if kind == "abacus" else kind
 
 
-def _natural(path: Path) -> tuple[list[str], str]:
+def natural_order(path: Path) -> tuple[list[str], str]:
     """Puts run_2 before run_10, in any locale."""
     return [re.sub(r"[0-9]+", lambda m: m[0].zfill(20), part) for part in path.parts], str(path)
 

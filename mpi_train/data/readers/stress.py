@@ -18,6 +18,7 @@ NOT_A_NUMBER = "which has no finite number"
 _NEP_MISSING = -1e6  # what NEP writes in place of a virial or stress that it was not given
 _VIRIAL_TOLERANCE = 1e-3  # eV/atom between a virial and a stress, as in GPUMD
 _NOISE = 1e-3  # eV/Å³ of asymmetry
+NEP_MARK = "which is NEP's -1e6 mark"
 _FILLERS = {"nan", "inf", "infinity", "none", "null"}
 
 
@@ -48,10 +49,10 @@ def set_stress(
         except Fault:
             if volume and not is_filler(info[key]):
                 raise
-            frame.is_newly_read, reason = True, NOT_A_NUMBER if volume else NO_VOLUME
+            reason = NOT_A_NUMBER if volume else NO_VOLUME
             continue
         if numbers.count(_NEP_MISSING) == len(numbers):
-            reason = "which is NEP's -1e6 mark"
+            reason = NEP_MARK
         elif volume:
             order = options.stress_order if units.takes_flags else "voigt"
             if len(numbers) == 6:
@@ -91,7 +92,7 @@ def _factor(units: FrameUnits, key: str) -> float:
     if flagged := units.flagged("stress"):
         return flagged
     if key == "Stress" and "Timestep" in units.info and not units.stated("stress", key):
-        units.report.note_change(units.frame.origin, "LAMMPS's Stress is a pressure in bar")
+        units.frame.remarks += ("LAMMPS's Stress is a pressure in bar",)
         return -1e-3 * EV_A3_PER_KBAR
     return units.factor("stress", key)
 

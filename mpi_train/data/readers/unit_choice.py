@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from mpi_train.config.reading import ReadOptions
 from mpi_train.data.readers.keys import Choice
-from mpi_train.data.readers.notes import Fault, Report, quoted
+from mpi_train.data.readers.notes import Fault, quoted
 from mpi_train.data.readers.units import KNOWN_UNITS, unit_factor
 from mpi_train.errors import InputError
 from mpi_train.records import Frame
@@ -22,7 +22,6 @@ class FrameUnits(NamedTuple):
     choice: Choice
     info: dict[str, Any]
     are_fixed: bool  # by the format, so that the flags are meant for other files
-    report: Report
     frame: Frame
 
     def factor(self, quantity: str, key: str = "") -> float:
@@ -57,5 +56,5 @@ class FrameUnits(NamedTuple):
             problem = f"{unit_key} is {quoted(self.info[unit_key])}, which is not a known unit."
             raise Fault(None, f"{problem} Use {KNOWN_UNITS[quantity]}.")
         if factor != 1 and unit_key.lower() not in ("energy_unit", "forces_unit", "stress_unit"):
-            self.report.note_change(self.frame.origin, f"the unit of {unit_key!r} is honoured")
+            self.frame.remarks += (f"the unit of {unit_key!r} is honoured",)
         return factor

@@ -71,8 +71,6 @@ class VaspSettings:
         return None
 
     def account_for(self, frame: Frame, labeller: Labeller, is_converged: bool) -> None:
-        # Release 0.1 gave no frame for a step that did not converge.
-        frame.is_newly_read |= not is_converged
         if reason := self.why_no_label() or (None if is_converged else UNCONVERGED):
             labeller.report.discard(frame, reason)
         labeller.label_fixed(frame, VASP_KEYS)

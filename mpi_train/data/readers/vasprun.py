@@ -29,6 +29,7 @@ from mpi_train.records import Floats, Frame, Integers, Origin
 
 _LINE_MODE = "generation[@param='listgenerated']"
 _ENERGY_PART = "energy/i[@name='alphaZ']"
+RESPONSE_ITERATIONS = "the iterations of a response do not count towards NELM"
 _USE_OUTCAR = "Use the run's OUTCAR."
 
 
@@ -63,9 +64,8 @@ def read_vasprun(path: Path, labeller: Labeller) -> Iterator[Frame]:
                     else:
                         report.reject(origin, fault)
                     continue
-                frame.is_newly_read |= len(section.findall("scstep")) >= settings.number(
-                    "NELM", np.inf
-                )
+                if len(section.findall("scstep")) >= settings.number("NELM", np.inf) > iterations:
+                    frame.remarks += (RESPONSE_ITERATIONS,)
                 settings.account_for(frame, labeller, is_converged)
                 yield frame
         if not index:

@@ -116,7 +116,7 @@ def _parse_frame(
     if not cell_key:
         find_other_cell(frame, header, choice, report)
     elif cell_key.lower() != "lattice":
-        report.note_change(origin, f"{cell_key!r} is read as the cell")
+        frame.remarks += (f"{cell_key!r} is read as the cell",)
     is_ipi = not cell_key and bool(frame.pbc.any())  # its comment has given the units
     labeller.label(frame, choice, info, column, is_ipi)
     check_open_faces(frame, report)

@@ -55,7 +55,7 @@ def find_other_cell(frame: Frame, header: str, choice: Choice, report: Report) -
     """For a frame with no key for its cell, which is a molecule unless the comment has one."""
     if match := _IPI_CELL.match(header):
         _set_ipi_cell(frame, match, header)
-        report.note_change(frame.origin, "i-PI's cell and units are read")
+        frame.remarks += ("i-PI's cell and units are read",)
     elif "pbc" not in choice.spelling and (match := _CELL_IN_WORDS.search(header[:2000])):
         cause = f"the frame is read as a molecule, but {quoted(match[0])} looks like a cell."
         mend = 'Write the cell as Lattice="..." with nine numbers, or add pbc="F F F".'

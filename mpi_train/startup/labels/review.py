@@ -38,7 +38,11 @@ class Review:
     # A group of frames, an atomic number, and the eV per atom that --offset_per_file subtracts.
     offsets: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
     also_held_out: list[int] = dataclasses.field(default_factory=list)  # rows of the training files
-    is_from_format_1: bool = False  # so it keeps the files and the split that it began with
+    # By option, the places among its sources of those that the run began without.
+    unread_sources: dict[str, list[int]] = dataclasses.field(default_factory=dict)
+    open_options: list[str] = dataclasses.field(default_factory=list)  # that may be given once
+    # How the frames may differ from those that the run learned. It has yet to follow that.
+    changes: list[str] = dataclasses.field(default_factory=list)
     reader_version: int = 0  # when the run began; 0 where that was not stored
     accepted: list[str] = dataclasses.field(default_factory=list)  # names of --accept that came up
     warnings: list[str] = dataclasses.field(default_factory=list)
@@ -46,14 +50,14 @@ class Review:
     def renumbered(self, option: str, rows: Integers, dataset: Dataset) -> "Review":
         """`rows` has the row in `dataset`, or -1, for each that the option's files had before."""
 
+        found = {old: row for old, row in enumerate(rows.tolist()) if row >= 0}
+
         def moved(old: list[int]) -> list[int]:
-            return [row for row in rows[old].tolist() if row >= 0]
+            return [found[row] for row in old if row in found]
 
         def moved_entries(name: str, new: Integers) -> dict[str, list[Any]]:
             entries = getattr(self, name)
-            own = [
-                [int(new[row]), *rest] for row, *rest in entries.get(option, ()) if rows[row] >= 0
-            ]
+            own = [[int(new[row]), *rest] for row, *rest in entries.get(option, ()) if row in found]
             return entries | {option: own} if option in entries else entries
 
         changed: dict[str, Any] = {

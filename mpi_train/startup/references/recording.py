@@ -49,7 +49,9 @@ def with_round(
 
 
 def with_rate(record: TrainingRecord, train: Subset, optimizer: str, lr: float) -> TrainingRecord:
-    sample = sorted(_checksums(train))[:SAMPLED_FRAMES]  # the smallest are a random choice
+    sample = sorted(set(position_checksums(train)))[
+        :SAMPLED_FRAMES
+    ]  # the smallest are a random choice
     return dataclasses.replace(record, last_round=LastRound(optimizer, lr, tuple(sample)))
 
 
@@ -58,14 +60,16 @@ def inherited_rate(record: TrainingRecord, train: Subset, optimizer: str) -> flo
     last = record.last_round
     if last is None or last.optimizer != optimizer:
         return 0.0
-    return last.lr * len(_checksums(train).intersection(last.frames)) / max(len(last.frames), 1)
+    return (
+        last.lr * len(set(position_checksums(train)) & set(last.frames)) / max(len(last.frames), 1)
+    )
 
 
-def _checksums(frames: Subset) -> set[int]:
+def position_checksums(frames: Subset) -> list[int]:
     """Of positions to 0.01 Å, so that a frame is known again in another file or format."""
     start = frames.dataset.atom_start
     positions = (frames.dataset.positions[start[row] : start[row + 1]] for row in frames.rows)
-    return {zlib.crc32(np.rint(100 * own).astype("<i8").tobytes()) for own in positions}
+    return [zlib.crc32(np.rint(100 * own).astype("<i8").tobytes()) for own in positions]
 
 
 def _formulas(subset: Subset, size: int) -> list[str]:

@@ -12,15 +12,13 @@ from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
 from mpi_train.errors import InputError
 from mpi_train.files import BEST_MODEL
-from mpi_train.inference.committee import committee_size, find_models, model_digests
+from mpi_train.inference.committee import committee_size
 from mpi_train.inference.distributed import broadcast_model
 from mpi_train.inference.evaluator import Evaluator, evaluator_on
 from mpi_train.model.files import read_model
 from mpi_train.model.potential import Potential, parameters_of
-from mpi_train.parallel.world import World
 from mpi_train.records import Floats
-from mpi_train.run_folder.checkpoint_layout import Checkpoint
-from mpi_train.run_folder.folder import RunFolder
+from mpi_train.run_folder.moved_models import find_starting_members
 from mpi_train.startup.sample import sample_within
 from mpi_train.step.state import choose_trained
 from mpi_train.tables import Row
@@ -29,7 +27,6 @@ from mpi_train.training.setup import Setup
 
 SAMPLE_EDGES, FEWEST_FRAMES = 10_000, 2
 TRIAL_NOISE, LARGEST_NOISE = 0.01, 0.3  # relative to a weight matrix's RMS
-ROUNDING = 1e-9  # eV, of a reference energy
 LEAST_ERROR = 0.02  # eV/Å. A start that fits the data already must still give unlike members.
 
 
@@ -40,45 +37,6 @@ def members_to_continue(config: TrainConfig) -> int:
     return committee_size(Path(config.load_model_path).expanduser())
 
 
-def with_true_start(
-    origin: Checkpoint, kind: type[Potential], config: TrainConfig, world: World
-) -> Checkpoint:
-    """Collective. Up to release 0.2, a committee stored some member's references as its start's.
-
-    Member 0 has the start's, but for the offset that `take_own_weights` gave it.
-    """
-    if config.population_mode != "committee" or origin.state is None:
-        return origin
-    members = [own["reference_energies"].numpy() for own in origin.state["population"]["members"]]
-
-    def of_the_start() -> Floats | None:
-        if config.from_scratch:
-            return members[0]
-        if not (source := _find_source(config, origin)):
-            return None  # then members are alike, or their committee is gone
-        own, best = (
-            read_model(path, kind) for path in (source[0], source[0].parents[2] / BEST_MODEL)
-        )
-        return members[0] - (own.reference_energies - best.reference_energies)
-
-    references = world.from_root(of_the_start)
-    start = kind.from_checkpoint(origin.start, "the checkpoint")
-    if references is None or np.abs(references - start.reference_energies).max() < ROUNDING:
-        return origin
-    start.reference_energies = references
-    return origin._replace(start=start.as_checkpoint())
-
-
-def _find_source(config: TrainConfig, origin: Checkpoint) -> list[Path]:
-    """The members that a committee starts from. --overwrite may have moved them aside by now."""
-    folder = Path(config.load_model_path or "").expanduser()
-    start = [origin.identity.digests["load_model_path"]]
-    for place in (folder, *RunFolder(folder).earlier_runs()[::-1]) if folder.is_dir() else ():
-        if committee_size(place) and model_digests([place / BEST_MODEL]) == start:
-            return find_models([str(place)])
-    return []
-
-
 class MemberStarts:
     """All methods are collective."""
 
@@ -87,7 +45,8 @@ class MemberStarts:
         self._is_tuned = config.population_mode == "committee" and not config.from_scratch
         self._source = []
         if self._is_tuned:
-            self._source = self.world.from_root(lambda: _find_source(config, setup.origin))
+            start = config.load_model_path, setup.origin.identity.digests["load_model_path"]
+            self._source = self.world.from_root(lambda: find_starting_members(*start))
         if self._source:
             logger.info(f"Members start from the {len(self._source)} of {config.load_model_path}")
 

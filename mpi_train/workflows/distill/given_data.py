@@ -29,6 +29,7 @@ from mpi_train.session import Session
 from mpi_train.startup.holding_out import also_held_out
 from mpi_train.startup.intake import review_data
 from mpi_train.startup.references.compositions import Compositions
+from mpi_train.startup.upgrade import warn_of_corrections
 
 FEWEST_ATOMS = 20  # a smaller cell is repeated, so that its atoms can move independently
 HELD_OUT_ONE_IN, MOST_HELD_OUT = 10, 200
@@ -128,8 +129,6 @@ def load_given_data(
         name: Subset(data.dataset, world.from_root(partial(_usable, data, own_output)))
         for name, data in loaded.items()
     }
-    if is_from_0_2:  # it keeps the frames that it began with
-        sets = {name: _without_new_frames(own) for name, own in sets.items()}
     data, rows = sets.pop("train")
     rows = np.setdiff1d(rows, also_held_out(Subset(data, rows), list(sets.values())))
     if config.head:  # the frames of other heads have lost their labels
@@ -140,7 +139,7 @@ def load_given_data(
     logger.info(describe("Structures to vary", varied))
     for name, own in sets.items():
         _require_a_score(name, own, varied)
-    is_read_otherwise = is_from_0_2 and any(own.notes.corrections for own in loaded.values())
+    is_read_otherwise = is_from_0_2 and world.from_root(lambda: warn_of_corrections(data))
     labelled = _sets_with_labels({"train": varied} | sets)
     return GivenData(varied, labelled, doubts.accepted, is_read_otherwise)
 
@@ -184,16 +183,11 @@ def _judged(
     config: DistillConfig,
     is_from_0_2: bool,
 ) -> Doubts:
-    doubts = Doubts(config.accept)
+    doubts = Doubts(config.accept, only_warns=is_from_0_2)
     for name, data in loaded.items():
         report_notes(data.notes, doubts)
-        for what, place in data.notes.corrections.items() if is_from_0_2 else ():
-            doubts.warn(f"{place}: read differently than when the run began: {what}.")
         for doubt, (cause, mend) in data.notes.doubts.items():
-            if is_from_0_2 and doubt not in config.accept:
-                doubts.warn(f"{cause} {mend} This run goes on, but a new one would be refused.")
-            else:
-                doubts.refuse(doubt, cause, mend)
+            doubts.refuse(doubt, cause, mend)
         elements = Subset.whole(data.dataset).elements()
         for _, model in teachers:
             require_seen_elements(model.record, elements, f"--{name}_data_path", doubts)
@@ -216,11 +210,6 @@ def _with_labels(subset: Subset) -> Subset:
 def _sets_with_labels(sets: dict[str, Subset]) -> dict[str, Subset]:
     labelled = {name: _with_labels(own) for name, own in sets.items()}
     return {name: own for name, own in labelled.items() if len(own.rows)}
-
-
-def _without_new_frames(subset: Subset) -> Subset:
-    data, rows = subset
-    return Subset(data, rows[~data.is_new_since_0_2[rows]])
 
 
 def _require_a_score(name: str, held_out: Subset, varied: Subset) -> None:

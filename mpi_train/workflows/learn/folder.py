@@ -146,9 +146,6 @@ def read_record(path: Path) -> Any:
         raise InputError(f"Cannot read {path}: {error}. Restore it, or remove it.") from None
 
 
-write_record = write_json
-
-
 def write_file(path: Path, content: bytes) -> None:
     with explaining_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)

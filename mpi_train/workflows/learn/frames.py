@@ -19,7 +19,7 @@ from mpi_train.config.predict import PredictOptions
 from mpi_train.data.distributed_read import GraphBuilder
 from mpi_train.data.readers import Needs, ReadNotes, find_sources, read_frames
 from mpi_train.data.readers.levels import SETTINGS_KEY, STATE_KEY
-from mpi_train.data.readers.sources import files_in_0_2
+from mpi_train.data.readers.sources import main_files
 from mpi_train.data.xyz_output import as_extended_xyz
 from mpi_train.errors import InputError
 from mpi_train.records import Floats, Frame
@@ -85,7 +85,7 @@ def labels_in_use(folder: LearnFolder, numbers: Iterable[int]) -> list[Atoms]:
 def digest_of(patterns: Sequence[str]) -> str:
     digest = hashlib.sha256()
     for source in find_sources(patterns):
-        for path in files_in_0_2(source):
+        for path in main_files(source):
             with path.open("rb") as stream:
                 while piece := stream.read(1 << 20):
                     digest.update(piece)
@@ -115,8 +115,8 @@ def stated_keys(frame: Frame) -> dict[str, Any]:
     return {key: values for key, values in stated.items() if values}
 
 
-def has_same_labels(one: Atoms, other: Atoms) -> bool:
-    """Whether labels and structures agree, up to the digits that our files have."""
+def has_same_labels(one: Atoms, other: Atoms, tolerance: float = 1e-7) -> bool:
+    """Whether labels and structures agree, by default up to the digits that our files have."""
 
     def numbers(atoms: Atoms) -> np.ndarray:
         results = [value for _, value in sorted(atoms.calc.results.items())]
@@ -124,7 +124,7 @@ def has_same_labels(one: Atoms, other: Atoms) -> bool:
         return np.concatenate([np.ravel(part) for part in parts])
 
     ours, theirs = numbers(one), numbers(other)
-    return ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=0, atol=1e-7)
+    return ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=0, atol=tolerance)
 
 
 def label_of(atoms: Atoms) -> Frame:

@@ -49,7 +49,7 @@ def read_label(
 ) -> Frame:
     """Finds it, or raises NoLabel. A damaged or foreign file does not hide a good one.
 
-    `notes` gets the readers' corrections, and their warnings about the label's own file.
+    `notes` gets the readers' warnings about the label's own file.
     """
     pattern = folder if config.label_file is None else folder / config.label_file
     if config.label_file and not pattern.exists():
@@ -72,7 +72,6 @@ def read_label(
             labels += found
             notes.warnings += own.warnings if found else []
             is_vouched_for |= bool(found) and is_of_the_code
-        notes.corrections |= own.corrections
     if not labels:
         kind = Pending if any(isinstance(own, Pending) for own in failures) else NoLabel
         nothing = "The command left no file with an energy and forces that can be read."

@@ -4,20 +4,24 @@ Its files state neither their units nor the DFT settings, its labels were never 
 and it misread some outputs. The loop keeps its frames and its split.
 """
 
+import contextlib
 import dataclasses
-from functools import partial
+from collections.abc import Iterator
+from functools import cache, partial
 
 from ase import Atoms
 
 from mpi_train.config.accept import DOUBTS
 from mpi_train.config.learn import LearnConfig
 from mpi_train.console import logger
-from mpi_train.data.readers import Needs, ReadNotes, find_sources, read_frames
+from mpi_train.data.readers import ReadNotes, find_sources, read_frames
 from mpi_train.errors import InputError
+from mpi_train.files import write_json
 from mpi_train.records import Frame
+from mpi_train.startup.upgrade import corrected_in, rows_today
 from mpi_train.tables import Row
 from mpi_train.workflows.learn import folder as files
-from mpi_train.workflows.learn.folder import LearnFolder, write_record
+from mpi_train.workflows.learn.folder import LearnFolder
 from mpi_train.workflows.learn.frames import (
     has_same_labels,
     labelled_atoms,
@@ -32,6 +36,8 @@ from mpi_train.workflows.learn.trainings import Trainings
 # With these, the review warns that a new loop would be refused, and a stored one still goes on.
 TOLERATED = ("charge_or_spin", "energy_offsets", "label_scale", "mixed_settings", "stress_order")
 OWN_KEYS = ("split", "round", "label_folder", "source_file", "source_frame")
+SAME_VALUE = 2e-4  # Å, eV and so on. Release 0.2 took fewer digits, and other constants.
+Reread = tuple[Frame | NoLabel, str | None]  # a label today, and what its reader has corrected
 
 
 def upgrade(trainings: Trainings, reading: Row) -> None:
@@ -62,7 +68,7 @@ def upgrade(trainings: Trainings, reading: Row) -> None:
             record.pop("new_rmse_v", None)  # which was always 0
             for row in record["labels"]:
                 row["reading"] = reading_of(as_then)
-            write_record(folder.round(number) / files.LABELLING, record)
+            write_json(folder.round(number) / files.LABELLING, record)
 
     world.on_root(mark)
 
@@ -72,29 +78,27 @@ def _old_rounds(folder: LearnFolder) -> list[int]:
 
 
 def _read_again(folder: LearnFolder, number: int, config: LearnConfig) -> None:
-    """Values change only where a reader says that it has changed, since the flags may have too."""
+    """Values change only in files whose reader has changed, since the flags may have too."""
     path, record = folder.round(number) / files.LABELLED, folder.labelling(number)
-    stored, notes = labels_in_use(folder, [number]), ReadNotes()
-    if number:
-        found = _results(folder, number, stored, config, notes)
-    else:
-        found = _given_labels(len(stored), config, notes)
-    kept, rows, changed = [], {row["folder"]: row for row in record["labels"]}, 0
-    for atoms, (now, is_corrected) in zip(stored, found, strict=True):
+    stored = labels_in_use(folder, [number])
+    found = _results(folder, number, stored, config) if number else _given_labels(stored, config)
+    kept, rows, changes = [], {row["folder"]: row for row in record["labels"]}, []
+    for atoms, (now, correction) in zip(stored, found, strict=True):
         if isinstance(now, Frame):
-            if is_corrected and not has_same_labels(corrected := labelled_atoms(now), atoms):
+            corrected = labelled_atoms(now)
+            if correction and not has_same_labels(corrected, atoms, SAME_VALUE):
                 corrected.info |= {key: atoms.info[key] for key in OWN_KEYS if key in atoms.info}
-                atoms, changed = corrected, changed + 1
+                atoms = corrected
+                changes.append(f"as {now.origin}, whose reader was corrected for {correction}")
             atoms.info |= stated_keys(now)
-        elif is_corrected:
+        elif correction:
             rows.get(atoms.info.get("label_folder"), {})["failure"] = str(now)
-            changed += 1
+            changes.append(str(now).rstrip("."))
             continue
         kept.append(atoms)
-    if changed:
-        what, place = next(iter(notes.corrections.items()))
+    if changes:
         logger.warning(
-            f"An earlier release misread {changed} of the labels in {path}, as in {place}: {what}. "
+            f"An earlier release misread {len(changes)} of the labels in {path} ({changes[0]}). "
             "They are now corrected or left out, and the models that saw them are trained again."
         )
         for later in range(number, folder.rounds_begun() + 1):
@@ -102,44 +106,45 @@ def _read_again(folder: LearnFolder, number: int, config: LearnConfig) -> None:
         # The errors before training were against the wrong values.
         record = {"labels": [row | {"force_rmse": None} for row in rows.values()]}
         record |= {} if number else {"given": len(kept)}
-        write_record(path.with_name(files.LABELLING), record)
+        write_json(path.with_name(files.LABELLING), record)
     write_atoms(path, kept)
 
 
 def _results(
-    folder: LearnFolder, number: int, stored: list[Atoms], config: LearnConfig, notes: ReadNotes
-) -> list[tuple[Frame | NoLabel, bool]]:
-    """For each stored label, its result today, and whether a reader has changed there."""
-    found: list[tuple[Frame | NoLabel, bool]] = []
+    folder: LearnFolder, number: int, stored: list[Atoms], config: LearnConfig
+) -> Iterator[Reread]:
     asked = read_atoms(folder.round(number) / files.SELECTED)
     for atoms in stored:
-        place, own = folder.path / atoms.info["label_folder"], ReadNotes()
-        result: Frame | NoLabel
+        place = folder.path / atoms.info["label_folder"]
         try:
-            result = read_label(place, asked[int(place.name)], config, own)
+            frame = read_label(place, asked[int(place.name)], config)
+            yield frame, corrected_in(frame.origin.path)
         except NoLabel as failure:
-            result = failure
-        found.append((result, bool(own.corrections)))
-        notes.corrections |= own.corrections
-    return found
+            # A label stays where only its files are gone.
+            frames = []
+            with contextlib.suppress(InputError):
+                frames = _frames([str(place)], config)
+            corrections = (corrected_in(own.origin.path) for own in frames if own.remarks)
+            yield failure, next(filter(None, corrections), None)
 
 
-def _given_labels(
-    count: int, config: LearnConfig, notes: ReadNotes
-) -> list[tuple[Frame | NoLabel, bool]]:
-    """Likewise. They are matched by their order, since their files may have moved."""
+def _given_labels(stored: list[Atoms], config: LearnConfig) -> Iterator[Reread]:
     try:
-        frames = [
-            frame if frame.has_labels else NoLabel()
-            for patterns in (config.train_data_path, config.valid_data_path)
-            for frame in read_frames(
-                find_sources(patterns), config, notes, require_keys=False, needs=Needs()
-            )
-            if not frame.is_new_since_0_2 and (frame.has_labels or frame.was_label_in_0_2)
-        ]
+        frames = _frames([*config.train_data_path, *config.valid_data_path], config)
     except InputError as error:
         logger.warning(f"The given labels stay as an earlier release read them. Today: {error}")
         frames = []
-    if len(frames) != count:
-        return [(NoLabel(), False)] * count
-    return [(frame, bool(notes.corrections)) for frame in frames]
+    then = [(str(own.info["source_file"]), int(own.info["source_frame"])) for own in stored]
+    correction = cache(corrected_in)
+    for row in rows_today(then, [frame.origin[:2] for frame in frames]):
+        if row < 0:
+            yield NoLabel(), None
+            continue
+        frame = frames[row]
+        failure = NoLabel(": ".join([str(frame.origin), *frame.remarks]))
+        yield frame if frame.has_labels else failure, correction(frame.origin.path)
+
+
+def _frames(patterns: list[str], config: LearnConfig) -> list[Frame]:
+    sources = find_sources(patterns) if patterns else []
+    return list(read_frames(sources, config, ReadNotes(), require_keys=False))

@@ -14,6 +14,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 
 from mpi_train import Calculator
 from mpi_train.data.readers.labels import Labeller as KeyReader
+from mpi_train.startup.upgrade import CORRECTED_SINCE_0_2
 from mpi_train.workflows.learn import exploration
 from mpi_train.workflows.learn.labeller import Labeller
 from mpi_train.workflows.learn.supervisor import OUTCOME
@@ -301,11 +302,11 @@ def test_labels_that_an_earlier_release_misread_are_corrected(stored, code, monk
         path, number, _ = frame.origin
         if path.endswith("labels/0/label.xyz") or (path, number) == ("train.xyz", 2):
             frame.forces = 1.01 * frame.forces
-            self.report.note_correction(frame.origin, "the forces are 1% larger")
         elif path.endswith("labels/1/label.xyz") or (path, number) == ("train.xyz", 0):
-            self.report.discard_former_label(frame, "it is biased")
+            self.report.discard(frame, "it is biased")
 
     monkeypatch.setattr(KeyReader, "label", corrected_reader)
+    monkeypatch.setitem(CORRECTED_SINCE_0_2, "extxyz", "the forces")
     stored()
     after = loops.labelled("results")
     factors = [1, 1.01, *[1] * (len(after) - 3), 1.01]
