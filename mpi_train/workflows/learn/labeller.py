@@ -25,8 +25,13 @@ from mpi_train.run_folder.lock import LOCK
 from mpi_train.workflows.learn import supervisor
 from mpi_train.workflows.learn.folder import write_file
 from mpi_train.workflows.learn.frames import input_for_the_labeller
-from mpi_train.workflows.learn.outcomes import left_out_warning, result_in
-from mpi_train.workflows.learn.results import STRUCTURE, NoLabel, Pending
+from mpi_train.workflows.learn.results import (
+    STRUCTURE,
+    NoLabel,
+    Pending,
+    left_out_warning,
+    result_in,
+)
 from mpi_train.workflows.learn.supervisor import OUTCOME, OUTPUT, STARTED
 
 START_FOLDER_VARIABLE = "LEARN_DIR"

@@ -28,13 +28,15 @@ from mpi_train.workflows.learn.frames import (
     write_atoms,
 )
 from mpi_train.workflows.learn.labeller import Labeller
-from mpi_train.workflows.learn.outcomes import (
+from mpi_train.workflows.learn.results import (
+    NoLabel,
     has_ended_badly,
     later_stage_in,
     left_out_warning,
+    reading_of,
     result_left_in,
+    with_reading,
 )
-from mpi_train.workflows.learn.results import NoLabel, reading_of, with_reading
 from mpi_train.workflows.learn.round import Round
 from mpi_train.workflows.learn.surprises import (
     Judged,

@@ -17,8 +17,8 @@ from mpi_train.run_folder.log import WarningList
 from mpi_train.tables import Row, format_table
 from mpi_train.workflows.learn import folder as files
 from mpi_train.workflows.learn.folder import LearnFolder
-from mpi_train.workflows.learn.outcomes import left_out_warning
-from mpi_train.workflows.learn.training_files import write_joined
+from mpi_train.workflows.learn.results import left_out_warning
+from mpi_train.workflows.learn.trainings import write_joined
 
 COLUMNS = {
     "round": "round",

@@ -1,8 +1,13 @@
-"""The loop's calls of `train`, and of its review. Collective unless a method says otherwise."""
+"""The loop's calls of `train` and of its review, and the files of labels that these are given.
+
+`train` compares files, and --offset_per_file shifts them, so what shares a file matters. Usually
+the given labels make one, and the rounds' labels another. Kept apart, each given file and each
+round has its own. Only rank 0 writes them.
+"""
 
 import dataclasses
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +17,9 @@ from mpi_train.config.learn import DEFAULT_LEARNING_MEMBERS, LearnConfig
 from mpi_train.config.option import fields_of
 from mpi_train.config.reading import ReadOptions
 from mpi_train.config.train import TrainConfig
+from mpi_train.data.readers.levels import SETTINGS_KEY
 from mpi_train.errors import Diverged, InputError
+from mpi_train.files import explaining_write_errors, write_whole
 from mpi_train.inference.committee import committee_size
 from mpi_train.records import LABELS
 from mpi_train.run_folder.folder import RunFolder
@@ -20,8 +27,10 @@ from mpi_train.session import Session
 from mpi_train.startup.intake import Intake, review_data
 from mpi_train.workflows.learn import folder as files
 from mpi_train.workflows.learn.folder import LearnFolder
-from mpi_train.workflows.learn.training_files import sides_on_disk, write_for_review, write_sides
+from mpi_train.workflows.learn.frames import labels_in_use, write_atoms
 
+LONGEST_NAME = 50
+OWN_OFFSET = "the part with an energy offset of its own"  # as a stated setting
 # Those of `train` that `learn` has too, with another meaning or for other files.
 OWN_OPTIONS = {*fields_of(ReadOptions), "valid_fraction", "population"} - {"keep_isolated_atoms"}
 OWN_OPTIONS |= {"train_data_path", "valid_data_path"}
@@ -29,6 +38,8 @@ OWN_OPTIONS |= {"train_data_path", "valid_data_path"}
 
 @dataclasses.dataclass
 class Trainings:
+    """Trains and reviews for the loop. Its methods are collective."""
+
     session: Session
     config: LearnConfig
     folder: LearnFolder
@@ -72,7 +83,7 @@ class Trainings:
         """
         world, place = self.session.world, self.folder.round(number) / files.REVIEW
         is_apart = self.config.offset_per_file or not new
-        paths = world.from_root(lambda: write_for_review(self.folder, place, new, is_apart))
+        paths = world.from_root(lambda: _write_for_review(self.folder, place, new, is_apart))
         # These act on no file of ours, but the review can tell when they were not the labeller's.
         settings |= {f"{label}_unit": getattr(self.config, f"{label}_unit") for label in LABELS}
         intake = self.review(self.config_for(number, start, train_data_path=paths, **settings))
@@ -88,9 +99,9 @@ class Trainings:
 
         def data_paths() -> dict[str, list[Path]]:
             # A training goes on only with the very bytes that it began with.
-            if not (has_begun() and sides_on_disk(self.folder, number)["train_data_path"]):
-                write_sides(self.folder, number, self.config.offset_per_file)
-            return sides_on_disk(self.folder, number)
+            if not (has_begun() and _sides_on_disk(self.folder, number)["train_data_path"]):
+                _write_sides(self.folder, number, self.config.offset_per_file)
+            return _sides_on_disk(self.folder, number)
 
         data = session.world.from_root(data_paths)
         config = self.config_for(number, start, save_path=save_path, **data, **settings)
@@ -108,3 +119,68 @@ class Trainings:
             if session.world.is_root:
                 for warning in run.read_summary().get("warnings", ()):
                     session.log.append(f"Warning: In the training of {save_path}: {warning}")
+
+
+def _write_sides(folder: LearnFolder, number: int, is_apart: bool) -> None:
+    """Writes the given labels to round 0's folder, and the rounds' labels to round `number`'s."""
+    for owner, numbers in {number: range(1, number + 1), 0: range(1)}.items():
+        frames = labels_in_use(folder, numbers)
+        for side in files.SIDES:
+            for stale in folder.round(owner).glob(f"{side}*.xyz"):
+                with explaining_write_errors(stale):
+                    stale.unlink()
+            chosen = [atoms for atoms in frames if atoms.info["split"] == side]
+            for name, own in _by_file(chosen, is_apart).items():
+                write_atoms(folder.round(owner) / f"{side}{f'_{name}' * is_apart}.xyz", own)
+
+
+def write_joined(folder: LearnFolder, numbers: Sequence[int], is_apart: bool) -> None:
+    """The labelled.xyz of all rounds. Offsets within a file would not be seen, so it names them."""
+    path = folder.path / files.LABELLED
+    if is_apart or any(folder.path.glob("rounds/*/train_*.xyz")):  # as `_write_sides` names them
+        by_file = _by_file(labels_in_use(folder, numbers), is_apart=True)
+        for name, frames in by_file.items():
+            for atoms in frames:
+                atoms.info[SETTINGS_KEY] = {OWN_OFFSET: name} | atoms.info.get(SETTINGS_KEY, {})
+        return write_atoms(path, [atoms for frames in by_file.values() for atoms in frames])
+    with explaining_write_errors(path):
+        joined = b"".join((folder.round(own) / files.LABELLED).read_bytes() for own in numbers)
+    write_whole(path, joined)
+
+
+def _sides_on_disk(folder: LearnFolder, number: int) -> dict[str, list[Path]]:
+    """The files of `_write_sides`, by the option of `train` that takes them."""
+    places = [folder.round(owner) for owner in sorted({0, number})]
+    return {
+        f"{side}_data_path": [path for own in places for path in sorted(own.glob(f"{side}*.xyz"))]
+        for side in files.SIDES
+    }
+
+
+def _write_for_review(
+    folder: LearnFolder, place: Path, new: Sequence[Atoms], is_apart: bool
+) -> list[Path]:
+    """Writes the labels in use. `new` has its own file, and replaces any of the same folder."""
+    renewed = {atoms.info["label_folder"] for atoms in new}
+    in_use = labels_in_use(folder, range(folder.rounds_begun() + 1))
+    by_file = _by_file((a for a in in_use if a.info.get("label_folder") not in renewed), is_apart)
+    by_file |= {"new_labels": list(new)} if new else {}
+    shutil.rmtree(place, ignore_errors=True)
+    for name, frames in by_file.items():
+        write_atoms(place / f"{name}.xyz", frames)
+    return [place / f"{name}.xyz" for name in by_file]
+
+
+def _by_file(frames: Iterable[Atoms], is_apart: bool) -> dict[str, list[Atoms]]:
+    by_file, sources = dict[str, list[Atoms]](), dict[str, int]()
+    for atoms in frames:
+        if "round" in atoms.info:
+            name = f"round_{atoms.info['round']}" if is_apart else "earlier_labels"
+        elif is_apart:
+            source = str(atoms.info["source_file"])
+            index = sources.setdefault(source, len(sources))
+            name = f"given_{index}_{Path(source).stem[:LONGEST_NAME]}"
+        else:
+            name = "given_labels"
+        by_file.setdefault(name, []).append(atoms)
+    return by_file
