@@ -4,7 +4,6 @@ import dataclasses
 import json
 import uuid
 from collections.abc import Callable
-from typing import Any
 
 from mpi_train.config.toml_file import storable_values
 from mpi_train.config.train import TrainConfig
@@ -13,6 +12,7 @@ from mpi_train.data.loading import LoadedData
 from mpi_train.data.readers import READER_VERSION
 from mpi_train.devices.device import Device
 from mpi_train.model.potential import Potential
+from mpi_train.optim.flat import StateTensors
 from mpi_train.parallel.world import World
 from mpi_train.run_folder.checkpoint_layout import Checkpoint, RunIdentity
 from mpi_train.run_folder.checkpoints import encode, write_checkpoint
@@ -22,9 +22,9 @@ from mpi_train.startup import resume, upgrade
 from mpi_train.startup.frame_list import as_tensors
 from mpi_train.startup.intake import review_data
 from mpi_train.startup.labels.review import Review
-from mpi_train.startup.recipe.choice import choose_recipe
+from mpi_train.startup.recipe.choice import Measured, choose_recipe
 from mpi_train.startup.recipe.learning_rate import rate_of_a_short_run
-from mpi_train.startup.recipe.preparation import measure, prepare_fine_tuning
+from mpi_train.startup.recipe.preparation import measure
 from mpi_train.startup.references.recording import with_rate
 from mpi_train.startup.splits import Splits, digests_of, load_data, loader_for
 from mpi_train.startup.starting_model import Calibration
@@ -94,14 +94,15 @@ class RunOpener:
         saved.identity.review["open_options"] = [n for n in given if given[n] == settings[n]]
         settings |= given
         resume.report_lowered_epochs(saved, self.config)
+        config = resume.settings_in_force(self.config, saved)
+        saved = upgrade.with_recipe(saved, splits, lambda: self._measure(config, start, splits)[1])
+        return saved, splits
 
-        def whiten() -> dict[str, Any]:
-            config = resume.settings_in_force(self.config, saved)
-            return prepare_fine_tuning(
-                self.world, self.device, config, start, splits, self.between_rounds
-            ).whitening
-
-        return upgrade.with_recipe(saved, splits, whiten), splits
+    def _measure(
+        self, config: TrainConfig, start: Potential, splits: Splits
+    ) -> tuple[Measured, StateTensors]:
+        world, device = self.world, self.device
+        return measure(world, device, config, self.options, start, splits, self.between_rounds)
 
     def _new_run(self) -> tuple[Checkpoint, Splits]:
         world, config = self.world, self.config
@@ -109,9 +110,7 @@ class RunOpener:
             world, self.device, config, self.between_rounds, kind=self.kind
         )
         digests = splits.digests | {"load_model_path": digest}
-        measured, whitening = measure(
-            world, self.device, config, self.options, model, splits, self.between_rounds
-        )
+        measured, whitening = self._measure(config, model, splits)
         recipe, settings = choose_recipe(config, splits.train, measured), storable_values(config)
         rate = rate_of_a_short_run(recipe, config, splits.train)
         model.record = world.from_root(

@@ -1,4 +1,7 @@
-"""Whether a command continues the run in its folder, starts one, or must be refused."""
+"""Whether a command continues the run in its folder, starts one, or must be refused.
+
+A continued run takes its stored value for each setting that is not given.
+"""
 
 import json
 from pathlib import Path
@@ -6,14 +9,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mpi_train.config.given import is_given, with_fallbacks
-from mpi_train.config.option import in_words
+from mpi_train.config.given import is_given, ruled_out_by, with_fallbacks
+from mpi_train.config.option import fields_of, in_words, option_of
+from mpi_train.config.resolved import RECIPE_OPTIONS, Recipe
 from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
 from mpi_train.errors import InputError
 from mpi_train.launcher import is_automatic_restart
 from mpi_train.model.files import model_digest, read_model
-from mpi_train.model.potential import Potential, given_shape
+from mpi_train.model.potential import SHAPE_OPTIONS, Potential, given_shape
 from mpi_train.optim.schedule import DECAYING_TO_THE_END
 from mpi_train.parallel.world import World
 from mpi_train.run_folder.checkpoint_layout import Checkpoint
@@ -22,11 +26,15 @@ from mpi_train.run_folder.folder import BEST_MODEL, MEMBERS, MODEL_FILES, RunFol
 from mpi_train.run_folder.mirror import Mirror
 from mpi_train.startup import upgrade
 from mpi_train.startup.recipe.choice import given_options
-from mpi_train.startup.stored_settings import (
-    RESULT_OPTIONS,
-    stored_options,
-    unusual_flags,
-    with_stored_settings,
+
+RESULT_OPTIONS = tuple(
+    name for name, field in fields_of(TrainConfig).items() if option_of(field).changes_result
+)
+# These decide the result too, but have their own rules for what counts as a change.
+KEPT_OPTIONS = (
+    *RESULT_OPTIONS,
+    *SHAPE_OPTIONS,
+    *("epochs", "load_model_path", "valid_data_path", "replay_data_path"),
 )
 
 
@@ -43,9 +51,9 @@ def settings_to_continue(config: TrainConfig, found: Found, folder: RunFolder) -
     if checkpoint is None or not checkpoint.has_stepped:
         return config
     try:
-        kept = with_stored_settings(config, checkpoint)
+        kept = _with_stored_settings(config, checkpoint)
     except InputError as error:
-        stored = stored_options(checkpoint)
+        stored = _stored_options(checkpoint)
         given = {name: stored[name] for name in RESULT_OPTIONS if is_given(config, name)}
         conflict = f"a given setting conflicts with a stored one ({str(error).rstrip('.')})"
         raise refusal(_differences(given, config) or [conflict], folder) from None
@@ -54,6 +62,35 @@ def settings_to_continue(config: TrainConfig, found: Found, folder: RunFolder) -
     ):
         logger.info(f"Keeping the run's stored settings in place of defaults: {flags}")
     return kept
+
+
+def _stored_options(checkpoint: Checkpoint) -> dict[str, Any]:
+    identity = checkpoint.identity
+    return identity.settings | identity.recipe.options | {"epochs": checkpoint.planned_epochs}
+
+
+def _with_stored_settings(config: TrainConfig, checkpoint: Checkpoint) -> TrainConfig:
+    """Raises InputError if a given setting cannot go with them."""
+    stored = _stored_options(checkpoint)
+    given = {name: getattr(config, name) for name in KEPT_OPTIONS if is_given(config, name)}
+    taken = {
+        name: tuple(stored[name]) if isinstance(stored[name], list) else stored[name]
+        for name in KEPT_OPTIONS
+        if name not in given and name not in ruled_out_by(given)
+    }
+    if config.valid_data_path and taken.get("valid_data_path"):
+        del taken["valid_data_path"]  # the default test.xyz may be that file under a new name
+    return with_fallbacks(config, taken)
+
+
+def unusual_flags(config: TrainConfig, recipe: Recipe, *usual: TrainConfig) -> str:
+    """For the kept options that none of `usual` has. The recipe's own choices are usual too."""
+    return ", ".join(
+        f"--{name} {in_words(value)}"
+        for name in dict.fromkeys(KEPT_OPTIONS)
+        if (name in recipe.given or name not in RECIPE_OPTIONS)
+        and (value := getattr(config, name)) not in [getattr(own, name) for own in usual]
+    )
 
 
 def settings_in_force(config: TrainConfig, checkpoint: Checkpoint) -> TrainConfig:
@@ -95,7 +132,7 @@ def _require_unused(folder: RunFolder) -> None:
 
 def setting_changes(checkpoint: Checkpoint, start: Potential, config: TrainConfig) -> list[str]:
     """Those that would alter the result, in words. On rank 0, which can see the files."""
-    stored, recipe = stored_options(checkpoint), checkpoint.identity.recipe
+    stored, recipe = _stored_options(checkpoint), checkpoint.identity.recipe
     before = {name: stored[name] for name in RESULT_OPTIONS}
     # What was left to the recipe then and now stays as it was, whatever the rules have become.
     for name in recipe.options.keys() - {*recipe.given, *given_options(config)}:

@@ -15,7 +15,7 @@ from mpi_train.run_folder.folder import RunFolder
 from mpi_train.run_folder.mirror import Mirror
 from mpi_train.startup.recipe.choice import recipe_table
 from mpi_train.startup.recipe.learning_rate import outgrown_rate
-from mpi_train.startup.stored_settings import unusual_flags
+from mpi_train.startup.resume import unusual_flags
 from mpi_train.training.baseline import verdict
 from mpi_train.training.epochs import scoring_loss
 from mpi_train.training.loop import train_to_the_end

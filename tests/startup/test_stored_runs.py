@@ -13,7 +13,7 @@ import torch
 from mpi_train import Calculator
 from mpi_train.run_folder.checkpoints import read_checkpoint
 from mpi_train.startup import upgrade
-from mpi_train.startup.stored_settings import KEPT_OPTIONS
+from mpi_train.startup.resume import KEPT_OPTIONS
 from mpi_train.training.job import Job
 from tests import jobs, sabotage
 

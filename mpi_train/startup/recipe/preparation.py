@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -24,7 +23,6 @@ from mpi_train.optim.whitening import (
     sensitivity,
     whitening_for,
 )
-from mpi_train.parallel.group import Group
 from mpi_train.parallel.world import World
 from mpi_train.records import LABELS
 from mpi_train.startup.general_structures import HELD, elements_of, generated
@@ -54,11 +52,6 @@ NO_FORCE_ERROR = 5e-3  # eV/Å
 TRAINING_DATA_WEIGHT = 0.15  # in the Fisher matrix, against 1 for the general structures
 
 
-class Prepared(NamedTuple):
-    whitening: StateTensors  # empty where steps are taken in the weights themselves
-    trial: RateTrial | None
-
-
 def measure(
     world: World,
     device: Device,
@@ -68,35 +61,29 @@ def measure(
     splits: Splits,
     between_rounds: Callable[[], None],
 ) -> tuple[Measured, StateTensors]:
-    """What the recipe is chosen from, and the whitening. Collective."""
+    """What the recipe is chosen from, and the whitening, which may be empty. Collective."""
     link, reason = None, ""
     if config.slow_link and world.host_count > 1:
         forecaster = Forecaster(world, device, config, options, copy.deepcopy(start), splits.train)
         link, reason = measure_for_the_link(config, forecaster)
         config = with_fallbacks(config, link._asdict())  # the rest follows from --sync_every
-    whitening, trial = prepare_fine_tuning(world, device, config, start, splits, between_rounds)
-    return Measured(trial, link, reason), whitening
-
-
-def prepare_fine_tuning(
-    group: Group,
-    device: Device,
-    config: TrainConfig,
-    start: Potential,
-    splits: Splits,
-    between_rounds: Callable[[], None],
-) -> Prepared:
-    """Measures the starting model on the data. Collective."""
     if not is_whitened(config):
-        return Prepared({}, None)
+        return Measured(None, link, reason), {}
 
     def build() -> GradientProbe:
         model = copy.deepcopy(start)
         choose_trained(model, config)
         evaluator = evaluator_on(device, model, config)
-        return GradientProbe(group, evaluator, FlatParameters(model), between_rounds)
+        return GradientProbe(world, evaluator, FlatParameters(model), between_rounds)
 
-    probe = group.each(build)
+    whitening, trial = _measure_the_start(world.each(build), config, splits)
+    return Measured(trial, link, reason), whitening
+
+
+def _measure_the_start(
+    probe: GradientProbe, config: TrainConfig, splits: Splits
+) -> tuple[StateTensors, RateTrial | None]:
+    group = probe.group
     quick = group.each(lambda: _in_bf16_where_quicker(probe, config))
     train = Subset(
         splits.train.dataset, group.from_root(lambda: without_large_forces(splits.train).rows)
@@ -114,7 +101,7 @@ def prepare_fine_tuning(
     fisher = weighted_sum([(own_weight, own), *terms])
     whitening = group.broadcast_tensors(group.on_root(lambda: whitening_for(fisher)))
     if not needs_a_trial(config, splits.train):
-        return Prepared(whitening, None)
+        return whitening, None
     moved = group.from_root(lambda: sensitivity(fisher))
     trial = _try_the_start(probe, config, train, whitening, moved)
     if (large := large_batch(config, splits.train, trial.odds)).sharpness:
@@ -124,7 +111,7 @@ def prepare_fine_tuning(
         trial = trial._replace(sensitivity=group.from_root(lambda: sensitivity(fisher)))
     record, optimizer = probe.evaluator.model.record, optimizer_of(config)
     inherited = group.from_root(lambda: inherited_rate(record, splits.train, optimizer))
-    return Prepared(whitening, trial._replace(inherited=inherited))
+    return whitening, trial._replace(inherited=inherited)
 
 
 def _in_bf16_where_quicker(probe: GradientProbe, config: TrainConfig) -> GradientProbe:

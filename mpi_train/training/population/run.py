@@ -13,9 +13,8 @@ from mpi_train.run_folder.folder import LINEAGE, SCHEDULE
 from mpi_train.step.progress import Progress
 from mpi_train.step.state import TrainingState
 from mpi_train.training.population import pbt
-from mpi_train.training.population.member import Member, frames_of, initial_model, seed_of
 from mpi_train.training.population.progress import PopulationProgress, interval_of, next_meeting
-from mpi_train.training.population.starts import MemberStarts
+from mpi_train.training.population.starts import MemberStarts, frames_of, initial_model, seed_of
 from mpi_train.training.population.tables import (
     layout_table,
     member_table,
@@ -128,7 +127,7 @@ class Population:
             epochs = dataclasses.replace(self._epochs, splits=frames, member=number)
             try:
                 while self.progress.has_work(number, until):
-                    self.team.load(Member(number, own, self.progress.members[number]))
+                    self.team.load(number, own, self.progress.members[number])
                     if not epochs.finish_epoch(lambda: wants_save() or self._wake_up.is_heard()):
                         return None
             except StoppedEarly:

@@ -1,12 +1,17 @@
-"""Where the members of a fine-tuned committee start: each from its own model, or with noise."""
+"""What makes members differ: seeds, frames, and their initial weights or the noise on them.
+
+All of it follows from the run's seed and the member's number, and none of it from a rank.
+"""
 
 import copy
+import dataclasses
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from mpi_train.config.population import DEFAULT_MEMBER_NOISE
+from mpi_train.config.resolved import Settings
 from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
@@ -20,6 +25,7 @@ from mpi_train.model.potential import Potential, parameters_of
 from mpi_train.records import Floats
 from mpi_train.run_folder.moved_models import find_starting_members
 from mpi_train.startup.sample import sample_within
+from mpi_train.startup.starting_model import Calibration
 from mpi_train.step.state import choose_trained
 from mpi_train.tables import Row
 from mpi_train.training.epochs import scoring_loss
@@ -37,8 +43,31 @@ def members_to_continue(config: TrainConfig) -> int:
     return committee_size(Path(config.load_model_path).expanduser())
 
 
+def seed_of(member: int, seed: int) -> int:
+    """Member 0 has the run's seed. The others' are unrelated to those of a run with the next."""
+    drawn = int(np.random.RandomState([seed, member, 3]).randint(2**32, dtype=np.int64))
+    return drawn if member else seed
+
+
+def frames_of(member: int, settings: Settings, train: Subset) -> Subset:
+    if settings.population_mode != "committee" or not settings.resample:
+        return train
+    random = np.random.RandomState([settings.seed, member, 4])
+    return Subset(train.dataset, np.sort(random.choice(train.rows, len(train.rows))))
+
+
+def initial_model(member: int, setup: Setup) -> Potential:
+    """The run's start, or new weights of the member's own. Collective."""
+    config, model = setup.config, setup.starting_model()
+    if member and config.population_mode == "committee" and config.from_scratch:
+        own = dataclasses.replace(config, seed=seed_of(member, config.seed))
+        calibration = Calibration(setup.session.world, setup.device, own)
+        model = calibration.other_new_model(setup.splits, model)
+    return model.to(getattr(torch, config.dtype))
+
+
 class MemberStarts:
-    """All methods are collective."""
+    """Gives a fine-tuned committee's members their own models, or noise. All collective."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self.world, config = setup, setup.session.world, setup.config

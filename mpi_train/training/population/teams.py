@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from mpi_train.config.resolved import Settings
 from mpi_train.optim.flat import StateTensors
 from mpi_train.parallel.world import World
 from mpi_train.run_folder.checkpoint_layout import SavedTensors, Snapshot
+from mpi_train.step.progress import Progress
 from mpi_train.step.state import TrainingState
-from mpi_train.training.population.member import Member
 
 
 class Layout(NamedTuple):
@@ -94,18 +95,18 @@ class Team:
         if member == self._on_device:
             self._on_device = None
 
-    def load(self, member: Member) -> None:
+    def load(self, member: int, settings: Settings, progress: Progress) -> None:
         """For its turn. The state gets its tensors, its seed and its progress together."""
         state = self._state
-        if member.number != self._on_device:
+        if member != self._on_device:
             if self._on_device is not None:
                 self._waiting[self._on_device] = member_snapshot(state, state.host_snapshots())
-            snapshot, self._on_device = self._waiting.pop(member.number), member.number
+            snapshot, self._on_device = self._waiting.pop(member), member
             state.restore(snapshot)
             state.restore_host(snapshot["hosts"], self.ranks)
             # In place, since the batches are built from this array.
             state.model.reference_energies[:] = snapshot["reference_energies"].numpy()
-        state.settings, state.progress = member.settings, member.progress
+        state.settings, state.progress = settings, progress
 
     def send(self, member: int, target: int) -> Snapshot | None:
         """Point to point, so that it crosses the network once. Collective over the world."""
