@@ -14,8 +14,7 @@ from mpi_train.devices.device import Device
 from mpi_train.model.potential import Potential
 from mpi_train.optim.flat import StateTensors
 from mpi_train.parallel.world import World
-from mpi_train.run_folder.checkpoint_layout import Checkpoint, RunIdentity
-from mpi_train.run_folder.checkpoints import encode, write_checkpoint
+from mpi_train.run_folder.checkpoints import Checkpoint, RunIdentity, encode, write_checkpoint
 from mpi_train.run_folder.folder import LINEAGE, MEMBERS, SCHEDULE, SPLIT, TENSORBOARD, RunFolder
 from mpi_train.run_folder.nep_files import prediction_files
 from mpi_train.startup import resume, upgrade

@@ -20,8 +20,7 @@ from mpi_train.model.files import model_digest, read_model
 from mpi_train.model.potential import SHAPE_OPTIONS, Potential, given_shape
 from mpi_train.optim.schedule import DECAYING_TO_THE_END
 from mpi_train.parallel.world import World
-from mpi_train.run_folder.checkpoint_layout import Checkpoint
-from mpi_train.run_folder.checkpoints import decode, encode, read_checkpoint
+from mpi_train.run_folder.checkpoints import Checkpoint, decode, encode, read_checkpoint
 from mpi_train.run_folder.folder import BEST_MODEL, MEMBERS, MODEL_FILES, RunFolder
 from mpi_train.run_folder.mirror import Mirror
 from mpi_train.startup import upgrade

@@ -25,8 +25,7 @@ from mpi_train.model.potential import Shape
 from mpi_train.model.record import TrainingRecord, require_seen_elements
 from mpi_train.parallel.world import World
 from mpi_train.records import LABELS, Flags, Integers
-from mpi_train.startup.frame_list import TRAINING, VALIDATION, FrameList
-from mpi_train.startup.holding_out import also_held_out, draw_uses
+from mpi_train.startup.frame_list import TRAINING, VALIDATION, FrameList, also_held_out, draw_uses
 from mpi_train.startup.labels.offsets import OFFSET_MEND
 from mpi_train.startup.labels.outliers import largest_forces
 from mpi_train.startup.labels.review import Review

@@ -9,7 +9,7 @@ from mpi_train.config.accept import Doubts
 from mpi_train.data.loading import LoadedData
 from mpi_train.data.readers import READER_VERSION
 from mpi_train.model.potential import Potential
-from mpi_train.run_folder.checkpoint_layout import Checkpoint, follow_corrected_labels
+from mpi_train.run_folder.checkpoints import Checkpoint, follow_corrected_labels
 from mpi_train.startup.frame_list import FrameList, as_tensors, find_again
 from mpi_train.startup.labels.review import Review
 from mpi_train.startup.splits import (

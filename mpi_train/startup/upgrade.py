@@ -34,13 +34,18 @@ from mpi_train.files import BEST_MODEL
 from mpi_train.model.files import read_model
 from mpi_train.model.potential import Potential
 from mpi_train.records import Flags, Floats, Integers
-from mpi_train.run_folder.checkpoint_layout import FORMAT, Checkpoint, change_progress
-from mpi_train.run_folder.checkpoints import Damaged, decode
+from mpi_train.run_folder.checkpoints import FORMAT, Checkpoint, Damaged, change_progress, decode
 from mpi_train.run_folder.folder import CHECKPOINT, LOG, SPLIT, RunFolder
 from mpi_train.run_folder.mirror import Mirror
 from mpi_train.run_folder.moved_models import find_starting_members
-from mpi_train.startup.frame_list import TRAINING, UNUSED, VALIDATION, FrameList, as_tensors
-from mpi_train.startup.holding_out import draw_uses
+from mpi_train.startup.frame_list import (
+    TRAINING,
+    UNUSED,
+    VALIDATION,
+    FrameList,
+    as_tensors,
+    draw_uses,
+)
 from mpi_train.startup.labels.outliers import largest_forces
 from mpi_train.startup.references.recording import position_checksums
 from mpi_train.startup.splits import FITTED, Splits, digests_of, load_data

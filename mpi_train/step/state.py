@@ -23,7 +23,7 @@ from mpi_train.optim.soap import SoapSettings
 from mpi_train.parallel.group import Group
 from mpi_train.parallel.world import World
 from mpi_train.records import Floats
-from mpi_train.run_folder.checkpoint_layout import SavedTensors, Snapshot
+from mpi_train.run_folder.checkpoints import SavedTensors, Snapshot
 from mpi_train.step.progress import LossScale, Progress
 
 

@@ -20,7 +20,7 @@ from mpi_train.files import BEST_MODEL, load_torch_file, torch_bytes, write_whol
 from mpi_train.inference.distributed import broadcast_model
 from mpi_train.model.files import read_model
 from mpi_train.model.potential import Potential, parameters_of
-from mpi_train.run_folder.checkpoint_layout import Snapshot
+from mpi_train.run_folder.checkpoints import Snapshot
 from mpi_train.run_folder.folder import SMALL_REFERENCES_MODEL
 from mpi_train.startup.references.isolated_atoms import (
     TOLERANCE,

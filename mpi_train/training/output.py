@@ -20,8 +20,7 @@ from mpi_train.config.toml_file import to_toml
 from mpi_train.errors import RunError
 from mpi_train.files import explaining_write_errors, write_whole
 from mpi_train.parallel.world import library_name
-from mpi_train.run_folder.checkpoint_layout import Snapshot
-from mpi_train.run_folder.checkpoints import encode, make_room_for, write_checkpoint
+from mpi_train.run_folder.checkpoints import Snapshot, encode, make_room_for, write_checkpoint
 from mpi_train.run_folder.folder import BEST_MODEL, CONFIG, LAST_MODEL, LOG, MEMBERS, RunFolder
 from mpi_train.run_folder.mirror import Mirror
 from mpi_train.run_folder.time_budget import TimeBudget

@@ -9,7 +9,7 @@ from mpi_train.inference.evaluator import evaluator_on, log_kernels
 from mpi_train.model.potential import Potential
 from mpi_train.optim.optimizer import RULES
 from mpi_train.parallel.world import World
-from mpi_train.run_folder.checkpoint_layout import Checkpoint
+from mpi_train.run_folder.checkpoints import Checkpoint
 from mpi_train.session import Session
 from mpi_train.startup.device_checks import StepCheck, require_working_rule
 from mpi_train.startup.recipe.hosts import advise_on_the_batch

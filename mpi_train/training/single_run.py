@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from mpi_train.errors import RunError
-from mpi_train.run_folder.checkpoint_layout import Snapshot
+from mpi_train.run_folder.checkpoints import Snapshot
 from mpi_train.training.setup import Setup
 from mpi_train.training.trainee import Best, Pause, Position, Records, epoch_name
 

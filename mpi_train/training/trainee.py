@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from mpi_train.parallel.world import World
-from mpi_train.run_folder.checkpoint_layout import Snapshot
+from mpi_train.run_folder.checkpoints import Snapshot
 from mpi_train.step.progress import Progress
 from mpi_train.tables import Row
 

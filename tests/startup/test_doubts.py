@@ -18,7 +18,7 @@ from mpi_train.inference.evaluator import Predicted
 from mpi_train.loss import Loss, label_counts
 from mpi_train.model.autograd import PlainPredictor
 from mpi_train.records import LABELS
-from mpi_train.startup.holding_out import split_at_random
+from mpi_train.startup.frame_list import split_at_random
 from mpi_train.startup.labels.slopes import check_label_scales
 from tests import jobs
 from tests.data.format_samples import random_crystals

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from mpi_train.errors import StoppedEarly
-from mpi_train.run_folder.checkpoint_layout import FORMAT
+from mpi_train.run_folder.checkpoints import FORMAT
 from mpi_train.step.gradient import LocalGradient, LocalResult
 from tests import jobs
 

@@ -11,7 +11,6 @@ from ase.data import atomic_masses
 from ase.units import Bohr, Hartree
 
 from mpi_train.data.readers import structure_files
-from mpi_train.data.readers.cif import cif_structures
 from mpi_train.data.readers.labels import Labeller
 from mpi_train.data.readers.notes import Fault
 from mpi_train.data.readers.text import Lines, count_marks, first_text, read_text
@@ -74,7 +73,7 @@ class Corrections:
         if self._kind == PICKLE:
             parts: Iterable[Iterable[Any]] = unpickled_lists(path)
         elif self._kind == "cif":
-            parts = [cif_structures(path)]
+            parts = [structure_files.cif_structures(path)]
         elif self._kind == "vasp":
             parts = [read(structure_files.poscar_with_symbols(path))]
         elif self._kind == "gaussian-out":

@@ -1,4 +1,4 @@
-"""DeePMD-kit's systems, as npy or raw text, mixed-type ones included."""
+"""DeePMD-kit's systems, mixed-type ones included: as npy or raw text, or in one HDF5 file."""
 
 from collections.abc import Container, Iterable, Iterator
 from contextlib import ExitStack, closing
@@ -11,16 +11,23 @@ from numpy.typing import NDArray
 
 from mpi_train.data import limits
 from mpi_train.data.readers.labels import Labeller
-from mpi_train.data.readers.notes import Fault, quoted
+from mpi_train.data.readers.notes import Fault, missing_extra, quoted
 from mpi_train.data.readers.stress import NO_VOLUME, NOT_A_NUMBER, is_filler
 from mpi_train.data.readers.text import Lines
-from mpi_train.data.readers.values import check_atom_count, element_of_kind, floats_of, volume_of
+from mpi_train.data.readers.values import (
+    BAD_SHAPE,
+    check_atom_count,
+    element_of_kind,
+    floats_of,
+    volume_of,
+)
 from mpi_train.errors import InputError
 from mpi_train.records import Floats, Frame, Origin
 
 Row = dict[str, NDArray[Any]]  # one frame's numbers, by the name of their file
 _HIDDEN_INPUTS = ("fparam", "aparam", "spin")
 _EXPORT_AGAIN = "Export the system again."
+_NUMBERS_AT_ONCE = 1_000_000
 
 
 class System(NamedTuple):
@@ -197,3 +204,58 @@ def _frame(row: Row, system: System, origin: Origin, suffix: str, labeller: Labe
                 virial = floats_of(row["virial"], f"virial{suffix}").reshape(3, 3)
                 frame.stress = -(virial + virial.T) / (2 * volume)
     return frame
+
+
+def read_deepmd_hdf5(path: Path, labeller: Labeller) -> Iterator[Frame]:
+    """Its groups are laid out like the folders."""
+    try:
+        import h5py
+    except ImportError:
+        raise missing_extra("An HDF5 file", "h5py", "hdf5") from None
+    largest = max(limits.FREE_EXPANSION, limits.MAX_EXPANSION * path.stat().st_size)
+    systems = []
+
+    def visit(name: str, item: Any) -> None:
+        if isinstance(item, h5py.Dataset) and item.nbytes > largest:
+            problem = f"{name} expands more than the limit of {limits.MAX_EXPANSION} times."
+            raise Fault(None, f"{problem} If it really is data, write it without compression.")
+        if name.rpartition("/")[2] == "type.raw":
+            systems.append(item.parent)
+
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            file.visititems(visit)
+            if not systems:
+                problem = "the HDF5 file is not DeePMD's, as it has no type.raw."
+                raise Fault(None, f"{problem} Load it with h5py, and write it as extended XYZ.")
+            for group in systems:
+                yield from _read_system(group, path, labeller)
+    except (OSError, KeyError, ValueError, TypeError, AttributeError, RuntimeError) as error:
+        problem = f"the HDF5 file is cut off or damaged ({quoted(error)})."
+        raise Fault("unreadable from here", f"{problem} Copy it again.") from None
+
+
+def _read_system(group: Any, path: Path, labeller: Labeller) -> Iterator[Frame]:
+    check_atom_count(group["type.raw"].size)
+    names = [name.decode() for name in group.get("type_map.raw", ())]
+    is_open = "nopbc" in group and bool(group["nopbc"][()])
+    system = System(floats_of(group["type.raw"][()], "type.raw").ravel(), names, not is_open)
+    for name in sorted(name for name in group if name.startswith("set.")):
+        place = f"{path}#{group[name].name}"
+        yield from frames_of(_rows(group[name], system, place), system, place, ".npy", labeller)
+
+
+def _rows(group: Any, system: System, place: str) -> Iterator[Row]:
+    sizes = array_sizes(system)
+    arrays = {name: group[f"{name}.npy"] for name in sizes if f"{name}.npy" in group}
+    require_arrays(arrays, system, f"{place}/{{}}.npy")
+    frames = len(arrays["coord"])
+    for name, array in arrays.items():
+        if len(array) != frames or array.size != frames * (sizes[name] or array.size // frames):
+            problem = f"{array.name} has the shape {array.shape}, which does not fit the others."
+            raise Fault(BAD_SHAPE, f"{problem} Export the system again.")
+    step = max(1, _NUMBERS_AT_ONCE // sizes["coord"])
+    for start in range(0, frames, step):
+        blocks = {name: array[start : start + step] for name, array in arrays.items()}
+        for index in range(len(blocks["coord"])):
+            yield {name: block[index].ravel() for name, block in blocks.items()}

@@ -11,8 +11,7 @@ from mpi_train.data.readers.castep import read_castep
 from mpi_train.data.readers.cp2k_files import is_starting_structure
 from mpi_train.data.readers.cp2k_output import read_cp2k_output
 from mpi_train.data.readers.cp2k_trajectory import read_cp2k_trajectory
-from mpi_train.data.readers.deepmd import read_deepmd
-from mpi_train.data.readers.deepmd_hdf5 import read_deepmd_hdf5
+from mpi_train.data.readers.deepmd import read_deepmd, read_deepmd_hdf5
 from mpi_train.data.readers.espresso_output import read_espresso_output
 from mpi_train.data.readers.labels import Labeller
 from mpi_train.data.readers.mlab import read_mlab

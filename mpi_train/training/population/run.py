@@ -8,7 +8,7 @@ from mpi_train.console import logger
 from mpi_train.errors import Diverged, RunError, StoppedEarly
 from mpi_train.parallel.wake_up import WakeUp
 from mpi_train.parallel.world import is_fault_tolerant
-from mpi_train.run_folder.checkpoint_layout import POPULATION_FORMAT, SavedPopulation, Snapshot
+from mpi_train.run_folder.checkpoints import POPULATION_FORMAT, SavedPopulation, Snapshot
 from mpi_train.run_folder.folder import LINEAGE, SCHEDULE
 from mpi_train.step.progress import Progress
 from mpi_train.step.state import TrainingState

@@ -14,7 +14,7 @@ import torch
 from mpi_train.config.resolved import Settings
 from mpi_train.optim.flat import StateTensors
 from mpi_train.parallel.world import World
-from mpi_train.run_folder.checkpoint_layout import SavedTensors, Snapshot
+from mpi_train.run_folder.checkpoints import SavedTensors, Snapshot
 from mpi_train.step.progress import Progress
 from mpi_train.step.state import TrainingState
 
