@@ -53,11 +53,7 @@ def with_reading(config: LearnConfig, reading: Row) -> LearnConfig:
 def result_in(folder: Path, asked: Atoms, config: LearnConfig) -> Frame | NoLabel:
     """The label, or why there is none. A labeller without an outcome may still have finished."""
     outcome, notes = read_record(folder / OUTCOME) or {}, ReadNotes()
-    result: Frame | NoLabel
-    try:
-        result = read_label(folder, asked, config, notes)
-    except NoLabel as failure:
-        result = failure
+    result = read_label(folder, asked, config, notes)
     if has_ended_badly(folder):
         result = _after_a_bad_end(folder, outcome, result, bool(config.label_file))
     for warning in notes.warnings if isinstance(result, Frame) else ():
@@ -80,11 +76,10 @@ def later_stage_in(
     folder: Path, asked: Atoms, in_use: Atoms, config: LearnConfig
 ) -> Frame | NoLabel | None:
     """A newer result than `in_use`, if a job outlived its command and has gone on since."""
-    try:
-        frame = read_label(folder, asked, config)
-    except NoLabel as failure:
-        return failure if isinstance(failure, Pending) else None
-    return None if has_same_labels(labelled_atoms(frame), in_use) else frame
+    result = read_label(folder, asked, config)
+    if isinstance(result, NoLabel):
+        return result if isinstance(result, Pending) else None
+    return None if has_same_labels(labelled_atoms(result), in_use) else result
 
 
 def has_ended_badly(folder: Path) -> bool:
@@ -133,8 +128,8 @@ def _last_line(folder: Path) -> str:
 
 def read_label(
     folder: Path, asked: Atoms, config: LearnConfig, notes: ReadNotes | None = None
-) -> Frame:
-    """Finds it, or raises NoLabel. A damaged or foreign file does not hide a good one.
+) -> Frame | NoLabel:
+    """Finds it, or why there is none. A damaged or foreign file does not hide a good one.
 
     `notes` gets the readers' warnings about the label's own file.
     """
@@ -144,7 +139,7 @@ def read_label(
     try:
         sources = find_sources([str(pattern)])
     except InputError as error:
-        raise _without_the_named_file(str(error), folder, asked, config) from None
+        return _without_the_named_file(str(error), folder, asked, config)
     labels, failures, notes = list[Frame](), list[Exception](), notes or ReadNotes()
     objection, is_vouched_for = "", False  # of the DFT code's own output
     for source in sources:
@@ -162,17 +157,17 @@ def read_label(
     if not labels:
         kind = Pending if any(isinstance(own, Pending) for own in failures) else NoLabel
         nothing = "The command left no file with an energy and forces that can be read."
-        raise kind(" ".join(map(str, failures[:3])) or nothing)
+        return kind(" ".join(map(str, failures[:3])) or nothing)
     # ASE's calculators return the numbers of an unconverged or biased run, which a script saves.
     if objection and not is_vouched_for:
-        raise NoLabel(
+        return NoLabel(
             f"{objection} If {labels[0].origin.path} is from another calculation, name it "
             "with --label_file."
         )
     label = max(labels, key=lambda frame: frame.stress is not None)
     for other in labels:
         if not _agree(label, other):
-            raise Pending(
+            return Pending(
                 f"{label.origin.path} and {other.origin.path} hold different labels. Choose one "
                 "with --label_file."
             )
@@ -184,10 +179,9 @@ def _without_the_named_file(
 ) -> NoLabel:
     """A slip in --label_file must not pass for a failed calculation."""
     if config.label_file:
-        try:
-            other = read_label(folder, asked, dataclasses.replace(config, label_file=None))
-        except NoLabel as failure:
-            return type(failure)(message)
+        other = read_label(folder, asked, dataclasses.replace(config, label_file=None))
+        if isinstance(other, NoLabel):
+            return type(other)(message)
         return Pending(f"{message} But {other.origin.path} has a label. Correct --label_file.")
     return NoLabel(message)
 

@@ -116,16 +116,16 @@ def _results(
     asked = read_atoms(folder.round(number) / files.SELECTED)
     for atoms in stored:
         place = folder.path / atoms.info["label_folder"]
-        try:
-            frame = read_label(place, asked[int(place.name)], config)
-            yield frame, corrected_in(frame.origin.path)
-        except NoLabel as failure:
+        result = read_label(place, asked[int(place.name)], config)
+        if isinstance(result, Frame):
+            yield result, corrected_in(result.origin.path)
+        else:
             # A label stays where only its files are gone.
             frames = []
             with contextlib.suppress(InputError):
                 frames = _frames([str(place)], config)
             corrections = (corrected_in(own.origin.path) for own in frames if own.remarks)
-            yield failure, next(filter(None, corrections), None)
+            yield result, next(filter(None, corrections), None)
 
 
 def _given_labels(stored: list[Atoms], config: LearnConfig) -> Iterator[Reread]:

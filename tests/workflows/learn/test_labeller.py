@@ -206,8 +206,8 @@ def test_two_results_that_differ_need_label_file(home):
     other = with_emt(cell())
     other.calc.results["energy"] = other.calc.results["free_energy"] = 9.0
     other.write("with_d3.xyz", parallel=False)
-    with pytest.raises(NoLabel, match="--label_file"):
-        read_label(home, cell(), config())
+    failure = read_label(home, cell(), config())
+    assert isinstance(failure, NoLabel) and "--label_file" in str(failure)
     label = read_label(home, cell(), config(label_file="with_*.xyz"))
     assert label.energy == pytest.approx(other.get_potential_energy())
 
@@ -216,8 +216,8 @@ def test_vasps_unconverged_step_is_no_label():
     require(SHARED_DATA.is_dir(), f"no public data in {SHARED_DATA}")
     outcar = SHARED_DATA / "vasp" / "OUTCAR.ch4.unconverged"
     steps, settings = ase.io.read(outcar, ":", "vasp-out"), config(label_file=outcar.name)
-    with pytest.raises(NoLabel, match="did not converge"):
-        read_label(outcar.parent, steps[0], settings)
+    failure = read_label(outcar.parent, steps[0], settings)
+    assert isinstance(failure, NoLabel) and "did not converge" in str(failure)
     label = read_label(outcar.parent, steps[-1], settings)
     np.testing.assert_allclose(label.forces, steps[-1].get_forces())
 
@@ -227,8 +227,8 @@ def test_a_copy_of_an_unconverged_result_is_no_label(tmp_path):
     outcar = shutil.copy(SHARED_DATA / "vasp" / "OUTCAR.ch4.unconverged", tmp_path / "OUTCAR")
     first, *_, last = ase.io.read(outcar, ":", "vasp-out")
     first.write(tmp_path / "label.xyz", parallel=False)
-    with pytest.raises(NoLabel, match="did not converge"):
-        read_label(tmp_path, first, config())
+    failure = read_label(tmp_path, first, config())
+    assert isinstance(failure, NoLabel) and "did not converge" in str(failure)
     assert read_label(tmp_path, first, config(label_file="label.xyz")).has_labels
     last.write(tmp_path / "label.xyz", parallel=False)
     assert read_label(tmp_path, last, config()).has_labels
