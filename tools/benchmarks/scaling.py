@@ -43,7 +43,8 @@ class Job:
 
     def row(self, name: str, run: Run) -> Row:
         times = {"": name, "command, s": run.seconds, "step, ms": 1e3 * step_of(run)}
-        link = {key: run.settings[key] for key in ("exchange_dtype", "sync_every")}
+        recipe = jobs.summary(run.folder)["recipe"]
+        link = {key: recipe[key] for key in ("exchange_dtype", "sync_every")}
         return (
             times | {"efficiency": f"{self.perfect_step / step_of(run):.0%}"} | run.errors() | link
         )
