@@ -1,8 +1,8 @@
 """Stores tiny stopped runs, which tests/startup/test_stored_runs.py opens with every later version.
 
-    PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tools/store_samples.py tests/stored/VERSION
+    PYTHONPATH=$PWD python tools/store_samples.py tests/stored/VERSION
 
-Run it once per release, and never write a release's samples again with later code.
+Run it once in a checkout of each release, and never write its samples again with later code.
 """
 
 import contextlib

@@ -65,12 +65,13 @@ def train(folder: Path, kills: int = 50) -> None:
         moment = ".checkpoint*.partial" if kill % 2 else "*"
         _kill(folder, [*words, "--checkpoint_every", 0], results / "summary.json", moment)
         torn += any(results.glob(".*.partial"))
-    reached = jobs.summary(results)["steps"]
-    assert "Continuing after" in jobs.run(folder, words)
+    reached = jobs.summary(results)
+    assert reached["status"] == "running", "the run has outrun its kills; ask for more"
+    assert "Continuing after" in jobs.run(folder, words), "no step was saved; ask for more kills"
     assert "damaged" not in (results / "train.log").read_text()
     jobs.assert_same_run(results, folder / "unbroken", tolerance=0)
     print(
-        f"{kills} kills in the first {reached} steps, {torn} of them inside a write. "
+        f"{kills} kills in the first {reached['steps']} steps, {torn} of them inside a write. "
         "Models and history equal the unbroken run's, bit for bit."
     )
 

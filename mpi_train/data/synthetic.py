@@ -29,21 +29,44 @@ def typical_frames(kind: str, count: int, water_atoms: int = 24) -> list[Frame]:
             atoms = bulk(*CRYSTALS[index % len(CRYSTALS)]).repeat((1 + index % 3, 2, 1))
         else:
             atoms = _water(round(water_atoms / 3), random)
-        frames.append(_labelled(atoms, 0.05, Origin(kind, index), random))
+        frame = Frame(
+            atoms.numbers,
+            atoms.positions + random.normal(scale=0.05, size=(len(atoms), 3)),
+            np.array(atoms.cell),
+            atoms.pbc,
+            Origin(kind, index),
+            energy=random.normal() * len(atoms),
+            forces=random.normal(size=(len(atoms), 3)),
+            stress=0.01 * random.normal() * np.eye(3) if atoms.pbc.all() else None,
+        )
+        frames.append(frame)
     return frames
 
 
 def awkward_frames() -> list[Frame]:
-    """A skewed cell, a molecule and a lone atom. They are of hydrogen, which any model knows."""
-    random = np.random.default_rng(0)
+    """A skewed cell, a molecule and a lone atom. They are of hydrogen, which any model knows.
+
+    How small a fault the check of a step can find depends on these very numbers.
+    """
+    random = np.random.RandomState(0)
     cell = 4.2 * np.eye(3) + random.uniform(-0.3, 0.3, (3, 3))
-    crystal = Atoms("H4", bulk("H", "fcc", a=1, cubic=True).positions @ cell, cell=cell, pbc=True)
-    # Much shorter bonds saturate a new model, and bf16's rounding then nears its tolerance.
-    structures = [crystal, Atoms("H3", 0.7 * crystal.positions[:3]), Atoms("H")]
-    return [
-        _labelled(atoms, 0.15, Origin("the self-test", index), random)
-        for index, atoms in enumerate(structures)
-    ]
+    sites = np.array([[0, 0, 0], [0.5, 0.5, 0], [0.5, 0, 0.5], [0, 0.5, 0.5]])
+    frames = []
+    for index, (count, is_periodic) in enumerate(((4, True), (3, False), (1, False))):
+        # Much shorter bonds saturate the new model, and bf16's rounding then nears its tolerance.
+        positions = sites[:count] @ cell * (1 if is_periodic else 0.7)
+        frame = Frame(
+            numbers=np.ones(count, np.uint8),
+            positions=positions + random.normal(0, 0.15, (count, 3)),
+            cell=cell * is_periodic,
+            pbc=np.full(3, is_periodic),
+            origin=Origin("the self-test", index),
+            energy=random.normal(),
+            forces=random.normal(size=(count, 3)),
+            stress=0.01 * np.eye(3) if is_periodic else None,
+        )
+        frames.append(frame)
+    return frames
 
 
 def _water(molecules: int, random: np.random.Generator) -> Atoms:
@@ -55,17 +78,3 @@ def _water(molecules: int, random: np.random.Generator) -> Atoms:
     turns = np.linalg.qr(random.normal(size=(molecules, 3, 3)))[0]
     positions = sites[:, None] + molecule("H2O").positions @ turns
     return Atoms("OHH" * molecules, positions.reshape(-1, 3), cell=[length] * 3, pbc=True)
-
-
-def _labelled(atoms: Atoms, rattle: float, origin: Origin, random: np.random.Generator) -> Frame:
-    """`rattle` is in Å."""
-    return Frame(
-        atoms.numbers,
-        atoms.positions + random.normal(scale=rattle, size=(len(atoms), 3)),
-        np.array(atoms.cell),
-        atoms.pbc,
-        origin,
-        energy=random.normal() * len(atoms),
-        forces=random.normal(size=(len(atoms), 3)),
-        stress=0.01 * random.normal() * np.eye(3) if atoms.pbc.all() else None,
-    )

@@ -8,7 +8,7 @@ from ase import Atoms
 from ase.build import bulk
 from numpy.testing import assert_allclose
 
-from mpi_train import Calculator, RunError
+from mpi_train import Calculator, RunError, TrainConfig
 from mpi_train.devices import failures
 from mpi_train.devices.precision import Precision
 from mpi_train.kernels.pointwise import Silu
@@ -19,6 +19,7 @@ from mpi_train.startup.device_checks import StepCheck, require_working_rule
 from mpi_train.step.gradient import LocalGradient
 from tests import jobs
 from tests.devices.stand_in import StandIn, stand_in_device
+from tests.model.pair_potential import PairPotential
 from tests.structures import amplified_model, rattled
 
 SHAPE = ModelShape(units=8, num_blocks=1)
@@ -83,6 +84,15 @@ def test_a_run_in_mixed_precision_tests_the_gradient_in_fp32_too(monkeypatch):
         assert test.judge(mixed, kernels="auto").passed
         with pytest.raises(RunError, match="Pass --no-enable_op_fusion"):
             test.require(mixed, kernels="auto")
+
+
+def test_the_check_of_a_step_serves_another_potential():
+    with stand_in_device() as card:
+        check = StepCheck(PairPotential.blank(TrainConfig()), StandIn())
+        check.require(Precision(), kernels="auto")
+        card.rounds_products = True
+        with pytest.raises(RunError, match="Pass --device cpu"):
+            check.require(Precision(), kernels="auto")
 
 
 def test_training_does_not_go_on_after_the_queue_ran_out_of_memory(cli, workspace, monkeypatch):

@@ -52,7 +52,7 @@ class PairPotential(nn.Module):
 
     def atom_energies(self, vector, graphs):
         length, cutoff = vector.norm(dim=1, keepdim=True), self.shape.cutoff
-        centres = torch.linspace(0.5, cutoff, GAUSSIANS, dtype=vector.dtype)
+        centres = torch.linspace(0.5, cutoff, GAUSSIANS, dtype=vector.dtype).to(vector.device)
         hidden = torch.tanh(torch.exp(-2 * (length - centres) ** 2) @ self.curves.T)
         mix = self.mix[graphs.numbers[graphs.centre]] + self.mix[graphs.numbers[graphs.neighbour]]
         pairs = ((1 - length / cutoff) ** 2 * mix * hidden).sum(dim=1)
