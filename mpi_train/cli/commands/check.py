@@ -13,7 +13,9 @@ from mpi_train.devices.precision import FULL_PRECISION
 from mpi_train.devices.select import choose_precision
 from mpi_train.errors import InputError
 from mpi_train.inference.evaluator import log_kernels
+from mpi_train.model.files import read_model
 from mpi_train.model.potential import Potential
+from mpi_train.model.pretrained import find_model
 from mpi_train.optim.optimizer import RULES
 from mpi_train.parallel.link import Link, LinkSettings, measure_link
 from mpi_train.parallel.world import World
@@ -99,11 +101,13 @@ def _open_as_train_would(
 def _model_without_data(world: World, config: TrainConfig) -> Potential:
     """Devices and links can be checked before there is a model. Collective."""
     try:
-        return starting_point(world, config)[0]
+        if name := config.load_model_path:
+            world.on_root(lambda: read_model(find_model(name)))
     except InputError as error:
         if world.is_root:
             logger.warning(f"{error} `train` will stop at this. Going on with the 1M shape.")
-        return starting_point(world, TrainConfig())[0]
+        config = TrainConfig()
+    return starting_point(world, config)[0]
 
 
 def _report_self_tests(world: World, test: StepCheck, config: TrainConfig) -> None:
