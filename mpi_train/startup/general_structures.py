@@ -4,6 +4,7 @@ They need no labels, and need not be stable. Soft spheres give them plausible bo
 densities, at far less cost than a relaxation with the model.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from scipy.spatial.transform import Rotation
 from vesin import NeighborList
 
 from mpi_train.data.dataset import Subset, dataset_from_frames
+from mpi_train.data.limits import MAX_NEIGHBOURS
 from mpi_train.model.potential import Potential
 from mpi_train.parallel.group import Group
 from mpi_train.records import Flags, Floats, Frame, Integers, Origin
@@ -61,8 +63,16 @@ def generated(group: Group, model: Potential, count: int, stream: int) -> Subset
     known, favoured = elements_of(model)
     own = np.array_split(np.arange(count), group.size)[group.rank]
     parts = group.all_gather(group.each(lambda: general_structures(known, favoured, own, stream)))
-    frames = [frame for part in parts for frame in part]
-    return Subset.whole(group.each(lambda: dataset_from_frames(frames, model.shape.cutoff)))
+    cutoff = model.shape.cutoff
+    frames = [_thinned(frame, cutoff) for part in parts for frame in part]
+    return Subset.whole(group.each(lambda: dataset_from_frames(frames, cutoff)))
+
+
+def _thinned(frame: Frame, cutoff: float) -> Frame:
+    """Expanded where the neighbour search might refuse it, as it would packed hydrogen."""
+    neighbours = len(frame.numbers) / abs(np.linalg.det(frame.cell)) * 4 / 3 * np.pi * cutoff**3
+    factor = max(2 * neighbours / MAX_NEIGHBOURS, 1) ** (1 / 3)
+    return replace(frame, positions=factor * frame.positions, cell=factor * frame.cell)
 
 
 def elements_of(model: Potential) -> tuple[Integers, Integers]:

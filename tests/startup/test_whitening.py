@@ -12,13 +12,18 @@ from mpi4py import MPI
 
 from mpi_train.config.hardware import HardwareOptions
 from mpi_train.data.dataset import Subset, dataset_from_frames
+from mpi_train.data.limits import MAX_NEIGHBOURS
 from mpi_train.devices.device import Device
 from mpi_train.inference.evaluator import evaluator_on
+from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.m3gnet.shape import ModelShape
+from mpi_train.model.record import TrainingRecord
 from mpi_train.optim import whitening
 from mpi_train.optim.flat import FlatParameters
 from mpi_train.parallel.group import Group
+from mpi_train.parallel.world import LoneWorld
 from mpi_train.startup.device_checks import LooseParameters
-from mpi_train.startup.general_structures import TABLE, general_structures
+from mpi_train.startup.general_structures import CHECKED, TABLE, general_structures, generated
 from mpi_train.startup.recipe import fisher
 from mpi_train.startup.recipe.learning_rate import measure_agreement
 from tests.structures import amplified_model
@@ -130,3 +135,11 @@ def test_generated_structures_have_only_known_elements_however_they_are_shared_o
     assert set(np.concatenate([frame.numbers for frame in whole])) == {1, 8}
     (alone,) = general_structures(known, known, np.array([4]), stream=0)
     np.testing.assert_array_equal(alone.positions, whole[4].positions)
+
+
+@pytest.mark.parametrize(("elements", "cutoff"), [((1, 8), 5.0), ((1, 2), 5.0), ((6,), 12.0)])
+def test_light_elements_and_long_cutoffs_give_structures_that_can_be_predicted(elements, cutoff):
+    model = M3GNet(ModelShape(units=4, num_blocks=1, cutoff=cutoff))
+    model.record = TrainingRecord(known_elements=elements)
+    data, rows = generated(LoneWorld(), model, 12, CHECKED)
+    assert len(rows) == 12 and 500 < data.degree.max() <= MAX_NEIGHBOURS
