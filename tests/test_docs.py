@@ -92,6 +92,25 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
+def test_the_map_of_the_code_has_every_folder():
+    text = (jobs.REPOSITORY / "docs/architecture.md").read_text("utf-8")
+    folders = {path.name for path in jobs.REPOSITORY.glob("mpi_train/[a-z]*") if path.is_dir()}
+    assert set(re.findall(r"^\| `(\w+)` \|", text, re.M)) == folders
+
+
+def test_every_module_in_the_text_exists():
+    text = "".join(page.read_text("utf-8") for page in PAGES if page.name != "CHANGELOG.md")
+    folders = ("mpi_train", "tests", "tools")
+    present = [str(path) for name in folders for path in jobs.REPOSITORY.glob(f"{name}/**/*.py")]
+    named = set(re.findall(r"`(\w+/[\w/]+\.py)`", text))
+    named |= {
+        f"tools/{name}".replace(".", "/")
+        for name in re.findall(r"-m tools\.([a-z_.]*[a-z])\b(?!\.)", text)
+    }
+    missing = {name for name in named if not any(f"/{name}" in path for path in present)}
+    assert len(named) > 20 and not missing
+
+
 def test_every_page_is_linked_from_another():
     linked = {target for page in PAGES for target, _ in links_in(page) if target != page}
     assert {name_of(page) for page in PAGES if page not in linked} <= {"README.md"}

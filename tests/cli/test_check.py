@@ -139,3 +139,9 @@ def test_check_judges_a_stored_run_by_its_own_settings(cli, workspace):
     assert "cannot be continued" in cli("check", *data, "--seed", 1, status=2)
     assert "energy_offsets" in cli("check", *jobs.TINY, *data, "--overwrite", status=2)
     assert content() == before
+
+
+def test_without_data_an_option_that_contradicts_the_model_is_refused(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    start = jobs.REPOSITORY / "tests/stored/0.2.0/start.pth"
+    assert "--units 77 differs" in cli("check", "--load_model_path", start, "--units", 77, status=2)
