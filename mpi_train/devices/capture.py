@@ -62,7 +62,7 @@ class Graph:
 
 
 class GraphCapture:
-    """Where the device cannot capture, it runs everything eagerly."""
+    """Runs work as graphs, or eagerly where the device cannot capture."""
 
     def __init__(self, device: Device, is_wanted: bool = True) -> None:
         self.device = device
@@ -101,7 +101,7 @@ class GraphCapture:
         return outputs
 
     def stop(self, reason: str) -> None:
-        """For good, and for all work on this device."""
+        """Turns capture off for good, and for all work on this device."""
         if self.is_on:
             logger.warning(f"Graph capture is off: {reason}. Small steps will be slower.")
         self.device.can_capture = False

@@ -81,7 +81,7 @@ def divide_cores(cores_of_local_ranks: Sequence[frozenset[int]]) -> None:
 def choose_precision(
     device: Device, use_amp: bool | None, amp_dtype: str | None, warns: bool = True
 ) -> Precision:
-    """None means: whatever is fastest on this device."""
+    """The precision of training steps. None asks for whatever is fastest on this device."""
     amp_dtype = amp_dtype or _default_amp_dtype(device)
     dtype = AMP_DTYPES[amp_dtype]
     is_native = device.multiplies_natively(dtype)

@@ -1,1 +1,1 @@
-"""Measuring the training step and prediction, beside stock MatterSim where that is installed."""
+"""Timing steps, predictions and dynamics, beside stock MatterSim where that is installed."""

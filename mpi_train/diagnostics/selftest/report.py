@@ -23,7 +23,7 @@ dynamics: ms per call of the ASE calculator, for one cell of water."""
 
 
 def fault_of(name: str, outcome: Outcome) -> str:
-    """Empty if the path has passed."""
+    """What is wrong with a path. Empty if it has passed."""
     found = outcome.findings
     tolerances = TOLERANCES[found.get("precision", "fp32")]
     for check, tolerance in zip(CHECKS, tolerances, strict=True):
