@@ -155,7 +155,7 @@ class ChannelGate(Step):
     def _forward(self, like: Tensor) -> Tensors:
         output = torch.empty_like(like)
         kernel, writes = "channels.channels_forward", {"output": output}
-        launch(kernel, len(like), CHANNELS, self.reads, writes=writes, **self.strides)
+        launch(kernel, len(like), CHANNELS, self.reads, changes={}, writes=writes, **self.strides)
         return (output,)
 
     def _backward(self, tensor: Tensor | None, **reads: Tensor) -> Tensor:
