@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from ase.units import Bohr
 
 from mpi_train.data.readers.notes import CUT_OFF, Fault, quoted
 from mpi_train.data.readers.text import Lines
-from mpi_train.data.readers.units import EV_A3_PER_KBAR
+from mpi_train.data.readers.units import stress_of_kbar
 from mpi_train.data.readers.values import check_atom_count, count_of, number_of, table_of
 from mpi_train.records import Floats
 
@@ -76,7 +76,7 @@ def read_input(path: Path) -> dict[str, list[str]]:
 def _rows_of(path: Path) -> Iterator[list[str]]:
     """Each line's words before any comment, as far as the file can be read."""
     if path.is_file():
-        with suppress(Fault), closing(Lines(path)) as lines:
+        with suppress(Fault), Lines(path) as lines:
             yield from filter(None, (_COMMENT.split(text)[0].split() for text, _ in lines))
 
 
@@ -137,7 +137,7 @@ def _structure_of(blocks: dict[str, list[list[str]]]) -> Structure:
 
 def read_dump(path: Path) -> Iterator[Snapshot | Fault]:
     """A fault stands for a step that is damaged or cut off."""
-    with closing(Lines(path)) as lines:
+    with Lines(path) as lines:
         block: list[str] = []
         start = 0
         for text, line in lines:
@@ -169,7 +169,7 @@ def _snapshot(block: list[str], line: int) -> Snapshot | Fault:
             int(number[1]),
             Structure(kinds, scale * vectors_of(rows[3:6], what), positions),
             vectors_of(rows[first:], what, 5) if "FORCE" in rows[first - 1] else None,
-            stress_of(rows[7:10], what) if has_stress else None,
+            stress_of_kbar(vectors_of(rows[7:10], what)) if has_stress else None,
         )
     except Fault as fault:
         return fault
@@ -178,9 +178,3 @@ def _snapshot(block: list[str], line: int) -> Snapshot | Fault:
 def vectors_of(rows: list[list[str]], what: str, first: int = 0, line: int = 0) -> Floats:
     """[rows, 3], from the column `first` on."""
     return table_of([" ".join(row[first : first + 3]) for row in rows], 3, what, line)
-
-
-def stress_of(rows: list[list[str]], what: str, line: int = 0) -> Floats:
-    """From ABACUS's table, which is in kbar, and positive when compressed."""
-    kbar = vectors_of(rows, what, line=line)
-    return -EV_A3_PER_KBAR * (kbar + kbar.T) / 2

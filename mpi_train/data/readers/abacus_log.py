@@ -3,16 +3,17 @@
 import math
 import re
 from collections import defaultdict
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from ase.units import Bohr, Rydberg
 
-from mpi_train.data.readers.abacus_files import Structure, stress_of, vectors_of
+from mpi_train.data.readers.abacus_files import Structure, vectors_of
 from mpi_train.data.readers.notes import CUT_OFF, Fault, quoted
 from mpi_train.data.readers.text import Lines
+from mpi_train.data.readers.units import stress_of_kbar
 from mpi_train.data.readers.values import check_atom_count, count_of, number_of, numbers_of
 from mpi_train.records import Floats
 
@@ -73,7 +74,7 @@ class Run:
 
 def read_log(log: Path, kinds: tuple[str, ...]) -> list[Run]:
     """`kinds` are those of STRU, for a log that has been trimmed of its header."""
-    with closing(Lines(log)) as lines:
+    with Lines(log) as lines:
         parser = _Parser(lines, kinds)
         for text, line in lines:
             if (match := _LINE.match(text)) and line != lines.unfinished_line:
@@ -168,7 +169,7 @@ class _Parser:
         step = run.steps[-1]
         try:
             if not force_unit:
-                step.stress = stress_of(self._rows(3), "the stress", line)
+                step.stress = stress_of_kbar(vectors_of(self._rows(3), "the stress", line=line))
             elif run.kinds:
                 rows = self._rows(len(run.kinds))
                 for row, kind in zip(rows, run.kinds, strict=True):

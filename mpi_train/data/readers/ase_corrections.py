@@ -3,7 +3,6 @@
 import io
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -170,7 +169,7 @@ def _settings(path: Path, kind: str) -> dict[str, str]:
     found: dict[str, set[str]] = {}
     if kind not in _SETTINGS:
         return {}
-    with closing(Lines(path)) as lines:
+    with Lines(path) as lines:
         for text, _ in lines:
             if match := _SETTINGS[kind].match(text):
                 for name, value in match.groupdict().items():

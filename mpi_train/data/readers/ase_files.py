@@ -3,6 +3,7 @@
 import importlib.util
 import warnings
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -40,9 +41,8 @@ def read_with_ase(path: Path, kind: str, labeller: Labeller) -> Iterator[Frame]:
     if kind == "aselmdb" and not importlib.util.find_spec("ase_db_backends"):
         raise missing_extra("An .aselmdb file", "ase-db-backends", "aselmdb")
     corrections = Corrections(path, kind, labeller)
-    images = _images(path, kind, corrections)
-    index = 0
-    while True:
+    images = _rows(path, kind) if kind in ("db", "json", "aselmdb") else corrections.images(path)
+    for index in count():
         origin = Origin(str(path), index)
         try:
             with warnings.catch_warnings():
@@ -66,17 +66,13 @@ def read_with_ase(path: Path, kind: str, labeller: Labeller) -> Iterator[Frame]:
             frame = _frame(atoms, origin, labeller, kind)
             corrections.correct_labels(frame, atoms)
             yield frame
-        index += 1
 
 
-def _images(path: Path, kind: str, corrections: Corrections) -> Iterator[Any]:
-    name = str(path.absolute())
-    if kind not in ("db", "json", "aselmdb"):
-        yield from corrections.images(path)
-        return
+def _rows(path: Path, kind: str) -> Iterator[Any]:
+    """Of a database. ase.io drops a row's own keys, where MACE's labels and weights are kept."""
     import ase.db
 
-    # ase.io drops a row's own keys, which is where MACE's labels and weights are kept.
+    name = str(path.absolute())
     extra = {"readonly": True} if kind == "aselmdb" else {}
     database = ase.db.connect(name, type=kind, serial=True, use_lock_file=False, **extra)
     try:
@@ -142,10 +138,8 @@ def _frame(atoms: Any, origin: Origin, labeller: Labeller, kind: str) -> Frame:
     if (mask := _move_mask(atoms)) is not None:
         mask_fixed_atoms(frame, mask)
     if labeller.keep_extras:
-        frame.info, spent = (
-            labeller.other_keys(frame, choice, info),
-            labeller.spent_keys(frame, choice),
-        )
+        frame.info = labeller.other_keys(frame, choice, info)
+        spent = labeller.spent_keys(frame, choice)
         frame.arrays = {
             key: np.asarray(value)
             for key, value in arrays.items()

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -10,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from ase.data import chemical_symbols
 
-from mpi_train.data.readers.labels import Labeller
+from mpi_train.data.readers.labels import PLAIN_KEYS, Labeller
 from mpi_train.data.readers.notes import CUT_OFF, Fault, Report, quoted
 from mpi_train.data.readers.sanity import mask_fixed_atoms
 from mpi_train.data.readers.text import Lines
 from mpi_train.data.readers.units import unit_factor
 from mpi_train.data.readers.values import check_row_count, element_of_kind, number_of, table_of
-from mpi_train.records import LABELS, Floats, Frame, Origin
+from mpi_train.records import Floats, Frame, Origin
 
 _LINE = re.compile(
     r"(?P<banner>\|.*(?:Welcome|Materials Studio).*CASTEP)"
@@ -162,8 +161,8 @@ def _table(lines: Lines, kind: str, line: int, unit: str = "") -> Table:
     if stated := re.search(r"components \((.*?)\)", words):
         unit = stated[1]
     lines.advance(start)
-    while (ahead := lines.peek(1)[0]) and is_row(ahead[0]):
-        rows.append(ahead[0].split())
+    while is_row(text := lines.ahead):
+        rows.append(text.split())
         lines.advance(1)
     return Table(rows, "spin" if "Spin" in words else unit, line)
 
@@ -171,7 +170,7 @@ def _table(lines: Lines, kind: str, line: int, unit: str = "") -> Table:
 def read_castep(path: Path, labeller: Labeller) -> Iterator[Frame]:
     name, report, steps, index = str(path), labeller.report, list[Step](), 0
     try:
-        with closing(Lines(path)) as lines:
+        with Lines(path) as lines:
             steps.extend(steps_of(lines))
     except Fault as fault:
         report.reject(Origin(name, len(steps)), fault)
@@ -201,7 +200,7 @@ def _frame(step: Step, origin: Origin, labeller: Labeller) -> Frame:
     _read_labels(frame, step, report)
     if step.has_failed or not step.is_placed:
         report.discard(frame, _UNCONVERGED if step.has_failed else _UNPLACED)
-    labeller.label_fixed(frame, {label: label for label in LABELS})
+    labeller.label_fixed(frame, PLAIN_KEYS)
     potentials = {
         f"the pseudopotential of {chemical_symbols[number]}": potential
         for kind, potential in run.potentials.items()

@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -108,7 +107,7 @@ def _cell_of_row(row: str) -> Floats:
 def _rows_by_step(path: Path) -> dict[int, list[str]]:
     """Nine numbers each, in Å whatever the units of the other files."""
     rows: dict[int, list[str]] = {}
-    with closing(Lines(path)) as lines:
+    with Lines(path) as lines:
         for text, line in lines:
             number, *words = text.split()[:12]
             is_cut = line == lines.unfinished_line and len(words) < 11

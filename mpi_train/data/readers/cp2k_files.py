@@ -1,7 +1,7 @@
 """Which files of a folder belong to one CP2K run."""
 
 import re
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
@@ -91,7 +91,7 @@ def trajectories_of(output: Path) -> list[Path]:
     named = list(filter(Path.is_file, named))
     candidates = named or sorted(output.parent.glob("*pos*.xyz*"))
     if candidates and re.search(r"GLOBAL\| Run type +ENERGY", first_text(output)):
-        with suppress(Fault), closing(Lines(output)) as lines:  # its reader explains any damage
+        with suppress(Fault), Lines(output) as lines:  # its reader explains any damage
             if not any(_MOVING_RUN.match(text) for text, _ in lines):
                 return []
     return [p for p in candidates if content_of(p) == "pos" and (named or _is_of(output, p))]

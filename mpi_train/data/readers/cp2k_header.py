@@ -20,7 +20,6 @@ RESTRAINT = "a restraint (RESTRAINT)"
 HEADER_MARKS = (
     r"GLOBAL\| Run type\s+(?P<run_type>\S+)",
     r"CP2K\| Input file name\s+(?P<input_name>\S+)",
-    r"GLOBAL\| Project name\s+(?P<project>\S+)",
     r"MD(?:_PAR)?\| Ensemble [Tt]ype\s+(?P<ensemble>\S+)",
     r"(?:CELL|POISSON)\| Periodicity\s+(?P<periodicity>\w+)",
     r"CELL\| (?P<cell>Vector [abc] \[\w+\]:|Angle \().*",
@@ -112,7 +111,6 @@ class Cp2kRun:
 
     run_type: str = ""
     input_name: str = ""
-    project: str = ""
     ensemble: str = ""
     periodicity: str = ""
     cell: PrintedCell | None = None  # the latest
@@ -129,7 +127,7 @@ class Cp2kRun:
 
     def note(self, name: str, value: str, text: str) -> None:
         value = value[:200]
-        if name in ("run_type", "input_name", "project", "ensemble", "periodicity", "method"):
+        if name in ("run_type", "input_name", "ensemble", "periodicity", "method"):
             setattr(self, name, value)
         elif name == "cell":
             self._note_cell(text)

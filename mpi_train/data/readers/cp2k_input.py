@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -158,7 +158,7 @@ class Cp2kInput:
         def value(match: re.Match[str]) -> str:
             return variables.get((match[1] or match[3]).upper(), match[2] or "")
 
-        with closing(Lines(path)) as lines:
+        with Lines(path) as lines:
             for raw, _ in lines:
                 text = _VARIABLE.sub(value, re.split("[#!]", raw[:_LONGEST_LINE])[0]).strip()
                 text, begun = (begun + text)[:_LONGEST_LINE], ""

@@ -47,20 +47,17 @@ class StepLabeller:
         self._run, self._stated, self._labeller = run, stated, labeller
         self._report = labeller.report
         self._fixed: Flags = np.zeros((0, 3), dtype=bool)
-
-    @cached_property
-    def has_metadynamics(self) -> bool:
-        """Its hills and walls are in the trajectory's labels, but not in the output's forces."""
-        if self._run:
-            return self._run.has_metadynamics
-        return bool(self._stated.root.every("MOTION/FREE_ENERGY/METADYN"))
+        self._stated_program = stated.root.at("FORCE_EVAL").text("METHOD")
+        # Its hills and walls are in the trajectory's labels, but not in the output's forces.
+        is_stated = bool(stated.root.every("MOTION/FREE_ENERGY/METADYN"))
+        self._has_metadynamics = run.has_metadynamics if run else is_stated
 
     def set_printed(self, frame: Frame, step: Evaluation) -> None:
         """The labels that the output has."""
         report = self._report
         with report.reading(frame, "energy"):
             frame.energy = step.energy
-            if self.has_metadynamics and step.scf_energy:
+            if self._has_metadynamics and step.scf_energy:
                 frame.energy = number_of(step.scf_energy, "the energy") * Hartree
         if table := step.tables.get("forces"):
             with report.reading(frame, "forces"):
@@ -110,7 +107,7 @@ class StepLabeller:
             return f"whose labels include {self._bias}"
         if is_ghost is None:
             return "with GHOST atoms that no file points out (PRINT_LEVEL MEDIUM does)"
-        if self.has_metadynamics:
+        if self._has_metadynamics:
             if step and step.scf_energy and "forces" in step.tables:
                 return None
             return "of metadynamics, without the unbiased forces of FORCE_EVAL/PRINT/FORCES"
@@ -119,10 +116,6 @@ class StepLabeller:
             if gap > len(frame.numbers) * max(_LEAST_BIAS, step.run.eps_scf / 10):
                 return "whose energy is not its SCF run's, as with an EXTERNAL_POTENTIAL"
         return None
-
-    @cached_property
-    def _stated_program(self) -> str:
-        return self._stated.root.at("FORCE_EVAL").text("METHOD")
 
     @cached_property
     def _bias(self) -> str:

@@ -1,7 +1,6 @@
 """Parsing CP2K's main output. dpdata's reader of MD stops at version 7, and keeps failed steps."""
 
 import re
-from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -98,7 +97,7 @@ class LoggedRun:
 
 def logged_runs(path: Path) -> list[LoggedRun]:
     runs = [LoggedRun()]
-    with closing(Lines(path)) as lines:
+    with Lines(path) as lines:
         for text, line in lines:
             if not (mark := _MARK.match(text)):
                 continue
@@ -126,7 +125,7 @@ def logged_runs(path: Path) -> list[LoggedRun]:
 
 def tables_in(path: Path) -> list[Table]:
     """Of a file that FILENAME has sent the forces or the stress to."""
-    with closing(Lines(path)) as lines:
+    with Lines(path) as lines:
         marks = (_TABLE_MARK.match(text) for text, _ in lines)
         return [_table(mark, lines) for mark in marks if mark]
 

@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,7 +52,7 @@ class Step(NamedTuple):
 def steps_in(path: Path | None) -> Generator[Step, None, None]:
     if path is None:
         return
-    with closing(Lines(path)) as lines:
+    with Lines(path) as lines:
         for text, line in lines:
             (comment, *rows), numbers = lines.take(
                 count_of(text, line) + 1, f"a step of {path.name}"
@@ -91,11 +92,9 @@ class WrittenForces:
         """For the steps of the positions, in their order."""
         places = self._places.get((positions.number, positions.energy), [])
         while places:
-            place = places.pop()
-            while self._next <= place:
-                step, self._next = next(self._steps), self._next + 1
-                if self._next > place:
-                    return step
+            if (ahead := places.pop() - self._next) >= 0:
+                self._next += ahead + 1
+                return next(islice(self._steps, ahead, None))
         if self._fault and positions.number > self._highest:
             raise self._fault
         return None
@@ -105,8 +104,7 @@ def read_cp2k_trajectory(path: Path, labeller: Labeller) -> Iterator[Frame]:
     if (content := cp2k_files.content_of(path)) in ("frc", "vel"):
         what = "forces" if content == "frc" else "velocities"
         raise Fault(None, f"these are CP2K's {what}. Put the run's -pos- file beside them.")
-    with closing(_Trajectory(path, labeller)) as trajectory:
-        yield from trajectory.frames()
+    yield from _Trajectory(path, labeller).frames()
 
 
 class _PrintedSteps:
@@ -172,13 +170,10 @@ class _Trajectory:
         }
         self._forces = WrittenForces(self._files.forces)
 
-    def close(self) -> None:
-        self._forces.close()
-
     def frames(self) -> Iterator[Frame]:
         report, index = self._report, 0
         try:
-            with closing(steps_in(self._path)) as positions:
+            with closing(steps_in(self._path)) as positions, closing(self._forces):
                 for written in positions:
                     origin, index = Origin(str(self._path), index, written.line), index + 1
                     forces = self._forces.of(written)

@@ -1,7 +1,7 @@
 """DeePMD-kit's systems, mixed-type ones included: as npy or raw text, or in one HDF5 file."""
 
 from collections.abc import Container, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -66,12 +66,12 @@ def read_deepmd(source: Path, labeller: Labeller) -> Iterator[Frame]:
     names = _words(folder / "type_map.raw") if (folder / "type_map.raw").is_file() else []
     system = System(floats_of(words, "type.raw"), names, not (folder / "nopbc").exists())
     if not sets:
-        yield from frames_of(_raw_rows(folder, system), system, str(folder), ".raw", labeller)
+        yield from _frames_of(_raw_rows(folder, system), system, str(folder), ".raw", labeller)
     for each in sets:
-        yield from frames_of(_npy_rows(each, system), system, str(each), ".npy", labeller)
+        yield from _frames_of(_npy_rows(each, system), system, str(each), ".npy", labeller)
 
 
-def array_sizes(system: System) -> dict[str, int]:
+def _array_sizes(system: System) -> dict[str, int]:
     """Numbers per frame, or 0 for any count."""
     atoms = len(system.types)
     sizes = {"coord": 3 * atoms, "energy": 1, "force": 3 * atoms, "virial": 9, "numb_copy": 1}
@@ -79,7 +79,7 @@ def array_sizes(system: System) -> dict[str, int]:
     return sizes | ({"box": 9} if system.is_periodic else {})
 
 
-def require_arrays(present: Container[str], system: System, place: str) -> None:
+def _require_arrays(present: Container[str], system: System, place: str) -> None:
     """`place` has {} for an array's name."""
     for name in ("coord", "box")[: 1 + system.is_periodic]:
         if name not in present:
@@ -89,32 +89,27 @@ def require_arrays(present: Container[str], system: System, place: str) -> None:
             )
 
 
-def frames_of(
+def _frames_of(
     rows: Iterable[Row], system: System, place: str, suffix: str, labeller: Labeller
 ) -> Iterator[Frame]:
     keys = {"energy": f"energy{suffix}", "forces": f"force{suffix}", "virial": f"virial{suffix}"}
     for index, row in enumerate(rows):
         origin = Origin(place, index)
-        try:
-            frame = _frame(
-                {"real_atom_types": system.types} | row, system, origin, suffix, labeller
-            )
+        with labeller.report.rejecting(origin):
+            frame = _frame(row, system, origin, suffix, labeller)
             (copies,) = floats_of(row.get("numb_copy", [1]), f"numb_copy{suffix}").clip(0)
-        except Fault as fault:
-            labeller.report.reject(origin, fault)
-            continue
-        if copies != 1:
-            frame.remarks += ("numb_copy is a weight",)
-        labeller.label_fixed(frame, keys, float(copies))
-        for name in _HIDDEN_INPUTS:
-            if name in row:
-                labeller.levels.note_parameter(frame, f"{name}{suffix}", row[name])
-        yield frame
+            if copies != 1:
+                frame.remarks += ("numb_copy is a weight",)
+            labeller.label_fixed(frame, keys, float(copies))
+            for name in _HIDDEN_INPUTS:
+                if name in row:
+                    labeller.levels.note_parameter(frame, f"{name}{suffix}", row[name])
+            yield frame
 
 
 def _words(path: Path) -> list[str]:
     words: list[str] = []
-    with closing(Lines(path)) as lines:
+    with Lines(path) as lines:
         for text, _ in lines:
             words += text.split()
             if len(words) > limits.MAX_ATOMS:
@@ -123,11 +118,11 @@ def _words(path: Path) -> list[str]:
 
 
 def _raw_rows(folder: Path, system: System) -> Iterator[Row]:
-    sizes = array_sizes(system)
+    sizes = _array_sizes(system)
     paths = {name: path for name in sizes if (path := folder / f"{name}.raw").is_file()}
-    require_arrays(paths, system, f"{folder}/{{}}.raw")
+    _require_arrays(paths, system, f"{folder}/{{}}.raw")
     with ExitStack() as stack:
-        files = [stack.enter_context(closing(Lines(path))) for path in paths.values()]
+        files = [stack.enter_context(Lines(path)) for path in paths.values()]
         for index, lines in enumerate(zip_longest(*files, fillvalue=("", 0))):
             row = {}
             for (name, path), (text, _) in zip(paths.items(), lines, strict=True):
@@ -141,9 +136,9 @@ def _raw_rows(folder: Path, system: System) -> Iterator[Row]:
 
 
 def _npy_rows(folder: Path, system: System) -> Iterator[Row]:
-    sizes = array_sizes(system)
+    sizes = _array_sizes(system)
     paths = {name: path for name in sizes if (path := folder / f"{name}.npy").exists()}
-    require_arrays(paths, system, f"{folder}/{{}}.npy")
+    _require_arrays(paths, system, f"{folder}/{{}}.npy")
     arrays: Row = {}  # memory-mapped, each [frames, numbers a frame]
     for name, path in paths.items():
         try:
@@ -177,7 +172,7 @@ def _elements(types: Floats, names: list[str], labeller: Labeller) -> NDArray[An
 
 
 def _frame(row: Row, system: System, origin: Origin, suffix: str, labeller: Labeller) -> Frame:
-    types = floats_of(row["real_atom_types"], f"real_atom_types{suffix}")
+    types = floats_of(row.get("real_atom_types", system.types), f"real_atom_types{suffix}")
     real, report = types != -1, labeller.report  # mixed-type systems are padded with -1
     numbers = _elements(types[real], system.names, labeller)
     positions = floats_of(row["coord"].reshape(-1, 3)[real], f"coord{suffix}")
@@ -242,18 +237,18 @@ def _read_system(group: Any, path: Path, labeller: Labeller) -> Iterator[Frame]:
     system = System(floats_of(group["type.raw"][()], "type.raw").ravel(), names, not is_open)
     for name in sorted(name for name in group if name.startswith("set.")):
         place = f"{path}#{group[name].name}"
-        yield from frames_of(_rows(group[name], system, place), system, place, ".npy", labeller)
+        yield from _frames_of(_rows(group[name], system, place), system, place, ".npy", labeller)
 
 
 def _rows(group: Any, system: System, place: str) -> Iterator[Row]:
-    sizes = array_sizes(system)
+    sizes = _array_sizes(system)
     arrays = {name: group[f"{name}.npy"] for name in sizes if f"{name}.npy" in group}
-    require_arrays(arrays, system, f"{place}/{{}}.npy")
+    _require_arrays(arrays, system, f"{place}/{{}}.npy")
     frames = len(arrays["coord"])
     for name, array in arrays.items():
         if len(array) != frames or array.size != frames * (sizes[name] or array.size // frames):
             problem = f"{array.name} has the shape {array.shape}, which does not fit the others."
-            raise Fault(BAD_SHAPE, f"{problem} Export the system again.")
+            raise Fault(BAD_SHAPE, f"{problem} {_EXPORT_AGAIN}")
     step = max(1, _NUMBERS_AT_ONCE // sizes["coord"])
     for start in range(0, frames, step):
         blocks = {name: array[start : start + step] for name, array in arrays.items()}

@@ -9,21 +9,19 @@ from ase.units import create_units
 
 from mpi_train.data.readers.espresso_settings import PULLED
 from mpi_train.data.readers.espresso_steps import Step, Table, steps_of
-from mpi_train.data.readers.labels import Labeller
-from mpi_train.data.readers.notes import CUT_OFF, Fault, Report, quoted
+from mpi_train.data.readers.labels import PLAIN_KEYS, Labeller
+from mpi_train.data.readers.notes import CUT_OFF, ENDS_EARLY, Fault, Report, quoted
 from mpi_train.data.readers.values import BAD_SHAPE, check_row_count, number_of, table_of
 from mpi_train.records import Floats, Frame, Origin
 
 _UNITS = create_units("2006")  # those of pw.x
 _BOHR, _RYDBERG = _UNITS["Bohr"], _UNITS["Ry"]
-_KEYS = {"energy": "energy", "forces": "forces", "stress": "stress"}
 _UNCONVERGED = "step whose SCF did not converge (raise electron_maxstep, or lower mixing_beta)"
 _UNFINISHED = "step at which the run was stopped or the file is cut off"
 _UNPLACED = (
     "step whose geometry pw.x does not print, as after restart_mode = 'restart' (append the output"
     " to that of the run before)"
 )
-_ENDS_EARLY = "The run was stopped or is still going, or the file is cut off."
 _AXIS = re.compile(r"a\(\d\) = \((?P<xyz>.*)\)")
 _SITE = re.compile(r"\S+ +(?P<name>\S+?) *tau\(.*?\) = \((?P<xyz>.*)\)")
 _VECTOR = re.compile(r"(?P<xyz>.*)")
@@ -44,7 +42,7 @@ def read_espresso_output(path: Path, labeller: Labeller) -> Iterator[Frame]:
         with report.rejecting(origin):
             yield _frame(step, origin, labeller)
     if step.is_cut:
-        why = f"pw.x failed with {quoted(step.run.error)}." if step.run.error else _ENDS_EARLY
+        why = f"pw.x failed with {quoted(step.run.error)}." if step.run.error else ENDS_EARLY
         if not index:
             raise Fault(CUT_OFF, f"the file has no whole step. {why} Repeat the run, or remove it.")
         report.warn(name, f"the closing lines are missing. {why}", topic="pw.x ends early")
@@ -64,7 +62,7 @@ def _frame(step: Step, origin: Origin, labeller: Labeller) -> Frame:
         report.discard(frame, reason)
     elif step.run.is_slab and frame.stress is not None:
         report.drop(frame, "stress", "which pw.x gives only in the plane (assume_isolated = 'esm')")
-    labeller.label_fixed(frame, _KEYS)
+    labeller.label_fixed(frame, PLAIN_KEYS)
     moments = _moments(step)
     settings.account_for(frame, kinds, moments, labeller)
     if labeller.keep_extras:
@@ -170,9 +168,7 @@ def _misses_threshold(step: Step) -> bool:
 
 def _moments(step: Step) -> Floats | None:
     """[atoms], μB, of a collinear run."""
-    rows = [
-        row for text in (step.moments[0] if step.moments else ()) if (row := _MOMENT.match(text))
-    ]
+    rows = list(filter(None, map(_MOMENT.match, step.moments[0] if step.moments else ())))
     return np.array([float(row["moment"]) for row in rows]) if len(rows) == step.run.atoms else None
 
 

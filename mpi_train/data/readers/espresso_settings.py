@@ -116,7 +116,7 @@ class Settings:
 
     def note_header_line(self, text: str, line: int, lines: Lines) -> None:
         if text.startswith("atomic species") and "valence" in text:
-            while row := _SPECIES.match("".join(lines.peek(1)[0])):
+            while row := _SPECIES.match(lines.ahead):
                 lines.advance(1)
                 self._add_species(row, line)
         elif row := _HUBBARD_ROW.match(text):
@@ -126,7 +126,7 @@ class Settings:
             self._hubbard_pairs.append((int(row[1]) - 1, int(row[2]) - 1, row[3]))
         elif _HUBBARD.match(text):
             for symbol, name, value in _HUBBARD.findall(text):
-                by_orbital = re.findall(r"\d+\.\d+", "".join(lines.peek(1)[0]))
+                by_orbital = re.findall(r"\d+\.\d+", lines.ahead)
                 self._hubbard += [(name, symbol, own) for own in ([value] if value else by_orbital)]
 
     def kinds_of(self, names: list[str]) -> list[Species]:
@@ -170,7 +170,7 @@ class Settings:
             file, md5, *_ = [*lines.peek(2)[0], "", ""]
             self._potentials.append((Path(file).name, "".join(re.findall("[0-9a-f]{32}", md5))))
         elif match["functional"]:
-            self._level["the functional"] = _functional(match.string, "".join(lines.peek(1)[0]))
+            self._level["the functional"] = _functional(match.string, lines.ahead)
 
     def _add_species(self, row: re.Match[str], line: int) -> None:
         name, valence, stated = row[1], float(row[2]), row[4]
@@ -223,21 +223,15 @@ def _functional(text: str, next_text: str) -> str:
     return _FUNCTIONALS.get(key, f"pw.x's ({key})")
 
 
-def _readings(name: str) -> list[int]:
-    """The elements whose symbols a name starts with, the longer first."""
-    starts = (name[:2].lower(), name[:1].lower())
-    return [
-        ATOMIC_NUMBERS[start] for start in starts if start.isalpha() and start in ATOMIC_NUMBERS
-    ]
-
-
 def _element(name: str, stated: str, file: str, mass: float, valence: float, line: int) -> int:
     """A species may have any name, so its pseudopotential decides, if that names an element."""
     # Old ones have nothing there, or the start of a word: "ca" is carbon, and "ni" nitrogen.
     for text in ("" if stated.islower() else stated, file):
         if number := element_of_pseudopotential(text):
             return number
-    possible = [number for number in _readings(name) if number + 1 > valence]
+    # The elements whose symbols the name starts with, the longer first.
+    starts = filter(str.isalpha, (name[:2].lower(), name[:1].lower()))
+    possible = [z for z in map(ATOMIC_NUMBERS.get, starts) if z and z + 1 > valence]
     weighed = [number for number in possible if abs(atomic_masses[number] - mass) < 0.5]
     if not possible:
         problem = f"neither the species {quoted(name)} nor its pseudopotential names an element."

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,22 +12,23 @@ from mpi_train.data.readers.values import count_of
 Table = tuple[list[str], list[int]]  # lines, and their numbers
 
 _START = "Program PWSCF"
+# One named group matches. Most are named after the field of Run or Step that they set.
 _MARK = re.compile(
     rf"(?P<start>{_START})|number of atoms/cell += *(?P<atoms>\S+)"
     r"|celldm\(1\)= *(?P<alat>\S+)|(?P<axes>crystal axes:)|(?P<sites>site n\..*\(a(?:lat|_0) units)"
     r"|(?P<cell>CELL_PARAMETERS)|(?P<positions>ATOMIC_POSITIONS)"
     r"|(?:scf )?convergence threshold *= *(?P<threshold>\S+)"
-    r"|(?P<moving_cell>press convergence|cell mass =)|(?P<dynamics>nstep +=)"
+    r"|(?P<moves_cell>press convergence|cell mass =)|(?P<moves_atoms>nstep +=)"
     r"|(?P<restart>Atomic positions and unit cell read)"
     r"|(?P<replaced>Atomic positions (?:from file used|read from:))"
     r"|(?:Entering Dynamics[:;] +it\w*|number of scf cycles) *= *(?P<count>\d+)"
-    r"|(?P<scf>Self-consistent Calculation)|(?P<solved>End of (?:self-consistent|band structure))"
+    r"|(?P<is_begun>Self-consistent Calculation)|(?P<has_failed>convergence NOT achieved)"
+    r"|(?P<solved>End of (?:self-consistent|band structure))"
     r"|!!? +total energy += *(?P<energy>\S+) Ry|estimated scf accuracy +< *(?P<accuracy>\S+) Ry"
-    r"|(?P<failed>convergence NOT achieved)"
-    r"|(?P<refining>EXX: now go back)|(?P<refined>EXX self-consistency reached)"
+    r"|(?P<is_refining>EXX: now go back)|(?P<is_refined>EXX self-consistency reached)"
     r"|(?P<forces>Forces acting on atoms)|(?P<stress>total +stress)"
-    r"|(?P<moments>Magnetic moment per site)|(?P<error>Error in routine)|(?P<done>JOB DONE)"
-    r"|(?P<slab>Boundary Conditions: Vacuum)"
+    r"|(?P<moments>Magnetic moment per site)|(?P<error>Error in routine)"
+    r"|(?P<is_done>JOB DONE)|(?P<is_slab>Boundary Conditions: Vacuum)"
 )
 
 
@@ -87,7 +87,7 @@ def steps_of(path: Path) -> Iterator[Step]:
     """At least one. The last of each run is given even if nothing was computed for it."""
     input_text = "".join(text for file in input_of(path) for text in read_text(file))
     step = Step(Run(Settings(input_text)), 1)
-    with closing(Lines(path)) as lines:
+    with Lines(path) as lines:
         for text, line in lines:
             run = step.run
             if not (mark := _MARK.match(text)):
@@ -109,12 +109,11 @@ def steps_of(path: Path) -> Iterator[Step]:
                     step.cell = _table(text, line, lines, 3)
                 else:
                     step.positions = _table(text, line, lines, run.atoms)
-            elif mark["scf"] and (step.forces or step.stress):
+            elif mark["is_begun"] and (step.forces or step.stress):
                 yield step
                 step = Step(run, line, step.cell, step.positions, is_placed=False, is_begun=True)
             else:
-                _note_run(step, mark, line, lines)
-                _note_result(step, mark, line, lines)
+                _note(step, mark, line, lines)
     step.is_cut = not step.run.is_done
     yield step
 
@@ -124,56 +123,40 @@ def _table(text: str, line: int, lines: Lines, rows: int) -> Table:
     return [text, *texts], [line, *numbers]
 
 
-def _note_run(step: Step, mark: re.Match[str], line: int, lines: Lines) -> None:
-    run, text = step.run, mark.string
+def _note(step: Step, mark: re.Match[str], line: int, lines: Lines) -> None:
+    run, text, name = step.run, mark.string, str(mark.lastgroup)
     # The header is printed again when the plane waves are renewed, with fewer digits than a step's.
-    if mark["atoms"] and not run.sites:
-        run.atoms = count_of(mark["atoms"], line)
-    elif mark["alat"] and not run.sites:
-        run.alat = mark["alat"]
-    elif mark["axes"] and not run.sites:
-        run.axes = _table(text, line, lines, 3)
-    elif mark["sites"] and not run.sites:
-        run.sites = _table(text, line, lines, run.atoms)
-    elif mark["threshold"]:
-        run.threshold = mark["threshold"]
-    elif mark["restart"] and run.sites and run.moves_cell:
+    if name == "atoms" and not run.sites:
+        run.atoms = count_of(mark[name], line)
+    elif name == "alat" and not run.sites:
+        run.alat = mark[name]
+    elif name in ("axes", "sites") and not run.sites:
+        setattr(run, name, _table(text, line, lines, 3 if name == "axes" else run.atoms))
+    elif name == "threshold":
+        run.threshold = mark[name]
+    elif name == "restart" and run.sites and run.moves_cell:
         # A restart prints the input's geometry, and only then reads the one that it saved.
         step.is_placed = any(text.startswith("Nothing found") for text in lines.peek(2)[0])
-    elif mark["replaced"] and run.sites:
+    elif name == "replaced" and run.sites:
         step.is_placed = False
-    elif mark["error"]:
+    elif name == "error":
         run.error = " ".join([text, *lines.peek(1)[0]])
-    run.moves_atoms |= bool(mark["dynamics"])
-    run.moves_cell |= bool(mark["moving_cell"])
-    run.is_slab |= bool(mark["slab"])
-    run.is_done |= bool(mark["done"])
-
-
-def _note_result(step: Step, mark: re.Match[str], line: int, lines: Lines) -> None:
-    run, text = step.run, mark.string
-    if mark["scf"]:
-        step.is_begun = True
-    elif mark["solved"]:
+    elif name in ("moves_atoms", "moves_cell", "is_slab", "is_done"):
+        setattr(run, name, True)
+    elif name in ("is_begun", "has_failed", "is_refining", "is_refined"):
+        setattr(step, name, True)
+    elif name == "solved":
         step.is_begun = step.is_solved = True
-    elif mark["failed"]:
-        step.has_failed = True
-    elif mark["energy"]:
-        step.energy, step.is_refined = mark["energy"], text.startswith("!!")
-    elif mark["accuracy"]:
-        step.accuracy, step.threshold = mark["accuracy"], run.threshold
-    elif mark["refining"]:
-        step.is_refining = True
-    elif mark["refined"]:
-        step.is_refined = True
-    elif mark["forces"]:
+    elif name == "energy":
+        step.energy, step.is_refined = mark[name], text.startswith("!!")
+    elif name == "accuracy":
+        step.accuracy, step.threshold = mark[name], run.threshold
+    elif name == "forces":
         for _ in range(4):  # old versions report a negative density here
-            if not "".join(lines.peek(1)[0]).startswith(("atom", "Total", _START)):
+            if not lines.ahead.startswith(("atom", "Total", _START)):
                 lines.advance(1)
         step.forces = _table(text, line, lines, run.atoms)
-    elif mark["stress"]:
-        step.stress = _table(text, line, lines, 3)
-    elif mark["moments"]:
-        step.moments = _table(text, line, lines, run.atoms)
-    elif mark["count"]:
-        step.count = int(mark["count"][:9])
+    elif name in ("stress", "moments"):
+        setattr(step, name, _table(text, line, lines, 3 if name == "stress" else run.atoms))
+    elif name == "count":
+        step.count = int(mark[name][:9])

@@ -20,7 +20,7 @@ from mpi_train.data.readers.notes import Fault, Needs, ReadNotes, Report, quoted
 from mpi_train.data.readers.outcar import read_outcar
 from mpi_train.data.readers.pymatgen_json import read_pymatgen_json
 from mpi_train.data.readers.sanity import check_frame
-from mpi_train.data.readers.signatures import PICKLE_SUFFIXES, conversion_of, identify
+from mpi_train.data.readers.signatures import CONVERSIONS, PICKLE_SUFFIXES, identify
 from mpi_train.data.readers.sources import XYZ_SUFFIXES, is_mlab, vasp_run_of
 from mpi_train.data.readers.text import check_expansion, first_text, plain_name
 from mpi_train.data.readers.vasp_pairs import SeenSteps
@@ -121,8 +121,8 @@ def format_of(path: Path) -> str:
     first, second, *_ = [*start.splitlines(), "", ""]
     counted = ATOM_COUNT.fullmatch(first.strip())
     known = identify(path)
-    if how := conversion_of(known):
-        raise Fault(None, f"the file is {known}, which is not read. {how}")
+    if known in CONVERSIONS:
+        raise Fault(None, f"the file is {known}, which is not read. {CONVERSIONS[known]}")
     if known != "cp2k-xyz" and (name.endswith(XYZ_SUFFIXES) or (counted and "=" in second)):
         return "extxyz"
     if LOG_NAME.fullmatch(path.name):

@@ -17,10 +17,11 @@ from mpi_train.data.readers.units import KNOWN_UNITS, unit_factor
 from mpi_train.data.readers.values import BAD_SHAPE, element_of_kind, numbers_of
 from mpi_train.data.readers.weights import UNTYPED, frame_weights, parse_type_weights
 from mpi_train.errors import InputError
-from mpi_train.records import Floats, Frame, Integers
+from mpi_train.records import LABELS, Floats, Frame, Integers
 
 PREDICTION = "prediction of mpi_train (predicted_by); --energy_key energy trains on it"
 HEAD = "the MACE head"  # among the settings of a level
+PLAIN_KEYS = {label: label for label in LABELS}  # for output that gives them no names
 OWN_CALCULATOR = "mpi_train"  # the name that ASE stores with our results
 _TOLERANCE = 1e-5  # eV or eV/Å between two keys of one label, to allow for rounding
 _MOST_ENTROPY = 0.5  # eV/atom. A free energy further from the energy is left from something else.
@@ -61,7 +62,7 @@ class Labeller:
             frame.positions, frame.cell = frame.positions * length, frame.cell * length
         if choice.keys["energy"]:
             with report.reading(frame, "energy"):
-                used["energy"] = self._set_energy(frame, choice, info, units)
+                used["energy"] = self._set_energy(frame, units)
         if keys := choice.keys["forces"]:
             with report.reading(frame, "forces"):
                 arrays = [_forces(frame, key, column(key)) for key in keys]
@@ -71,7 +72,7 @@ class Labeller:
                 used["forces"] = keys[0]
         if choice.keys["virial"] or choice.keys["stress"]:
             with report.reading(frame, "stress", is_needed=any(frame.pbc.tolist())):
-                used["stress"] = set_stress(frame, choice, info, units, self.options, report)
+                used["stress"] = set_stress(frame, units, report)
         self._set_weights(frame, choice, info)
         if choice.unread:
             self._doubt_unread(frame, choice, info, column)
@@ -136,10 +137,9 @@ class Labeller:
             message = f"no frame has the config_type {name!r} of --config_type_weights."
             self.report.warn(data, message)
 
-    def _set_energy(
-        self, frame: Frame, choice: Choice, info: dict[str, Any], units: FrameUnits
-    ) -> str:
+    def _set_energy(self, frame: Frame, units: FrameUnits) -> str:
         """Returns the key that was used."""
+        choice, info = units.choice, units.info
         keys = choice.keys["energy"]
         energies = [numbers_of(info[key], key, (1,))[0] for key in keys]
         key, factor = keys[0], units.factor("energy", keys[0])

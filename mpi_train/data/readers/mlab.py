@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from mpi_train.data.readers.labels import Labeller
 from mpi_train.data.readers.notes import CUT_OFF, Fault, Report, quoted
 from mpi_train.data.readers.text import Lines
-from mpi_train.data.readers.units import EV_A3_PER_KBAR
+from mpi_train.data.readers.units import stress_of_kbar
 from mpi_train.data.readers.values import (
     BAD_SHAPE,
     check_atom_count,
@@ -28,7 +27,7 @@ _RULE = re.compile(r"\*{30,}|={30,}|-{30,}")
 
 def read_mlab(path: Path, labeller: Labeller) -> Iterator[Frame]:
     name, index, declared = str(path), 0, 1
-    with closing(Lines(path)) as lines:
+    with Lines(path) as lines:
         for text, line in lines:
             if text == "The number of configurations":
                 count = lines.take(2, "its header")[0][1]
@@ -62,7 +61,7 @@ def _frame(lines: Lines, origin: Origin, report: Report) -> Frame:
         frame.forces = _table(lines, "Forces", atoms)
     with report.reading(frame, "stress"):
         kbar = np.ravel([_table(lines, title, 1) for title in ("XX YY ZZ", "XY YZ ZX")])
-        frame.stress = -EV_A3_PER_KBAR * tensor_of(kbar, "vasp")
+        frame.stress = stress_of_kbar(tensor_of(kbar, "vasp"))
     return frame
 
 
@@ -72,9 +71,9 @@ def _table(lines: Lines, title: str, rows: int, columns: int = 3) -> Floats:
 
 def _section(lines: Lines, title: str, rows: int) -> list[str]:
     """The lines under the next such title of this configuration."""
-    while (ahead := lines.peek(1)[0]) and not ahead[0].startswith(_START):
+    while (text := lines.ahead) and not text.startswith(_START):
         lines.advance(1)
-        if not " ".join(ahead[0].split()).startswith(title):
+        if not " ".join(text.split()).startswith(title):
             continue
         texts, numbers = lines.peek(rows + 1, spare=1)
         if len(texts) <= rows:
@@ -84,7 +83,7 @@ def _section(lines: Lines, title: str, rows: int) -> list[str]:
             raise Fault(BAD_SHAPE, f"{problem} Correct it.", numbers[-1])
         lines.advance(rows + 1)
         return texts[1 : rows + 1]
-    if ahead and ahead[0].startswith(_START):
+    if text.startswith(_START):
         problem = f"the configuration lacks the section {title!r}."
         raise Fault("incomplete step", f"{problem} Add it, or mend the script that wrote it.")
     problem = f"the file ends before the section {title!r} does."

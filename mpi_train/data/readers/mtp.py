@@ -1,7 +1,6 @@
 """The .cfg files of MLIP's moment tensor potentials. ASE's cfg is another format, AtomEye's."""
 
 from collections.abc import Iterator
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +17,7 @@ _BAD_BLOCK = "bad block"
 
 def read_mtp(path: Path, labeller: Labeller) -> Iterator[Frame]:
     index, is_lost = 0, False  # after a bad frame, until the next one begins
-    with closing(Lines(path)) as lines:
+    with Lines(path) as lines:
         for text, line in lines:
             origin = Origin(str(path), index, line)
             if text != "BEGIN_CFG" and (is_lost or text.startswith("#")):
@@ -38,9 +37,9 @@ def read_mtp(path: Path, labeller: Labeller) -> Iterator[Frame]:
 def _blocks(lines: Lines) -> dict[str, list[str]]:
     """By keyword in lower case: the rest of its line, and the lines under it."""
     blocks: dict[str, list[str]] = {}
-    while (ahead := lines.peek(1)[0]) and ahead[0] != "BEGIN_CFG":
+    while (line := lines.ahead) and line != "BEGIN_CFG":
         lines.advance(1)
-        word, *rest = ahead[0].split(None, 1)
+        word, *rest = line.split(None, 1)
         keyword, text = word.rstrip(":").lower(), "".join(rest)
         if keyword == "end_cfg":
             return blocks
@@ -56,7 +55,7 @@ def _blocks(lines: Lines) -> dict[str, list[str]]:
         elif keyword in ("plusstress", "stress"):
             rows = lines.take(1, word)[0]
         else:
-            raise Fault(_BAD_BLOCK, f"{quoted(ahead[0])} is out of place. Check it, and Size.")
+            raise Fault(_BAD_BLOCK, f"{quoted(line)} is out of place. Check it, and Size.")
         if blocks.setdefault(keyword, [text, *rows]) != [text, *rows]:
             raise Fault(_BAD_BLOCK, f"{word} is given twice. Remove one.")
     raise Fault(CUT_OFF, "the configuration has no END_CFG. It is cut off: copy the file again.")

@@ -10,6 +10,7 @@ from mpi_train.records import LABELS, Frame, Origin
 
 _MAX_WARNINGS = 100
 CUT_OFF = "cut off"
+ENDS_EARLY = "The run was stopped or is still going, or the file is cut off."
 
 
 class Needs(NamedTuple):

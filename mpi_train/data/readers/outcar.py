@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from mpi_train.data.readers.labels import Labeller
-from mpi_train.data.readers.notes import CUT_OFF, Fault, Report, quoted
+from mpi_train.data.readers.notes import CUT_OFF, ENDS_EARLY, Fault, Report, quoted
 from mpi_train.data.readers.text import Lines
-from mpi_train.data.readers.units import EV_A3_PER_KBAR
+from mpi_train.data.readers.units import stress_of_kbar
 from mpi_train.data.readers.values import (
     BAD_SHAPE,
     check_atom_count,
@@ -19,13 +18,7 @@ from mpi_train.data.readers.values import (
     number_of,
     tensor_of,
 )
-from mpi_train.data.readers.vasp_settings import (
-    ENDS_EARLY,
-    PREDICTED,
-    TAGS,
-    UNCONVERGED,
-    VaspSettings,
-)
+from mpi_train.data.readers.vasp_settings import PREDICTED, TAGS, UNCONVERGED, VaspSettings
 from mpi_train.records import Floats, Frame, Integers, Origin
 
 _TAG = re.compile(rf"(?:.{{0,40}}for each species +)?({'|'.join(TAGS)}) *=(.*)")
@@ -68,7 +61,7 @@ class _Run:
 
 def read_outcar(path: Path, labeller: Labeller) -> Iterator[Frame]:
     name, report, run, index = str(path), labeller.report, _Run(), 0
-    with closing(Lines(path)) as lines:
+    with Lines(path) as lines:
         try:
             for text, line in lines:
                 if not _MARK.match(text):
@@ -208,7 +201,7 @@ def _frame(run: _Run, step: _Step, text: str, line: int, origin: Origin, report:
         with report.reading(frame, "stress"):
             words = _rows(*step.stress, "the stress", decimals=5)
             (kbar,) = _numbers(words, step.stress[1], "the stress", slice(6))
-            frame.stress = -EV_A3_PER_KBAR * tensor_of(kbar, "vasp")
+            frame.stress = stress_of_kbar(tensor_of(kbar, "vasp"))
     return frame
 
 

@@ -18,7 +18,7 @@ from mpi_train.data.readers.labels import Labeller
 from mpi_train.data.readers.notes import CUT_OFF, Fault, Report, quoted
 from mpi_train.data.readers.stress import NOT_A_NUMBER, is_filler
 from mpi_train.data.readers.text import read_text
-from mpi_train.data.readers.units import EV_A3_PER_KBAR, unit_factor
+from mpi_train.data.readers.units import stress_of_kbar, unit_factor
 from mpi_train.data.readers.values import (
     BAD_SHAPE,
     check_atom_count,
@@ -238,7 +238,7 @@ def _read_usual_labels(
                 kbar = np.array(numbers_of(values[key], key, (6, 9)))
                 order = "vasp" if key.startswith(_OUTPUTS) else "voigt"
                 tensor = tensor_of(kbar, order) if len(kbar) == 6 else kbar.reshape(3, 3)
-                frame.stress = -EV_A3_PER_KBAR * (tensor + tensor.T) / 2
+                frame.stress = stress_of_kbar(tensor)
 
 
 def _read_own_labels(

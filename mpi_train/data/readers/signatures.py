@@ -83,16 +83,26 @@ _HDF5_SUFFIXES = (".hdf5", ".h5")
 _NOT_OUTPUT = re.compile(
     r"\.(?:py|ipynb|sh|md|rst|html|toml|yaml|png|jpg|pdf|pth|pt|npy|raw|upf|orb|cube|wfn)$"
 )
+# A VASP folder's other files, of which there may be very many, are not worth opening.
+_VASP_OTHERS = re.compile(
+    r"(?:incar|poscar|contcar|potcar|kpoints|ibzkpt|oszicar|xdatcar|pcdat|report|eigenval|doscar"
+    r"|procar|chg|chgcar|wavecar|ml_ffn?|ml_logfile)"
+)
 # What a file must have for a folder to give it. The others here are the output of DFT codes.
 _LABEL_MARKS = {
     "json": (b'energy"', b'forces"'),
     "pymatgen-json": (b'"forces"', b'"force"'),
     "mtp": (b"Energy", b" fx"),
+    "hdf5": (b"type.raw", b"energ", b"forces"),
+    "a NumPy archive": (b"energ", b"force", b"E.npy"),
 }
+_STARTS = {what: start for what, (start, _) in _UNREAD.items()} | _SIGNATURES
+# For each format that is not read, how to convert it.
+CONVERSIONS = dict(_UNREAD_SUFFIXES.values()) | {what: how for what, (_, how) in _UNREAD.items()}
 
 
 def identify(path: Path) -> str | None:
-    """The name of a format that is read, or else the words for one in `conversion_of`."""
+    """The name of a format that is read, or else the words for one in CONVERSIONS."""
     name = plain_name(path)
     for suffix, (what, _) in _UNREAD_SUFFIXES.items():
         if name.endswith(suffix):
@@ -102,20 +112,13 @@ def identify(path: Path) -> str | None:
     if name.endswith(".aselmdb"):
         return "aselmdb"
     start = first_text(path)
-    patterns = {what: pattern for what, (pattern, _) in _UNREAD.items()} | _SIGNATURES
-    return next((kind for kind, sign in patterns.items() if re.search(sign, start, re.M)), None)
-
-
-def conversion_of(kind: str | None) -> str | None:
-    """How to convert a format that is not read."""
-    advice = dict(_UNREAD_SUFFIXES.values()) | {what: how for what, (_, how) in _UNREAD.items()}
-    return advice.get(kind or "")
+    return next((kind for kind, sign in _STARTS.items() if re.search(sign, start, re.M)), None)
 
 
 def labelled_format(path: Path) -> str | None:
     """For a file that a folder holds: its format, if it has labels."""
     name = plain_name(path)
-    if _NOT_OUTPUT.search(name) or not path.is_file():
+    if _VASP_OTHERS.fullmatch(name) or _NOT_OUTPUT.search(name) or not path.is_file():
         return None
     if name.endswith(".geom") and not path.with_suffix(".castep").exists():
         return "castep-geom"
@@ -125,10 +128,8 @@ def labelled_format(path: Path) -> str | None:
     kind = identify(path)
     if kind in ("lammps-dump-text", "ABACUS's MD_dump", "cp2k-xyz"):
         return None  # a force field's forces, or a part of a run that another file stands for
-    if kind == "hdf5":
-        return kind if any(count_marks(path, (b"type.raw", b"energ", b"forces"))) else None
-    if kind == "a NumPy archive":
-        return kind if any(count_marks(path, (b"energ", b"force", b"E.npy"))) else None
+    if kind == "abacus":
+        return None  # it repeats its banner in what it prints, but only its log is read
     if kind in _LABEL_MARKS and not any(count_marks(path, _LABEL_MARKS[kind])):
         return None
     return kind

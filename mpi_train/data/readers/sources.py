@@ -12,9 +12,9 @@ from mpi_train.data.readers.abacus_files import LOG_NAME
 from mpi_train.data.readers.deepmd import is_set, is_system, system_files
 from mpi_train.data.readers.notes import ReadNotes
 from mpi_train.data.readers.signatures import (
+    CONVERSIONS,
     CP2K_FORCES,
     PICKLE_SUFFIXES,
-    conversion_of,
     identify,
     labelled_format,
 )
@@ -32,11 +32,6 @@ _MAYBE_DATA = re.compile(
 _VASP_NAME = re.compile(r"(.*?)(?:outcar(.*)|vasprun(.*)\.xml(.*))")
 _NOT_OUTPUT = (".py", ".sh", ".png", ".pdf", ".md", ".log", ".json", ".csv", ".zip", ".tar")
 _UNKNOWN_REASON = "a folder gives only files that are seen to have DFT labels; name the rest"
-# A VASP folder's other files, of which there may be very many, are not worth opening.
-_VASP_OTHERS = re.compile(
-    r"(?:incar|poscar|contcar|potcar|kpoints|ibzkpt|oszicar|xdatcar|pcdat|report|eigenval|doscar"
-    r"|procar|chg|chgcar|wavecar|ml_ffn?|ml_logfile)"
-)
 # With the name of its folder: what every run of ABACUS or pw.x writes.
 _ROUTINE = re.compile(r"OUT\..*/stru\w*\.cif|.*/(?:time|abacus)\.json|.*\.save/.*\.hdf5")
 _SAME_RUN_REASON = "the vasprun.xml beside it has as many steps, with more digits"
@@ -149,7 +144,7 @@ def _unread_doubt(unread: dict[Path, str]) -> list[str]:
     for path, kind in unread.items():
         more = f" So are {len(unread) - 1} more files." * (len(unread) > 1)
         cause = f"{path} is {kind}, which has labels but is not read.{more}"
-        return [cause, f"{conversion_of(kind)} Then move it out of the folder."]
+        return [cause, f"{CONVERSIONS[kind]} Then move it out of the folder."]
     return []
 
 
@@ -220,21 +215,15 @@ def _is_wanted(path: Path, take_all: bool, search: _Search) -> bool:
         if not path.is_file():
             raise InputError(f"{path}: a broken link, or not a regular file. Mend or remove it.")
         return True
-    if kind := _labelled_format(path, name):
-        if not conversion_of(kind) or (kind == CP2K_FORCES and cp2k_files.outputs_of(path)):
+    if LOG_NAME.fullmatch(path.name):
+        return True
+    if kind := labelled_format(path):
+        if kind not in CONVERSIONS or (kind == CP2K_FORCES and cp2k_files.outputs_of(path)):
             return True
         search.unread[path] = kind
     elif _MAYBE_DATA.search(name) and not _ROUTINE.fullmatch(f"{path.parent.name}/{name}"):
         search.passed_over[path] = _UNKNOWN_REASON
     return False
-
-
-def _labelled_format(path: Path, name: str) -> str | None:
-    if LOG_NAME.fullmatch(path.name):
-        return "abacus"
-    # ABACUS repeats its banner in what it prints, but only its log is read.
-    kind = None if _VASP_OTHERS.fullmatch(name) else labelled_format(path)
-    return None if kind == "abacus" else kind
 
 
 def natural_order(path: Path) -> tuple[list[str], str]:

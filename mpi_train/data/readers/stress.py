@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mpi_train.config.reading import ReadOptions
-from mpi_train.data.readers.keys import Choice, is_usual
+from mpi_train.data.readers.keys import is_usual
 from mpi_train.data.readers.notes import Fault, Report, quoted
 from mpi_train.data.readers.unit_choice import FrameUnits
 from mpi_train.data.readers.units import EV_A3_PER_KBAR
@@ -28,15 +27,9 @@ def is_filler(value: Any) -> bool:
     return bool(words) and all(str(word).lower().lstrip("+-") in _FILLERS for word in words)
 
 
-def set_stress(
-    frame: Frame,
-    choice: Choice,
-    info: dict[str, Any],
-    units: FrameUnits,
-    options: ReadOptions,
-    report: Report,
-) -> str:
+def set_stress(frame: Frame, units: FrameUnits, report: Report) -> str:
     """Returns the key that was used, if any."""
+    options, choice, info = units.options, units.choice, units.info
     keys = [(kind, key) for kind in ("virial", "stress") for key in choice.keys[kind]]
     if choice.keys["virial"] and "Time" in info and not options.stress_key:
         # GPUMD's dumps call the pressure `stress`, and add the atoms' motion to it.

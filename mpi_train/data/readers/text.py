@@ -138,8 +138,16 @@ class Lines:
         self._fault: Fault | None = None
         self.unfinished_line = 0  # the number of the last line, if it has no line end
 
-    def close(self) -> None:
+    def __enter__(self) -> "Lines":
+        return self
+
+    def __exit__(self, *error: object) -> None:
         self._batches.close()
+
+    @property
+    def ahead(self) -> str:
+        """The next line, which is empty only where the file ends."""
+        return self._texts[self._at] if self._at < len(self._texts) else "".join(self.peek(1)[0])
 
     def peek(self, wanted: int, spare: int = 0) -> tuple[list[str], list[int]]:
         """The next lines, fewer only where the file ends. `spare` more come if they can be read."""

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from ase import units
 
-from mpi_train.records import GPA_PER_EV_A3
+from mpi_train.records import GPA_PER_EV_A3, Floats
 
 EV_A3_PER_KBAR = 0.1 / GPA_PER_EV_A3
 KNOWN_UNITS = {
@@ -65,6 +65,11 @@ _QUANTITIES = {
     "virial": "virials?",
     "length": "lengths?|distances?|positions?|pos|coords?|coordinates",
 }
+
+
+def stress_of_kbar(kbar: Floats) -> Floats:
+    """[3, 3]. VASP and ABACUS print it in kbar, and positive when compressed."""
+    return -EV_A3_PER_KBAR * (kbar + kbar.T) / 2
 
 
 @lru_cache(maxsize=1024)

@@ -12,7 +12,6 @@ from mpi_train.records import Frame
 VASP_KEYS = {"energy": "free_energy", "forces": "forces", "stress": "stress"}
 UNCONVERGED = "ionic step whose electronic loop did not converge before NELM"
 PREDICTED = "prediction of VASP's own machine-learned force field"
-ENDS_EARLY = "The run was stopped or is still going, or the file is cut off."
 TAGS = (
     *("ICHARG", "ALGO", "IALGO", "NELM", "IBRION", "LEPSILON", "LCALCEPS", "LCHIMAG", "PSTRESS"),
     *("GGA", "METAGGA", "LHFCALC", "AEXX", "HFSCREEN", "IVDW", "LUSE_VDW", "LSORBIT"),

@@ -1,7 +1,6 @@
 """VASP's vasprun.xml. ASE's reader keeps unconverged steps and passes over a cut-off end."""
 
 from collections.abc import Iterator
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, ParseError, XMLPullParser
@@ -9,22 +8,11 @@ from xml.etree.ElementTree import Element, ParseError, XMLPullParser
 import numpy as np
 
 from mpi_train.data.readers.labels import Labeller
-from mpi_train.data.readers.notes import CUT_OFF, Fault, Report, quoted
+from mpi_train.data.readers.notes import CUT_OFF, ENDS_EARLY, Fault, Report, quoted
 from mpi_train.data.readers.text import Lines
-from mpi_train.data.readers.units import EV_A3_PER_KBAR
-from mpi_train.data.readers.values import (
-    BAD_SHAPE,
-    check_atom_count,
-    elements_of,
-    number_of,
-)
-from mpi_train.data.readers.vasp_settings import (
-    ENDS_EARLY,
-    PREDICTED,
-    TAGS,
-    UNCONVERGED,
-    VaspSettings,
-)
+from mpi_train.data.readers.units import EV_A3_PER_KBAR, stress_of_kbar
+from mpi_train.data.readers.values import BAD_SHAPE, check_atom_count, elements_of, number_of
+from mpi_train.data.readers.vasp_settings import PREDICTED, TAGS, UNCONVERGED, VaspSettings
 from mpi_train.records import Floats, Frame, Integers, Origin
 
 _LINE_MODE = "generation[@param='listgenerated']"
@@ -122,7 +110,7 @@ def _sections(path: Path) -> Iterator[tuple[Element, int]]:
     parser: Any = XMLPullParser(("start", "end"))
     parents: list[Element] = []
     first_line, text, line = 0, "", 0
-    with closing(Lines(path)) as lines:
+    with Lines(path) as lines:
         for text, line in lines:
             try:
                 if "<!" in text and ("<!DOCTYPE" in text or "<!ENTITY" in text):
@@ -165,8 +153,7 @@ def _frame(
         frame.forces = _vectors(step, "", "forces", len(numbers))
     if step.find("varray[@name='stress']") is not None:
         with report.reading(frame, "stress"):
-            kbar = _vectors(step, "", "stress", 3)
-            frame.stress = -EV_A3_PER_KBAR * (kbar + kbar.T) / 2
+            frame.stress = stress_of_kbar(_vectors(step, "", "stress", 3))
     return frame
 
 

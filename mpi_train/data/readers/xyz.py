@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +35,7 @@ _IPI_UNIT = re.compile(r"(\w{1,40})\{(\w*)\}")
 def read_xyz(path: Path, labeller: Labeller) -> Iterator[Frame]:
     name, index = str(path), 0
     lost = False  # after a bad frame, until the next atom count
-    with closing(Lines(path)) as lines:
+    with Lines(path) as lines:
         while True:
             origin = Origin(name, index)
             try:

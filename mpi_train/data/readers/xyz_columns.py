@@ -115,19 +115,16 @@ def parse_atoms(
 
 
 def _wrong_width(texts: list[str], lines: list[int], layout: Layout) -> Fault:
-    for text, line in zip(texts, lines, strict=True):
-        if (width := len(text.split())) != layout.width:
-            advice = "Correct the line, or Properties."
-            if layout.properties == PLAIN_XYZ and width > layout.width:
-                rest = "forces:R:3" if width == 7 else f"other:R:{width - layout.width}"
-                advice = (
-                    f"Name the columns in the second line, as in Properties={PLAIN_XYZ}:{rest}."
-                )
-            if text.isdigit():
-                advice = "The next frame seems to start here: correct this frame's atom count."
-            problem = f"{quoted(text)} has {width} column(s), where Properties={layout.properties}"
-            return Fault("wrong columns", f"{problem[:400]} needs {layout.width}. {advice}", line)
-    raise AssertionError("every line has the right width")
+    at = next(at for at, text in enumerate(texts) if len(text.split()) != layout.width)
+    text, width = texts[at], len(texts[at].split())
+    advice = "Correct the line, or Properties."
+    if layout.properties == PLAIN_XYZ and width > layout.width:
+        rest = "forces:R:3" if width == 7 else f"other:R:{width - layout.width}"
+        advice = f"Name the columns in the second line, as in Properties={PLAIN_XYZ}:{rest}."
+    if text.isdigit():
+        advice = "The next frame seems to start here: correct this frame's atom count."
+    problem = f"{quoted(text)} has {width} column(s), where Properties={layout.properties}"
+    return Fault("wrong columns", f"{problem[:400]} needs {layout.width}. {advice}", lines[at])
 
 
 def _elements(words: list[Any], lines: list[int], layout: Layout) -> Integers:
