@@ -1,17 +1,13 @@
 """The models that are checked and timed: M3GNets with random weights."""
 
 import numpy as np
-import torch
 
 from mpi_train.data.dataset import Subset, dataset_from_frames
-from mpi_train.devices.precision import Precision
 from mpi_train.model.m3gnet.backends.check import randomize
-from mpi_train.model.m3gnet.backends.choice import BACKENDS
 from mpi_train.model.m3gnet.model import M3GNet
 from mpi_train.model.m3gnet.shape import ModelShape
 from mpi_train.model.potential import Potential
 from mpi_train.records import Frame
-from mpi_train.tensors import Predictor
 
 SHAPES = {"1M": ModelShape(), "5M": ModelShape(units=256, num_blocks=4)}
 CUTOFF, MAX_Z = ModelShape.cutoff, ModelShape.max_z  # of all of them
@@ -28,9 +24,3 @@ def new_model(units: int, num_blocks: int, sample: list[Frame]) -> Potential:
     """As training from scratch starts. Its messages are of order 1, so any layer's fault shows."""
     blank = M3GNet(ModelShape(units=units, num_blocks=num_blocks))
     return blank.with_new_weights(Subset.whole(dataset_from_frames(sample, CUTOFF)), seed=0).float()
-
-
-def without_values(size: str, backend: str, precision: Precision) -> tuple[Potential, Predictor]:
-    """A model on torch's meta device, and kernels that are not checked, since nothing can run."""
-    model = M3GNet(SHAPES[size]).float().to(torch.device("meta"))
-    return model, BACKENDS[backend].make(model, precision)

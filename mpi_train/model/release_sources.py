@@ -1,5 +1,6 @@
 """The two places that have MatterSim's released models: its wheel, and its repository."""
 
+import configparser
 import http.client
 import importlib.util
 import os
@@ -14,8 +15,6 @@ import zipfile
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
-
-from mpi_train.model.pip_setup import install_variables
 
 WHEEL = "mattersim==1.0.0rc8"  # the last one that holds the models
 WHEEL_SHA256 = "b3efabcf8b8c7dca62af68e8803077cbec420db44161a7fff463a2382c5c4df6"
@@ -48,6 +47,16 @@ REPOSITORY_URL = "https://raw.githubusercontent.com/microsoft/mattersim/v1.2.3/p
 URL_VARIABLE = "MPI_TRAIN_MODEL_URL"  # a folder that takes the repository's place
 URL_TIMEOUT_SECONDS = 30
 MAX_DOWNLOAD_BYTES = 1 << 28
+# Only the way to the index. Rules such as `user` or `target` must not apply to a download.
+NETWORK_OPTIONS = {
+    *("index-url", "extra-index-url", "no-index", "find-links", "trusted-host"),
+    *("proxy", "no-proxy-env", "cert", "client-cert", "keyring-provider", "timeout"),
+    *("use-feature", "use-deprecated"),  # which choose the store of certificates
+}
+ALIASES = {"pypi-url": "index-url", "default-timeout": "timeout"}
+FILE_KINDS = ("global", "user", "site", "env")  # a later one overrides an earlier one
+# These would confine `pip config` to one kind of file, or silence it.
+LISTING_OVERRIDES = {"PIP_GLOBAL": "0", "PIP_USER": "0", "PIP_SITE": "0", "PIP_QUIET": "0"}
 
 
 class SourceFailed(Exception):
@@ -107,6 +116,49 @@ def _download_wheel(folder: Path) -> Path:
             hint += f", with {', '.join(variables)} set as under [install] in pip.conf"
         raise SourceFailed(f"{cause}. {hint}")
     return wheel
+
+
+def install_variables(pip: list[str], timeout: float) -> dict[str, str]:
+    """What pip.conf has under `[install]`, which `pip download` ignores.
+
+    They become variables, which keeps credentials off the command line.
+    As in pip, they override `[global]`, and give way to `[download]` and to the user's variables.
+    """
+    sections: dict[str, dict[str, str]] = {"install": {}, "download": {}}
+    for path in _pip_files(pip, timeout):
+        file = configparser.RawConfigParser()
+        file.read(path)
+        for name in filter(file.has_section, sections):
+            sections[name] |= {_pip_option(key): value for key, value in file.items(name)}
+    variables = {key[4:]: value for key, value in os.environ.items() if key.startswith("PIP_")}
+    given = (variables, sections["download"])
+    taken = {_pip_option(key) for own in given for key in own if own[key]}
+    return {
+        f"PIP_{option.upper().replace('-', '_')}": value
+        for option, value in sections["install"].items()
+        if value and option in NETWORK_OPTIONS - taken
+    }
+
+
+def _pip_files(pip: list[str], timeout: float) -> list[str]:
+    """pip's own list of values will not do: newer releases sort it by the files' names."""
+    done = subprocess.run(
+        [*pip, "config", "list", "--verbose"],
+        env=os.environ | LISTING_OVERRIDES,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        errors="replace",
+        timeout=timeout,
+    )
+    if done.returncode:  # such as for a file that it cannot parse, which ends the download too
+        return []
+    found = re.findall(r"For variant '(\w+)', will try loading '(.*)'", done.stdout)
+    return [path for kind in FILE_KINDS for own, path in found if own == kind]
+
+
+def _pip_option(key: str) -> str:
+    name = key.lower().replace("_", "-").removeprefix("--")
+    return ALIASES.get(name, name)
 
 
 def _pip() -> list[str]:

@@ -1,14 +1,14 @@
-"""What a card's step costs, by the count that `bench` prints."""
+"""What a card's step costs, by the count of its kernels and their bytes."""
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mpi_train.config.bench import BenchConfig
-from mpi_train.diagnostics.bench.counting import OperationCounter, count_card_step
 from mpi_train.diagnostics.models import SHAPES
 from mpi_train.diagnostics.scenarios import scenarios_for
 from mpi_train.kernels.triton.launch import launch
+from tools.benchmarks.cards import TrafficCounter, count_card_step
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +25,7 @@ def test_the_triton_step_has_few_kernels_and_moves_few_bytes(water):
 
 def test_the_count_of_known_operations():
     a, b, c = torch.empty(3, 10, 10, device="meta")  # 400 bytes each
-    with OperationCounter() as counter:
+    with TrafficCounter() as counter:
         torch.empty_like(a).view(-1)
         a.half()  # 600
         a.new_zeros(5)  # 20

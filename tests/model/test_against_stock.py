@@ -8,7 +8,7 @@ from mpi_train.files import torch_bytes
 from mpi_train.loss import Loss
 from mpi_train.model.autograd import PlainPredictor
 from mpi_train.model.files import read_model
-from mpi_train.model.m3gnet.constants import basis_constants
+from mpi_train.model.m3gnet.basis import basis_constants
 from mpi_train.model.m3gnet.shape import ModelShape
 from mpi_train.model.m3gnet.stock_checkpoint import to_stock
 from mpi_train.records import GPA_PER_EV_A3

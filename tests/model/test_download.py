@@ -17,7 +17,7 @@ from unittest.mock import Mock
 import pytest
 
 from mpi_train.errors import InputError
-from mpi_train.model import pip_setup, pretrained, release_sources
+from mpi_train.model import pretrained, release_sources
 from tests import jobs
 
 SMALL, LARGE = pretrained.RELEASES
@@ -173,7 +173,7 @@ def test_pips_precedence_is_kept(server, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_DIRS", str(tmp_path / "site_wide"))
     for name in ("PIP_TIMEOUT", "PIP_USER", "PIP_QUIET"):  # beside PIP_INDEX_URL
         monkeypatch.setenv(name, "1")
-    found = pip_setup.install_variables([sys.executable, "-m", "pip"], timeout=100)
+    found = release_sources.install_variables([sys.executable, "-m", "pip"], timeout=100)
     assert found == {"PIP_CERT": "user.pem", "PIP_CLIENT_CERT": "me.pem"}
 
 

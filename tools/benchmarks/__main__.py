@@ -20,7 +20,7 @@ from mpi_train.tables import format_table
 from tests.structures import SHARED_DATA
 from tools.benchmarks.runs import Benchmark, Rows
 
-PAGES = ("fine_tuning", "from_scratch", "speed", "dynamics", "precision", "graph_capture")
+PAGES = ("fine_tuning", "from_scratch", "speed", "dynamics", "precision", "graph_capture", "cards")
 PAGES += ("scaling", "populations", "distillation", "active_learning", "offsets", "readers")
 
 

@@ -16,10 +16,9 @@ from mpi_train.data.readers import files_of, find_sources
 from mpi_train.devices.device import Device
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.devices.select import choose_precision, open_device
-from mpi_train.diagnostics.bench.counting import count_card_step
 from mpi_train.diagnostics.bench.measuring import Comparison
 from mpi_train.diagnostics.bench.scaling import measure_scaling
-from mpi_train.diagnostics.bench.table import LEGEND, card_step_line, scaling_lines, table_for
+from mpi_train.diagnostics.bench.table import LEGEND, scaling_lines, table_for
 from mpi_train.diagnostics.models import random_model
 from mpi_train.diagnostics.scenarios import Scenario, scenarios_for
 from mpi_train.diagnostics.stock import stock_version
@@ -77,7 +76,6 @@ def _compare_paths(config: BenchConfig, device: Device, scenarios: list[Scenario
     listed = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
     _show(f"{config.task} on {device.describe()}; {listed}")
     _show(f"Kernels of the path fused: {kernels}\n" if kernels else "")
-    card_steps: list[dict[str, Any]] = []
     rows: list[dict[str, Any]] = []
     report = {
         "device": device.describe(),
@@ -86,18 +84,12 @@ def _compare_paths(config: BenchConfig, device: Device, scenarios: list[Scenario
         "versions": versions,
         "settings": dataclasses.asdict(config),
         "results": rows,
-        "triton_steps": card_steps,
     }
     for shape in config.shapes:
         for scenario in scenarios:
             results = Comparison(config, device, scenario, shape).measure(variants)
             rows += map(dataclasses.asdict, results)
-            table = table_for(scenario, shape, results)
-            if config.task == "train":
-                counted = count_card_step(scenario, shape)
-                card_steps.append({"scenario": scenario.name, "shape": shape, **counted._asdict()})
-                table += card_step_line(counted)
-            _publish(config, report, table)
+            _publish(config, report, table_for(scenario, shape, results))
     _show(LEGEND + "\n")
     return report
 

@@ -1,6 +1,5 @@
 """Results as text for people."""
 
-from mpi_train.diagnostics.bench.counting import CardStep
 from mpi_train.diagnostics.bench.measuring import Result
 from mpi_train.diagnostics.bench.scaling import Scaling
 from mpi_train.diagnostics.scenarios import Scenario
@@ -27,11 +26,6 @@ def table_for(scenario: Scenario, shape: str, results: list[Result]) -> str:
     floor = ", ".join(f"{rate / 1e9:,.0f} in {name}" for name, rate in rates.items())
     table = format_table(HEADER, list(map(_cells, results)))
     return f"{title}\n{table}\nMatrix rate, GFLOP/s: {floor or '-'}\n"
-
-
-def card_step_line(step: CardStep) -> str:
-    traffic = f", {step.bytes_per_edge / 1e3:,.0f} kB per edge" if step.bytes_per_edge else ""
-    return f"A card's step with Triton and fp16, counted: {step.kernels:,} kernels{traffic}\n"
 
 
 def scaling_lines(found: Scaling) -> str:

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mpi_train.devices.precision import FULL_PRECISION, Precision
-from mpi_train.model.m3gnet.basis import Basis
-from mpi_train.model.m3gnet.constants import basis_constants
+from mpi_train.model.m3gnet.basis import Basis, basis_constants
 from mpi_train.model.m3gnet.shape import ModelShape
 from mpi_train.model.potential import Part, Role
 from mpi_train.model.record import TrainingRecord

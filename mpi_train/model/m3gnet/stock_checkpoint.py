@@ -12,7 +12,7 @@ from mpi_train import __version__
 from mpi_train.config.train import LONGEST_CUTOFF
 from mpi_train.console import logger
 from mpi_train.errors import InputError
-from mpi_train.model.m3gnet.constants import basis_constants
+from mpi_train.model.m3gnet.basis import basis_constants
 from mpi_train.model.m3gnet.network import Network
 from mpi_train.model.m3gnet.shape import MAX_BASIS_SIZE, ModelShape
 from mpi_train.model.record import TrainingRecord
