@@ -8,7 +8,6 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mpi_train.data.neighbours import find_edges
 from mpi_train.records import LABELS, Edges, Flags, Floats, Frame, Integers, Origin
@@ -155,15 +154,11 @@ class Subset(NamedTuple):
 
 
 def dataset_from_frames(frames: Sequence[Frame], cutoff: float) -> Dataset:
+    return dataset_with_edges(frames, [find_edges(frame, cutoff) for frame in frames])
+
+
+def dataset_with_edges(frames: Sequence[Frame], edges: Sequence[Edges]) -> Dataset:
     texts: dict[str, int] = {}
-    columns = columns_from(frames, [find_edges(frame, cutoff) for frame in frames], texts)
-    return Dataset(**columns, texts=list(texts))
-
-
-def columns_from(
-    frames: Sequence[Frame], edges: Sequence[Edges], texts: dict[str, int]
-) -> dict[str, NDArray[Any]]:
-    """The arrays of a Dataset. Texts that are not yet in `texts` are added to it."""
 
     def text_index(text: str) -> int:
         return texts.setdefault(text, len(texts))
@@ -201,10 +196,11 @@ def columns_from(
     }
     pieces |= {name: [getattr(found, name) for found in edges] for name in Edges._fields}
     rows |= {name: np.concatenate(parts) if parts else [] for name, parts in pieces.items()}
-    return {
+    columns = {
         name: np.asarray(rows[name], dtype).reshape(-1, *row_shape)
         for name, (dtype, row_shape) in COLUMNS.items()
     }
+    return Dataset(**columns, texts=list(texts))
 
 
 def _fingerprint(frame: Frame) -> int:

@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 from ase.data import chemical_symbols
 
-from mpi_train.data.dataset import Dataset, columns_from
+from mpi_train.data.dataset import Dataset, dataset_with_edges
 from mpi_train.data.neighbours import OverlapError, find_edges
 from mpi_train.data.shards import share_in_order
 from mpi_train.errors import InputError
@@ -79,9 +79,7 @@ class GraphBuilder:
             else:
                 kept.append(frame)
                 refusals.append(None)
-        texts: dict[str, int] = {}
-        columns = columns_from(kept, edges, texts)
-        return Dataset(**columns, texts=list(texts)), refusals
+        return dataset_with_edges(kept, edges), refusals
 
     def _check(self, frame: Frame) -> None:
         heaviest = int(frame.numbers.max())

@@ -62,9 +62,7 @@ class DataLoader:
     options: ReadOptions
     graphs: GraphBuilder
     cache_path: str | None = None
-    between_rounds: Callable[[], None] = lambda: (
-        None
-    )  # may raise, on all ranks, to stop a long read
+    between_rounds: Callable[[], None] = lambda: None  # may raise, on all ranks, to stop the read
     needs: Needs = Needs()  # noqa: RUF009
 
     def load(

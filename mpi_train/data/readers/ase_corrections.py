@@ -52,8 +52,13 @@ class Corrections:
         if kind == "lammps-dump-binary":
             problem = "a binary LAMMPS dump does not say what its columns are."
             raise Fault(None, f"{problem} Write a text dump with the column element.")
-        if kind == N2P2:
-            _require_n2p2_units(labeller)
+        options, needs = labeller.options, labeller.report.needs
+        if kind == N2P2 and (not options.length_unit or (needs.labels and not options.energy_unit)):
+            raise Fault(
+                None,
+                "the input.data of n2p2 and RuNNer does not fix its units. Give them, as in"
+                " --length_unit A --energy_unit eV, or --length_unit Bohr --energy_unit Hartree.",
+            )
 
     def images(self, path: Path) -> Iterator[Any]:
         import ase.io
@@ -152,16 +157,6 @@ class Corrections:
         types = atoms.arrays.get("type", atoms.numbers)
         alternative = ", or write LAMMPS's column element into the dump" * (self._kind == DUMP)
         atoms.numbers = self._labeller.elements_of_types(types, 1, alternative)
-
-
-def _require_n2p2_units(labeller: Labeller) -> None:
-    options = labeller.options
-    if not options.length_unit or (labeller.report.needs.labels and not options.energy_unit):
-        raise Fault(
-            None,
-            "the input.data of n2p2 and RuNNer does not fix its units. Give them, as in"
-            " --length_unit A --energy_unit eV, or --length_unit Bohr --energy_unit Hartree.",
-        )
 
 
 def _settings(path: Path, kind: str) -> dict[str, str]:

@@ -85,7 +85,8 @@ class StepCells:
         """Likeliest first: a step that the trajectory repeats is repeated in this file too."""
         rows, turn = self._rows.get(number, []), self._asked[number]
         self._asked[number] += 1
-        return [_cell_of_row(row) for row in rows[turn:] + rows[:turn][::-1]]
+        rows = rows[turn:] + rows[:turn][::-1]
+        return [np.reshape(numbers_of(row, "the .cell file", (9,)), (3, 3)) for row in rows]
 
 
 def _lengths_of(text: str) -> Floats:
@@ -98,10 +99,6 @@ def _near(cells: list[Floats], printed: PrintedCell) -> list[Floats]:
 
 def _has_lengths(cell: Floats, lengths: Floats) -> bool:
     return bool(np.allclose(np.linalg.norm(cell, axis=1), lengths, rtol=_SAME_LENGTH, atol=0))
-
-
-def _cell_of_row(row: str) -> Floats:
-    return np.reshape(numbers_of(row, "the .cell file", (9,)), (3, 3))
 
 
 def _rows_by_step(path: Path) -> dict[int, list[str]]:

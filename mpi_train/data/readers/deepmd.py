@@ -1,6 +1,6 @@
 """DeePMD-kit's systems, mixed-type ones included: as npy or raw text, or in one HDF5 file."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import zip_longest
 from pathlib import Path
@@ -27,6 +27,7 @@ from mpi_train.records import Floats, Frame, Origin
 Row = dict[str, NDArray[Any]]  # one frame's numbers, by the name of their file
 _HIDDEN_INPUTS = ("fparam", "aparam", "spin")
 _EXPORT_AGAIN = "Export the system again."
+_NEEDS_NOPBC = "A system with no cell needs an empty file called nopbc."
 _NUMBERS_AT_ONCE = 1_000_000
 
 
@@ -71,22 +72,17 @@ def read_deepmd(source: Path, labeller: Labeller) -> Iterator[Frame]:
         yield from _frames_of(_npy_rows(each, system), system, str(each), ".npy", labeller)
 
 
-def _array_sizes(system: System) -> dict[str, int]:
-    """Numbers per frame, or 0 for any count."""
+def _array_sizes(system: System, exists: Callable[[str], bool], place: str) -> dict[str, int]:
+    """Numbers per frame of each array that exists, or 0 for any count. `place` has {} for names."""
     atoms = len(system.types)
     sizes = {"coord": 3 * atoms, "energy": 1, "force": 3 * atoms, "virial": 9, "numb_copy": 1}
     sizes |= {"real_atom_types": atoms} | dict.fromkeys(("atom_pref", *_HIDDEN_INPUTS), 0)
-    return sizes | ({"box": 9} if system.is_periodic else {})
-
-
-def _require_arrays(present: Container[str], system: System, place: str) -> None:
-    """`place` has {} for an array's name."""
-    for name in ("coord", "box")[: 1 + system.is_periodic]:
-        if name not in present:
-            advice = "A system with no cell needs an empty file called nopbc." * (name == "box")
-            raise InputError(
-                f"{place.replace('{}', name)}: no such file. {advice or _EXPORT_AGAIN}"
-            )
+    sizes |= {"box": 9} if system.is_periodic else {}
+    for name in ("coord", "box"):
+        if name in sizes and not exists(name):
+            advice = _NEEDS_NOPBC if name == "box" else _EXPORT_AGAIN
+            raise InputError(f"{place.replace('{}', name)}: no such file. {advice}")
+    return {name: size for name, size in sizes.items() if exists(name)}
 
 
 def _frames_of(
@@ -118,9 +114,8 @@ def _words(path: Path) -> list[str]:
 
 
 def _raw_rows(folder: Path, system: System) -> Iterator[Row]:
-    sizes = _array_sizes(system)
-    paths = {name: path for name in sizes if (path := folder / f"{name}.raw").is_file()}
-    _require_arrays(paths, system, f"{folder}/{{}}.raw")
+    sizes = _array_sizes(system, lambda n: (folder / f"{n}.raw").is_file(), f"{folder}/{{}}.raw")
+    paths = {name: folder / f"{name}.raw" for name in sizes}
     with ExitStack() as stack:
         files = [stack.enter_context(Lines(path)) for path in paths.values()]
         for index, lines in enumerate(zip_longest(*files, fillvalue=("", 0))):
@@ -136,11 +131,10 @@ def _raw_rows(folder: Path, system: System) -> Iterator[Row]:
 
 
 def _npy_rows(folder: Path, system: System) -> Iterator[Row]:
-    sizes = _array_sizes(system)
-    paths = {name: path for name in sizes if (path := folder / f"{name}.npy").exists()}
-    _require_arrays(paths, system, f"{folder}/{{}}.npy")
+    sizes = _array_sizes(system, lambda n: (folder / f"{n}.npy").exists(), f"{folder}/{{}}.npy")
     arrays: Row = {}  # memory-mapped, each [frames, numbers a frame]
-    for name, path in paths.items():
+    for name in sizes:
+        path = folder / f"{name}.npy"
         try:
             array = np.lib.format.open_memmap(path, mode="r")
         except Exception as error:  # a damaged header fails in Python's own tokenizer or parser
@@ -241,9 +235,8 @@ def _read_system(group: Any, path: Path, labeller: Labeller) -> Iterator[Frame]:
 
 
 def _rows(group: Any, system: System, place: str) -> Iterator[Row]:
-    sizes = _array_sizes(system)
-    arrays = {name: group[f"{name}.npy"] for name in sizes if f"{name}.npy" in group}
-    _require_arrays(arrays, system, f"{place}/{{}}.npy")
+    sizes = _array_sizes(system, lambda name: f"{name}.npy" in group, f"{place}/{{}}.npy")
+    arrays = {name: group[f"{name}.npy"] for name in sizes}
     frames = len(arrays["coord"])
     for name, array in arrays.items():
         if len(array) != frames or array.size != frames * (sizes[name] or array.size // frames):

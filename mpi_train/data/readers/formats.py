@@ -14,7 +14,7 @@ from mpi_train.data.readers.cp2k_trajectory import read_cp2k_trajectory
 from mpi_train.data.readers.deepmd import read_deepmd, read_deepmd_hdf5
 from mpi_train.data.readers.espresso_output import read_espresso_output
 from mpi_train.data.readers.labels import Labeller
-from mpi_train.data.readers.mlab import read_mlab
+from mpi_train.data.readers.mlab import SeenSteps, read_mlab
 from mpi_train.data.readers.mtp import read_mtp
 from mpi_train.data.readers.notes import Fault, Needs, ReadNotes, Report, quoted
 from mpi_train.data.readers.outcar import read_outcar
@@ -23,7 +23,6 @@ from mpi_train.data.readers.sanity import check_frame
 from mpi_train.data.readers.signatures import CONVERSIONS, PICKLE_SUFFIXES, identify
 from mpi_train.data.readers.sources import XYZ_SUFFIXES, is_mlab, vasp_run_of
 from mpi_train.data.readers.text import check_expansion, first_text, plain_name
-from mpi_train.data.readers.vasp_pairs import SeenSteps
 from mpi_train.data.readers.vasprun import read_vasprun
 from mpi_train.data.readers.xyz import ATOM_COUNT, read_xyz
 from mpi_train.errors import InputError

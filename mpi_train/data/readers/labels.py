@@ -108,7 +108,9 @@ class Labeller:
     def other_keys(self, frame: Frame, choice: Choice, info: dict[str, Any]) -> dict[str, Any]:
         """`info` without the labels, and without units that no longer describe them."""
         spent = self.spent_keys(frame, choice) | {
-            key for subject, key in choice.units.items() if _is_other_unit(subject, info[key])
+            key
+            for subject, key in choice.units.items()
+            if subject in KNOWN_UNITS and unit_factor(subject, str(info[key])) != 1
         }
         return {key: value for key, value in info.items() if key not in spent}
 
@@ -155,13 +157,12 @@ class Labeller:
             return key
         if abs(free_energy - frame.energy) > _MOST_ENTROPY * len(frame.numbers):
             self._compare(frame, "energy", [key, free_key], [frame.energy, free_energy])
-            return key
-        if free_energy == frame.energy:
-            return key
-        # With smearing, the forces are the gradient of the free energy.
-        frame.energy = free_energy
-        frame.remarks += (f"{free_key!r} is read in place of {key!r}",)
-        return free_key
+        elif free_energy != frame.energy:
+            # With smearing, the forces are the gradient of the free energy.
+            frame.energy = free_energy
+            frame.remarks += (f"{free_key!r} is read in place of {key!r}",)
+            return free_key
+        return key
 
     def _compare(self, frame: Frame, label: str, keys: list[str], values: list[Any]) -> None:
         if len(keys) == 1:
@@ -229,10 +230,6 @@ class Labeller:
                         self.levels.note_state(frame, quantity, value)
                     elif (2 * value).is_integer():  # else a moment that the run found by itself
                         self.levels.note_state(frame, key.lower(), value)
-
-
-def _is_other_unit(subject: str, unit: Any) -> bool:
-    return subject in KNOWN_UNITS and unit_factor(subject, str(unit)) != 1
 
 
 def _forces(frame: Frame, key: str, array: Floats) -> Floats:

@@ -17,12 +17,14 @@ from mpi_train.data.readers.values import (
     element_of_kind,
     table_of,
     tensor_of,
+    volume_of,
 )
 from mpi_train.data.readers.vasp_settings import VASP_KEYS
 from mpi_train.records import Floats, Frame, Origin
 
 _START = "Configuration num."
 _RULE = re.compile(r"\*{30,}|={30,}|-{30,}")
+_TOLERANCE = 5e-5  # eV/Å, Å and keV/atom. An OUTCAR's positions have five decimals.
 
 
 def read_mlab(path: Path, labeller: Labeller) -> Iterator[Frame]:
@@ -88,3 +90,26 @@ def _section(lines: Lines, title: str, rows: int) -> list[str]:
         raise Fault("incomplete step", f"{problem} Add it, or mend the script that wrote it.")
     problem = f"the file ends before the section {title!r} does."
     raise Fault(CUT_OFF, f"{problem} It is cut off: copy the file again.")
+
+
+class SeenSteps:
+    """Recognises in an ML_AB the DFT steps that an OUTCAR, or an earlier ML_AB, has given."""
+
+    def __init__(self) -> None:
+        self._steps: dict[tuple[int, int], list[Floats]] = {}
+
+    def is_repeated(self, frame: Frame) -> bool:
+        """Remembers the frame if it is not. The files differ in digits and in wrapping."""
+        if frame.forces is None or frame.energy is None or not volume_of(frame.cell):
+            return False
+        atoms, size = len(frame.numbers), float(np.sqrt(np.square(frame.forces).mean()))
+        timer = 2 * np.pi * np.linalg.solve(frame.cell.T, frame.positions.T)
+        geometry = [*np.sin(timer + 1).mean(axis=1), *np.linalg.norm(frame.cell, axis=1)]
+        traits = np.array([size, np.abs(frame.forces).max(), *geometry, frame.energy / atoms / 1e3])
+        protons, bin_number = int(frame.numbers.sum()), round(size / _TOLERANCE)
+        for near in (bin_number - 1, bin_number, bin_number + 1):
+            for other in self._steps.get((protons, near), ()):
+                if np.abs(other - traits).max() < _TOLERANCE:
+                    return True
+        self._steps.setdefault((protons, bin_number), []).append(traits)
+        return False

@@ -85,10 +85,7 @@ def read_outcar(path: Path, labeller: Labeller) -> Iterator[Frame]:
                     try:
                         frame = _frame(run, step, text, line, origin, report)
                     except Fault as fault:
-                        if reason := run.settings.why_no_label():
-                            report.leave_out(name, reason)
-                        else:
-                            report.reject(origin, fault)
+                        run.settings.reject(origin, fault, report)
                         continue
                     if run.steps > 1 and run.settings.is_on("LCALCEPS"):
                         report.discard(frame, _UNDER_A_FIELD)

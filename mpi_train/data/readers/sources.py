@@ -18,8 +18,7 @@ from mpi_train.data.readers.signatures import (
     identify,
     labelled_format,
 )
-from mpi_train.data.readers.text import plain_name
-from mpi_train.data.readers.vasp_pairs import xml_replaces_outcar
+from mpi_train.data.readers.text import count_marks, plain_name
 from mpi_train.errors import InputError
 
 XYZ_SUFFIXES = (".xyz", ".extxyz", ".exyz")
@@ -34,6 +33,9 @@ _NOT_OUTPUT = (".py", ".sh", ".png", ".pdf", ".md", ".log", ".json", ".csv", ".z
 _UNKNOWN_REASON = "a folder gives only files that are seen to have DFT labels; name the rest"
 # With the name of its folder: what every run of ABACUS or pw.x writes.
 _ROUTINE = re.compile(r"OUT\..*/stru\w*\.cif|.*/(?:time|abacus)\.json|.*\.save/.*\.hdf5")
+# What each ionic step writes once: its end, and its stress.
+_OUTCAR_MARKS = (b"free  energy   TOTEN", b"  in kB")
+_XML_MARKS = (b"</calculation>", b'<varray name="stress"')
 _SAME_RUN_REASON = "the vasprun.xml beside it has as many steps, with more digits"
 _SHORTER_REASON = "it is cut off, or the OUTCAR beside it has more steps or stresses"
 
@@ -72,7 +74,7 @@ def find_sources(patterns: Sequence[str], notes: ReadNotes | None = None) -> lis
         if is_set(path) and real.parent in sources:
             del sources[real]
         elif is_outcar and (run := vasp_run_of(path)) and (xml := xml_of.get(run)):
-            if xml_replaces_outcar(xml, path):
+            if _xml_replaces_outcar(xml, path):
                 passed_over[sources.pop(real)] = _SAME_RUN_REASON
             elif xml not in named and xml.resolve() in sources:
                 passed_over[sources.pop(xml.resolve())] = _SHORTER_REASON
@@ -156,6 +158,13 @@ def vasp_run_of(path: Path) -> tuple[str, str] | None:
         return None
     rest = "".join(filter(None, match.groups()))
     return os.path.realpath(path.parent), re.sub(r"[._-]+", ".", rest).strip(".")
+
+
+def _xml_replaces_outcar(xml: Path, outcar: Path) -> bool:
+    """Only if it is whole and has every step and stress. Either file may be stale or cut off."""
+    *in_xml, endings = count_marks(xml, (*_XML_MARKS, b"</modeling>"))
+    pairs = zip(in_xml, count_marks(outcar, _OUTCAR_MARKS), strict=True)
+    return endings > 0 and all(ours >= theirs for ours, theirs in pairs)
 
 
 def _expand(pattern: str, search: _Search) -> Iterator[Path]:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mpi_train.data.readers.labels import Labeller
+from mpi_train.data.readers.notes import Fault, Report
 from mpi_train.data.readers.values import parse_flag
-from mpi_train.records import Frame
+from mpi_train.records import Frame, Origin
 
 VASP_KEYS = {"energy": "free_energy", "forces": "forces", "stress": "stress"}
 UNCONVERGED = "ionic step whose electronic loop did not converge before NELM"
@@ -68,6 +69,13 @@ class VaspSettings:
         if self.has_band_path:
             return "band-structure run (KPOINTS in line mode)"
         return None
+
+    def reject(self, origin: Origin, fault: Fault, report: Report) -> None:
+        """Damage to a step costs nothing if the run gives no labels anyway."""
+        if reason := self.why_no_label():
+            report.leave_out(origin.path, reason)
+        else:
+            report.reject(origin, fault)
 
     def account_for(self, frame: Frame, labeller: Labeller, is_converged: bool) -> None:
         if reason := self.why_no_label() or (None if is_converged else UNCONVERGED):

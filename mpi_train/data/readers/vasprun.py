@@ -47,10 +47,7 @@ def read_vasprun(path: Path, labeller: Labeller) -> Iterator[Frame]:
                 try:
                     frame = _frame(section, numbers, settings.number("PSTRESS"), origin, report)
                 except Fault as fault:
-                    if reason:
-                        report.leave_out(name, reason)
-                    else:
-                        report.reject(origin, fault)
+                    settings.reject(origin, fault, report)
                     continue
                 if len(section.findall("scstep")) >= settings.number("NELM", np.inf) > iterations:
                     frame.remarks += (RESPONSE_ITERATIONS,)
@@ -59,11 +56,8 @@ def read_vasprun(path: Path, labeller: Labeller) -> Iterator[Frame]:
         if not index:
             raise Fault("no ionic step", "the file has no ionic step. Check that VASP ran.")
     except Fault as fault:
-        reason = settings.why_no_label()  # if there is one, damage costs nothing
-        if not reason:
-            report.reject(Origin(name, index), fault)
-        elif not index:
-            report.leave_out(name, reason)
+        if not (index and settings.why_no_label()):  # else its steps have been counted
+            settings.reject(Origin(name, index), fault, report)
 
 
 def _note_tags(section: Element, settings: VaspSettings, line: int) -> None:
