@@ -108,7 +108,7 @@ class Evaluator:
 
     def predict_together(self, group: Group, subset: Subset) -> Predicted:
         """Predicts on all ranks. Collective, and the result is empty except on the root."""
-        own = _own_part(group, subset, np.ones(group.size))
+        own = _own_part(group, subset)
         return Predicted.joined(group.gather(group.each(lambda: self.predict(own))))
 
     def score(
@@ -116,8 +116,8 @@ class Evaluator:
         group: Group,
         subset: Subset,
         loss: Loss,
-        speeds: Floats,
         between_micro_batches: Callable[[], None] = lambda: None,
+        speeds: Floats | None = None,
     ) -> dict[str, float]:
         """The errors of `subset`, the same on every rank. Collective."""
         predictor = self.predictor
@@ -163,5 +163,6 @@ def log_kernels(group: Group, backend: str) -> None:
         logger.info(f"Kernels, by rank: {', '.join(names)}")
 
 
-def _own_part(group: Group, subset: Subset, speeds: Floats) -> Subset:
+def _own_part(group: Group, subset: Subset, speeds: Floats | None = None) -> Subset:
+    speeds = np.ones(group.size) if speeds is None else speeds
     return Subset(subset.dataset, subset.rows[share_in_order(cost_of(*subset), speeds)[group.rank]])

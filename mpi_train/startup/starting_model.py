@@ -33,9 +33,9 @@ from mpi_train.startup.labels.review import (
 from mpi_train.startup.labels.slopes import check_label_scales
 from mpi_train.startup.references.adaptation import Evidence, adapt_references
 from mpi_train.startup.references.compositions import Compositions
-from mpi_train.startup.references.fit import estimated_energies, with_energy
 from mpi_train.startup.references.isolated_atoms import atomic_numbers_of, usable_atoms
 from mpi_train.startup.references.recording import with_round
+from mpi_train.startup.references.refit import estimated_energies, with_energy
 from mpi_train.startup.references.renormalization import re_normalize, require_no_ruin
 from mpi_train.startup.references.residuals import (
     Residuals,

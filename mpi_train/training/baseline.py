@@ -77,13 +77,11 @@ class Baseline:
         return self.world.broadcast(self.evaluator.predict_together(self.world, frames))
 
     def _errors(self, sets: dict[str, Subset | None]) -> Row:
-        loss, speeds, row = scoring_loss(self.state.settings), np.ones(self.world.size), Row()
+        loss, between, row = scoring_loss(self.state.settings), self.stop.raise_if_signalled, Row()
         for name, frames in sets.items():
             if frames is not None:
                 with self._start_in_place():
-                    errors = self.evaluator.score(
-                        self.world, frames, loss, speeds, self.stop.raise_if_signalled
-                    )
+                    errors = self.evaluator.score(self.world, frames, loss, between)
                 row |= {f"{name}_{key}": value for key, value in errors.items()}
         return row
 

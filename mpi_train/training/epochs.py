@@ -134,7 +134,7 @@ class Epochs:
         loss, speeds = scoring_loss(state.settings), self.steps.speeds.relative
         with state.flat.replaced_by(state.optimizer.averaged_weights):
             metrics = self.evaluator.score(
-                self.world, subset, loss, speeds, self.session.stop.raise_if_signalled
+                self.world, subset, loss, self.session.stop.raise_if_signalled, speeds
             )
         label = "val" if name == "valid" else name
         self._say(_stock_line(label, metrics, time.perf_counter() - start, lr))

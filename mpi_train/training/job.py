@@ -1,10 +1,7 @@
 """A training job from its first log line to its summary. It goes on if ranks are lost."""
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
@@ -21,6 +18,7 @@ from mpi_train.training.epochs import scoring_loss
 from mpi_train.training.loop import train_to_the_end
 from mpi_train.training.model_files import describe_best_model
 from mpi_train.training.output import RunWriter
+from mpi_train.training.population.spread import calibrate_spread
 from mpi_train.training.report_refresh import ReportRefresh
 from mpi_train.training.setup import Setup
 from mpi_train.training.trainee import Trainee
@@ -30,15 +28,9 @@ class Job:
     """Trains, and then checks and describes the best model. All methods are collective."""
 
     def __init__(
-        self,
-        setup: Setup,
-        trainee: Trainee,
-        folder: RunFolder,
-        mirror: Mirror | None,
-        last_check: Callable[[], None],
+        self, setup: Setup, trainee: Trainee, folder: RunFolder, mirror: Mirror | None
     ) -> None:
-        """`last_check` is the caller's part in the checks of the finished model."""
-        self.setup, self.trainee, self.folder, self.last_check = setup, trainee, folder, last_check
+        self.setup, self.trainee, self.folder = setup, trainee, folder
         self.session, self.world = setup.session, setup.session.world
         self.writer = RunWriter(setup, trainee, folder, mirror)
         self.report = ReportRefresh(setup, folder)
@@ -143,16 +135,15 @@ class Job:
             logger.info(f"Early stopping: no better model in the last {patience} epochs")
         if setup.splits.test is not None:
             watchdog.activity = "the scoring of the test data"
-            loss, speeds = scoring_loss(setup.settings), np.ones(world.size)
+            loss, between = scoring_loss(setup.settings), self.session.stop.raise_if_signalled
             with best.in_place():
-                details["test"] = setup.evaluator.score(
-                    world, setup.splits.test, loss, speeds, self.session.stop.raise_if_signalled
-                )
+                details["test"] = setup.evaluator.score(world, setup.splits.test, loss, between)
         has_start = not setup.config.from_scratch
         if has_start:
             watchdog.activity = "the comparison with the starting model"
             details |= setup.baseline.comparison(best)
-        self.last_check()
+        if setup.settings.population_mode == "committee":
+            calibrate_spread(setup, self.folder.path)
         watchdog.activity = "the predictions for the report"
         self.report.examine(best, setup.baseline.predict_start if has_start else None)
         self.report.finish(best, details)

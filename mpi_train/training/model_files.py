@@ -168,7 +168,7 @@ def fit_best_model(setup: Setup, best: Best, path: Path) -> Best:
         with best.in_place():
             return world.from_root(lambda: not _have_one_readout(model, in_use))
 
-    saved = broadcast_model(world, lambda: read_model(path, setup.kind))
+    saved = setup.shared_model(path)
     is_new = not is_fitted(saved)
     if is_new and world.broadcast(best.progress.best_epoch):
         world.on_root(lambda: reproduce_atoms(saved, splits.isolated_atoms, splits.train))
@@ -184,9 +184,8 @@ def fit_best_model(setup: Setup, best: Best, path: Path) -> Best:
     errors = best.progress.metrics_of(best.progress.best_epoch)
     changes: dict[str, float] = {IS_FITTED: True}
     if splits.valid is not None:
-        loss, speeds = scoring_loss(setup.settings), np.ones(world.size)
         with in_place():
-            errors = setup.evaluator.score(world, splits.valid, loss, speeds)
+            errors = setup.evaluator.score(world, splits.valid, scoring_loss(setup.settings))
         changes |= {f"valid_{key}": value for key, value in errors.items()}
     if is_new:
         if world.broadcast(not errors["loss"] <= best.progress.start.get("valid_loss", math.inf)):

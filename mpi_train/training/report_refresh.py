@@ -10,9 +10,9 @@ from mpi_train.data.shards import cost_of
 from mpi_train.errors import RunError, StoppedEarly
 from mpi_train.files import write_whole
 from mpi_train.inference.evaluator import Predicted
+from mpi_train.report.error_statistics import predict_set
 from mpi_train.report.holes import Predict, check_holes, hole_warning
 from mpi_train.report.page import lines_that_load, write_report
-from mpi_train.report.predicted_sets import predict_set
 from mpi_train.run_folder.folder import FINDINGS, REPORT, RunFolder
 from mpi_train.run_folder.time_budget import TimeBudget
 from mpi_train.tables import error_table, errors_by_set

@@ -1,11 +1,14 @@
 """A run's model, data and optimizer, put on this rank's device."""
 
+import copy
 from pathlib import Path
 
 from mpi_train.config.resolved import resolve
 from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
-from mpi_train.inference.evaluator import evaluator_on, log_kernels
+from mpi_train.inference.distributed import broadcast_model
+from mpi_train.inference.evaluator import Evaluator, evaluator_on, log_kernels
+from mpi_train.model.files import read_model
 from mpi_train.model.potential import Potential
 from mpi_train.optim.optimizer import RULES
 from mpi_train.parallel.world import World
@@ -48,6 +51,16 @@ class Setup:
     def starting_model(self) -> Potential:
         """A new copy, on the CPU in float64. Any rank may ask alone."""
         return self.kind.from_checkpoint(self.origin.start, "the checkpoint")
+
+    def shared_model(self, path: Path) -> Potential:
+        """The model in a file that only rank 0 needs to have."""
+        return broadcast_model(self.session.world, lambda: read_model(path, self.kind))
+
+    def evaluator_of(self, model: Potential) -> Evaluator:
+        """For a copy of a model other than the one in training."""
+        return self.session.world.each(
+            lambda: evaluator_on(self.device, copy.deepcopy(model), self.config)
+        )
 
     def _put_on_device(self) -> str:
         """Returns the name of the training steps' backend."""

@@ -210,9 +210,7 @@ def test_validation_follows_weights_that_change_or_move(world):
         for number in range(7):
             flat = FlatParameters(evaluator.model) if number == 4 else flat
             flat.weights.mul_(0.9)
-            found, expected = (
-                own.score(world, data, Loss(), np.ones(1)) for own in (evaluator, eager)
-            )
+            found, expected = (own.score(world, data, Loss()) for own in (evaluator, eager))
             assert found == pytest.approx(expected, rel=1e-5)
     assert evaluator.micro_batches.capture.launches == 2 + 1
 

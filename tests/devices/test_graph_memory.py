@@ -60,7 +60,7 @@ def test_a_dropped_training_frees_its_graphs_at_once():
     with recording_card() as runtime:
         stepper, evaluator = step_on(LoneWorld(), RecordingCard(), TINY, FRAMES, optimizer="adam")
         for _ in stepper.take([np.array([0])] * 2, Requests):
-            evaluator.score(LoneWorld(), Subset.whole(stepper.planner.dataset), Loss(), np.ones(1))
+            evaluator.score(LoneWorld(), Subset.whole(stepper.planner.dataset), Loss())
         references = forget(runtime)
     assert len(references) == 3 and all(graph() for graph in references)
     del stepper, evaluator

@@ -84,7 +84,7 @@ def test_loss_out_and_the_error_statistics_agree_with_them(reference):
 
 def test_ranks_and_rounds_do_not_change_them(cli, reference, workspace, monkeypatch):
     jobs.run(workspace, [*jobs.EXACT, "--epochs", 3], ranks=2)
-    monkeypatch.setattr("mpi_train.report.predicted_sets.ATOMS_PER_RANK", 7)
+    monkeypatch.setattr("mpi_train.report.error_statistics.ATOMS_PER_RANK", 7)
     cli(*jobs.EXACT, "--epochs", 3, "--save_path", "rounds")
     for folder in ("results", "rounds"):
         for name in NEP_FILES:

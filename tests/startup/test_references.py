@@ -4,7 +4,7 @@ from ase import Atoms
 
 from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.startup import sample as sampling
-from mpi_train.startup.references.fit import estimated_energies, fit_per_element, with_energy
+from mpi_train.startup.references.refit import estimated_energies, fit_per_element, with_energy
 from tests.structures import frame_of
 
 TRUE = np.zeros(95)

@@ -19,7 +19,6 @@ from mpi_train.startup.resume import Found, find_run, settings_in_force, setting
 from mpi_train.step.build import StepOptions
 from mpi_train.training.job import Job
 from mpi_train.training.population.run import Population
-from mpi_train.training.population.spread import calibrate_spread
 from mpi_train.training.population.starts import members_to_continue
 from mpi_train.training.setup import Setup
 from mpi_train.training.single_run import SingleRun
@@ -121,9 +120,4 @@ def _open_job(
     if origin.state is None and not config.from_scratch:
         setup.state.progress.start = setup.baseline.start_row()
     trainee = (Population if config.population_mode else SingleRun)(setup, origin.state)
-
-    def last_check() -> None:
-        if setup.settings.population_mode == "committee":
-            calibrate_spread(setup, folder.path)
-
-    return Job(setup, trainee, folder, found.mirror, last_check), origin.state is None
+    return Job(setup, trainee, folder, found.mirror), origin.state is None

@@ -15,7 +15,7 @@ from mpi_train.data.readers.units import unit_factor
 from mpi_train.data.readers.values import SHEAR_ORDERS
 from mpi_train.inference.evaluator import Predicted
 from mpi_train.records import Flags, Floats
-from mpi_train.startup.references.fit import fit_per_element
+from mpi_train.startup.references.refit import fit_per_element
 
 FEWEST_VALUES = 8
 FEWEST_FRAMES = 5  # files with fewer are judged together

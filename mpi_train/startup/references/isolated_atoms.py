@@ -12,7 +12,7 @@ from mpi_train.parallel.world import LoneWorld
 from mpi_train.records import Floats
 from mpi_train.startup.general_structures import HELD, generated
 from mpi_train.startup.references.compositions import Compositions, formula_of
-from mpi_train.startup.references.fit import with_energy
+from mpi_train.startup.references.refit import with_energy
 from mpi_train.startup.sample import draw_sample
 
 TOLERANCE = 0.05  # eV, to which an atom's energy is reproduced

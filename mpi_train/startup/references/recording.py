@@ -15,7 +15,7 @@ from mpi_train.startup.references.compositions import (
     fractions_of,
     representatives,
 )
-from mpi_train.startup.references.fit import with_energy
+from mpi_train.startup.references.refit import with_energy
 
 MOST_COMPOSITIONS = 256
 MOST_ROUNDS = 32

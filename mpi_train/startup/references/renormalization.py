@@ -13,8 +13,7 @@ from mpi_train.inference.evaluator import Predicted
 from mpi_train.model.potential import Potential, parameters_of
 from mpi_train.records import Floats
 from mpi_train.startup.references.compositions import Compositions
-from mpi_train.startup.references.fit import with_energy
-from mpi_train.startup.references.refit import reference_change
+from mpi_train.startup.references.refit import reference_change, with_energy
 from mpi_train.startup.references.residuals import Residuals, residuals_of
 
 GOOD_START = 0.7  # its force error, against that of predicting no forces

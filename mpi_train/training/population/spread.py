@@ -9,9 +9,6 @@ from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
 from mpi_train.files import BEST_MODEL, MEMBERS, SPREAD, write_whole
 from mpi_train.inference.committee import force_spreads, model_digests
-from mpi_train.inference.distributed import broadcast_model
-from mpi_train.inference.evaluator import evaluator_on
-from mpi_train.model.files import read_model
 from mpi_train.records import Floats
 from mpi_train.startup.sample import sample_within
 from mpi_train.training.setup import Setup
@@ -31,13 +28,8 @@ def calibrate_spread(setup: Setup, folder: Path) -> None:
         Subset(valid.dataset, valid.having("forces")), SAMPLE_EDGES, FEWEST_FRAMES
     )
     paths = [folder / MEMBERS / str(own) / BEST_MODEL for own in range(setup.settings.population)]
-
-    def forces_of(path: Path) -> Floats:
-        model = broadcast_model(world, lambda: read_model(path, setup.kind))
-        evaluator = world.each(lambda: evaluator_on(setup.device, model, setup.config))
-        return evaluator.predict_together(world, frames).forces
-
-    forces = np.stack([forces_of(path) for path in paths])
+    members = (setup.evaluator_of(setup.shared_model(path)) for path in paths)
+    forces = np.stack([member.predict_together(world, frames).forces for member in members])
     world.on_root(lambda: _write(folder, paths, frames, forces))
 
 

@@ -18,9 +18,6 @@ from mpi_train.data.dataset import Subset
 from mpi_train.errors import InputError
 from mpi_train.files import BEST_MODEL
 from mpi_train.inference.committee import committee_size
-from mpi_train.inference.distributed import broadcast_model
-from mpi_train.inference.evaluator import Evaluator, evaluator_on
-from mpi_train.model.files import read_model
 from mpi_train.model.potential import Potential, parameters_of
 from mpi_train.records import Floats
 from mpi_train.run_folder.moved_models import find_starting_members
@@ -84,10 +81,7 @@ class MemberStarts:
         if not self._source:
             return None
         path = self._source[member % len(self._source)]
-        own = broadcast_model(self.world, lambda: read_model(path, type(model)))
-        best = broadcast_model(
-            self.world, lambda: read_model(path.parents[2] / BEST_MODEL, type(model))
-        )
+        own, best = map(self.setup.shared_model, (path, path.parents[2] / BEST_MODEL))
         choose_trained(model, self.setup.settings)
         parts = zip(model.roles().values(), *map(parameters_of, (model, own, best)), strict=True)
         with torch.no_grad():
@@ -136,20 +130,14 @@ class MemberStarts:
         size = float(f"{size:.2g}")  # so that the rank count's rounding changes nothing
         return {name: size * values for name, values in noise.items()}
 
-    def _evaluator(self, model: Potential) -> Evaluator:
-        setup = self.setup
-        return self.world.each(
-            lambda: evaluator_on(setup.device, copy.deepcopy(model), setup.config)
-        )
-
     def _forces(self, model: Potential, frames: Subset) -> Floats:
-        predicted = self._evaluator(model).predict_together(self.world, frames)
+        predicted = self.setup.evaluator_of(model).predict_together(self.world, frames)
         return self.world.broadcast(predicted.forces)
 
     def _errors_of(self, model: Potential) -> Row:
         splits, loss = self.setup.splits, scoring_loss(self.setup.settings)
         name, frames = ("valid", splits.valid) if splits.valid else ("train", splits.train)
-        errors = self._evaluator(model).score(self.world, frames, loss, np.ones(self.world.size))
+        errors = self.setup.evaluator_of(model).score(self.world, frames, loss)
         return {f"{name}_{key}": value for key, value in errors.items()}
 
 

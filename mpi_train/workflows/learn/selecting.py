@@ -12,9 +12,8 @@ from mpi_train.console import logger
 from mpi_train.errors import RunError
 from mpi_train.files import write_json
 from mpi_train.inference.committee import find_models, spread_factor
-from mpi_train.inference.descriptors import SelectedSet, Signature
 from mpi_train.inference.prediction import Predictions
-from mpi_train.inference.selection import signatures_of
+from mpi_train.inference.selection import SelectedSet, Signature, signatures_of
 from mpi_train.simulation.structures import frame_of
 from mpi_train.workflows.learn import folder as files
 from mpi_train.workflows.learn.exploration import MdRun, Trajectory, explore

@@ -9,7 +9,7 @@ from ase.build import bulk
 
 from mpi_train.config.predict import PredictConfig
 from mpi_train.data.dataset import dataset_from_frames
-from mpi_train.inference.descriptors import SelectedSet, signature_of
+from mpi_train.inference.selection import SelectedSet, signature_of
 from mpi_train.records import Frame, Origin
 from mpi_train.step.progress import Progress
 from mpi_train.training.population.progress import PopulationProgress

@@ -8,7 +8,7 @@ from ase.constraints import FixAtoms
 
 from mpi_train.data.dataset import dataset_from_frames
 from mpi_train.errors import InputError
-from mpi_train.inference.descriptors import signature_of
+from mpi_train.inference.selection import signature_of
 from mpi_train.simulation.structures import frame_of
 from mpi_train.workflows.learn.exploration import MdRun, plan_runs, ready_to_move, simulate
 from mpi_train.workflows.learn.frames import read_structures
