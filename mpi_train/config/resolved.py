@@ -45,6 +45,7 @@ class Recipe:
     soap_search_interval: int
     soap_pull: float
     layer_rates: bool  # whether layers with large weights take larger steps
+    resample: bool  # whether a committee's members draw their own frames
 
     given: list[str]  # the options that flags have set
     reasons: dict[str, str]  # by field, for those that matter to this run
@@ -75,7 +76,6 @@ class Settings(Recipe):
     population_mode: str  # or empty
     pbt_interval: int  # 0 leaves it to the length of an epoch
     pbt_lr_range: float  # 0 leaves it to the number of members
-    resample: bool
     snes_sigma: float
     save_checkpoint: bool
 
@@ -101,7 +101,6 @@ def resolve(config: TrainConfig, recipe: Recipe, frames: int) -> Settings:
         population_mode=config.population_mode or "",
         pbt_interval=config.pbt_interval or 0,
         pbt_lr_range=config.pbt_lr_range or 0.0,
-        resample=not config.from_scratch if config.resample is None else config.resample,
         snes_sigma=config.snes_sigma,
         save_checkpoint=config.save_checkpoint,
     )

@@ -64,27 +64,34 @@ class Evaluator:
     predictor: Predictor
     micro_batches: MicroBatches
 
-    def predict(self, subset: Subset) -> Predicted:
-        """On this rank alone. A structure that is too large for the memory goes piece by piece."""
-        limit = piece_limit(self.model, self.predictor, self.micro_batches.device)
-        large = {
-            index: self.by_domain(limit)(Domain.whole(subset.dataset, subset.rows[index])).by_atom()
-            for index in np.flatnonzero(cost_of(*subset) > limit).tolist()
-        }
-        return self.predict_except(subset, large)
+    def predict(
+        self,
+        subset: Subset,
+        singly: dict[int, AtomResults] | None = None,
+        limit: int | None = None,
+        per_atom: bool = False,
+    ) -> Predicted:
+        """On this rank alone. A structure above `limit`, or the memory's, goes piece by piece.
+
+        `singly` has results by their place in `subset`, and gains those, or with `per_atom` all.
+        """
+        (dataset, rows), parts, start = subset, [], 0
+        singly = {} if singly is None else singly
+        limit = limit or piece_limit(self.model, self.predictor, self.micro_batches.device)
+        is_single = per_atom | (cost_of(*subset) > limit)
+        if places := np.setdiff1d(np.flatnonzero(is_single), list(singly)).tolist():
+            by_domain = self.by_domain(limit)
+            for place in places:
+                singly[place] = by_domain(Domain.whole(dataset, rows[place])).by_atom(per_atom)
+        for place in sorted(singly):
+            parts.append(self._predict_in_batches(Subset(dataset, rows[start:place])))
+            parts.append(Predicted.of_one(singly[place], dataset.cell[rows[place]]))
+            start = place + 1
+        return Predicted.joined([*parts, self._predict_in_batches(Subset(dataset, rows[start:]))])
 
     def by_domain(self, limit: int | None = None) -> DomainPredictor:
         """With the present weights."""
         return DomainPredictor(self.model, self.predictor, self.micro_batches.device, limit)
-
-    def predict_except(self, subset: Subset, found: dict[int, AtomResults]) -> Predicted:
-        """`found` has the results of some structures already, by their place in `subset`."""
-        (dataset, rows), parts, start = subset, [], 0
-        for index in sorted(found):
-            parts.append(self._predict_in_batches(Subset(dataset, rows[start:index])))
-            parts.append(Predicted.of_one(found[index], dataset.cell[rows[index]]))
-            start = index + 1
-        return Predicted.joined([*parts, self._predict_in_batches(Subset(dataset, rows[start:]))])
 
     def _predict_in_batches(self, subset: Subset) -> Predicted:
         dataset = subset.dataset

@@ -15,9 +15,7 @@ from mpi_train.config.predict import PredictOptions
 from mpi_train.console import logger
 from mpi_train.data.dataset import Dataset, Subset
 from mpi_train.data.distributed_read import GraphBuilder, work_in_rounds
-from mpi_train.data.domains import Domain
 from mpi_train.data.moving_neighbours import MovingNeighbours
-from mpi_train.data.shards import cost_of
 from mpi_train.devices.device import Device
 from mpi_train.inference.committee import find_models
 from mpi_train.inference.distributed import FramePredictor, broadcast_model
@@ -151,9 +149,10 @@ def _predict_round(
     shared = _frames_to_share(group, frames)
     # All that is collective comes first, since the rest may fail on one rank alone.
     by_model = [_predict_shared(group, e, frames, shared, options, per_atom) for e in evaluators]
+    limit = options.micro_batch_edges
     predicted = [
-        _predict_rest(evaluator, graphs[evaluator.model.shape.cutoff], found, options, per_atom)
-        for evaluator, found in zip(evaluators, by_model, strict=True)
+        own.predict(Subset.whole(graphs[own.model.shape.cutoff]), found, limit, per_atom)
+        for own, found in zip(evaluators, by_model, strict=True)
     ]
     atoms, shortest = annotate(frames, predicted, names, spread_factor), min(graphs)
     for row, annotated in enumerate(atoms if per_atom else ()):
@@ -206,18 +205,3 @@ def _predict_shared(
         if found is not None:
             results[row] = found
     return results
-
-
-def _predict_rest(
-    evaluator: Evaluator,
-    graphs: Dataset,
-    found: dict[int, AtomResults],
-    options: PredictOptions,
-    per_atom: bool,
-) -> Predicted:
-    """Of all rows. `found` has those that are done, and gains those that are predicted singly."""
-    predictor, rows = evaluator.by_domain(options.micro_batch_edges), np.arange(len(graphs))
-    for row in rows[per_atom | (cost_of(graphs, rows) > predictor.limit)].tolist():
-        if row not in found:
-            found[row] = predictor(Domain.whole(graphs, row)).by_atom(per_atom)
-    return evaluator.predict_except(Subset.whole(graphs), found)

@@ -12,7 +12,6 @@ from mpi_train.data.loading import LoadedData
 from mpi_train.data.readers import READER_VERSION
 from mpi_train.devices.device import Device
 from mpi_train.model.potential import Potential
-from mpi_train.optim.flat import StateTensors
 from mpi_train.parallel.world import World
 from mpi_train.run_folder.checkpoints import Checkpoint, RunIdentity, encode, write_checkpoint
 from mpi_train.run_folder.folder import LINEAGE, MEMBERS, SCHEDULE, SPLIT, TENSORBOARD, RunFolder
@@ -21,7 +20,7 @@ from mpi_train.startup import resume, upgrade
 from mpi_train.startup.frame_list import as_tensors
 from mpi_train.startup.intake import review_data
 from mpi_train.startup.labels.review import Review
-from mpi_train.startup.recipe.choice import Measured, choose_recipe
+from mpi_train.startup.recipe.choice import choose_recipe
 from mpi_train.startup.recipe.learning_rate import rate_of_a_short_run
 from mpi_train.startup.recipe.preparation import measure
 from mpi_train.startup.references.recording import with_rate
@@ -62,7 +61,9 @@ class RunOpener:
             world.on_root(lambda: folder.make_room(unused, found.overwrites))
         elif saved and origin.frames is not saved.frames:  # first, as split.json goes with it
             world.on_root(lambda: write_checkpoint(folder.path, encode(origin)))
-        if SPLIT not in unused:
+        # A finished run's list stays that of its model, whatever is read today.
+        is_kept = owns_folder and origin.finished_epochs >= config.epochs
+        if SPLIT not in unused and not (is_kept and world.from_root((folder.path / SPLIT).exists)):
             world.on_root(lambda: folder.write_split(splits.frame_numbers()))
         if found.mirror is not None:
             found.mirror.begin(origin)
@@ -94,22 +95,14 @@ class RunOpener:
         settings |= given
         resume.report_lowered_epochs(saved, self.config)
         config = resume.settings_in_force(self.config, saved)
-        saved = upgrade.with_recipe(saved, splits, lambda: self._measure(config, start, splits)[1])
-        return saved, splits
-
-    def _measure(
-        self, config: TrainConfig, start: Potential, splits: Splits
-    ) -> tuple[Measured, StateTensors]:
-        world, device = self.world, self.device
-        return measure(world, device, config, self.options, start, splits, self.between_rounds)
+        parts = self.world, self.device, config, self.options, start, splits, self.between_rounds
+        return upgrade.with_recipe(saved, splits, lambda: measure(*parts)[1]), splits
 
     def _new_run(self) -> tuple[Checkpoint, Splits]:
-        world, config = self.world, self.config
-        model, splits, digest = review_data(
-            world, self.device, config, self.between_rounds, kind=self.kind
-        )
+        world, device, config, between = self.world, self.device, self.config, self.between_rounds
+        model, splits, digest = review_data(world, device, config, between, kind=self.kind)
         digests = splits.digests | {"load_model_path": digest}
-        measured, whitening = self._measure(config, model, splits)
+        measured, whitening = measure(world, device, config, self.options, model, splits, between)
         recipe, settings = choose_recipe(config, splits.train, measured), storable_values(config)
         rate = rate_of_a_short_run(recipe, config, splits.train)
         model.record = world.from_root(

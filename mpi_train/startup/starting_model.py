@@ -35,13 +35,9 @@ from mpi_train.startup.references.adaptation import Evidence, adapt_references
 from mpi_train.startup.references.compositions import Compositions
 from mpi_train.startup.references.isolated_atoms import atomic_numbers_of, usable_atoms
 from mpi_train.startup.references.recording import with_round
-from mpi_train.startup.references.refit import estimated_energies, with_energy
+from mpi_train.startup.references.refit import fit_per_element, with_energy
 from mpi_train.startup.references.renormalization import re_normalize, require_no_ruin
-from mpi_train.startup.references.residuals import (
-    Residuals,
-    measure_residuals,
-    require_finite,
-)
+from mpi_train.startup.references.residuals import Residuals, measure_residuals, require_finite
 from mpi_train.startup.sample import MOST_FRAMES, MOST_FRAMES_FOR_NEW_WEIGHTS, draw_sample
 from mpi_train.startup.splits import (
     Splits,
@@ -148,8 +144,8 @@ class Calibration(NamedTuple):
     ) -> Potential:
         """`residuals` are of the training frames, and None for new weights."""
         world, config, train = self.world, self.config, splits.train
-        sample, predicted = sampled
-        of_atoms = evaluator.predict_together(world, splits.isolated_atoms)
+        (sample, predicted), atoms = sampled, splits.isolated_atoms
+        of_atoms = evaluator.predict_together(world, atoms)
 
         def on_root() -> Potential:
             labelled, size = with_energy(without_large_forces(train)), len(model.reference_energies)
@@ -157,8 +153,9 @@ class Calibration(NamedTuple):
                 per_atom = _estimated_residuals(labelled, sample, predicted, size)
             else:
                 per_atom = residuals.energy[np.isin(train.rows, labelled.rows)]
-            atom_residuals = _atom_residuals(splits.isolated_atoms, of_atoms)
-            evidence = Evidence(Compositions.of(labelled, size), per_atom, atom_residuals)
+            missed = atoms.dataset.energy[atoms.rows] - of_atoms.energy
+            by_number = dict(zip(atomic_numbers_of(atoms).tolist(), missed.tolist(), strict=True))
+            evidence = Evidence(Compositions.of(labelled, size), per_atom, by_number)
             self._adapt(model, splits, evidence, doubts)
             return model
 
@@ -259,11 +256,6 @@ def _estimated_residuals(
 ) -> Floats:
     """eV/atom. New weights are run on a sample only, since the first steps change them anyway."""
     data, rows = labelled
-    energies = estimated_energies(labelled, sample, predicted.energy, size)
+    energies = data.sum_by_element(rows, fit_per_element(sample, predicted.energy, np.zeros(size)))
     energies[np.isin(rows, sample.rows)] = predicted.energy[np.isin(sample.rows, rows)]
     return (data.energy[rows] - energies) / data.atom_count[rows]
-
-
-def _atom_residuals(atoms: Subset, predicted: Predicted) -> dict[int, float]:
-    residuals = atoms.dataset.energy[atoms.rows] - predicted.energy
-    return dict(zip(atomic_numbers_of(atoms).tolist(), residuals.tolist(), strict=True))

@@ -12,12 +12,7 @@ from mpi_train.model.potential import Potential
 from mpi_train.run_folder.checkpoints import Checkpoint, follow_corrected_labels
 from mpi_train.startup.frame_list import FrameList, as_tensors, find_again
 from mpi_train.startup.labels.review import Review
-from mpi_train.startup.splits import (
-    Splits,
-    judge_reading,
-    require_seen_in_held_out,
-    splits_by_use,
-)
+from mpi_train.startup.splits import Splits, judge_reading, require_seen_in_held_out, splits_by_use
 from mpi_train.startup.starting_model import Calibration
 
 DIFFERS = "The data is read differently than when the run began: {}. The run keeps its split."
@@ -45,15 +40,11 @@ def split_as_before(
     is_corrected = bool(review.changes) or any(own.corrected for own in found.values())
     # A finished run stays as it was validated, until it is given more epochs.
     calibrates = is_corrected and saved.finished_epochs < config.epochs
-    changes = [
-        *(
-            DIFFERS.format(each)
-            for own in found.values()
-            for each in own.corrected + own.passed_over
-        ),
-        *review.changes,
-        *[CORRECTED if calibrates else FINISHED] * is_corrected,
-    ]
+    outcome = f" {CORRECTED if calibrates else FINISHED}"
+    changes = [cause + outcome for cause in review.changes]
+    for own in found.values():
+        changes += [DIFFERS.format(cause) + outcome for cause in own.corrected]
+        changes += map(DIFFERS.format, own.passed_over)
     doubts = Doubts((*config.accept, *review.accepted), list(review.accepted))
     doubts.only_warns = is_corrected or review.reader_version != READER_VERSION
 
@@ -68,9 +59,8 @@ def split_as_before(
     if calibrates:
         saved, splits = _calibrated_again(calibration, saved, start, splits, doubts)
     else:
-        world.on_root(
-            lambda: require_seen_in_held_out(splits, start.record, doubts)
-        )  # new test data
+        # The test data may be new.
+        world.on_root(lambda: require_seen_in_held_out(splits, start.record, doubts))
         splits = splits.reviewed(splits.review)
     accepted, warnings = world.broadcast((doubts.accepted, doubts.warnings))
     review = dataclasses.replace(

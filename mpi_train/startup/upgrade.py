@@ -132,7 +132,8 @@ def with_layout(saved: Checkpoint) -> Checkpoint:
     if review.pop("is_from_format_1", saved.format == 1):  # 0.2 may have continued it
         unset = [name for name, value in READING_SINCE_0_1.items() if settings[name] == value]
         saved, review = saved._replace(format=1), review | {"open_options": unset}
-    given = [name for name in RECIPE_OPTIONS if name not in settings["by_recipe"]]
+    chosen, resample = set(RECIPE_OPTIONS) - set(settings["by_recipe"]), settings["resample"]
+    given = sorted(name for name in chosen if settings[name] != getattr(TrainConfig, name))
     recipe = Recipe(
         **{name: settings[name] for name in RECIPE_OPTIONS},
         **_soap(*settings.get("soap", {}).values()),
@@ -142,6 +143,7 @@ def with_layout(saved: Checkpoint) -> Checkpoint:
         outer_steps_lr=0.35,
         outer_steps_momentum=0.75,
         layer_rates=settings["optimizer"] in ("muon", "soap") and not saved.whitening,
+        resample=not settings["from_scratch"] if resample is None else resample,
         given=given,
         reasons={
             name: "given" if name in given else "chosen by an earlier release"
@@ -290,11 +292,11 @@ class _Recovery:
             held_out = review.get("also_held_out", []) if data is self.train else []
             is_new &= np.count_nonzero(is_new) > len(held_out)
             frames[name] = FrameList(*(own[~is_new] for own in FrameList.of(data, uses[name])))
-        if changes or not is_exact:
-            unknown = " ".join(
-                [UNKNOWN_FRAMES, *[UNKNOWN_SPLIT] * bool(self.config.valid_fraction)]
-            )
-            review["changes"] = [*changes, "The run keeps its split." if is_exact else unknown]
+        unknown = " ".join([UNKNOWN_FRAMES, *[UNKNOWN_SPLIT] * bool(self.config.valid_fraction)])
+        if is_exact:
+            review["changes"] = [f"{change} The run keeps its split." for change in changes]
+        else:
+            review["changes"] = [*changes, unknown]
         return frames, review
 
     def _changes(self, data: Dataset) -> Iterator[str]:

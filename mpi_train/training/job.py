@@ -118,7 +118,7 @@ class Job:
         """Last, since the user may have left out a flag and expect another model."""
         config = self.setup.config
         flags = unusual_flags(config, self.setup.recipe, TrainConfig())
-        mirror = " Moving the folder away is not enough, since the mirror brings the run back."
+        mirror = " Deleting the folder is not enough, since the mirror brings the run back."
         logger.info(
             f"Nothing was trained: the run in {config.save_path} has already finished, after "
             f"epoch {self.trainee.position.epoch}. Its model was made with these stored settings, "

@@ -113,7 +113,7 @@ def test_tritons_step_has_only_capturable_operators_and_launches_to_the_same_bit
 ):
     require_triton()
     monkeypatch.setattr(
-        "mpi_train.model.m3gnet.model.make_predictor",
+        "mpi_train.model.m3gnet.model.M3GNet.predictor",
         lambda model, *_, **__: TritonPredictor(model),
     )
     found = []

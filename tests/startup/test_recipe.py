@@ -62,8 +62,22 @@ def test_the_reason_for_a_rate_has_every_factor(trial, given, causes):
     assert all(cause in reason for cause in causes)
 
 
+@pytest.mark.parametrize(
+    ("flags", "name", "reason"),
+    [
+        ({"step_size": 3}, "scheduler", "for --step_size"),
+        ({"batch_size": 999}, "batch_size", "given, but the data has only"),
+        ({"include_energy": False}, "energy_loss_growth", "none"),
+        ({"population_mode": "committee", "population": 2}, "resample", "the default"),
+    ],
+)
+def test_a_reason_names_what_has_decided(flags, name, reason):
+    reasons = recipe_for(RateTrial(0.1, 0.3, 10.0), **flags).reasons
+    assert reasons.get(name, "none").startswith(reason)
+
+
 def test_a_flag_is_left_as_it_is():
-    flags = {"lr": 0.5, "batch_size": 999, "max_gradient_norm": 0.0, "keep_general": False}
+    flags = {"lr": 0.5, "batch_size": 9, "max_gradient_norm": 0.0, "keep_general": False}
     recipe = recipe_for(RateTrial(0.1, 0.3, 10.0), **flags)
     assert {name: recipe.options[name] for name in recipe.given} == flags
     assert {recipe.reasons[name] for name in flags} == {"given"}

@@ -4,7 +4,7 @@ from ase import Atoms
 
 from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.startup import sample as sampling
-from mpi_train.startup.references.refit import estimated_energies, fit_per_element, with_energy
+from mpi_train.startup.references.refit import fit_per_element, with_energy
 from tests.structures import frame_of
 
 TRUE = np.zeros(95)
@@ -25,7 +25,9 @@ def subset_of(formulas):
 
 def refit(train, sample):
     labelled, predicted = with_energy(train), -1.0 * sample.dataset.atom_count[sample.rows]
-    modelled = estimated_energies(labelled, sample, predicted, 95)
+    modelled = labelled.dataset.sum_by_element(
+        labelled.rows, fit_per_element(sample, predicted, np.zeros(95))
+    )
     return fit_per_element(labelled, train.dataset.energy[labelled.rows] - modelled, np.zeros(95))
 
 

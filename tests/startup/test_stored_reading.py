@@ -112,3 +112,19 @@ def test_a_later_change_of_a_reader_needs_no_knowledge_of_the_earlier_one(
 
     monkeypatch.setattr(loading, "read_frames", earlier)
     assert "model learned the old labels" in cli(*command, "--cache_path", "first")
+
+
+def test_a_finished_run_keeps_the_list_of_its_models_frames(cli, workspace, monkeypatch):
+    Path("test.xyz").unlink()
+    command = [*jobs.EXACT, "--valid_fraction", 0.2, "--epochs", 1]
+    cli(*command)
+    before, read_frames = Path("results/split.json").read_text(), loading.read_frames
+
+    def without_the_first(*arguments, **options):
+        return (own for own in read_frames(*arguments, **options) if own.origin.frame)
+
+    monkeypatch.setattr(loading, "read_frames", without_the_first)
+    cli(*command, "--cache_path", "other")
+    assert Path("results/split.json").read_text() == before
+    (warning,) = (own for own in jobs.summary("results")["warnings"] if "old labels" in own)
+    assert "no longer found" in warning

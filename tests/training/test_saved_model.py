@@ -102,7 +102,7 @@ def test_the_last_words_of_a_repeat_name_the_stored_settings(cli, workspace):
     output = cli("--mirror_path", "mirror", "--epochs", 1)
     assert "brought back from the mirror" in output
     last_words = output.partition("Finished.")[2].partition("Nothing was trained")[2]
-    for words in ("--from_scratch on", "--units 8", "--overwrite", "Moving the folder away"):
+    for words in ("--from_scratch on", "--units 8", "--overwrite", "Deleting the folder"):
         assert words in last_words
 
 

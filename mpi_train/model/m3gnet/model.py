@@ -6,8 +6,7 @@ from typing import Any
 
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
-from mpi_train.devices.device import Device, is_out_of_memory
-from mpi_train.devices.precision import FULL_PRECISION, Precision
+from mpi_train.devices.device import is_out_of_memory
 from mpi_train.errors import InputError
 from mpi_train.model.m3gnet import stock_checkpoint
 from mpi_train.model.m3gnet.backends.choice import make_predictor
@@ -16,8 +15,7 @@ from mpi_train.model.m3gnet.initial_weights import draw_weights
 from mpi_train.model.m3gnet.isolated_atoms import fit_readout
 from mpi_train.model.m3gnet.network import Network
 from mpi_train.model.m3gnet.shape import ModelShape
-from mpi_train.model.potential import Layers, given_shape
-from mpi_train.records import Floats, Integers
+from mpi_train.model.potential import given_shape
 from mpi_train.tensors import Predictor
 
 WEIGHTS_PER_BLOCK = 16  # times the square of the units
@@ -28,6 +26,12 @@ EXTRA_UNITS = 32  # stand for the basis, the indices and the padding of rows
 
 
 class M3GNet(Network):
+    # These functions take the network first, and so serve as methods.
+    as_checkpoint = stock_checkpoint.written
+    predictor = make_predictor
+    layers = blocks_of
+    fit_isolated_atoms = fit_readout
+
     @property
     def description(self) -> str:
         return f"M3GNet with {self.shape.units} units, {self.shape.num_blocks} blocks"
@@ -57,17 +61,6 @@ class M3GNet(Network):
     def from_checkpoint(cls, checkpoint: Any, name: str) -> "M3GNet":
         return stock_checkpoint.read(cls, checkpoint, name)
 
-    def as_checkpoint(self) -> dict[str, Any]:
-        return stock_checkpoint.written(self)
-
-    def predictor(
-        self, device: Device, precision: Precision = FULL_PRECISION, kernels: str = "auto"
-    ) -> Predictor:
-        return make_predictor(self, device, precision, kernels)
-
-    def layers(self, predictor: Predictor) -> Layers:
-        return blocks_of(self, predictor)
-
     def values_in_training(self) -> int:
         return TRAINING_VALUES * self.shape.units * self.shape.num_blocks
 
@@ -75,11 +68,6 @@ class M3GNet(Network):
         is_native = predictor.backend == "native"
         values = NATIVE_PREDICTION_VALUES if is_native else OTHER_PREDICTION_VALUES
         return values * (self.shape.units + EXTRA_UNITS) * self.shape.num_blocks
-
-    def fit_isolated_atoms(
-        self, numbers: Integers, energies: Floats, held: list[Subset], tolerance: float
-    ) -> None:
-        fit_readout(self, numbers, energies, held, tolerance)
 
 
 def _shape_for(config: TrainConfig) -> ModelShape:

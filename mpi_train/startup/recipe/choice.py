@@ -43,19 +43,21 @@ def choose_recipe(config: TrainConfig, train: Subset, measured: Measured = NOTHI
     lr = choose("lr", *default_rate(config, train, measured.trial))
     decays, is_whitened = defaults.decays_to_the_end(config), defaults.is_whitened(config)
     growth = usual.energy_loss_growth if decays else 1.0
+    grows = growth > 1 and config.include_energy
     large = large_batch(config, train, measured.trial.odds if measured.trial else 1.0)
     soap = large.soap_settings(lr) if is_whitened else SoapSettings()
-    return Recipe(
+    is_open = config.population_mode == "committee" and config.resample is None
+    recipe = Recipe(
         optimizer=optimizer,
         batch_size=batch_size,
         lr=lr,
-        scheduler=choose("scheduler", usual.scheduler),
+        scheduler=choose("scheduler", usual.scheduler, "for --step_size" * bool(config.step_size)),
         step_size=choose("step_size", usual.step_size, matters=not decays),
         max_gradient_norm=choose("max_gradient_norm", usual.max_gradient_norm),
         weight_decay=choose("weight_decay", usual.weight_decay),
         outer_steps=choose("outer_steps", usual.outer_steps),
         force_error=choose("force_error", usual.force_error),
-        energy_loss_growth=choose("energy_loss_growth", growth, matters=growth > 1),
+        energy_loss_growth=choose("energy_loss_growth", growth, matters=grows),
         keep_general=choose("keep_general", usual.keep_general),
         exchange_dtype=config.exchange_dtype,
         sync_every=config.sync_every,
@@ -70,9 +72,13 @@ def choose_recipe(config: TrainConfig, train: Subset, measured: Measured = NOTHI
         soap_search_interval=soap.search_interval,
         soap_pull=soap.pull,
         layer_rates=optimizer in ("muon", "soap") and not is_whitened,
+        resample=choose("resample", not config.from_scratch, matters=is_open),
         given=given,
-        reasons=reasons | large.reasons | dict.fromkeys(given, "given"),  # after every `choose`
+        reasons=reasons | large.reasons | dict.fromkeys(given, "given"),  # after each `choose`
     )
+    if batch_size > len(train.rows):
+        recipe.reasons["batch_size"] += f", but the data has only {len(train.rows)} frames"
+    return recipe
 
 
 def given_options(config: TrainConfig) -> list[str]:

@@ -111,7 +111,7 @@ def default_rate(config: TrainConfig, train: Subset, trial: RateTrial | None) ->
         factors = _factors_for_new_weights(config, train, batch_size)
         rate = _times((usual, f"{usual:g} for new weights"), factors)
     elif trial is None:
-        rate = usual, f"at most {usual:g}; `train` measures it before its first step"
+        rate = usual, f"an upper limit, since `train` measures the rate: {usual:g}"
     else:
         limit = usual, f"{usual:g}, the upper limit of a measured rate"
         rate = min(limit, _measured(config, train, batch_size, trial))

@@ -153,12 +153,6 @@ def fit_per_element(subset: Subset, totals: Floats, prior: Floats) -> Floats:
     return fitted
 
 
-def estimated_energies(subset: Subset, sample: Subset, predicted: Floats, size: int) -> Floats:
-    """[frames], eV: a model's energies, element by element from those for `sample`."""
-    by_element = fit_per_element(sample, predicted, np.zeros(size))
-    return subset.dataset.sum_by_element(subset.rows, by_element)
-
-
 def with_energy(subset: Subset) -> Subset:
     """The frames whose energy is to be trusted."""
     rows = subset.having("energy")
