@@ -28,7 +28,7 @@ class Unlabelled(InputError):
 def work_in_rounds(
     group: Group, frames: Iterable[Frame], work: Callable[[Sequence[Frame]], T], title: str
 ) -> Iterator[list[T]]:
-    """Collective. Only the root reads `frames`, and only it gets each round's results, in order."""
+    """Deals out the `frames` that the root reads, which gets the results in order. Collective."""
     rounds = _in_rounds(frames, group.size)
     with ProgressBar(title, "frames", is_shown=group.is_root) as progress:
         while True:

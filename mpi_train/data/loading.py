@@ -56,7 +56,7 @@ class _Survey(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class DataLoader:
-    """All methods are collective."""
+    """Reads a set on rank 0, and gives every host its store. All methods are collective."""
 
     world: World
     options: ReadOptions

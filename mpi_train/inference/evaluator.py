@@ -162,7 +162,7 @@ def evaluator_on(device: Device, model: Potential, options: HardwareOptions) -> 
 
 
 def log_kernels(group: Group, backend: str) -> None:
-    """Collective. Ranks may differ, since all backends give the same results and exchanges."""
+    """Names those in use. Collective. Ranks may differ, since all give the same results."""
     names = group.gather(backend)
     if len(set(names)) == 1:
         logger.info(f"Kernels: {names[0]}")

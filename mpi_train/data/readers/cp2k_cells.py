@@ -35,7 +35,7 @@ class StepCells:
         self._asked: Counter[int] = Counter()
         self._stated_cell, self._is_stated_to_change = stated.cell(), stated.changes_cell
         self._is_replaced = stated.takes_cell_of_restart
-        self._is_replayed_to_change = stated.root.at("MOTION/MD/REFTRAJ").is_on("VARIABLE_VOLUME")
+        self._is_read_to_change = stated.root.at("MOTION/MD/REFTRAJ").is_on("VARIABLE_VOLUME")
 
     @property
     def has_file(self) -> bool:
@@ -43,10 +43,10 @@ class StepCells:
 
     def is_changing(self, run: Cp2kRun | None) -> bool:
         if run and run.ensemble == "REFTRAJ":
-            return self._is_replayed_to_change
+            return self._is_read_to_change
         if run and (run.ensemble or run.run_type.endswith("_OPT")):
             return has_barostat(run.ensemble) or run.run_type == "CELL_OPT"
-        return self._is_stated_to_change or self._is_replayed_to_change
+        return self._is_stated_to_change or self._is_read_to_change
 
     def cell_of(self, number: int, run: Cp2kRun | None, step: Evaluation | None) -> Floats | None:
         """[3, 3], Å. `run` is that of `step`, or else the likeliest."""

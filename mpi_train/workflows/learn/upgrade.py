@@ -41,7 +41,7 @@ Reread = tuple[Frame | NoLabel, str | None]  # a label today, and what its reade
 
 
 def upgrade(trainings: Trainings, reading: Row) -> None:
-    """Collective. `reading` has the options with which the labels were last read."""
+    """Reads the old labels again, with the `reading` options that they last had. Collective."""
     session, folder, config = trainings.session, trainings.folder, trainings.config
     world = session.world
     if not (numbers := world.from_root(partial(_old_rounds, folder))):
