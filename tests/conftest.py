@@ -17,6 +17,9 @@ os.environ["TRITON_INTERPRET"] = "1"
 # These set short time-outs or start many processes, so one worker runs them one after another.
 ONE_AT_A_TIME = ("tests/cluster/", "test_processes.py", "test_disk.py", "test_sixteen_ranks")
 ONE_AT_A_TIME += ("tests/training/population/", "test_a_slow_download", "test_a_crash_or_a_hang")
+# The tests of each of these files share long runs, which a second worker would repeat.
+SHARING_RUNS = ("lammps/test_simulations", "step/test_owners", "model/test_potential")
+SHARING_RUNS += ("distill/test_command", "learn/test_loop")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -24,8 +27,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if any(name in item.nodeid for name in ONE_AT_A_TIME):
             item.add_marker(pytest.mark.xdist_group("one_at_a_time"))
-        elif "lammps/test_simulations" in item.nodeid:  # so that only one worker runs its input
-            item.add_marker(pytest.mark.xdist_group("lammps_simulations"))
+        elif shared := [name for name in SHARING_RUNS if name in item.nodeid]:
+            item.add_marker(pytest.mark.xdist_group(shared[0].replace("/", "_")))
         elif "trained_example" in item.fixturenames:  # so that only one worker trains it
             item.add_marker(pytest.mark.xdist_group("trained_example"))
 

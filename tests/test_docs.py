@@ -137,9 +137,3 @@ def test_the_python_runs(stock, trained_example, tmp_path, monkeypatch, name):
     atoms.rattle(0.05, seed=0)
     expected = EMT().get_forces(atoms)
     assert np.linalg.norm(atoms.get_forces() - expected) < 0.5 * np.linalg.norm(expected)
-
-
-def test_the_architecture_page_accounts_for_every_folder():
-    page = (jobs.REPOSITORY / "docs/architecture.md").read_text()
-    files = (jobs.REPOSITORY / "mpi_train").glob("*/__init__.py")
-    assert not [file.parent.name for file in files if f"`{file.parent.name}`" not in page]

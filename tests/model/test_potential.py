@@ -18,7 +18,6 @@ from tests import jobs
 from tests.model import pair_potential
 from tests.model.pair_potential import PairPotential
 
-pytestmark = pytest.mark.xdist_group("pair_potential")  # so that only one worker trains it
 DATA = {"train_data_path": ["train.xyz"], "valid_data_path": ["test.xyz"], "dtype": "float64"}
 NEW = DATA | {"from_scratch": True, "scheduler": "step", "batch_size": 2, "lr": 0.02}
 
