@@ -83,7 +83,7 @@ def _serve(work: str, arguments: str, notes: str) -> None:
 
 
 def _end_with_the_parent() -> None:
-    """No signal to the parent's job reaches this session, but its end closes this input."""
+    """Signals to the parent's job miss this process group, but its end closes this input."""
     os.read(0, 1)
     os.killpg(os.getpid(), signal.SIGKILL)
 
