@@ -35,6 +35,7 @@ class Logger:
 
     def __init__(self) -> None:
         self._listeners: list[Listener] = []
+        self._is_quiet = False
 
     def debug(self, text: str) -> None:
         """A detail for train.log. loguru gets it as TRACE, since its default sink prints DEBUG."""
@@ -58,7 +59,18 @@ class Logger:
         finally:
             self._listeners.remove(listener)
 
+    @contextlib.contextmanager
+    def quietly(self) -> Iterator[None]:
+        """For work that is thrown away. Its lines are only details for train.log."""
+        was_quiet, self._is_quiet = self._is_quiet, True
+        try:
+            yield
+        finally:
+            self._is_quiet = was_quiet
+
     def _tell(self, line: Line) -> None:
+        if self._is_quiet and line.level != "ERROR":
+            line = Line("TRACE", line.text)
         # Outside any job, as in a calculator, only warnings and errors are shown.
         for listener in [*self._listeners] or [_to_loguru(lambda line: line.level in PREFIXES)]:
             listener(line)

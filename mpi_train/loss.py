@@ -76,6 +76,11 @@ class Loss:
             metrics["rmse_v"] = float(np.sqrt(sums[SQUARED_VIRIAL, 2] / (counts[2] * 6 / 9)))
         return metrics
 
+    def steadiest_metric(self, metrics: dict[str, float]) -> str:
+        """The one by which few frames compare models best. Symmetry can make all forces zero."""
+        has_forces = self.ratios[1] and metrics.get("mae_f", 0) > self.huber_delta / 10
+        return "mae_f" if has_forces else "loss"
+
 
 def label_counts(dataset: Dataset, structures: Integers) -> Floats:
     """[LABELS]: how many energies, force components and stress components these structures have."""

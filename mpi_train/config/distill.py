@@ -98,6 +98,7 @@ class DistillConfig(
             load_model_path=str(teacher),
             save_path=self.save_path,
             cache_path=self.cache_path,
+            epochs=self.epochs,  # so that no frames are held out
             **values,
         )
 

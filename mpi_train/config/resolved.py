@@ -34,6 +34,11 @@ class Recipe:
     exchange_dtype: str
     sync_every: int
 
+    most_epochs: int  # without --epochs
+    steady_steps: int  # after which the rate begins to fall, if the run chooses its length; or 0
+    takes_held_out: bool  # whether the validation frames are trained on during the last decay
+    scored_energy_weight: float  # in the loss that compares epochs
+    prefers_late_epochs: bool  # to an earlier one whose lower loss may be noise
     warm_up_part: float  # of the steps, under a rate that decays to the end
     longest_warm_up: int  # steps
     outer_steps_interval: int
@@ -47,6 +52,7 @@ class Recipe:
     layer_rates: bool  # whether layers with large weights take larger steps
     resample: bool  # whether a committee's members draw their own frames
 
+    release: str  # of mpi_train, that began the run
     given: list[str]  # the options that flags have set
     reasons: dict[str, str]  # by field, for those that matter to this run
 
@@ -60,7 +66,8 @@ class Settings(Recipe):
     """The recipe, with `batch_size` at most the training frames, and the other options of steps."""
 
     seed: int
-    epochs: int
+    epochs: int  # at most
+    chooses_length: bool
     steps_per_epoch: int
     early_stop_patience: int  # 0 is never
     loss_ratios: tuple[float, float, float]  # of energy, forces and stress
@@ -85,7 +92,8 @@ def resolve(config: TrainConfig, recipe: Recipe, frames: int) -> Settings:
     return Settings(
         **vars(replace(recipe, batch_size=batch_size)),
         seed=config.seed,
-        epochs=config.epochs,
+        epochs=config.epochs or recipe.most_epochs,
+        chooses_length=config.epochs is None and recipe.steady_steps > 0,
         steps_per_epoch=-(-frames // batch_size),
         early_stop_patience=config.early_stop_patience or 0,
         loss_ratios=config.loss_ratios,

@@ -43,7 +43,11 @@ class DataOptions:
         (), "Data that chooses the best model.", path="input"
     )
     valid_fraction: float = option(
-        0.0, "Hold out this fraction of the training data for validation.", at_least=0, below=1
+        0.0,
+        "Hold out this fraction of the training data for validation. A run without --epochs or "
+        "validation data holds out a tenth, and at most 100 frames.",
+        at_least=0,
+        below=1,
     )
     test_data_path: tuple[str, ...] = free_option(
         (), "Data that is scored once, at the end.", path="input"
@@ -234,11 +238,21 @@ class TrainConfig(
         )
 
     @property
+    def has_validation(self) -> bool:
+        """By a flag. A run that chooses its length holds frames out without one."""
+        return bool(self.valid_data_path or self.valid_fraction)
+
+    @property
     def wants_amp(self) -> bool | None:
         return self.use_amp if self.dtype == "float32" and self.optimizer != "snes" else False
 
     def refuse_options_without_effect(self) -> None:
         """For a new run. MatterSim's own flags only warn, so that its command lines carry over."""
+        if self.population_mode == "pbt" and self.epochs and not self.has_validation:
+            raise InputError(
+                "pbt ranks its members on validation data. Set --valid_data_path or "
+                "--valid_fraction."
+            )
         steps_apart = self.sync_every > 1 or self.slow_link
         has_steps = self.scheduler in (None, "step", "plateau")
         needs = {
@@ -265,12 +279,6 @@ class TrainConfig(
                 logger.warning(message)
 
     def with_population(self, members_of_the_start: int = 0) -> "TrainConfig":
-        """Once the default data has been looked for."""
-        if self.population_mode == "pbt" and not (self.valid_data_path or self.valid_fraction):
-            raise InputError(
-                "pbt ranks its members on validation data. Set --valid_data_path or "
-                "--valid_fraction."
-            )
         size = None
         if self.optimizer == "snes" or self.population_mode:
             default = DEFAULT_MEMBERS if self.population_mode else DEFAULT_INDIVIDUALS
@@ -294,9 +302,8 @@ def with_default_data(config: TrainConfig) -> TrainConfig:
             "--train_data_path, or see --help."
         )
     found = {"train_data_path": ("train.xyz",)}
-    has_validation = config.valid_data_path or config.valid_fraction
     is_test_data = os.path.realpath("test.xyz") in map(os.path.realpath, config.test_data_path)
-    if os.path.lexists("test.xyz") and not has_validation and not is_test_data:
+    if os.path.lexists("test.xyz") and not config.has_validation and not is_test_data:
         logger.info("test.xyz is the validation set, as in NEP: it chooses the best model")
         found["valid_data_path"] = ("test.xyz",)
     return with_fallbacks(config, found)

@@ -58,7 +58,12 @@ class ForgettingOptions:
 class UpdateOptions:
     """Updates"""
 
-    epochs: int = free_option(1000, "Passes over the data. Raise it to continue.", at_least=1)
+    epochs: int | None = free_option(
+        None,
+        "Passes over the data. Raise it to continue. Default: for as long as more of them pay, or "
+        "1000 with --scheduler step or plateau.",
+        at_least=1,
+    )
     batch_size: int | None = option(
         None, "Structures per step, over all ranks together. Default: from the data.", at_least=1
     )
@@ -69,8 +74,8 @@ class UpdateOptions:
     )
     lr: float | None = option(
         None,
-        "Peak learning rate. Default: measured in fine-tuning; otherwise from the optimizer, batch "
-        "size, model width and number of elements. Long runs get a lower one.",
+        "Peak learning rate. Default: by short trials in fine-tuning; otherwise from the "
+        "optimizer, batch size, model width and number of elements.",
         above=0,
     )
     scheduler: str | None = option(

@@ -42,6 +42,7 @@ class LoadedData(NamedTuple):
     dataset: Dataset
     notes: ReadNotes
     digest: str  # of the files' content, wherever they lie
+    checksums: dict[str, str]  # each of those files' SHA-256, by path
 
 
 class _Survey(NamedTuple):
@@ -52,6 +53,7 @@ class _Survey(NamedTuple):
     versions: dict[Path, tuple[int, int]]  # of each file: its inode, and when that last changed
     # Of the files by which runs know their data, and of the others that the readers consult.
     digests: tuple[str, str]
+    checksums: dict[str, str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +95,7 @@ class DataLoader:
         notes.warnings += passed_over.warnings
         notes.remarks += passed_over.remarks
         notes.doubts |= passed_over.doubts
-        return LoadedData(dataset, notes, digests[0])
+        return LoadedData(dataset, notes, digests[0], survey.checksums)
 
     def _key(self, sources: list[Path], reading: list[object]) -> str:
         options = {name: getattr(self.options, name) for name in fields_of(ReadOptions)}
@@ -171,27 +173,34 @@ def _survey(patterns: Sequence[str], unread: Collection[int]) -> _Survey:
     if rest := [str(source) for place, source in enumerate(found) if place in unread]:
         more = f" and {len(rest) - 1} more" if len(rest) > 1 else ""
         notes.warnings.append(f"Passed over {rest[0]}{more}, which only a new run would read.")
-    return _Survey(sources, notes, *_versions_and_digests(sources))
+    checksums: dict[str, str] = {}
+    return _Survey(sources, notes, *_versions_and_digests(sources, checksums), checksums)
 
 
-def content_digest(paths: Iterable[Path]) -> str:
+def content_digest(paths: Iterable[Path], checksums: dict[str, str] | None = None) -> str:
+    """Of all files together. `checksums` gains each one's own."""
     digest = hashlib.sha256()
     for path in paths:
+        own = hashlib.sha256()
         with path.open("rb") as stream:
             while piece := stream.read(READ_BYTES):
                 digest.update(piece)
+                own.update(b"" if checksums is None else piece)
             digest.update(b"%d" % stream.tell())
+        if checksums is not None:
+            checksums[str(path)] = own.hexdigest()
     return digest.hexdigest()
 
 
 def _versions_and_digests(
-    sources: list[Path],
+    sources: list[Path], checksums: dict[str, str] | None = None
 ) -> tuple[dict[Path, tuple[int, int]], tuple[str, str]]:
     main = [path for source in sources for path in dict.fromkeys(main_files(source))]
     try:
         states = {path: path.stat() for source in sources for path in files_of(source)}
         versions = {path: (own.st_ino, own.st_ctime_ns) for path, own in states.items()}
-        return versions, (content_digest(main), content_digest(sorted(states.keys() - main)))
+        others = content_digest(sorted(states.keys() - main))
+        return versions, (content_digest(main, checksums), others)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or sources[0]}: {error.strerror}.") from None
 

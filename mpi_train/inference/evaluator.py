@@ -127,6 +127,18 @@ class Evaluator:
         speeds: Floats | None = None,
     ) -> dict[str, float]:
         """The errors of `subset`, the same on every rank. Collective."""
+        return self.score_in_parts(group, subset, loss, 1, between_micro_batches, speeds)[0]
+
+    def score_in_parts(
+        self,
+        group: Group,
+        subset: Subset,
+        loss: Loss,
+        parts: int,
+        between_micro_batches: Callable[[], None],
+        speeds: Floats | None,
+    ) -> tuple[dict[str, float], list[float]]:
+        """Like `score`, and also what each part adds to the loss. Frames go to them in turn."""
         predictor = self.predictor
 
         def errors(batch: Batch) -> list[Tensor]:
@@ -148,9 +160,14 @@ class Evaluator:
 
         batcher = batcher_for(self.model, subset.dataset, self.micro_batches.device)
         batcher = replace(batcher, ladder=self.micro_batches.ladder)
-        shard = Shard(batcher, _own_part(group, subset, speeds).rows)
-        sums = group.stack(group.each(lambda: self.micro_batches.run(shard, work))).sum(axis=0)
-        return loss.metrics(sums, label_counts(*subset))
+        own = _own_part(group, subset, speeds).rows
+        shards = [
+            Shard(batcher, own[np.isin(own, subset.rows[part::parts])]) for part in range(parts)
+        ]
+        found = group.each(lambda: [self.micro_batches.run(shard, work) for shard in shards])
+        sums, counts = group.stack(np.array(found)).sum(axis=0), label_counts(*subset)
+        losses = [loss.metrics(part, counts)["loss"] for part in sums]
+        return loss.metrics(sums.sum(axis=0), counts), losses
 
 
 def evaluator_on(device: Device, model: Potential, options: HardwareOptions) -> Evaluator:

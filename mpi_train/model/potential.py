@@ -123,6 +123,10 @@ class Potential(Trainable, Protocol):
     def description(self) -> str:
         """Its kind and size, for the log."""
 
+    @property
+    def citations(self) -> tuple[str, ...]:
+        """Keys of training/references.bib, for its architecture."""
+
     @classmethod
     def blank(cls: type[Same], config: TrainConfig) -> Same:
         """Of the shape that the options ask for, with weights that mean nothing yet."""

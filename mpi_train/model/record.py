@@ -1,7 +1,8 @@
 """What a model says about its own training. It is saved in the model's file."""
 
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,9 @@ from ase.formula import Formula
 
 from mpi_train.config.accept import Doubts
 from mpi_train.records import Integers
+
+# eV/Å. At this drift, force errors on other materials have grown by about a quarter.
+DRIFT_LIMIT = 0.045
 
 
 class LastRound(NamedTuple):
@@ -32,6 +36,16 @@ class TrainingRecord:
     # Those whose energies the present reference energies reproduce. Another code's drop out.
     fitted_compositions: tuple[str, ...] = ()
     last_round: LastRound | None = None
+    drift: float = 0.0  # eV/Å, on other materials, in all rounds that have measured it
+
+    @property
+    def has_forgotten(self) -> bool:
+        """Whether it serves only its `trained_elements`, of all that it once knew."""
+        return self.drift > DRIFT_LIMIT and self.known_elements != self.trained_elements
+
+    def with_drift(self, drift: float) -> "TrainingRecord":
+        """Of another round. Rounds move the predictions independently, so the squares add."""
+        return replace(self, drift=math.hypot(self.drift, drift))
 
     def unseen(self, numbers: Integers) -> list[int]:
         if self.known_elements is None:
@@ -47,6 +61,7 @@ class TrainingRecord:
             "compositions": list(self.compositions),
             "fitted_compositions": list(self.fitted_compositions),
             "last_round": self.last_round and self.last_round._asdict(),
+            "drift": self.drift,
         }
 
     @classmethod
@@ -60,6 +75,7 @@ class TrainingRecord:
             _formulas(stored["compositions"]),
             _formulas(stored["fitted_compositions"]),
             last and LastRound(str(last["optimizer"]), float(last["lr"]), tuple(last["frames"])),
+            float(stored.get("drift", 0.0)),
         )
 
 
@@ -74,6 +90,14 @@ def require_seen_elements(
             f"{' '.join(_symbols(record.known_elements or ()))}, so its predictions mean nothing "
             "there.",
             "Train on these elements too, or start from a released model.",
+        )
+    elif record.has_forgotten and len(others := np.setdiff1d(numbers, record.trained_elements)):
+        doubts.refuse(
+            "unseen_elements",
+            f"{subject} has {' '.join(_symbols(others))}, but the model was fine-tuned on "
+            f"{' '.join(_symbols(record.trained_elements))}, and has forgotten other materials: "
+            f"its drift is {1e3 * record.drift:.0f} meV/Å, and the limit {1e3 * DRIFT_LIMIT:.0f}.",
+            "Use a released model for these elements, or fine-tune on them too.",
         )
 
 

@@ -161,6 +161,8 @@ class ErrorStatistics:
     def _plotted(self, thinned: ThinnedPoints) -> dict[str, list[Any]]:
         places = self._data.place[thinned.frames]
         files, file_of_point = np.unique(places[:, 0], return_inverse=True)
+        types = self._data.config_type[thinned.frames]
+        types, type_of_point = np.unique(types, return_inverse=True)
         return {
             "labels": thinned.points[:, 0].round(6).tolist(),
             "predictions": thinned.points[:, 1].round(6).tolist(),
@@ -168,6 +170,8 @@ class ErrorStatistics:
             "files": [self._data.texts[index] for index in files],
             "file": file_of_point.tolist(),
             "frame": places[:, 1].tolist(),
+            "config_types": [self._data.texts[index] for index in types],
+            "config_type": type_of_point.tolist(),
         }
 
 
@@ -176,21 +180,21 @@ def predict_set(
     evaluator: Evaluator,
     set_name: str,
     subset: Subset,
-    folder: RunFolder,
+    folder: RunFolder | None,
     between_rounds: Callable[[], None],
 ) -> dict[str, Any] | None:
-    """Predicts a set. The root gets its error statistics, and writes its NEP files. Collective."""
+    """Predicts a set. The root gets its error statistics, and writes any NEP files. Collective."""
     data, rows = subset
     limit = min(ATOMS_PER_RANK * group.size, MOST_ATOMS)
-    has_files = set_name in NEP_SET_NAMES
-    paths = [folder.path / name for name in prediction_files(set_name)] if has_files else []
+    names = prediction_files(set_name) if set_name in NEP_SET_NAMES else []
+    paths = [folder.path / name for name in names] if folder else []
     statistics = ErrorStatistics(data, evaluator.model.reference_energies)
     title = f"Predicting the {SET_NAMES[set_name]} data"
 
     def record(part: Subset, predicted: Predicted) -> None:
         with np.errstate(all="ignore"):  # a diverged model's errors are reported as they are
             statistics.add(part, predicted)
-            texts = prediction_lines(part, predicted) if has_files else []
+            texts = prediction_lines(part, predicted) if paths else []
         for path, stream, text in zip(paths, streams, texts, strict=True):
             with explaining_write_errors(path):
                 stream.write(text)

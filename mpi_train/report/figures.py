@@ -3,8 +3,9 @@
 import html
 import itertools
 import math
+from collections import Counter
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from mpi_train.tables import ERROR_UNITS, Row
 
@@ -34,6 +35,9 @@ def learning_curves(history: list[Row], best_epoch: int | None) -> list[Figure]:
         ]
         if any(trace["x"] for trace in traces):
             figures.append(over_epochs(traces, title))
+    if any("drift" in row for row in history):
+        drift = curve(history, "drift", "", COLOURS[2], 1e3)
+        figures.append(figure_of([drift], "epoch", "drift, meV/Å", rangemode="tozero"))
     if history:
         figures.append(over_epochs([curve(history, "lr", "", COLOURS[2])], "learning rate"))
         seconds = curve(history, "train_seconds", "", COLOURS[2])
@@ -44,14 +48,35 @@ def learning_curves(history: list[Row], best_epoch: int | None) -> list[Figure]:
     return figures
 
 
-def parity_plots(sets: dict[str, Row]) -> list[Figure]:
+class Colouring(NamedTuple):
+    """Of a report's dots, the same in all its plots."""
+
+    key: str  # "config_type" or "file"; empty where the colours tell the sets apart
+    colours: dict[str, str]  # by group; the small ones share the last of COLOURS
+
+    @classmethod
+    def of(cls, sets: dict[str, Row]) -> "Colouring":
+        for key in ("config_type", "file"):
+            frames = Counter[str]()
+            for statistics in sets.values():
+                groups = statistics.get(f"by_{key}", {})
+                frames.update({name: own["count"] for name, own in groups.items()})
+            # Sets with a file each, or a name for every frame, are no groups.
+            has_groups = len(frames) > 1 if key != "file" else len(frames) > len(sets)
+            if has_groups and 2 * len(frames) <= frames.total():
+                largest = [name for name, _ in frames.most_common(len(COLOURS) - 1)]
+                return cls(key, dict(zip(largest, COLOURS, strict=False)))
+        return cls("", {})
+
+
+def parity_plots(sets: dict[str, Row], colouring: Colouring) -> list[Figure]:
     """Also the energies' residuals: unlike frames can lie so far apart that no error shows."""
     figures = []
     for letter, title in PARITY_AXES.items():
         shown = {name: points for name in sets if (points := _points(sets[name], letter))}
         if not shown:
             continue
-        traces = [_scatter(name, points) for name, points in shown.items()]
+        traces = [own for name in shown for own in _scatters(name, shown[name], colouring)]
         values = [value for trace in traces for value in trace["x"] + trace["y"]]
         ends = [min(values), max(values)]
         labels = f"labelled {title}"
@@ -155,25 +180,40 @@ def _residuals(scatter: Row) -> Row:
     }
 
 
-def _scatter(set_name: str, points: Row) -> Row:
+def _scatters(set_name: str, points: Row, colouring: Colouring) -> list[Row]:
+    """One for each group that has a colour. Validation frames are then open circles."""
     files = [html.escape(path, quote=False) for path in points["files"]]
-    places = zip(points["file"], points["frame"], strict=True)
-    opacity = [round(min(1, 0.5 + 0.25 * math.log10(count)), 1) for count in points["counts"]]
-    return {
-        "x": points["labels"],
-        "y": points["predictions"],
-        "text": [f"{files[file]}, frame {frame}" for file, frame in places],
-        "hovertemplate": "%{text}<br>labelled %{x}<br>predicted %{y}<extra></extra>",
-        "name": SET_NAMES[set_name],
-        "showlegend": True,
-        "mode": "markers",
-        "marker": {
-            "color": SET_COLOURS[set_name],
-            "size": 5,
-            "opacity": opacity,
-            "line": {"width": 0},
-        },
-    }
+    places_by_look: dict[tuple[str, str], list[int]] = {}
+    for place in range(len(points["labels"])):
+        look = SET_NAMES[set_name], SET_COLOURS[set_name]
+        if colouring.key in points:
+            group = points[f"{colouring.key}s"][points[colouring.key][place]]
+            name = html.escape(group, quote=False) if group in colouring.colours else "others"
+            name = (name or "(none)") + ", validation" * (set_name == "valid")
+            look = name, colouring.colours.get(group, COLOURS[-1])
+        places_by_look.setdefault(look, []).append(place)
+    is_open = set_name == "valid" and colouring.key in points
+    return [
+        {
+            "x": [points["labels"][n] for n in places],
+            "y": [points["predictions"][n] for n in places],
+            "text": [f"{files[points['file'][n]]}, frame {points['frame'][n]}" for n in places],
+            "hovertemplate": "%{text}<br>labelled %{x}<br>predicted %{y}<extra></extra>",
+            "name": name,
+            "showlegend": True,
+            "mode": "markers",
+            "marker": {
+                "color": colour,
+                "symbol": "circle-open" if is_open else "circle",
+                "size": 8 if is_open else 5,
+                "opacity": [
+                    round(min(1, 0.5 + 0.25 * math.log10(points["counts"][n])), 1) for n in places
+                ],
+                "line": {"width": 1.5 * is_open},
+            },
+        }
+        for (name, colour), places in sorted(places_by_look.items())
+    ]
 
 
 def over_epochs(traces: list[Row], title: str, x: str = "epoch") -> Figure:

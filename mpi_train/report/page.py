@@ -22,6 +22,7 @@ from mpi_train.run_folder.folder import (
     HISTORY,
     LINEAGE,
     MEMBERS,
+    METHODS,
     MODEL_LABELLED,
     REPORT,
     RunFolder,
@@ -45,7 +46,7 @@ def write_report(folder: RunFolder, contents: dict[str, Any]) -> None:
     """`contents` is what report.json holds.
 
     Its "sets" are results of `predict_set`, by name, each with the name of its "model". It may
-    also have "ranks", "best_epoch", and the "holes" that `check_holes` returned.
+    also have the start's "before", "ranks", "best_epoch", and the "holes" of `check_holes`.
     """
     path, sets = folder.path, contents["sets"]
     summary, history = folder.read_summary(), _rows(path / HISTORY)
@@ -61,6 +62,8 @@ def write_report(folder: RunFolder, contents: dict[str, Any]) -> None:
     tested = {"test": sets["test"]} if "test" in sets else {}
     holes, settings = contents.get("holes"), _text(path / CONFIG)
     distillation = summary.get("distillation")
+    before, colouring = contents.get("before", {}), figures.Colouring.of(sets)
+    errors_before = {name: statistics["errors"] for name, statistics in before.items()}
     write_page(
         path / REPORT,
         "report/page.html",
@@ -72,21 +75,24 @@ def write_report(folder: RunFolder, contents: dict[str, Any]) -> None:
         epochs=len(history),
         sets=sets,
         scores=scores | ({"test": summary["test"]} if "test" in summary else {}),
-        start=errors_by_set(summary.get("start") or {}),
+        start=errors_by_set(summary.get("start") or {}) | errors_before,
         loading=lines_that_load(folder) if (path / BEST_MODEL).exists() else None,
         curves=figures.learning_curves(start + history, contents.get("best_epoch")),
-        parity=figures.parity_plots({name: sets[name] for name in sets if name != "test"}),
-        test_parity=figures.parity_plots(tested),
+        parity=figures.parity_plots(
+            {name: sets[name] for name in sets if name != "test"}, colouring
+        ),
+        test_parity=figures.parity_plots(tested, colouring),
         holes=holes,
         hole_plots=figures.hole_plots(holes["pairs"]) if holes else [],
         safe_barrier=LOWEST_SAFE_BARRIER,
-        by_file=_groups(sets, "by_file"),
-        by_element=_groups(sets, "by_element"),
-        by_config_type=_groups(sets, "by_config_type"),
+        by_file=_groups(sets, before, "by_file"),
+        by_element=_groups(sets, before, "by_element"),
+        by_config_type=_groups(sets, before, "by_config_type"),
         rank_times=[figures.rank_times(ranks)] if ranks else [],
         lineage=figures.lineage_plots(lineage),
         members=figures.member_curves(dict(sorted(members.items()))),
         settings=settings,
+        methods=_text(path / METHODS) if summary.get("verdict") else "",
         is_student=MODEL_LABELLED in settings,
         distillation=distillation,
         speed_plots=figures.speed_against_error(distillation) if distillation else [],
@@ -110,10 +116,11 @@ def redraw_report(folder: RunFolder) -> None:
         write_report(folder, findings)
 
 
-def _groups(sets: dict[str, Row], key: str) -> list[Row]:
+def _groups(sets: dict[str, Row], before: dict[str, Row], key: str) -> list[Row]:
     """A row for each group and set. The groups with the largest force errors come first."""
     rows = [
-        {"group": group, "set": name} | errors
+        {"group": group, "set": name, "before": before.get(name, {}).get(key, {}).get(group, {})}
+        | errors
         for name, statistics in sets.items()
         for group, errors in statistics.get(key, {}).items()
     ]

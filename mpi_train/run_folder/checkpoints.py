@@ -82,13 +82,22 @@ class Checkpoint(NamedTuple):
         return self._progress()[0]["planned_epochs"]
 
     @property
+    def given_epochs(self) -> int | None:
+        """--epochs as last changed, or None if the run chooses its length."""
+        return None if self._progress()[0].get("chooses_length") else self.planned_epochs
+
+    def has_reached(self, epochs: int | None) -> bool:
+        """Those epochs, or else the ones that it plans."""
+        return self.finished_epochs >= (epochs or self.planned_epochs)
+
+    @property
     def finished_epochs(self) -> int:
         """In a population, of the member that is furthest."""
         return max(len(progress["history"]) for progress in self._progress())
 
     def _progress(self) -> list[dict[str, Any]]:
         if self.state is None:
-            return [{"planned_epochs": self.identity.settings["epochs"], "history": []}]
+            return [{"planned_epochs": self.identity.recipe.most_epochs, "history": []}]
         if population := self.state.get("population"):
             return json.loads(population["ledger"])["members"]
         return [json.loads(self.state["progress"])]

@@ -29,13 +29,23 @@ CHECKPOINT, PREVIOUS_CHECKPOINT = "checkpoint.pt", "checkpoint.previous.pt"
 HISTORY, CONFIG, LOG = "history.jsonl", "config.toml", "train.log"
 REPORT, FINDINGS, TENSORBOARD = "report.html", "report.json", "tensorboard"
 LINEAGE, SCHEDULE = "lineage.jsonl", "schedule.jsonl"  # of a population
-SPLIT = "split.json"
+SPLIT, METHODS = "split.json", "methods.md"
 MODEL_LABELLED = "model_labelled.xyz"  # a distillation's training data
 OVERWRITE_PENDING = ".overwrite_pending"
 SMALL_REFERENCES_MODEL = "best_model_small_references.pth"
 MODEL_FILES = (BEST_MODEL, LAST_MODEL, SMALL_REFERENCES_MODEL, "ckpt_*.pth")
 NEP_FILES = (LOSS_FILE, *(file for name in NEP_SET_NAMES for file in prediction_files(name)))
-DERIVED_FILES = (REPORT, FINDINGS, TENSORBOARD, *NEP_FILES, LINEAGE, SCHEDULE, MEMBERS, SPLIT)
+DERIVED_FILES = (
+    REPORT,
+    FINDINGS,
+    METHODS,
+    TENSORBOARD,
+    *NEP_FILES,
+    LINEAGE,
+    SCHEDULE,
+    MEMBERS,
+    SPLIT,
+)
 RECORDS = (*MODEL_FILES, "checkpoint*.pt", HISTORY, SUMMARY, CONFIG, SPREAD, *DERIVED_FILES)
 RUN_FILES = (*RECORDS, LOG)
 # What a summary keeps where the disk has no room for a new file. It fits the old one's first block.

@@ -1,15 +1,13 @@
 """Which set each of a run's frames is in, and the list by which a continued run finds it again."""
 
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Dataset, Subset
-from mpi_train.errors import InputError
 from mpi_train.records import Integers
 
 UNUSED, TRAINING, VALIDATION = range(3)
@@ -96,51 +94,18 @@ def also_held_out(train: Subset, held_out: list[Subset]) -> Integers:
 
 
 def draw_uses(
-    labelled: dict[str, Subset], held_out: Integers, config: TrainConfig, keeps_elements: bool
+    labelled: dict[str, Subset], held_out: Integers, draw: Callable[[Subset], Integers]
 ) -> dict[str, Integers]:
-    """By option, a FrameList's `use`. `held_out` are the rows that `also_held_out` gives."""
+    """By option, a FrameList's `use`.
+
+    `held_out` are the rows that `also_held_out` gives. Of the others, `draw` picks any for
+    validation.
+    """
     uses = {name: np.full(len(data), UNUSED) for name, (data, _) in labelled.items()}
     if valid := labelled.get("valid_data_path"):
         uses["valid_data_path"][valid.rows] = VALIDATION
     data, rows = labelled["train_data_path"]
     train = Subset(data, np.setdiff1d(rows, held_out))
-    if config.valid_fraction:
-        train, drawn = split_at_random(train, config.valid_fraction, config.seed, keeps_elements)
-        uses["train_data_path"][drawn.rows] = VALIDATION
     uses["train_data_path"][train.rows] = TRAINING
+    uses["train_data_path"][draw(train)] = VALIDATION
     return uses
-
-
-def split_at_random(
-    subset: Subset, fraction: float, seed: int, keeps_elements: bool
-) -> tuple[Subset, Subset]:
-    """Training and validation frames. With `keeps_elements`, the former have every element."""
-    count = max(1, round(fraction * len(subset.rows)))
-    if count >= len(subset.rows):
-        raise InputError(
-            f"--valid_fraction {fraction} leaves none of the {len(subset.rows)} frames to train on."
-        )
-    # RandomState, unlike Generator, gives the same order in every version of NumPy.
-    order = np.random.RandomState(seed).permutation(subset.rows)
-    held = np.sort(_dispensable(subset, order, count) if keeps_elements else order[:count])
-    return Subset(subset.dataset, np.setdiff1d(order, held)), Subset(subset.dataset, held)
-
-
-def _dispensable(subset: Subset, order: Integers, count: int) -> Integers:
-    """The first rows of `order` whose elements other frames have too."""
-    data, held = subset.dataset, list[int]()
-    atoms_left = np.bincount(data.numbers[data.atoms_of(order)])  # by atomic number
-    for row in order.tolist():
-        numbers = data.numbers[data.atom_start[row] : data.atom_start[row + 1]]
-        rest = atoms_left - np.bincount(numbers, minlength=len(atoms_left))
-        if rest[numbers].all():
-            held.append(row)
-            atoms_left = rest
-        if len(held) == count:
-            break
-    if not held:
-        raise InputError(
-            "--valid_fraction can hold out no frame, as each has an element that no other has. "
-            "Add frames, or give --valid_data_path instead."
-        )
-    return np.array(held)

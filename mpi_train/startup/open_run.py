@@ -62,7 +62,7 @@ class RunOpener:
         elif saved and origin.frames is not saved.frames:  # first, as split.json goes with it
             world.on_root(lambda: write_checkpoint(folder.path, encode(origin)))
         # A finished run's list stays that of its model, whatever is read today.
-        is_kept = owns_folder and origin.finished_epochs >= config.epochs
+        is_kept = owns_folder and origin.has_reached(config.epochs)
         if SPLIT not in unused and not (is_kept and world.from_root((folder.path / SPLIT).exists)):
             world.on_root(lambda: folder.write_split(splits.frame_numbers()))
         if found.mirror is not None:
@@ -118,7 +118,7 @@ class RunOpener:
 def _unused_names(config: TrainConfig, splits: Splits) -> set[str]:
     """Of a run folder's files, those that this run will not write."""
     is_written = {
-        SPLIT: config.valid_fraction or splits.review.also_held_out,
+        SPLIT: splits.is_drawn or splits.review.also_held_out,
         MEMBERS: config.population_mode,
         LINEAGE: config.population_mode,
         SCHEDULE: config.population_mode == "pbt",

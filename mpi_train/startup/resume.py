@@ -4,6 +4,7 @@ A continued run takes its stored value for each setting that is not given.
 """
 
 import json
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,7 +66,7 @@ def settings_to_continue(config: TrainConfig, found: Found, folder: RunFolder) -
 
 def _stored_options(checkpoint: Checkpoint) -> dict[str, Any]:
     identity = checkpoint.identity
-    return identity.settings | identity.recipe.options | {"epochs": checkpoint.planned_epochs}
+    return identity.settings | identity.recipe.options | {"epochs": checkpoint.given_epochs}
 
 
 def _with_stored_settings(config: TrainConfig, checkpoint: Checkpoint) -> TrainConfig:
@@ -140,7 +141,7 @@ def setting_changes(checkpoint: Checkpoint, start: Potential, config: TrainConfi
         del before[name]
     before |= {name: getattr(start.shape, name, None) for name in given_shape(config)}
     changes = _differences(before, config)
-    if _shortens_the_decay(checkpoint, config) and config.epochs <= checkpoint.finished_epochs:
+    if _shortens_the_decay(checkpoint, config) and checkpoint.has_reached(config.epochs):
         changes.append(
             f"--epochs was {checkpoint.planned_epochs} and is now {config.epochs}, which the run "
             "has already reached"
@@ -163,7 +164,7 @@ def report_lowered_epochs(checkpoint: Checkpoint, config: TrainConfig) -> None:
 
 def _shortens_the_decay(checkpoint: Checkpoint, config: TrainConfig) -> bool:
     decays = checkpoint.identity.recipe.scheduler in DECAYING_TO_THE_END
-    return decays and config.epochs < checkpoint.planned_epochs
+    return decays and (config.epochs or math.inf) < checkpoint.planned_epochs
 
 
 def _differences(before: dict[str, Any], config: TrainConfig) -> list[str]:

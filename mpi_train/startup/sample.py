@@ -10,6 +10,7 @@ MOST_FRAMES_FOR_NEW_WEIGHTS = 64  # whose energies the first steps change anyway
 MOST_EDGES = 1_000_000
 FEWEST_FRAMES = 16
 FRAMES_PER_ELEMENT = 8
+SMALL_SAMPLE_EDGES, SMALL_SAMPLE_FRAMES = 25_000, 4
 HELD_OUT_PART, MOST_HELD_OUT = 0.1, 32  # of the replay frames, which are scored after every epoch
 
 
@@ -31,6 +32,11 @@ def sample_within(frames: Subset, edges: float, fewest: int, most: int | None = 
     order = np.random.RandomState(0).permutation(frames.rows)[:most]
     fitting = int(np.searchsorted(np.cumsum(cost_of(frames.dataset, order)), edges))
     return Subset(frames.dataset, order[: max(fitting, fewest)])
+
+
+def sample_of(frames: Subset) -> Subset:
+    """A small one, to measure on."""
+    return sample_within(frames, SMALL_SAMPLE_EDGES, SMALL_SAMPLE_FRAMES)
 
 
 def split_replay(replay: Subset) -> tuple[Subset, Subset]:

@@ -26,9 +26,11 @@ from mpi_train.model.record import TrainingRecord, require_seen_elements
 from mpi_train.parallel.world import World
 from mpi_train.records import LABELS, Flags, Integers
 from mpi_train.startup.frame_list import TRAINING, VALIDATION, FrameList, also_held_out, draw_uses
+from mpi_train.startup.holding_out import count_for, hold_out, usual_count
 from mpi_train.startup.labels.offsets import OFFSET_MEND
 from mpi_train.startup.labels.outliers import largest_forces
 from mpi_train.startup.labels.review import Review
+from mpi_train.startup.recipe.defaults import chooses_length
 
 FITTED = ("train_data_path", "valid_data_path")
 HEAD_MEND = "Choose one with --head, or pass --offset_per_file."
@@ -43,11 +45,16 @@ class Splits(NamedTuple):
     replay: Subset | None = None
     review: Review = Review()  # with what the summary lists as accepted, and its warnings
     frame_lists: Mapping[str, FrameList] = MappingProxyType({})  # by option
+    checksums: Mapping[str, str] = MappingProxyType({})  # each file's SHA-256, by path
+
+    @property
+    def is_drawn(self) -> bool:
+        """Whether there are validation frames, and they are of the training files."""
+        return self.valid is not None and self.digests["valid_data_path"] is None
 
     def by_option(self) -> list[tuple[str, Subset]]:
         """The training and validation frames, each with the option whose files have them."""
-        has_own_files = self.digests["valid_data_path"] is not None
-        option = "valid_data_path" if has_own_files else "train_data_path"
+        option = "train_data_path" if self.is_drawn else "valid_data_path"
         return [("train_data_path", self.train), *([(option, self.valid)] if self.valid else [])]
 
     def reviewed(self, review: Review) -> "Splits":
@@ -87,10 +94,27 @@ def load_splits(loader: DataLoader, config: TrainConfig) -> Splits:
     train, *others = sets.values()
     held_out = also_held_out(train, others)
     fitted = {name: sets[name] for name in FITTED if name in sets}
-    uses = draw_uses(fitted, held_out, config, keeps_elements=True)
+    uses = draw_uses(fitted, held_out, lambda frames: _validation_rows(frames, config))
     return splits_by_use(
         world, loaded, config, uses, Review(also_held_out=held_out.tolist()), doubts
     )
+
+
+def _validation_rows(train: Subset, config: TrainConfig) -> Integers:
+    is_pbt, frames = config.population_mode == "pbt", len(train.rows)
+    if config.valid_fraction:
+        count = count_for(config.valid_fraction, frames)
+    elif config.valid_data_path or not (chooses_length(config) or is_pbt):
+        count = 0
+    else:
+        count = usual_count(frames)
+    rows = hold_out(train, count, config.seed)
+    if not len(rows) and not config.valid_data_path and (config.valid_fraction or is_pbt):
+        raise InputError(
+            "No frame can be held out for validation: they are too few, or each has an element "
+            "that no other has. Add frames, or give --valid_data_path instead."
+        )
+    return rows
 
 
 @excused_wait()
@@ -140,11 +164,10 @@ def splits_by_use(
 
     data, valid = loaded["train_data_path"].dataset, None
     train = chosen("train_data_path", TRAINING, "training")
-    if config.valid_fraction or "valid_data_path" in loaded:
-        option = "train_data_path" if config.valid_fraction else "valid_data_path"
-        has_label = loaded[option].dataset.has_label[uses[option] == VALIDATION].any()
-        # A stored run goes on even if its validation labels have all turned out to be none.
-        valid = chosen(option, VALIDATION, "validation") if has_label else None
+    option = "valid_data_path" if "valid_data_path" in loaded else "train_data_path"
+    # A stored run goes on even if its validation labels have all turned out to be none.
+    if loaded[option].dataset.has_label[uses[option] == VALIDATION].any():
+        valid = chosen(option, VALIDATION, "validation")
     splits = Splits(
         train,
         Subset(data, np.flatnonzero(data.isolated_atom & data.has_label.any(axis=1))),
@@ -154,6 +177,7 @@ def splits_by_use(
         _replay(loaded["replay_data_path"]) if "replay_data_path" in loaded else None,
         review,
         {name: FrameList.of(loaded[name].dataset, use) for name, use in uses.items()},
+        {path: own for data in loaded.values() for path, own in data.checksums.items()},
     )
     require_scores(splits, config)
     world.on_root(lambda: _report(splits, loaded, doubts))

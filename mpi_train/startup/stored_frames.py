@@ -39,7 +39,7 @@ def split_as_before(
         review = review.renumbered(name, own.rows, loaded[name].dataset)
     is_corrected = bool(review.changes) or any(own.corrected for own in found.values())
     # A finished run stays as it was validated, until it is given more epochs.
-    calibrates = is_corrected and saved.finished_epochs < config.epochs
+    calibrates = is_corrected and not saved.has_reached(config.epochs)
     outcome = f" {CORRECTED if calibrates else FINISHED}"
     changes = [cause + outcome for cause in review.changes]
     for own in found.values():

@@ -46,6 +46,7 @@ from mpi_train.startup.frame_list import (
     as_tensors,
     draw_uses,
 )
+from mpi_train.startup.holding_out import count_for
 from mpi_train.startup.labels.outliers import largest_forces
 from mpi_train.startup.references.recording import position_checksums
 from mpi_train.startup.splits import FITTED, Splits, digests_of, load_data
@@ -137,6 +138,11 @@ def with_layout(saved: Checkpoint) -> Checkpoint:
     recipe = Recipe(
         **{name: settings[name] for name in RECIPE_OPTIONS},
         **_soap(*settings.get("soap", {}).values()),
+        most_epochs=settings["epochs"],
+        steady_steps=0,
+        takes_held_out=False,
+        scored_energy_weight=1.0,
+        prefers_late_epochs=False,
         warm_up_part=0.1,
         longest_warm_up=500,
         outer_steps_interval=8,
@@ -144,6 +150,7 @@ def with_layout(saved: Checkpoint) -> Checkpoint:
         outer_steps_momentum=0.75,
         layer_rates=settings["optimizer"] in ("muon", "soap") and not saved.whitening,
         resample=not settings["from_scratch"] if resample is None else resample,
+        release="0.1.0" if saved.format == 1 else "0.2.0",
         given=given,
         reasons={
             name: "given" if name in given else "chosen by an earlier release"
@@ -367,7 +374,7 @@ class _Recovery:
             }
             was_read = np.flatnonzero(guess | ~self.train.has_label.any(axis=1))
             held_out = was_read.take(self.review.get("also_held_out", []), mode="clip")
-            return draw_uses(labelled, held_out, self.config, keeps_elements=not self.is_first)
+            return draw_uses(labelled, held_out, self._drawn_at_random)
 
         best = draw(others["train_data_path"])
         if not (self.checksums or self.sizes) or not (is_in_doubt or self.is_first):
@@ -381,6 +388,22 @@ class _Recovery:
                 # Without a draw, a frame may be new and have no part in the checksums.
                 return best, bool(self.sizes or self.config.valid_fraction)
         return best, False
+
+    def _drawn_at_random(self, train: Subset) -> Integers:
+        """The rows of --valid_fraction. 0.2 took none whose elements no other frame had."""
+        fraction, data, held = self.config.valid_fraction, train.dataset, list[int]()
+        count = count_for(fraction, len(train.rows)) if fraction else 0
+        order = np.random.RandomState(self.config.seed).permutation(train.rows)
+        atoms_left = np.bincount(data.numbers[data.atoms_of(order)])  # by atomic number
+        for row in order.tolist():
+            if len(held) == count:
+                break
+            numbers = data.numbers[data.atom_start[row] : data.atom_start[row + 1]]
+            rest = atoms_left - np.bincount(numbers, minlength=len(atoms_left))
+            if self.is_first or rest[numbers].all():
+                held.append(row)
+                atoms_left = rest
+        return np.array(held, np.int64)
 
     def _misfit(self, uses: dict[str, Integers]) -> int:
         """How many of the stored facts about the training frames speak against these."""

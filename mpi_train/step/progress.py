@@ -1,6 +1,7 @@
 """The plain values of a run's state: how far it has come, with what errors, and its loss scale."""
 
 import json
+import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from mpi_train.config.resolved import Settings
 from mpi_train.loss import SUMS_SHAPE
-from mpi_train.optim.schedule import Schedule, count_plateaus
+from mpi_train.optim.schedule import FIRST_PLAN, Schedule, count_plateaus
 from mpi_train.records import Floats
 
 STEPS_BEFORE_GROWTH = 1000
@@ -24,7 +25,10 @@ class Progress:
     # The starting model's errors, as the row of epoch 0. Empty where the start does not compete.
     start: dict[str, Any] = field(default_factory=dict)
     best_epoch: int = 0  # counts from 1, as in `history`
+    lowest_loss_parts: list[float] = field(default_factory=list)  # of the lowest validation loss
     first_comparable_epoch: int = 0  # earlier ones were scored on labels that are since corrected
+    chooses_length: bool = False  # then `planned_epochs` may grow
+    held_out_until: int = 0  # the epoch after which the validation frames are trained on, if any
     # Of the epoch under way.
     step: int = 0
     seconds: float = 0.0
@@ -38,6 +42,11 @@ class Progress:
     # On the rate and on the loss ratios of LABELS, for a member of a population.
     lr_factor: float = 1.0
     loss_factors: list[float] = field(default_factory=lambda: [1.0] * 3)
+
+    @classmethod
+    def at_the_start(cls, settings: Settings, **fields: Any) -> "Progress":
+        epochs = min(FIRST_PLAN, settings.epochs) if settings.chooses_length else settings.epochs
+        return cls(epochs, chooses_length=settings.chooses_length, **fields)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -69,7 +78,7 @@ class Progress:
         return 0 < settings.early_stop_patience <= self.epoch - since
 
     def is_finished(self, settings: Settings) -> bool:
-        return self.epoch >= settings.epochs or self.has_stalled(settings)
+        return self.epoch >= self.planned_epochs or self.has_stalled(settings)
 
     def schedule(self, settings: Settings, plateaus: int = 0) -> Schedule:
         return Schedule(
@@ -82,10 +91,14 @@ class Progress:
             self.raised_at_step,
             self.raised_at_factor,
             plateaus,
+            settings.steady_steps,
         )
 
     def plan_for(self, settings: Settings) -> None:
         """Raising --epochs begins a new warm-up. Lowering it only brings the end nearer."""
+        self.chooses_length = settings.chooses_length
+        if self.chooses_length:
+            return
         if settings.epochs > self.planned_epochs:
             schedule = self.schedule(settings, count_plateaus(self.scores, settings.step_size))
             self.raised_at_step = self.steps_taken(settings)
@@ -96,6 +109,23 @@ class Progress:
         self.history.append(row)
         fresh = Progress(0)
         self.step, self.seconds, self.sums, self.counts = 0, 0.0, fresh.sums, fresh.counts
+
+    def note_if_best(self, loss_parts: list[float], prefers_late: bool) -> bool:
+        """Whether the last epoch is. `loss_parts` add up to its validation loss, if it has one."""
+        if is_void := self.best_epoch < self.first_comparable_epoch:
+            self.start = {}
+        first = max(self.first_comparable_epoch, self.held_out_until + 1)
+        *earlier, loss = self.scores[min(first, self.epoch) - 1 :]
+        lowest = min(earlier, default=math.inf)
+        start = math.inf if self.held_out_until else self.metrics_of(0).get("loss", math.inf)
+        if loss < lowest:
+            self.lowest_loss_parts = loss_parts
+        may_be_noise = prefers_late and not is_clearly_higher(
+            loss_parts or [loss], self.lowest_loss_parts or [lowest]
+        )
+        if is_best := is_void or (loss < start and (loss < lowest or may_be_noise)):
+            self.best_epoch = self.epoch
+        return is_best
 
     def row_of(self, epoch: int) -> dict[str, Any]:
         return self.history[epoch - 1] if epoch else self.start
@@ -118,6 +148,14 @@ class Progress:
         row = self.row_of(epoch)
         start = f"{prefix or ('valid' if 'valid_loss' in row else 'train')}_"
         return {key.removeprefix(start): row[key] for key in row if key.startswith(start)}
+
+
+def is_clearly_higher(loss_parts: list[float], others: list[float]) -> bool:
+    """By two standard errors, over the same parts of the frames. One part must be twice as high."""
+    if len(loss_parts) < 2 or len(loss_parts) != len(others):
+        return not sum(loss_parts) < 2 * sum(others)
+    rises = np.subtract(loss_parts, others)
+    return not rises.mean() < 2 * rises.std(ddof=1) / math.sqrt(len(rises))
 
 
 @dataclass

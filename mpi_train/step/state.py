@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -78,7 +77,7 @@ class TrainingState:
         self.wire_residual = torch.zeros(len(weights) * rounds_on_the_wire)  # on the host
         self.owners: Group | None = None  # ranks that each hold a part of the rule's tensors
         self.loss_scale = LossScale()
-        self.progress = Progress(planned_epochs=settings.epochs)
+        self.progress = Progress.at_the_start(settings)
         self._plateaus: tuple[object, int] = (None, 0)  # the last row that was counted, the count
 
     @property
@@ -119,14 +118,11 @@ class TrainingState:
         finally:
             in_use[:] = own
 
-    def close_epoch(self, row: dict[str, Any]) -> None:
-        progress = self.progress
-        progress.close_epoch(row)
-        score = progress.metrics_of(progress.epoch)["loss"]
-        if is_void := progress.best_epoch < progress.first_comparable_epoch:
-            progress.start = {}
-        if is_void or score < progress.metrics_of(progress.best_epoch).get("loss", math.inf):
-            progress.best_epoch = progress.epoch
+    def close_epoch(self, row: dict[str, Any], loss_parts: list[float]) -> None:
+        self.progress.close_epoch(row)
+        # Early stopping counts the epochs since the lowest loss.
+        prefers_late = self.settings.prefers_late_epochs and not self.settings.early_stop_patience
+        if self.progress.note_if_best(loss_parts, prefers_late):
             self.best_weights.copy_(self.optimizer.averaged_weights)
 
     def snapshot(self, hosts: list[SavedTensors], rule: StateTensors | None = None) -> Snapshot:

@@ -7,23 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from mpi_train.config.resolved import Settings
 from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
-from mpi_train.inference.evaluator import Evaluator, Predicted
-from mpi_train.parallel.world import World
-from mpi_train.startup.general_structures import CHECKED, generated
+from mpi_train.inference.evaluator import Evaluator
+from mpi_train.session import Session
+from mpi_train.startup.drift import DriftProbe
 from mpi_train.startup.sample import split_replay
 from mpi_train.startup.splits import Splits
 from mpi_train.step.progress import Progress
 from mpi_train.step.state import TrainingState
-from mpi_train.stop_signals import StopRequest
 from mpi_train.tables import Row, error_table, errors_by_set
 from mpi_train.training.epochs import scoring_loss
 from mpi_train.training.trainee import IS_FITTED, Best
-
-CHECKED_STRUCTURES = 32
-SAFE_DRIFT = 0.030  # eV/Å. Below it, errors on other materials have grown by less than 10%.
 
 
 class Baseline:
@@ -31,14 +26,16 @@ class Baseline:
 
     def __init__(
         self,
-        world: World,
+        session: Session,
         state: TrainingState,
         evaluator: Evaluator,
         splits: Splits,
-        stop: StopRequest,
+        from_scratch: bool,
     ) -> None:
-        self.world, self.state, self.evaluator = world, state, evaluator
-        self.splits, self.stop = splits, stop
+        """The evaluator's model has the start's weights."""
+        self.world, self.state, self.evaluator = session.world, state, evaluator
+        self.splits, self.stop = splits, session.stop
+        self.drift = None if from_scratch else DriftProbe.of_start(self.world, evaluator)
         self._start_references = state.model.reference_energies.copy()
         self.replay_check = None
         if splits.replay is not None:
@@ -55,32 +52,20 @@ class Baseline:
     def comparison(self, best: Best) -> dict[str, Any]:
         """The summary's "start", with the test data's errors too, and the "drift" of `best`."""
         start = best.progress.start | self._errors({"test": self.splits.test})
-        model = self.evaluator.model
-        frames = generated(self.world, model, CHECKED_STRUCTURES, CHECKED)
-        before = self.predict_start(frames)
+        assert self.drift is not None
         with best.in_place():
-            after = self._predict(frames)
-        drift = drift_between(frames, before, after)
-        logger.info(drift["message"])
-        if warning := drift_warning(drift):
-            logger.warning(warning)
-        return {"start": start or None, "drift": drift}
+            drift = self.drift.measure(self.world, self.evaluator)
+        logger.info(drift.message)
+        return {"start": start or None, "drift": drift._asdict() | {"message": drift.message}}
 
-    def predict_start(self, frames: Subset) -> Predicted:
-        with self._start_in_place():
-            return self._predict(frames)
-
-    def _start_in_place(self) -> contextlib.AbstractContextManager[None]:
+    def start_in_place(self) -> contextlib.AbstractContextManager[None]:
         return self.state.predicting_with(self.state.start_weights, self._start_references)
-
-    def _predict(self, frames: Subset) -> Predicted:
-        return self.world.broadcast(self.evaluator.predict_together(self.world, frames))
 
     def _errors(self, sets: dict[str, Subset | None]) -> Row:
         loss, between, row = scoring_loss(self.state.settings), self.stop.raise_if_signalled, Row()
         for name, frames in sets.items():
             if frames is not None:
-                with self._start_in_place():
+                with self.start_in_place():
                     errors = self.evaluator.score(self.world, frames, loss, between)
                 row |= {f"{name}_{key}": value for key, value in errors.items()}
         return row
@@ -88,7 +73,9 @@ class Baseline:
     def _labelled(self, frames: Subset) -> Subset:
         """With the start's energies, since theirs may be another code's. They keep their forces."""
         data = frames.dataset.select(frames.rows)
-        found = self.predict_start(Subset.whole(data))
+        with self.start_in_place():
+            found = self.evaluator.predict_together(self.world, Subset.whole(data))
+        found = self.world.broadcast(found)
         has_forces, has_stress = data.has_force_label(np.arange(len(data))), data.has_label[:, 2]
         labelled = dataclasses.replace(
             data,
@@ -99,7 +86,7 @@ class Baseline:
         return Subset.whole(labelled)
 
 
-def verdict(saved: Row | None, progress: Progress, settings: Settings) -> list[str]:
+def warning_of_no_gain(saved: Row | None, progress: Progress) -> list[str]:
     """A warning if the model with the row `saved` is no better than the start."""
     if not saved or not progress.start:
         return []
@@ -115,38 +102,5 @@ def verdict(saved: Row | None, progress: Progress, settings: Settings) -> list[s
     data = "validation" if "valid_loss" in progress.start else "training"
     return [
         f"No epoch has beaten the starting model on the {data} data, so best_model.pth has the "
-        "starting model's weights. Check the report's worst frames for bad labels. Then try a new "
-        f"run with --lr {settings.lr / 4:.2g}, or with more data. The start may already be as good "
-        "as this data can make it."
+        "starting model's weights."
     ]
-
-
-def drift_warning(drift: dict[str, Any]) -> str | None:
-    if drift["forces"] <= SAFE_DRIFT:
-        return None
-    return (
-        f"The model has drifted from its start by {1e3 * drift['forces']:.0f} meV/Å on other "
-        f"materials, and up to {1e3 * SAFE_DRIFT:.0f} is safe. Use it only for structures like "
-        "your data. If others matter, start a new run with fewer --epochs, a lower --lr, or such "
-        "structures in --replay_data_path."
-    )
-
-
-def drift_between(frames: Subset, before: Predicted, after: Predicted) -> dict[str, Any]:
-    """Medians over the structures, since a few of the generated ones have extreme forces."""
-    data, rows = frames
-    atoms = data.atom_count[rows]
-
-    def typical(forces: np.ndarray) -> float:
-        per_frame = np.bincount(data.owners(rows), np.abs(forces).mean(axis=1)) / atoms
-        return float(np.median(np.nan_to_num(per_frame, nan=np.inf)))
-
-    forces, size = typical(after.forces - before.forces), typical(before.forces)
-    energy = float(np.median(np.abs(after.energy - before.energy) / atoms))
-    part = forces / size if size else 0.0
-    message = (
-        f"Drift from the starting model, on {len(rows)} generated structures of other materials: "
-        f"typically {1e3 * forces:.1f} meV/Å, which is {part:.1%} of their forces, and "
-        f"{1e3 * energy:.1f} meV/atom apart from the reference energies."
-    )
-    return {"forces": forces, "part_of_forces": part, "energy": energy, "message": message}

@@ -17,6 +17,7 @@ from mpi_train.parallel.world import World
 from mpi_train.progress_bar import ProgressBar
 from mpi_train.records import LETTERS, Integers
 from mpi_train.session import Session
+from mpi_train.startup.drift import DriftProbe
 from mpi_train.startup.splits import Splits
 from mpi_train.step.build import Steps
 from mpi_train.step.state import TrainingState
@@ -25,6 +26,7 @@ from mpi_train.step.timer import StepTimer
 from mpi_train.training.instability import require_no_collapse, warn_of_a_rise
 
 STEPS_BEFORE_LINK_ADVICE = 10
+VALIDATION_PARTS = 8  # whose losses tell a rise from noise
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Epochs:
     evaluator: Evaluator
     timer: StepTimer
     replay_check: Subset | None  # held-out frames of --replay_data_path, with labels
+    drift: DriftProbe | None  # of a fine-tuning
     member: int | None = None  # of a population, which logs its members' epochs itself
 
     def finish_epoch(self, wants_pause: Callable[[], bool]) -> bool:
@@ -53,7 +56,7 @@ class Epochs:
         with self._progress_bar() as bar:
             while progress.step < settings.steps_per_epoch:
                 self.session.watchdog.activity = f"step {progress.step + 1} of {self._epoch_name}"
-                left = settings.epochs * settings.steps_per_epoch - state.steps_taken
+                left = progress.planned_epochs * settings.steps_per_epoch - state.steps_taken
                 timer.before_step(self.world, left)
                 start = time.perf_counter()
                 agreed = next(steps)
@@ -69,13 +72,21 @@ class Epochs:
         return True
 
     @property
+    def _splits(self) -> Splits:
+        """As they are used in this epoch."""
+        (data, rows), valid = self.splits.train, self.splits.valid
+        if valid is None or not self.state.progress.held_out_until:
+            return self.splits
+        return self.splits._replace(train=Subset(data, np.union1d(rows, valid.rows)), valid=None)
+
+    @property
     def _epoch_name(self) -> str:
         of_member = "" if self.member is None else f" of member {self.member}"
         return f"epoch {self.state.progress.epoch + 1}{of_member}"
 
     def _progress_bar(self) -> ProgressBar:
         state, progress = self.state, self.state.progress
-        title = f"Epoch {progress.epoch + 1}/{state.settings.epochs}"
+        title = f"Epoch {progress.epoch + 1}/{progress.planned_epochs}"
         title += "" if self.member is None else f", member {self.member}"
         is_shown, total = self.world.rank_in_job == 0, state.settings.steps_per_epoch
         return ProgressBar(title, "steps", is_shown=is_shown, total=total, done=progress.step)
@@ -96,49 +107,59 @@ class Epochs:
         """The same on any number of ranks. RandomState's stream never changes between versions."""
         state = self.state
         random = np.random.RandomState([state.settings.seed, state.progress.epoch])
-        order = random.permutation(self.splits.train.rows)
+        order = random.permutation(self._splits.train.rows)
+        if state.progress.held_out_until:  # the steps stay as many
+            return np.array_split(order, state.settings.steps_per_epoch)
         return np.split(
             order, range(state.settings.batch_size, len(order), state.settings.batch_size)
         )
 
     def _close_epoch(self) -> None:
-        state, progress, splits = self.state, self.state.progress, self.splits
+        state, progress, splits = self.state, self.state.progress, self._splits
         lr = state.learning_rate(state.steps_taken - 1)
         metrics = scoring_loss(state.settings).metrics(
             np.array(progress.sums), np.array(progress.counts)
         )
         row = {"epoch": progress.epoch + 1, "train_seconds": progress.seconds, "lr": lr}
         row |= {f"train_{name}": value for name, value in metrics.items()}
-        self._say(f"Epoch: {progress.epoch + 1} / {state.settings.epochs}")
+        self._say(f"Epoch: {progress.epoch + 1} / {progress.planned_epochs}")
         self._say(_stock_line("train", metrics, progress.seconds, lr))
         if self.world.is_root and state.settings.population_mode != "pbt":
             warn_of_a_rise(row, progress, self._epoch_name)
         self.session.watchdog.activity = f"the validation after {self._epoch_name}"
+        loss_parts: list[float] = []
         if splits.valid is not None:
-            row |= self._scores("valid", splits.valid, lr)
+            parts = VALIDATION_PARTS if state.settings.prefers_late_epochs else 1
+            scores, loss_parts = self._scores("valid", splits.valid, lr, parts)
+            row |= scores
             if not math.isfinite(row["valid_loss"]):
                 raise divergence(
                     f"the validation loss after epoch {progress.epoch + 1} is not finite"
                 )
         if self.replay_check is not None:
-            row |= self._scores("replay", self.replay_check, lr)
+            row |= self._scores("replay", self.replay_check, lr)[0]
         with state.flat.replaced_by(state.optimizer.averaged_weights):
             self.world.on_root(
                 lambda: require_no_collapse(row, splits, self.evaluator, self._epoch_name)
             )
-        state.close_epoch(row)
+            if self.drift is not None:
+                row["drift"] = self.drift.measure(self.world, self.evaluator).forces
+        state.close_epoch(row, loss_parts)
 
-    def _scores(self, name: str, subset: Subset, lr: float) -> dict[str, float]:
-        """Of the averaged weights, under the history's keys."""
+    def _scores(
+        self, name: str, subset: Subset, lr: float, parts: int = 1
+    ) -> tuple[dict[str, float], list[float]]:
+        """Of the averaged weights, under the history's keys, and the loss in so many parts."""
         state, start = self.state, time.perf_counter()
+        between = self.session.stop.raise_if_signalled
         loss, speeds = scoring_loss(state.settings), self.steps.speeds.relative
         with state.flat.replaced_by(state.optimizer.averaged_weights):
-            metrics = self.evaluator.score(
-                self.world, subset, loss, self.session.stop.raise_if_signalled, speeds
+            metrics, losses = self.evaluator.score_in_parts(
+                self.world, subset, loss, min(parts, len(subset.rows)), between, speeds
             )
         label = "val" if name == "valid" else name
         self._say(_stock_line(label, metrics, time.perf_counter() - start, lr))
-        return {f"{name}_{key}": value for key, value in metrics.items()}
+        return {f"{name}_{key}": value for key, value in metrics.items()}, losses
 
     def _say(self, line: str) -> None:
         if self.member is None:
@@ -146,8 +167,9 @@ class Epochs:
 
 
 def scoring_loss(settings: Settings) -> Loss:
-    """With the user's weights, whichever ones a member of a population is trained with."""
-    return Loss(settings.loss_ratios, settings.huber_delta)
+    """The one that the run ends with, whichever weights a member of a population has."""
+    energy, forces, stress = settings.loss_ratios
+    return Loss((energy * settings.scored_energy_weight, forces, stress), settings.huber_delta)
 
 
 def _stock_line(name: str, metrics: dict[str, float], seconds: float, lr: float) -> str:

@@ -5,23 +5,25 @@ from typing import Any
 
 from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
-from mpi_train.errors import StoppedEarly
+from mpi_train.errors import Diverged, StoppedEarly
+from mpi_train.files import write_whole
 from mpi_train.optim.schedule import DECAYING_TO_THE_END
 from mpi_train.parallel.group import RanksLost
-from mpi_train.run_folder.folder import RunFolder
+from mpi_train.run_folder.folder import METHODS, RunFolder
 from mpi_train.run_folder.mirror import Mirror
 from mpi_train.startup.recipe.choice import recipe_table
-from mpi_train.startup.recipe.learning_rate import outgrown_rate
 from mpi_train.startup.resume import unusual_flags
-from mpi_train.training.baseline import verdict
+from mpi_train.training.baseline import warning_of_no_gain
 from mpi_train.training.epochs import scoring_loss
 from mpi_train.training.loop import train_to_the_end
-from mpi_train.training.model_files import describe_best_model
+from mpi_train.training.methods import methods_text
+from mpi_train.training.model_files import describe_best_model, record_after
 from mpi_train.training.output import RunWriter
 from mpi_train.training.population.spread import calibrate_spread
 from mpi_train.training.report_refresh import ReportRefresh
 from mpi_train.training.setup import Setup
-from mpi_train.training.trainee import Trainee
+from mpi_train.training.trainee import Best, Trainee
+from mpi_train.training.verdict import Evidence, in_lines, verdict_on, verdict_on_divergence
 
 
 class Job:
@@ -34,6 +36,7 @@ class Job:
         self.session, self.world = setup.session, setup.session.world
         self.writer = RunWriter(setup, trainee, folder, mirror)
         self.report = ReportRefresh(setup, folder)
+        self._of_the_failure: dict[str, Any] = {}  # for the summary
 
     def run(self, is_new: bool) -> None:
         was_finished = self.trainee.position.is_finished
@@ -50,7 +53,7 @@ class Job:
     def write_end(self, status: str, message: str) -> None:
         """Records how the job ended, for `Session.recording_the_end`. Not collective."""
         self.folder.follow_a_move()
-        self.writer.write_summary(status, message=message)
+        self.writer.write_summary(status, message=message, **self._of_the_failure)
         self.report.show_the_end()
 
     def _run_with_the_ranks_left(self) -> None:
@@ -68,6 +71,9 @@ class Job:
                     return self._finish()
             except RanksLost:
                 has_lost_ranks = True
+            except Diverged:
+                self._of_the_failure["verdict"] = verdict_on_divergence(self.setup.settings)
+                raise
             except StoppedEarly as stopped:
                 without = ", without --overwrite," if self.setup.config.overwrite else ""
                 raise StoppedEarly(
@@ -101,8 +107,6 @@ class Job:
             f"{settings.optimizer} at lr {settings.lr:g} ({settings.scheduler})"
         )
         logger.info(recipe_table(setup.recipe))
-        if warning := outgrown_rate(settings, setup.origin.identity.settings["epochs"]):
-            logger.warning(warning)
         if settings.early_stop_patience and settings.scheduler in DECAYING_TO_THE_END:
             logger.warning(
                 f"The rate decays over all {settings.epochs} epochs, so an early stop loses the "
@@ -145,14 +149,15 @@ class Job:
         if setup.settings.population_mode == "committee":
             calibrate_spread(setup, self.folder.path)
         watchdog.activity = "the predictions for the report"
-        self.report.examine(best, setup.baseline.predict_start if has_start else None)
+        self.report.examine(best, setup.baseline.start_in_place if has_start else None)
         self.report.finish(best, details)
         details |= world.from_root(
             lambda: describe_best_model(self.folder.path, setup.splits, self.setup.kind)
         )
         if world.is_root:
-            for warning in verdict(best.row, best.progress, setup.settings):
+            for warning in warning_of_no_gain(best.row, best.progress):
                 logger.warning(warning)
+        details |= world.from_root(lambda: self._conclude(best, details))
         self.session.log.relay_warnings()
         world.on_root(self.folder.require_in_place)
         world.on_root(self.writer.close)  # a tracker may warn as it closes
@@ -160,3 +165,15 @@ class Job:
         self.report.show_the_end()
         if self.session.log.warnings.scopes:
             logger.info("Before you use the model, read the warnings in the report.")
+        logger.info(in_lines(details["verdict"]))
+
+    def _conclude(self, best: Best, details: dict[str, Any]) -> dict[str, Any]:
+        """Writes methods.md, and returns the summary's verdict. On rank 0."""
+        setup, progress = self.setup, best.progress
+        record = record_after(setup.state.model.record, progress, progress.best_epoch)
+        after, before, holes = map(self.report.findings, ("sets", "before", "holes"))
+        drift = details.get("drift", {}).get("forces")
+        evidence = Evidence(setup.settings, progress, record, after, before, holes, drift)
+        text = methods_text(setup, evidence, self.folder)
+        write_whole(self.folder.path / METHODS, text.encode(errors="replace"))
+        return {"verdict": verdict_on(evidence)}

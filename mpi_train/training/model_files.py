@@ -20,6 +20,7 @@ from mpi_train.files import BEST_MODEL, load_torch_file, torch_bytes, write_whol
 from mpi_train.inference.distributed import broadcast_model
 from mpi_train.model.files import read_model
 from mpi_train.model.potential import Potential, parameters_of
+from mpi_train.model.record import TrainingRecord
 from mpi_train.run_folder.checkpoints import Snapshot
 from mpi_train.run_folder.folder import SMALL_REFERENCES_MODEL
 from mpi_train.startup.references.isolated_atoms import (
@@ -46,11 +47,15 @@ def content_of(model: Potential, epoch: int, errors: dict[str, float]) -> FileCo
     return model.as_checkpoint() | {"last_epoch": epoch - 1, "validation_metrics": metrics}
 
 
+def record_after(start: TrainingRecord, progress: Progress, epoch: int) -> TrainingRecord:
+    return start.with_drift(progress.row_of(epoch).get("drift", 0.0))
+
+
 class ModelFiles:
     """Of one run. `spare` is a copy of its start, in the run's dtype."""
 
     def __init__(self, spare: Potential) -> None:
-        self._spare = spare
+        self._spare, self._record = spare, spare.record
 
     def content(self, snapshot: Snapshot, *, best: bool) -> FileContent:
         """Of the best epoch, or with the latest averaged weights."""
@@ -62,6 +67,7 @@ class ModelFiles:
         if "reference_energies" in snapshot:
             spare.reference_energies = snapshot["reference_energies"].numpy()
         epoch = progress.best_epoch if best else progress.epoch
+        spare.record = record_after(self._record, progress, epoch)
         return content_of(spare, epoch, progress.metrics_of(epoch))
 
     def with_atoms_fitted(self, content: FileContent, splits: Splits) -> FileContent:
@@ -186,7 +192,8 @@ def fit_best_model(setup: Setup, best: Best, path: Path) -> Best:
     if splits.valid is not None:
         with in_place():
             errors = setup.evaluator.score(world, splits.valid, scoring_loss(setup.settings))
-        changes |= {f"valid_{key}": value for key, value in errors.items()}
+        if not best.progress.held_out_until:  # or they are no longer validation errors
+            changes |= {f"valid_{key}": value for key, value in errors.items()}
     if is_new:
         if world.broadcast(not errors["loss"] <= best.progress.start.get("valid_loss", math.inf)):
             logger.info(f"Fitted to the isolated atoms, {path.name} would lose to the start.")

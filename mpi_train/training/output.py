@@ -21,12 +21,20 @@ from mpi_train.errors import RunError
 from mpi_train.files import explaining_write_errors, write_whole
 from mpi_train.parallel.world import library_name
 from mpi_train.run_folder.checkpoints import Snapshot, encode, make_room_for, write_checkpoint
-from mpi_train.run_folder.folder import BEST_MODEL, CONFIG, LAST_MODEL, LOG, MEMBERS, RunFolder
+from mpi_train.run_folder.folder import (
+    BEST_MODEL,
+    CONFIG,
+    LAST_MODEL,
+    LOG,
+    MEMBERS,
+    METHODS,
+    RunFolder,
+)
 from mpi_train.run_folder.mirror import Mirror
 from mpi_train.run_folder.time_budget import TimeBudget
 from mpi_train.run_folder.tracker import Tracker
 from mpi_train.tables import Row
-from mpi_train.training.baseline import verdict
+from mpi_train.training.baseline import warning_of_no_gain
 from mpi_train.training.model_files import ModelFiles, fit_best_model
 from mpi_train.training.setup import Setup
 from mpi_train.training.trainee import Best, Trainee
@@ -188,6 +196,8 @@ class RunWriter:
     def _forget_the_last_checks(self) -> None:
         self._of_best_model = {}
         self.log.warnings.forget("model")
+        with contextlib.suppress(OSError):  # it describes the model that is being replaced
+            (self.folder.path / METHODS).unlink()
 
     def finish_best_model(self) -> Best:
         """Completes best_model.pth after the job's last save, and returns its model. Collective."""
@@ -211,11 +221,13 @@ class RunWriter:
             "start": progress.start or None,
             "final": progress.history[-1] if progress.history else None,
             "best": progress.best_row or None,
+            "planned_epochs": progress.planned_epochs,
+            "held_out_until": progress.held_out_until or None,
             "accepted": self.setup.splits.review.accepted,
             "recipe": vars(self.setup.recipe),
         } | dict(self.trainee.records().summary)
         summary |= self._of_best_model
-        summary |= self.log.warnings.for_summary(verdict(summary["best"], progress, settings))
+        summary |= self.log.warnings.for_summary(warning_of_no_gain(summary["best"], progress))
         self.folder.write_summary(summary | details | {"versions": _versions()})
 
     @contextlib.contextmanager

@@ -17,7 +17,7 @@ from mpi_train.run_folder.folder import FINDINGS, REPORT, RunFolder
 from mpi_train.run_folder.time_budget import TimeBudget
 from mpi_train.tables import error_table, errors_by_set
 from mpi_train.training.setup import Setup
-from mpi_train.training.trainee import Best
+from mpi_train.training.trainee import Best, InPlace
 
 LARGEST_PART = 0.005  # of the time, for the page and for each set
 PREDICTION_OVER_TRAINING = 1 / 3  # in time, for the same frames
@@ -46,12 +46,14 @@ class ReportRefresh:
             # These are of the model that an earlier job ended with.
             self._findings["sets"].pop("test", None)
             self._findings.pop("holes", None)
+            self._findings.pop("before", None)
             self._draw()
 
     def after_epoch(self, best: Best) -> None:
         def is_due(name: str) -> bool:
             is_first_look = not self._findings["sets"] and name == next(iter(self._sets))
-            return is_first_look or self._budgets[name].is_affordable
+            is_last_look = name == "valid" and best.progress.held_out_until > 0
+            return is_first_look or is_last_look or self._budgets[name].is_affordable
 
         has_news = self._refresh(best, is_due, self.stop.raise_if_signalled)
         if self.world.is_root and (has_news or self._budgets[REPORT].is_affordable):
@@ -60,19 +62,26 @@ class ReportRefresh:
     def before_stopping(self, best: Best) -> None:
         self._refresh(best, lambda name: self._budgets[name].seconds <= LONGEST_DELAY_OF_A_STOP)
 
-    def examine(self, best: Best, predict_start: Predict | None) -> None:
-        """At the end of the run: the test set's plots, and the check for holes."""
-        world, evaluator = self.world, self.evaluator
+    def examine(self, best: Best, start: InPlace | None) -> None:
+        """At the end of the run: all sets' errors, before and after, and the check for holes."""
+        world, evaluator, between = self.world, self.evaluator, self.stop.raise_if_signalled
 
-        def predict(frames: Subset) -> Predicted:
-            with best.in_place():
-                return evaluator.predict_together(world, frames)
+        def predicting_with(in_place: InPlace) -> Predict:
+            def predict(frames: Subset) -> Predicted:
+                with in_place():
+                    return evaluator.predict_together(world, frames)
 
+            return predict
+
+        self._refresh(best, lambda name: True, between)
         try:
             if self._test is not None:
-                self._predict("test", self._test, best, self.stop.raise_if_signalled)
+                self._predict("test", self._test, best, between)
+            if start is not None:
+                self._predict_before(start)
             cutoff = evaluator.model.shape.cutoff
-            holes = check_holes(world, self._sets["train"], cutoff, predict, predict_start)
+            models = predicting_with(best.in_place), start and predicting_with(start)
+            holes = check_holes(world, self._sets["train"], cutoff, *models)
         except StoppedEarly:
             raise
         except RunError as error:
@@ -82,9 +91,12 @@ class ReportRefresh:
         if warning := hole_warning(holes):
             logger.warning(warning)
 
+    def findings(self, key: str) -> Any:
+        """On rank 0: the "sets", the start's "before", or the "holes"."""
+        return self._findings.get(key, {})
+
     def finish(self, best: Best, outcome: dict[str, Any]) -> None:
-        """Logs the run's last words. `outcome` has the summary's last entries."""
-        self._refresh(best, lambda name: True, self.stop.raise_if_signalled)
+        """Logs the best model's errors. `outcome` has the summary's last entries."""
         if self.world.is_root:
             errors = {
                 name: self._findings["sets"][name]["errors"]
@@ -92,6 +104,7 @@ class ReportRefresh:
                 if self._predicted.get(name) == best.name
             }
             start = errors_by_set(outcome.get("start") or {})
+            start |= {name: own["errors"] for name, own in self.findings("before").items()}
             table = error_table(errors | {"test": outcome.get("test", {})}, start)
             loading = "\n  ".join(lines_that_load(self.folder))
             report = f"Curves and parity plots are in {self.folder.path / REPORT}."
@@ -138,11 +151,22 @@ class ReportRefresh:
         if found is not None:
             self._findings["sets"][name] = found | {"model": best.name}
 
+    def _predict_before(self, start: InPlace) -> None:
+        for name, frames in (self._sets | {"test": self._test}).items():
+            if frames is not None:
+                with start():
+                    parts = self.evaluator, name, frames, None, self.stop.raise_if_signalled
+                    found = predict_set(self.world, *parts)
+                if found is not None:
+                    kept = {key: found[key] for key in found if key not in ("parity", "worst")}
+                    self._findings.setdefault("before", {})[name] = kept
+
     def _outdated(self, best: Best) -> Iterator[str]:
         for name, subset in self._sets.items() if best.row else ():
             if name not in self._predicted:
                 self._budgets[name].seconds = self._guess_seconds(subset, best)
-            if self._predicted.get(name) != best.name:
+            is_trained_on = name == "valid" and 0 < best.progress.held_out_until < best.row["epoch"]
+            if self._predicted.get(name) != best.name and not is_trained_on:
                 yield name
 
     def _guess_seconds(self, subset: Subset, best: Best) -> float:

@@ -46,7 +46,7 @@ class Setup:
         traces = Path(config.profiler_output_dir).expanduser() if config.enable_profiling else None
         self.timer = StepTimer(self.device, traces)
         log_kernels(session.world, session.world.each(self._put_on_device))
-        self.baseline = Baseline(session.world, self.state, self.evaluator, splits, session.stop)
+        self.baseline = Baseline(session, self.state, self.evaluator, splits, config.from_scratch)
 
     def starting_model(self) -> Potential:
         """A new copy, on the CPU in float64. Any rank may ask alone."""
@@ -84,5 +84,5 @@ class Setup:
         if ranks.host_count == 1 and (is_adapted or self.config.slow_link):
             logger.info("With all ranks on one host, the options for slow links gain nothing")
         steps = build_step(ranks, self.state, train, self.evaluator, self.timer, self.options)
-        parts = self.evaluator, self.timer, self.baseline.replay_check
+        parts = self.evaluator, self.timer, self.baseline.replay_check, self.baseline.drift
         return Epochs(self.session, ranks, self.state, self.splits, steps, *parts)

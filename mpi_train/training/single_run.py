@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Iterable
 
+from mpi_train.console import logger
 from mpi_train.errors import RunError
+from mpi_train.optim.schedule import epochs_before_decay
 from mpi_train.run_folder.checkpoints import Snapshot
+from mpi_train.training.length import reconsider_length
 from mpi_train.training.setup import Setup
 from mpi_train.training.trainee import Best, Pause, Position, Records, epoch_name
 
@@ -44,7 +47,19 @@ class SingleRun:
 
     def advance(self, wants_save: Callable[[], bool]) -> Pause:
         has_closed_epoch = self._epochs.finish_epoch(wants_save)
+        if has_closed_epoch:
+            self._plan_on()
         return Pause(has_closed_epoch, wants_save=not has_closed_epoch)
+
+    def _plan_on(self) -> None:
+        progress, settings = self.state.progress, self.state.settings
+        progress.planned_epochs = planned = reconsider_length(progress, settings)
+        is_due = progress.epoch == epochs_before_decay(planned) < planned
+        # Where the last epochs did harm, only the validation frames can tell which model to keep.
+        is_safe = progress.best_epoch == progress.epoch and not progress.held_out_until
+        if settings.takes_held_out and self.setup.splits.valid and is_due and is_safe:
+            progress.held_out_until = progress.epoch
+            logger.info("From here on, the validation frames are trained on too.")
 
     def snapshot(self) -> Snapshot | None:
         hosts, rule = self.state.gather(self.ranks)

@@ -10,6 +10,8 @@ from mpi_train.step.progress import Progress
 from mpi_train.tables import Row
 
 IS_FITTED = "fitted_to_isolated_atoms"  # in the row of such a model
+# Collective. Within it, the evaluator's model has certain weights on every rank.
+InPlace = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class Best(NamedTuple):
@@ -17,8 +19,7 @@ class Best(NamedTuple):
 
     name: str  # changes with the model, and follows the words "the model of"
     progress: Progress  # of the run or the member that has the model
-    # Collective. Within it, the evaluator's model has the best weights on every rank.
-    in_place: Callable[[], contextlib.AbstractContextManager[None]]
+    in_place: InPlace
     changes: Row | None = None  # to its epoch's row, by the fit to the isolated atoms
 
     @property

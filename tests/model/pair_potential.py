@@ -41,7 +41,7 @@ class PairShape:
 class PairPotential(nn.Module):
     """An edge gives its centre (1 - r/cutoff)² (mix[Zi] + mix[Zj]) · tanh(curves @ gaussians)."""
 
-    description = "A pair potential"
+    description, citations = "A pair potential", ()
 
     def __init__(self, shape):
         super().__init__()

@@ -18,7 +18,6 @@ from mpi_train.inference.evaluator import Predicted
 from mpi_train.loss import Loss, label_counts
 from mpi_train.model.autograd import PlainPredictor
 from mpi_train.records import LABELS
-from mpi_train.startup.frame_list import split_at_random
 from mpi_train.startup.labels.slopes import check_label_scales
 from tests import jobs
 from tests.data.format_samples import random_crystals
@@ -148,16 +147,6 @@ def test_test_frames_leave_the_training_set_for_good(cli, workspace):
         "train": {"train.xyz": [*range(14)]}
     }
     assert "Training data: 14 frames" in cli(*arguments, 2)
-
-
-def test_every_element_stays_in_training():
-    frames = random_crystals(0, 10)
-    for number, frame in enumerate(frames[:5], start=20):
-        frame.numbers[0] = number
-    whole = Subset.whole(dataset_from_frames(frames, 3.0))
-    for seed in range(5):
-        train, valid = split_at_random(whole, 0.3, seed, keeps_elements=True)
-        assert len(valid.rows) == 3 and train.elements().tolist() == whole.elements().tolist()
 
 
 @pytest.mark.parametrize("has_vectors", [False, True])

@@ -11,10 +11,10 @@ from mpi_train.config.toml_file import values_from_toml
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.run_folder.checkpoints import read_checkpoint
-from mpi_train.startup.recipe import defaults, learning_rate
-from mpi_train.startup.recipe.choice import Measured, choose_recipe
+from mpi_train.startup.recipe import defaults
+from mpi_train.startup.recipe.choice import choose_recipe
 from mpi_train.startup.recipe.hosts import advised_batch_size
-from mpi_train.startup.recipe.learning_rate import RateTrial
+from mpi_train.startup.recipe.rate_trials import RateTrials
 from tests import jobs
 
 NEW = ["--from_scratch", "--units", 8, "--num_blocks", 1, "--epochs", 2]
@@ -31,8 +31,8 @@ def frames_of(count, edges, elements=1):
     return Subset(sizes, np.arange(count))
 
 
-def recipe_for(trial=None, frames=(450, 200), **given):
-    return choose_recipe(TrainConfig(**{"epochs": 4} | given), frames_of(*frames), Measured(trial))
+def recipe_for(frames=(450, 200), **given):
+    return choose_recipe(TrainConfig(**{"epochs": 4} | given), frames_of(*frames))
 
 
 def test_the_batch_grows_with_the_set_and_shrinks_with_the_cells():
@@ -45,17 +45,14 @@ def test_the_batch_grows_with_the_set_and_shrinks_with_the_cells():
 
 
 @pytest.mark.parametrize(
-    ("trial", "given", "causes"),
+    ("given", "causes"),
     [
-        (None, {"from_scratch": True, "units": 32, "batch_size": 1}, ["batch size", "width"]),
-        (None, {"from_scratch": True, "frames": (450, 200, 9), "epochs": 99}, ["9 elem", "steps"]),
-        (RateTrial(0.1, 0.3, 10.0), {"batch_size": 16}, ["start's errors", "large batch"]),
-        (RateTrial(1e-3, 0.0, 10.0, inherited=1e-3), {"epochs": 99}, ["last training", "steps"]),
-        (RateTrial(1e6, 0.3, 10.0), {}, ["upper limit"]),
+        ({"from_scratch": True, "units": 32, "batch_size": 1}, ["batch size", "width"]),
+        ({"from_scratch": True, "frames": (450, 200, 9), "epochs": 99}, ["9 elem", "steps"]),
     ],
 )
-def test_the_reason_for_a_rate_has_every_factor(trial, given, causes):
-    recipe = recipe_for(trial, **given)
+def test_the_reason_for_a_rate_has_every_factor(given, causes):
+    recipe = recipe_for(**given)
     reason = recipe.reasons["lr"]
     factors = re.findall(r"(?:^|times )([\d.e-]+)", reason)
     assert math.prod(map(float, factors)) == pytest.approx(recipe.lr, rel=0.1)
@@ -72,21 +69,20 @@ def test_the_reason_for_a_rate_has_every_factor(trial, given, causes):
     ],
 )
 def test_a_reason_names_what_has_decided(flags, name, reason):
-    reasons = recipe_for(RateTrial(0.1, 0.3, 10.0), **flags).reasons
+    reasons = recipe_for(**flags).reasons
     assert reasons.get(name, "none").startswith(reason)
 
 
 def test_a_flag_is_left_as_it_is():
     flags = {"lr": 0.5, "batch_size": 9, "max_gradient_norm": 0.0, "keep_general": False}
-    recipe = recipe_for(RateTrial(0.1, 0.3, 10.0), **flags)
+    recipe = recipe_for(**flags)
     assert {name: recipe.options[name] for name in recipe.given} == flags
     assert {recipe.reasons[name] for name in flags} == {"given"}
 
 
-@pytest.mark.parametrize("from_scratch", [False, True])
-def test_a_batch_that_no_host_sees_whole_does_not_raise_the_rate(from_scratch):
+def test_a_batch_that_no_host_sees_whole_does_not_raise_the_rate():
     usual, local, shared = (
-        recipe_for(RateTrial(0.1, 0.01, 10.0), from_scratch=from_scratch, **given).lr
+        recipe_for(from_scratch=True, **given).lr
         for given in ({}, {"batch_size": 64, "sync_every": 4}, {"batch_size": 64})
     )
     assert usual == local < shared
@@ -149,8 +145,8 @@ def test_a_run_shows_and_stores_its_recipe_and_keeps_it_when_the_rules_change(
 
 
 def test_a_rate_is_handed_from_round_to_round_without_shrinking(cli, workspace, monkeypatch):
-    monkeypatch.setattr(learning_rate, "SHORT_RUN_STEPS", 1)
-    monkeypatch.setattr(RateTrial, "rate_that_mends", lambda *_: 1e-9)
+    monkeypatch.setattr(defaults, "SHORT_RUN_STEPS", 1)
+    monkeypatch.setattr(RateTrials, "best_rate", lambda *_: (1e-9, "tried"))
     start = jobs.REPOSITORY / "tests/stored/0.2.0/start.pth"
     for name, flags in {"first": ["--lr", 1e-4], "second": [], "third": []}.items():
         cli("--load_model_path", start, "--save_path", name, "--epochs", 1, *flags)
@@ -165,9 +161,15 @@ def test_stocks_step_size_brings_stocks_schedule(cli, workspace):
     assert second == pytest.approx(0.95 * first) and "an early stop loses" not in output
 
 
-def test_a_run_that_outgrows_its_default_rate_is_told(cli, workspace, monkeypatch):
-    monkeypatch.setattr(learning_rate, "SHORT_RUN_STEPS", 1)
-    short = [*NEW, "--batch_size", 14, "--epochs", 1]
-    cli(*short)
-    assert "rate was chosen" not in cli(*short, "--epochs", 2)
-    assert "chosen for 1 epochs, and may be too high for 4" in cli(*short, "--epochs", 4)
+@pytest.mark.parametrize(
+    ("given", "intervals"),
+    [
+        ({"batch_size": 4}, (4, 32)),
+        ({"batch_size": 16}, (1, 8)),
+        ({"batch_size": 400}, (1, 4)),
+        ({"batch_size": 16, "sync_every": 4}, (4, 32)),
+    ],
+)
+def test_soap_looks_at_the_curvature_after_as_many_frames_with_any_batch(given, intervals):
+    recipe = recipe_for(**given)  # whose default batch is 4
+    assert (recipe.soap_covariance_interval, recipe.soap_search_interval) == intervals

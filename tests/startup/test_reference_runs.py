@@ -14,7 +14,7 @@ from ase.build import bulk
 from mpi_train import Calculator, InputError, TrainConfig
 from mpi_train.config.toml_file import values_from_toml
 from mpi_train.model.files import read_model
-from mpi_train.startup.recipe.learning_rate import RateTrial
+from mpi_train.startup.recipe.rate_trials import RateTrials
 from tests import jobs
 from tests.startup.cells import NEW, cells, isolated, labelled, record, references, write
 from tests.structures import shared_file
@@ -118,11 +118,11 @@ def test_a_second_round_keeps_the_rate_as_far_as_it_keeps_the_frames(cli):
     old, new = cells("Cu4", 8), cells("Cu4", 2, seed=5)
     rate("one", old, "--from_scratch", "--units", 8, "--num_blocks", 1, "--lr", 0.007)
     onward = ["--load_model_path", "one"]
-    with mock.patch.object(RateTrial, "rate_that_mends", return_value=1e-5):
+    with mock.patch.object(RateTrials, "best_rate", return_value=(1e-6, "tried")):
         assert rate("all", new + old[::-1], *onward) == 0.007
         assert rate("half", old[:4] + new, *onward) == 0.0035
         assert rate("none", new, *onward) == 1e-6
-        assert rate("muon", old, *onward, "--optimizer", "muon") == 5e-7
+        assert rate("muon", old, *onward, "--optimizer", "muon") == 1e-6
         assert rate("third", old + new, "--load_model_path", "half") == 0.0035
 
 

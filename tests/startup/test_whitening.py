@@ -25,7 +25,6 @@ from mpi_train.parallel.world import LoneWorld
 from mpi_train.startup.device_checks import LooseParameters
 from mpi_train.startup.general_structures import CHECKED, TABLE, general_structures, generated
 from mpi_train.startup.recipe import fisher
-from mpi_train.startup.recipe.learning_rate import measure_agreement
 from tests.structures import amplified_model
 
 
@@ -97,23 +96,6 @@ def test_whitening_makes_a_kronecker_product_a_multiple_of_the_identity():
         columns.append(mapping.apply().clone())
     matrix, whole = torch.stack(columns), torch.kron(left[0], right[0]) / 7
     torch.testing.assert_close(matrix @ whole @ matrix, 7 * torch.eye(12).double())
-
-
-def test_frames_agree_on_a_common_error_and_not_on_noise(probe):
-    frames = crystals(16, known=np.array([29]))
-    data, forces = frames.dataset, probe.evaluator.predict(frames).forces
-    tensors = whitening.whitening_for(fisher.measure_fisher(probe, frames))
-    mapping, noise = (
-        whitening.Whitening(probe.flat, tensors),
-        np.random.RandomState(0).randn(*forces.shape),
-    )
-    agreements = []
-    for labels in (1.5 * forces, forces + 0.1 * noise):
-        labelled = dataclasses.replace(data, forces=labels, has_label=np.ones((16, 3), bool))
-        error, agreement = measure_agreement(probe, Subset.whole(labelled), mapping, "forces")
-        assert error == pytest.approx(np.abs(labels - forces).mean(), rel=0.2)
-        agreements.append(agreement)
-    assert agreements[0] > 0.3 and agreements[1] < 0.05
 
 
 def test_generated_structures_cover_the_table_with_plausible_bonds():

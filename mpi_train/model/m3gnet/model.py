@@ -33,6 +33,10 @@ class M3GNet(Network):
     fit_isolated_atoms = fit_readout
 
     @property
+    def citations(self) -> tuple[str, ...]:
+        return ("m3gnet",)
+
+    @property
     def description(self) -> str:
         return f"M3GNet with {self.shape.units} units, {self.shape.num_blocks} blocks"
 

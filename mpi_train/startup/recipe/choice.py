@@ -1,24 +1,29 @@
 """Choosing a new run's recipe, with a reason for each value. A continued run keeps its own."""
 
+import math
 from typing import Any, NamedTuple
 
+from mpi_train import __version__
 from mpi_train.config.given import is_given, with_fallbacks
 from mpi_train.config.option import in_words
 from mpi_train.config.resolved import RECIPE_OPTIONS, Recipe
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
+from mpi_train.optim.schedule import FIRST_PLAN, epochs_before_decay
 from mpi_train.optim.soap import SoapSettings
 from mpi_train.parallel.link import LinkSettings
+from mpi_train.startup.holding_out import is_small
 from mpi_train.startup.recipe import defaults
-from mpi_train.startup.recipe.large_batches import large_batch
-from mpi_train.startup.recipe.learning_rate import RateTrial, default_rate
+from mpi_train.startup.recipe.large_batches import batch_growth, soap_settings
+from mpi_train.startup.recipe.learning_rate import Rate, default_rate
 from mpi_train.tables import format_table
 
 
 class Measured(NamedTuple):
-    trial: RateTrial | None = None
+    rate: Rate | None = None  # from the trials
     link: LinkSettings | None = None  # for --slow_link
     link_reason: str = ""
+    sharpness: float = 0.0  # of a large batch's steps
 
 
 NOTHING = Measured()  # enough for timing a step
@@ -40,12 +45,23 @@ def choose_recipe(config: TrainConfig, train: Subset, measured: Measured = NOTHI
         return default if getattr(config, name) is None else getattr(config, name)
 
     batch_size = choose("batch_size", *defaults.explained_batch_size(config, train))
-    lr = choose("lr", *default_rate(config, train, measured.trial))
+    lr = choose("lr", *default_rate(config, train, measured.rate))
     decays, is_whitened = defaults.decays_to_the_end(config), defaults.is_whitened(config)
     growth = usual.energy_loss_growth if decays else 1.0
     grows = growth > 1 and config.include_energy
-    large = large_batch(config, train, measured.trial.odds if measured.trial else 1.0)
-    soap = large.soap_settings(lr) if is_whitened else SoapSettings()
+    soap = soap_settings(config, train, measured.sharpness, lr) if is_whitened else SoapSettings()
+    if (larger := batch_growth(config, train)) > 1:
+        reasons["soap_search_interval"] = f"the batch is {larger:.2g} times the default"
+    if measured.sharpness:
+        sharper = ("soap_momentum", "soap_damping", "soap_pull")
+        reasons |= dict.fromkeys(sharper, "steps are few, and a short trial halves the error")
+    energy_loss_growth = choose("energy_loss_growth", growth, matters=grows)
+    steady_steps, chooses_length = 0, defaults.chooses_length(config)
+    if chooses_length:
+        steps = epochs_before_decay(FIRST_PLAN) * math.ceil(len(train.rows) / batch_size)
+        steady_steps = min(steps, defaults.SHORT_RUN_STEPS)
+        reasons["most_epochs"] = "without --epochs, the run ends once more work no longer pays"
+    has_own_validation = chooses_length and not config.has_validation
     is_open = config.population_mode == "committee" and config.resample is None
     recipe = Recipe(
         optimizer=optimizer,
@@ -57,10 +73,16 @@ def choose_recipe(config: TrainConfig, train: Subset, measured: Measured = NOTHI
         weight_decay=choose("weight_decay", usual.weight_decay),
         outer_steps=choose("outer_steps", usual.outer_steps),
         force_error=choose("force_error", usual.force_error),
-        energy_loss_growth=choose("energy_loss_growth", growth, matters=grows),
+        energy_loss_growth=energy_loss_growth,
         keep_general=choose("keep_general", usual.keep_general),
         exchange_dtype=config.exchange_dtype,
         sync_every=config.sync_every,
+        most_epochs=defaults.most_epochs(config),
+        steady_steps=steady_steps,
+        # A population's members are compared on the validation frames to the end.
+        takes_held_out=has_own_validation and is_small(len(train.rows)) and not config.population,
+        scored_energy_weight=energy_loss_growth,
+        prefers_late_epochs=decays,
         warm_up_part=defaults.WARM_UP_PART,
         longest_warm_up=defaults.LONGEST_WARM_UP,
         outer_steps_interval=defaults.OUTER_INTERVAL,
@@ -73,8 +95,9 @@ def choose_recipe(config: TrainConfig, train: Subset, measured: Measured = NOTHI
         soap_pull=soap.pull,
         layer_rates=optimizer in ("muon", "soap") and not is_whitened,
         resample=choose("resample", not config.from_scratch, matters=is_open),
+        release=__version__,
         given=given,
-        reasons=reasons | large.reasons | dict.fromkeys(given, "given"),  # after each `choose`
+        reasons=reasons | dict.fromkeys(given, "given"),  # after each `choose`
     )
     if batch_size > len(train.rows):
         recipe.reasons["batch_size"] += f", but the data has only {len(train.rows)} frames"

@@ -10,6 +10,7 @@ from mpi_train.optim.schedule import DECAYING_TO_THE_END
 
 DEFAULT_OPTIMIZER = "soap"
 WARM_UP_PART, LONGEST_WARM_UP = 0.1, 500
+SHORT_RUN_STEPS = 2000  # beyond it, weights wander at the full rate until single frames diverge
 # Of --outer_steps. Twice this rate learns faster, but has made a new model diverge.
 OUTER_INTERVAL, OUTER_LR, OUTER_MOMENTUM = 8, 0.35, 0.75
 BATCH_COST_FACTOR = 3.0  # times the root of an epoch's edges
@@ -18,6 +19,8 @@ LARGE_CELL = 5000  # edges; half as many such cells make a batch
 
 
 class Defaults(NamedTuple):
+    # For new weights: with the natural batch, a short run and 128 units. Else the first to try.
+    lr: float
     batch_size: int | None = None  # if it is fixed, so is the learning rate
     scheduler: str = "linear"
     max_gradient_norm: float = 0.01
@@ -27,24 +30,27 @@ class Defaults(NamedTuple):
     outer_steps: bool = False
     energy_loss_growth: float = 1.0
     keep_general: bool = False
-    is_measured: bool = False  # the learning rate, on the starting model
+    tries_rates: bool = False
+    most_epochs: int = 1000  # without --epochs
 
 
-ADAM = Defaults(batch_size=16, force_error="component")
-SNES = Defaults(batch_size=32, scheduler="step", max_gradient_norm=0.0, force_error="component")
+ADAM = Defaults(2e-3, batch_size=16, force_error="component")
+SNES = Defaults(1.0, 32, scheduler="step", max_gradient_norm=0.0, force_error="component")
 FROM_SCRATCH = {
-    "soap": Defaults(outer_steps=True),
-    "muon": Defaults(),
-    "adamw": Defaults(weight_decay=0.01),
+    "soap": Defaults(4e-3, outer_steps=True),
+    "muon": Defaults(4e-3),
+    "adamw": Defaults(1e-3, weight_decay=0.01),
     "adam": ADAM,
     "snes": SNES,
 }
-MEASURED = Defaults(energy_loss_growth=20.0, keep_general=True, is_measured=True)
+TRIED = Defaults(
+    1e-3, energy_loss_growth=20.0, keep_general=True, tries_rates=True, most_epochs=100
+)
 FINE_TUNING = {
-    "soap": MEASURED,
-    "muon": MEASURED,
-    "adamw": MEASURED._replace(weight_decay=0.01),
-    "adam": ADAM._replace(scheduler="step", max_gradient_norm=1.0),  # MatterSim's
+    "soap": TRIED,
+    "muon": TRIED,
+    "adamw": TRIED._replace(lr=1e-3 / 3, weight_decay=0.01),
+    "adam": ADAM._replace(lr=2e-4, scheduler="step", max_gradient_norm=1.0),  # MatterSim's
     "snes": SNES,
 }
 
@@ -64,9 +70,19 @@ def decays_to_the_end(config: TrainConfig) -> bool:
     return (config.scheduler or defaults_for(config).scheduler) in DECAYING_TO_THE_END
 
 
+def chooses_length(config: TrainConfig) -> bool:
+    return config.epochs is None and decays_to_the_end(config)
+
+
+def most_epochs(config: TrainConfig) -> int:
+    """A schedule that never ends keeps MatterSim's limit."""
+    usual = defaults_for(config) if chooses_length(config) else ADAM
+    return config.epochs or usual.most_epochs
+
+
 def is_whitened(config: TrainConfig) -> bool:
     """Whether steps are taken in the coordinates of a Fisher matrix."""
-    return bool(defaults_for(config).is_measured or config.keep_general or config.replay_data_path)
+    return bool(defaults_for(config).tries_rates or config.keep_general or config.replay_data_path)
 
 
 def explained_batch_size(config: TrainConfig, train: Subset) -> tuple[int, str]:
@@ -77,9 +93,9 @@ def explained_batch_size(config: TrainConfig, train: Subset) -> tuple[int, str]:
 
 
 def batch_and_steps(config: TrainConfig, train: Subset) -> tuple[int, int]:
-    """The frames of a step, and the steps of the whole run."""
+    """The frames of a step, and the most steps of the whole run."""
     size = min(config.batch_size or explained_batch_size(config, train)[0], len(train.rows))
-    return size, config.epochs * math.ceil(len(train.rows) / size)
+    return size, most_epochs(config) * math.ceil(len(train.rows) / size)
 
 
 def default_batch_size(train: Subset, from_scratch: bool) -> int:

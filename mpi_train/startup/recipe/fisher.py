@@ -28,7 +28,6 @@ from mpi_train.tensors import Graphs, Prediction, Predictor
 EDGES_PER_GRADIENT = 1200
 FAR = 1e4  # beyond any prediction, so that only a random label's sign counts
 SIGNS = Loss(huber_delta=1.0)  # its gradient is that of the absolute errors
-STRESS_WEIGHT = 0.1  # as in the loss
 
 
 @dataclass(frozen=True)
@@ -165,7 +164,7 @@ def _with_random_labels(evaluator: Evaluator, frames: Subset, seed: int) -> Data
     """Weighted so that a structure counts once."""
     data, random = frames.dataset.select(frames.rows), np.random.RandomState(seed)
     whole, atoms = Subset.whole(data), data.atom_count
-    by_label = np.broadcast_arrays(1.0, 1 / np.sqrt(3 * atoms), STRESS_WEIGHT / 3)
+    by_label = np.broadcast_arrays(1.0, 1 / np.sqrt(3 * atoms), SIGNS.ratios[2] / 3)
     references = data.sum_by_element(whole.rows, evaluator.model.reference_energies)
 
     def signs(like: Floats) -> Floats:

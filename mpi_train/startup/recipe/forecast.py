@@ -19,7 +19,7 @@ from mpi_train.parallel.link import Link, LinkSettings, step_seconds
 from mpi_train.parallel.world import World
 from mpi_train.records import Floats, Integers
 from mpi_train.startup.recipe.choice import choose_recipe
-from mpi_train.startup.recipe.large_batches import large_batch
+from mpi_train.startup.recipe.large_batches import batch_growth
 from mpi_train.startup.recipe.precision_trial import precision_after_trial
 from mpi_train.startup.recipe.trial_step import SETTLED_UPDATES, search_seconds, trial_step
 from mpi_train.step.build import StepOptions, pass_costs_on
@@ -111,9 +111,9 @@ class Forecaster:
             last_pass=min(gradient, last_pass),
             update=update,
             steps_per_epoch=math.ceil(len(rows) / batch_size),
-            batch_growth=large_batch(
+            batch_growth=batch_growth(
                 dataclasses.replace(self.config, batch_size=batch_size), self.train
-            ).growth,
+            ),
         )
 
     def expect(self, timing: Timing, link: Link | None, settings: LinkSettings) -> Forecast:

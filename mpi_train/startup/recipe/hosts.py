@@ -18,6 +18,7 @@ from mpi_train.parallel.world import World
 from mpi_train.startup.recipe.defaults import (
     FEWEST_STEPS_AN_EPOCH,
     default_batch_size,
+    most_epochs,
     natural_batch_size,
 )
 from mpi_train.startup.recipe.forecast import Forecaster, Timing
@@ -39,7 +40,7 @@ def advised_batch_size(group: Group, device: Device, train: Subset, config: Trai
     most = frames // FEWEST_STEPS_AN_EPOCH
     if adapts_to_the_batch(config):
         usual = own = default_batch_size(train, from_scratch=False)
-        most = max(most, min(frames // 4, frames * config.epochs // FEWEST_STEPS))
+        most = max(most, min(frames // 4, frames * most_epochs(config) // FEWEST_STEPS))
         most = min(most, LARGEST_GROWTH * usual)
     else:
         usual = natural_batch_size(train)

@@ -1,9 +1,8 @@
-"""What a new run measures before its first step: the link, the whitening and the rate's trial."""
+"""What a new run measures before its first step: the link, the whitening and the rate."""
 
 import copy
+import dataclasses
 from collections.abc import Callable
-
-import numpy as np
 
 from mpi_train.config.given import with_fallbacks
 from mpi_train.config.train import TrainConfig
@@ -19,36 +18,32 @@ from mpi_train.optim.flat import FlatParameters, StateTensors
 from mpi_train.optim.whitening import (
     FACTOR_DAMPING,
     SHARP_FACTOR_DAMPING,
-    Whitening,
-    sensitivity,
     whitening_for,
 )
 from mpi_train.parallel.world import World
-from mpi_train.records import LABELS
 from mpi_train.startup.general_structures import HELD, elements_of, generated
 from mpi_train.startup.labels.outliers import without_large_forces
 from mpi_train.startup.recipe.choice import Measured
 from mpi_train.startup.recipe.defaults import defaults_for, is_whitened, optimizer_of
 from mpi_train.startup.recipe.fisher import (
-    STRESS_WEIGHT,
     GradientProbe,
     measure_fisher,
     weighted_sum,
 )
 from mpi_train.startup.recipe.forecast import Forecaster
 from mpi_train.startup.recipe.hosts import measure_for_the_link
-from mpi_train.startup.recipe.large_batches import large_batch
-from mpi_train.startup.recipe.learning_rate import RateTrial, measure_agreement, needs_a_trial
+from mpi_train.startup.recipe.large_batches import between, possible_sharpness
+from mpi_train.startup.recipe.learning_rate import Rate, for_its_length
+from mpi_train.startup.recipe.precision_trial import precision_after_trial
+from mpi_train.startup.recipe.rate_trials import RateTrials
 from mpi_train.startup.references.recording import inherited_rate
-from mpi_train.startup.sample import sample_within, split_replay
+from mpi_train.startup.sample import SMALL_SAMPLE_FRAMES, sample_of, sample_within, split_replay
 from mpi_train.startup.splits import Splits
 from mpi_train.step.build import StepOptions
 from mpi_train.step.state import choose_trained
 
 STRUCTURES_PER_ELEMENT, FEWEST_STRUCTURES = 2, 24  # generated ones
 REPLAY_EDGES = 50_000  # at a --replay_ratio of 1
-TRAINING_EDGES, FEWEST_FRAMES, MOST_COMPARED = 25_000, 4, 32
-NO_FORCE_ERROR = 5e-3  # eV/Å
 TRAINING_DATA_WEIGHT = 0.15  # in the Fisher matrix, against 1 for the general structures
 
 
@@ -73,22 +68,51 @@ def measure(
     def build() -> GradientProbe:
         model = copy.deepcopy(start)
         choose_trained(model, config)
-        evaluator = evaluator_on(device, model, config)
+        # A card would spend longer on capturing graphs than on these few passes.
+        evaluator = evaluator_on(device, model, dataclasses.replace(config, graph_capture=False))
         return GradientProbe(world, evaluator, FlatParameters(model), between_rounds)
 
-    whitening, trial = _measure_the_start(world.each(build), config, splits)
-    return Measured(trial, link, reason), whitening
+    probe, train = world.each(build), splits.train
+    whitening_at = _measure_fishers(probe, config, splits)
+    whitening, sharpness, rate = whitening_at(0.0), possible_sharpness(config, train), None
+    wants_rate = config.lr is None and defaults_for(config).tries_rates
+    if wants_rate or sharpness:
+        evaluator = probe.evaluator
+        # A card's mixed precision has not been tested yet.
+        offered = FULL_PRECISION if device.is_accelerator else options.precision
+        with logger.quietly():  # the run itself says what it finds
+            precision = world.each(lambda: precision_after_trial(offered, evaluator, train, config))
+        options = options._replace(precision=precision)
+        with world.freeing_groups():
+            trials = RateTrials(world, evaluator, config, options, splits, between_rounds)
+            trials.prepare(whitening)
+            if sharpness and trials.halves_the_error():
+                trials.prepare(whitening := whitening_at(sharpness), sharpness)
+            else:
+                sharpness = 0.0
+            rate = (
+                _rate_from(trials.best_rate(), world, config, start, train) if wants_rate else None
+            )
+    return Measured(rate, link, reason, sharpness), whitening
 
 
-def _measure_the_start(
+def _rate_from(
+    tried: Rate, world: World, config: TrainConfig, start: Potential, train: Subset
+) -> Rate:
+    # A few steps only harm a model that has just learned these frames, however much is left.
+    last = world.from_root(lambda: inherited_rate(start.record, train, optimizer_of(config)))
+    inherited = last, f"{last:.2g} from the start's last training, on some of these frames"
+    return for_its_length(max(tried, inherited), config, train)
+
+
+def _measure_fishers(
     probe: GradientProbe, config: TrainConfig, splits: Splits
-) -> tuple[StateTensors, RateTrial | None]:
+) -> Callable[[float], StateTensors]:
+    """Returns what gives the whitening for a sharpness. Both are collective."""
     group = probe.group
     quick = group.each(lambda: _in_bf16_where_quicker(probe, config))
-    train = Subset(
-        splits.train.dataset, group.from_root(lambda: without_large_forces(splits.train).rows)
-    )
-    own = measure_fisher(quick, sample_within(train, TRAINING_EDGES, FEWEST_FRAMES))
+    rows = group.from_root(lambda: without_large_forces(splits.train).rows)
+    own = measure_fisher(quick, sample_of(Subset(splits.train.dataset, rows)))
     if group.broadcast(not own):
         raise InputError(
             "The starting model has no finite gradient on the training frames. Check their "
@@ -96,22 +120,15 @@ def _measure_the_start(
         )
     held = _held_structures(probe, config, splits)
     terms = [(weight, measure_fisher(quick, frames)) for weight, frames in held]
-    # A small --replay_loss_ratio must not make the model look insensitive, and so raise the rate.
+    # A small --replay_loss_ratio must not make the model look insensitive, and so lengthen steps.
     own_weight = max(TRAINING_DATA_WEIGHT, 1.0 - sum(weight for weight, _ in held))
-    fisher = weighted_sum([(own_weight, own), *terms])
-    whitening = group.broadcast_tensors(group.on_root(lambda: whitening_for(fisher)))
-    if not needs_a_trial(config, splits.train):
-        return whitening, None
-    moved = group.from_root(lambda: sensitivity(fisher))
-    trial = _try_the_start(probe, config, train, whitening, moved)
-    if (large := large_batch(config, splits.train, trial.odds)).sharpness:
-        fisher = weighted_sum([(large.between(own_weight, 1.0), own), *terms])
-        damping = large.between(FACTOR_DAMPING, SHARP_FACTOR_DAMPING)
-        whitening = group.broadcast_tensors(group.on_root(lambda: whitening_for(fisher, damping)))
-        trial = trial._replace(sensitivity=group.from_root(lambda: sensitivity(fisher)))
-    record, optimizer = probe.evaluator.model.record, optimizer_of(config)
-    inherited = group.from_root(lambda: inherited_rate(record, splits.train, optimizer))
-    return whitening, trial._replace(inherited=inherited)
+
+    def whitening_at(sharpness: float) -> StateTensors:
+        fisher = weighted_sum([(between(own_weight, 1.0, sharpness), own), *terms])
+        damping = between(FACTOR_DAMPING, SHARP_FACTOR_DAMPING, sharpness)
+        return group.broadcast_tensors(group.on_root(lambda: whitening_for(fisher, damping)))
+
+    return whitening_at
 
 
 def _in_bf16_where_quicker(probe: GradientProbe, config: TrainConfig) -> GradientProbe:
@@ -137,31 +154,10 @@ def _held_structures(
         held.append((1.0, generated(probe.group, model, count, HELD)))
     if splits.replay is not None:
         replay, _ = split_replay(splits.replay)
-        frames = sample_within(replay, config.replay_ratio * REPLAY_EDGES, FEWEST_FRAMES)
+        frames = sample_within(replay, config.replay_ratio * REPLAY_EDGES, SMALL_SAMPLE_FRAMES)
         logger.info(
             f"Keeping the start's predictions for {len(frames.rows):,} of the "
             f"{len(splits.replay.rows):,} replay frames"
         )
         held.append((config.replay_loss_ratio, frames))
     return held
-
-
-def _try_the_start(
-    probe: GradientProbe,
-    config: TrainConfig,
-    train: Subset,
-    whitening: StateTensors,
-    sensitivity: float,
-) -> RateTrial:
-    """On the forces. Where they are absent, or zero by symmetry, on the other labels too."""
-    data, rows = train
-    is_trained = data.has_label[rows] * data.weights[rows] * np.array(config.loss_ratios) > 0
-    mapping, trials = Whitening(probe.flat, whitening), list[RateTrial]()
-    for label, weight in (("forces", 1.0), ("energy", 1.0), ("stress", STRESS_WEIGHT)):
-        labelled = Subset(data, rows[is_trained[:, LABELS.index(label)]])
-        frames = sample_within(labelled, TRAINING_EDGES, FEWEST_FRAMES, MOST_COMPARED)
-        error, agreement = measure_agreement(probe, frames, mapping, label)
-        trials.append(RateTrial(weight * error, agreement, sensitivity))
-        if trials[0].error > NO_FORCE_ERROR:
-            break
-    return max(trials, key=lambda own: own.rate_that_mends(1))

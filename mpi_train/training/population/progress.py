@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mpi_train.config.resolved import Settings
+from mpi_train.optim.schedule import epochs_before_decay
 from mpi_train.step.progress import Progress
 from mpi_train.tables import Row
 from mpi_train.training.population.pbt import Replacement, first_lr_factors
@@ -32,7 +33,7 @@ class PopulationProgress:
     def at_the_start(cls, settings: Settings, start: Row) -> "PopulationProgress":
         lr_range = settings.pbt_lr_range if settings.population_mode == "pbt" else 1.0
         factors = first_lr_factors(settings.population, lr_range)
-        return cls([Progress(settings.epochs, start=start, lr_factor=own) for own in factors])
+        return cls([Progress.at_the_start(settings, start=start, lr_factor=own) for own in factors])
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))
@@ -60,6 +61,10 @@ class PopulationProgress:
         """A committee stops early once all have run out of patience, and pbt once the best has."""
         deciding = [self.members[self.best]] if settings.population_mode == "pbt" else self.members
         return all(own.is_finished(settings) for own in deciding)
+
+    @property
+    def planned_epochs(self) -> int:
+        return self.members[self.best].planned_epochs
 
     @property
     def earliest_meeting(self) -> int:
@@ -144,15 +149,17 @@ def interval_of(settings: Settings) -> int:
     return settings.pbt_interval or _usual_interval(settings)
 
 
-def next_meeting(settings: Settings, earliest: int) -> int:
+def next_meeting(settings: Settings, earliest: int, planned: int) -> int:
     """The epoch, from `earliest` on, after which all members wait for the slowest."""
     if settings.early_stop_patience or settings.save_checkpoint:  # these act on single epochs
         return earliest
     intervals = interval_of(settings), _usual_interval(settings)
     multiples = (earliest + -earliest % interval for interval in intervals)
-    return max(earliest, min(settings.epochs, *multiples))
+    decision = epochs_before_decay(planned)
+    last = decision if settings.chooses_length and decision >= earliest else planned
+    return max(earliest, min(last, *multiples))
 
 
 def _usual_interval(settings: Settings) -> int:
-    longest = max(1, settings.epochs // FEWEST_INTERVALS)
+    longest = max(1, Progress.at_the_start(settings).planned_epochs // FEWEST_INTERVALS)
     return min(-(-STEPS_PER_INTERVAL // settings.steps_per_epoch), longest)

@@ -12,6 +12,7 @@ from mpi_train.run_folder.checkpoints import POPULATION_FORMAT, SavedPopulation,
 from mpi_train.run_folder.folder import LINEAGE, SCHEDULE
 from mpi_train.step.progress import Progress
 from mpi_train.step.state import TrainingState
+from mpi_train.training.length import reconsider_length
 from mpi_train.training.population import pbt
 from mpi_train.training.population.progress import PopulationProgress, interval_of, next_meeting
 from mpi_train.training.population.starts import MemberStarts, frames_of, initial_model, seed_of
@@ -110,7 +111,7 @@ class Population:
 
     def advance(self, wants_save: Callable[[], bool]) -> Pause:
         progress = self.progress
-        until = next_meeting(self.settings, progress.earliest_meeting)
+        until = next_meeting(self.settings, progress.earliest_meeting, progress.planned_epochs)
         statuses = self._synchronize(self._take_turns(until, wants_save), until, wants_save)
         is_over = not any(progress.has_work(own, until) for own in range(len(progress.members)))
         if is_over:
@@ -168,7 +169,10 @@ class Population:
             )
         holders = progress.holders_of_the_best_model()
         progress.epoch, progress.best = epoch, holders[0]
-        logger.info(f"Epoch: {epoch} / {settings.epochs}\n{member_table(progress)}")
+        logger.info(f"Epoch: {epoch} / {progress.planned_epochs}\n{member_table(progress)}")
+        planned = reconsider_length(progress.members[progress.best], settings)
+        for own in progress.members:
+            own.planned_epochs = planned
         is_last, is_due = progress.is_out_of_epochs(settings), epoch % interval_of(settings) == 0
         replacements = []
         if settings.population_mode == "pbt":

@@ -3,10 +3,12 @@
 A run is whole on one rank and has random numbers of its own, so the rank count changes nothing.
 """
 
+import dataclasses
 import hashlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +21,7 @@ from mpi_train.config.accept import Doubts
 from mpi_train.config.learn import FEWEST_MD_RUNS, LearnConfig
 from mpi_train.errors import InputError
 from mpi_train.inference.prediction import NamedModel
+from mpi_train.model.files import read_model
 from mpi_train.model.potential import Potential, require_known_elements
 from mpi_train.progress_bar import ProgressBar
 from mpi_train.session import Session
@@ -76,6 +79,13 @@ def plan_runs(structures: Sequence[Atoms], config: LearnConfig) -> list[MdRun]:
         )
     repeated = enumerate(itertools.islice(itertools.cycle(conditions), count))
     return [MdRun(*own, copy=index // len(conditions)) for index, own in repeated]
+
+
+def read_for_learning(path: Path) -> Potential:
+    """A model that has forgotten some elements may explore with them, since it learns them anew."""
+    model = read_model(path)
+    model.record = dataclasses.replace(model.record, drift=0.0)
+    return model
 
 
 def check_elements(

@@ -14,14 +14,18 @@ from mpi_train.errors import RunError, StoppedEarly
 from mpi_train.files import BEST_MODEL, write_json, write_whole
 from mpi_train.inference.committee import find_models, model_digests
 from mpi_train.liveness import excused_wait
-from mpi_train.model.files import read_model
 from mpi_train.run_folder.folder import CONFIG, REPORT, RunFolder
 from mpi_train.session import Session
 from mpi_train.startup.splits import trained_labels
 from mpi_train.startup.starting_model import require_matching_options
 from mpi_train.tables import Row
 from mpi_train.workflows.learn import folder as files
-from mpi_train.workflows.learn.exploration import MdRun, check_elements, plan_runs
+from mpi_train.workflows.learn.exploration import (
+    MdRun,
+    check_elements,
+    plan_runs,
+    read_for_learning,
+)
 from mpi_train.workflows.learn.folder import LearnFolder
 from mpi_train.workflows.learn.frames import (
     assign_sides,
@@ -176,7 +180,7 @@ class Loop:
             require_stated_lengths(config)
         structures = read_structures(config.structure_path, config)
         runs, paths = plan_runs(structures, config), find_models([config.load_model_path])
-        models = list(map(read_model, paths))
+        models = list(map(read_for_learning, paths))
         require_matching_options(training, models[0])
         if not config.train_data_path:
             check_elements(structures, models, config)

@@ -10,6 +10,7 @@ from mpi_train.config.learn import LearnConfig
 from mpi_train.inference.prediction import NamedModel, Predictions, load_models, predict
 from mpi_train.records import Frame
 from mpi_train.session import Session
+from mpi_train.workflows.learn.exploration import read_for_learning
 from mpi_train.workflows.learn.folder import LearnFolder
 from mpi_train.workflows.learn.frames import label_of, labels_in_use
 
@@ -30,7 +31,7 @@ class Round:
 
     @functools.cached_property
     def _models(self) -> list[NamedModel]:
-        return load_models(self.session.world, [self.model])
+        return load_models(self.session.world, [self.model], read_for_learning)
 
     def _predicted(self, frames: Iterable[Frame], convert: Callable[[Predictions], Any]) -> list:
         """What `convert` makes of the predictions. Empty except on the root."""

@@ -14,7 +14,7 @@ import torch
 
 from mpi_train import Calculator, TrainConfig
 from mpi_train.config.toml_file import values_from_toml
-from mpi_train.startup.recipe.learning_rate import RateTrial
+from mpi_train.startup.recipe.rate_trials import RateTrials
 from mpi_train.workflows.properties.models import models_to_compare
 from tests import jobs
 from tests.report.browser import chromium, open_report
@@ -102,8 +102,10 @@ def test_given_labels_are_trained_on_first_in_their_own_units(unbroken, words, c
     units = ["--energy_key", "dft", "--energy_unit", "meV", "--forces_unit", "eV/A"]
     at = words.index("--optimizer")
     words[at : at + 4] = ["--no-keep_general"]  # so that the learning rate is measured
-    fitted = Path("results/rounds/0/training/best_model.pth")  # after which the gradients cancel
-    monkeypatch.setattr(RateTrial, "rate_that_mends", lambda *_: 1e-6 if fitted.exists() else 1e-2)
+    fitted = Path(
+        "results/rounds/0/training/best_model.pth"
+    )  # after which a short trial only harms
+    monkeypatch.setattr(RateTrials, "best_rate", lambda *_: (1e-6 if fitted.exists() else 1e-3, ""))
     output = cli(*words, "--train_data_path", "given.xyz", *units, "--target_error", 1e3)
     first, final = (
         values_from_toml(TrainConfig, Path("results/rounds/0", name, "config.toml"))["lr"]
