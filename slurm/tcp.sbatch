@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Trains over TCP, on CPU, GPU or NPU nodes.
-#   sbatch tcp.sbatch --train_data_path train.xyz --epochs 100
+#   sbatch tcp.sbatch --train_data_path train.xyz
 #
 # ---- Edit for your site. A line that starts with ## is off. ----
 ##SBATCH --partition=NAME

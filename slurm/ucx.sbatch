@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Trains over UCX, on CPU, GPU or NPU nodes. It has not been run on InfiniBand or RoCE.
-#   sbatch ucx.sbatch --train_data_path train.xyz --epochs 100
+#   sbatch ucx.sbatch --train_data_path train.xyz
 #
 # ---- Edit for your site. A line that starts with ## is off. ----
 ##SBATCH --partition=NAME

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Trains on GPU nodes with a CUDA-aware Open MPI and UCX. It has not been run on a GPU.
 # No MPI reads an NPU's memory: NPU nodes take tcp.sbatch or ucx.sbatch.
-#   sbatch ucx_cuda.sbatch --train_data_path train.xyz --epochs 100
+#   sbatch ucx_cuda.sbatch --train_data_path train.xyz
 #
 # ---- Edit for your site. A line that starts with ## is off. ----
 ##SBATCH --partition=NAME

@@ -12,7 +12,7 @@ from ase.formula import Formula
 from mpi_train.config.accept import Doubts
 from mpi_train.records import Integers
 
-# eV/Å. At this drift, force errors on other materials have grown by about a quarter.
+# eV/Å. At this drift, force errors on other materials have grown by about a fifth.
 DRIFT_LIMIT = 0.045
 
 

@@ -107,7 +107,8 @@ class Job:
             f"{settings.optimizer} at lr {settings.lr:g} ({settings.scheduler})"
         )
         logger.info(recipe_table(setup.recipe))
-        if settings.early_stop_patience and settings.scheduler in DECAYING_TO_THE_END:
+        is_planned = settings.scheduler in DECAYING_TO_THE_END and not settings.chooses_length
+        if settings.early_stop_patience and is_planned:
             logger.warning(
                 f"The rate decays over all {settings.epochs} epochs, so an early stop loses the "
                 "gain of that. Set --epochs to what you can afford, or use --scheduler plateau."
@@ -171,7 +172,7 @@ class Job:
         """Writes methods.md, and returns the summary's verdict. On rank 0."""
         setup, progress = self.setup, best.progress
         record = record_after(setup.state.model.record, progress, progress.best_epoch)
-        after, before, holes = map(self.report.findings, ("sets", "before", "holes"))
+        after, before, holes = self.report.findings_on(best)
         drift = details.get("drift", {}).get("forces")
         evidence = Evidence(setup.settings, progress, record, after, before, holes, drift)
         text = methods_text(setup, evidence, self.folder)

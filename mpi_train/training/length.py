@@ -12,7 +12,6 @@ from mpi_train.config.resolved import Settings
 from mpi_train.console import logger
 from mpi_train.model.record import DRIFT_LIMIT
 from mpi_train.optim.schedule import DECAY_PART, epochs_before_decay
-from mpi_train.startup.drift import SAFE_DRIFT
 from mpi_train.step.progress import Progress
 from mpi_train.training.epochs import scoring_loss
 
@@ -21,16 +20,22 @@ LEAST_GAIN, LEAST_GAIN_FOR_DRIFT = 0.03, 0.1
 
 
 def gain_of_doubling(progress: Progress, settings: Settings) -> float:
-    """The part of the error that the second half of the comparable epochs has removed."""
-    last = progress.held_out_until or progress.epoch
-    metric = scoring_loss(settings).steadiest_metric(progress.metrics_of(last))
+    """The part of the error that the second half of the comparable epochs has removed.
 
-    def error_at(epoch: int) -> float:
+    The loss may be noisy, and the forces may stand still while the energies gain. So either counts.
+    """
+    last = progress.held_out_until or progress.epoch
+
+    def error_at(epoch: int, metric: str) -> float:
         epochs = range(epoch * 3 // 4 + 1, epoch + 1)
         return float(np.mean([progress.metrics_of(own).get(metric, math.nan) for own in epochs]))
 
-    before = error_at(math.ceil(last / 2))
-    return 1 - error_at(last) / before if before > 0 else 0.0
+    def gain_in(metric: str) -> float:
+        before = error_at(math.ceil(last / 2), metric)
+        return 1 - error_at(last, metric) / before if before > 0 else 0.0
+
+    steadiest = scoring_loss(settings).steadiest_metric(progress.metrics_of(last))
+    return max(gain_in(steadiest), gain_in("loss"))
 
 
 def reconsider_length(progress: Progress, settings: Settings) -> int:
@@ -39,8 +44,8 @@ def reconsider_length(progress: Progress, settings: Settings) -> int:
     if not progress.chooses_length or progress.epoch != epochs_before_decay(planned):
         return planned
     gain, drift = gain_of_doubling(progress, settings), progress.history[-1].get("drift", 0)
-    # Beyond the limit, the model serves no other material anyway.
-    is_costly = settings.keep_general and SAFE_DRIFT < drift <= DRIFT_LIMIT
+    # Drift grows with the root of the work at most. Once past the limit, nothing is left to lose.
+    is_costly = settings.keep_general and drift <= DRIFT_LIMIT < drift / math.sqrt(1 - DECAY_PART)
     pays = gain > (LEAST_GAIN_FOR_DRIFT if is_costly else LEAST_GAIN)
     # Labels were corrected since, so the earlier errors say nothing.
     pays |= progress.first_comparable_epoch > progress.epoch * 3 // 8
@@ -56,6 +61,6 @@ def reconsider_length(progress: Progress, settings: Settings) -> int:
     if pays:
         finding += f", but a run without --epochs takes at most {planned}"
     elif gain > LEAST_GAIN:
-        finding += ", which is not worth more drift from the starting model"
+        finding += ", which is not worth forgetting other materials"
     logger.info(f"{finding}. The learning rate now decays, and the run ends after epoch {planned}.")
     return planned

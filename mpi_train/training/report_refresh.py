@@ -15,7 +15,7 @@ from mpi_train.report.holes import Predict, check_holes, hole_warning
 from mpi_train.report.page import lines_that_load, write_report
 from mpi_train.run_folder.folder import FINDINGS, REPORT, RunFolder
 from mpi_train.run_folder.time_budget import TimeBudget
-from mpi_train.tables import error_table, errors_by_set
+from mpi_train.tables import Row, error_table, errors_by_set
 from mpi_train.training.setup import Setup
 from mpi_train.training.trainee import Best, InPlace
 
@@ -91,9 +91,17 @@ class ReportRefresh:
         if warning := hole_warning(holes):
             logger.warning(warning)
 
-    def findings(self, key: str) -> Any:
-        """On rank 0: the "sets", the start's "before", or the "holes"."""
-        return self._findings.get(key, {})
+    def findings_on(self, best: Best) -> tuple[dict[str, Row], dict[str, Row], Row | None]:
+        """On rank 0: its statistics by set, the start's, and its holes.
+
+        Validation frames that it was trained on have the statistics of an earlier epoch.
+        """
+        sets = {
+            name: own
+            for name, own in self._findings["sets"].items()
+            if own["model"] == best.name or (name == "valid" and best.progress.held_out_until)
+        }
+        return sets, self._findings.get("before", {}), self._findings.get("holes")
 
     def finish(self, best: Best, outcome: dict[str, Any]) -> None:
         """Logs the best model's errors. `outcome` has the summary's last entries."""
@@ -104,7 +112,7 @@ class ReportRefresh:
                 if self._predicted.get(name) == best.name
             }
             start = errors_by_set(outcome.get("start") or {})
-            start |= {name: own["errors"] for name, own in self.findings("before").items()}
+            start |= {name: own["errors"] for name, own in self.findings_on(best)[1].items()}
             table = error_table(errors | {"test": outcome.get("test", {})}, start)
             loading = "\n  ".join(lines_that_load(self.folder))
             report = f"Curves and parity plots are in {self.folder.path / REPORT}."

@@ -7,7 +7,7 @@ import pytest
 
 from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.startup.holding_out import hold_out
-from tests.structures import random_crystals
+from tests.data.format_samples import random_crystals
 
 
 def frames_with(types, files=None, elements=()):

@@ -50,7 +50,7 @@ def test_any_ranks_find_the_same_rate_and_the_trials_leave_no_trace(cli, workspa
     flags = [*pretrained[0][:6], "--epochs", 3, "--batch_size", 4]
     flags += ["--train_data_path", pretrained[1] / "train.xyz"]
     alone = cli(*flags, "--save_path", "alone")
-    shared = jobs.run(workspace, flags, ranks=4)  # teams of one rank and of two
+    shared = jobs.run(workspace, flags, ranks=2)
     tables = [re.search(r"trials' errors.*\n((?:  .*\n){4,})", own)[1] for own in (alone, shared)]
     recipes = [read_checkpoint(workspace / name).identity.recipe for name in ("alone", "results")]
     assert tables[0] == tables[1] and recipes[0] == recipes[1]

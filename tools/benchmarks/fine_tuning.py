@@ -1,64 +1,101 @@
 """Fine-tuning MatterSim's released models with the default settings."""
 
-import dataclasses
-
+import ase.io
 import numpy as np
+from ase import Atoms
 
 from tests import jobs
-from tools.benchmarks.runs import Benchmark, Row, Rows, Run, errors_in
+from tools.benchmarks.runs import Benchmark, Row, Rows, Run, errors_in, train_seconds
 
-EPOCHS = {"acac": 10, "molybdenum": 20, "water30": 20, "silicon": 30}
+EPOCHS = {"lithium": 15, "molybdenum": 20, "water30": 20, "acac": 10, "solid solutions": 4}
+RATES = (1e-4, 3e-4, 1e-3, 3e-3, 9e-3)
 SECOND_SEED = ("--seed", 1)
 
 
 def data_flags(bench: Benchmark, name: str) -> list[object]:
     if name == "acac":
-        return bench.acac()
-    if name == "alkali":
-        return bench.split(name, np.s_[:100], np.s_[104:400:5])
-    return ["--train_data_path", bench.file(name), "--test_data_path", bench.file(f"{name}_test")]
+        files = bench.part(name, np.s_[:450]), bench.part(name, np.s_[450:])
+    elif name == "alkali":
+        files = bench.part(name, np.delete(range(460), np.s_[::10])), bench.part(name, np.s_[::10])
+    elif name == "solid solutions":
+        train, test = (frames_of(bench, own) for own in ("monbtaw", "monbtaw_test"))
+        solid = [n for n, atoms in enumerate(train) if atoms.info["config_type"].endswith("_SS")]
+        small = [n for n, atoms in enumerate(test) if len(atoms) == 8]
+        files = bench.part("monbtaw", solid[::4]), bench.part("monbtaw_test", small[::2])
+    else:
+        files = bench.file(name), bench.file(f"{name}_test")
+    return ["--train_data_path", files[0], "--test_data_path", files[1]]
+
+
+def frames_of(bench: Benchmark, name: str) -> list[Atoms]:
+    return ase.io.read(bench.file(name), ":", parallel=False)
+
+
+def without_flags(bench: Benchmark, name: str, *seed: object) -> Run:
+    return bench.run("--load_model_path", bench.model, *data_flags(bench, name), *seed)
 
 
 def before_and_after(run: Run) -> Row:
-    """The best model on the test data, or else the last one on the validation data."""
+    """The best model on the test data."""
     summary = jobs.summary(run.folder)
-    before = errors_in(summary["start"], "test_" if "test" in summary else "valid_")
-    after = errors_in(summary["test"]) if "test" in summary else run.errors()
+    before, after = errors_in(summary["start"], "test_"), errors_in(summary["test"])
     changes = {unit: f"{before[unit]:.4g} to {after[unit]:.4g}" for unit in before}
     return changes | {"lr": run.settings["lr"], "seconds": run.seconds}
 
 
 def accuracy(bench: Benchmark) -> Rows:
-    """MAEs on held-out frames."""
+    """Test MAEs with no flag but the data, and the force MAE on MPtrj in meV/Å."""
+    general = bench.part("mptrj", np.s_[:100])
+    yield {"data": "the start", "MPtrj": bench.score(bench.model, general)["force MAE"]}
+    for name in ("lithium", "molybdenum", "silicon", "alkali", "water30", "acac"):
+        for seed in [(), SECOND_SEED] if name in ("lithium", "molybdenum") else [()]:
+            run = without_flags(bench, name, *seed)
+            summary = jobs.summary(run.folder)
+            yield (
+                {"data": name, "seed": run.settings["seed"]}
+                | before_and_after(run)
+                | {
+                    "epochs": summary["epochs"],
+                    "time in epochs": run.seconds * summary["epochs"] / train_seconds(run.folder),
+                    "drift": 1e3 * summary["drift"]["forces"],
+                    "MPtrj": bench.score(run.folder, general)["force MAE"],
+                }
+            )
+
+
+def rates(bench: Benchmark) -> Rows:
+    """Test MAEs with --epochs, at the trials' rate and at fixed ones."""
     for name, epochs in EPOCHS.items():
-        for seed in [(), SECOND_SEED] if name in ("molybdenum", "acac") else [()]:
-            run = bench.tune(epochs, *data_flags(bench, name), *seed)
-            yield {"data": name, "seed": run.settings["seed"]} | before_and_after(run)
+        for flags in ([], *(["--lr", lr] for lr in RATES)):
+            run = bench.tune(epochs, *data_flags(bench, name), *flags)
+            yield {"data": name, "rate": "fixed" if flags else "tried"} | before_and_after(run)
 
 
-def alkali(bench: Benchmark) -> Rows:
-    """MAEs on a set of many compounds."""
-    large = dataclasses.replace(bench, model_name="mattersim-v1.0.0-5m")
-    for own, seed in ((bench, ()), (bench, SECOND_SEED), (large, ())):
-        for epochs in (5, 30):
-            run = own.tune(epochs, *data_flags(bench, "alkali"), *seed)
-            row = {"model": own.model.stem, "seed": run.settings["seed"], "epochs": epochs}
-            yield row | before_and_after(run)
+def surfaces(bench: Benchmark) -> Rows:
+    """The mean error of lithium's surface energies, in %, against its lowest bulk cell."""
+    tuned = without_flags(bench, "lithium").folder
+    for label, model in {"the start": bench.model, "fine-tuned": tuned}.items():
+        files = map(bench.file, ("lithium_whole", "lithium_test"))
+        frames = [atoms for file in files for atoms in bench.predict(model, file)]
+        energies = np.array([[a.get_potential_energy(), a.info["REF_energy"]] for a in frames])
+        atoms = np.array([[len(own)] for own in frames])
+        excess = energies - atoms * (energies / atoms)[np.argmin(energies[:, 1] / atoms[:, 0])]
+        ours, labels = excess[[own.info["config_type"] == "Surface" for own in frames]].T
+        yield {"model": label, "slabs": len(ours), "error": 100 * np.abs(ours / labels - 1).mean()}
 
 
-def forgetting(bench: Benchmark) -> Rows:
-    """Force MAEs in meV/Å on two general sets."""
-    replay = ("--replay_data_path", bench.part("mptrj", np.s_[100:400]))
-    ways = {"defaults": (), "a second seed": SECOND_SEED, "replay": replay}
-    ways["unprotected"] = ("--no-keep_general",)
-    models = {"the start": bench.model}
-    for name, epochs in (("molybdenum", 20), ("silicon", 10)):
-        for way, flags in ways.items():
-            models[f"{name}, {way}"] = bench.tune(epochs, *data_flags(bench, name), *flags).folder
-    general = {name: bench.part(name, np.s_[:100]) for name in ("mptrj", "alkali")}
-    for label, model in models.items():
-        errors = {name: bench.score(model, file)["force MAE"] for name, file in general.items()}
-        yield {"model": label} | errors
+def stopping(bench: Benchmark) -> Rows:
+    """Test MAEs of a run without --epochs that is stopped, and of one planned for that length."""
+    for name in ("lithium", "molybdenum"):
+        flags = data_flags(bench, name)
+        saving = ("--save_checkpoint", "--ckpt_interval", 1)
+        unplanned = bench.run("--load_model_path", bench.model, *flags, *saving).folder
+        for epochs in (10, 15, 20):
+            planned = bench.tune(epochs, *flags).folder
+            models = {"stopped": unplanned / f"ckpt_{epochs - 1}.pth", "planned": planned}
+            for way, model in models.items():
+                errors = bench.score(model, bench.file(f"{name}_test"))
+                yield {"data": name, "epochs": epochs, "run": way} | errors
 
 
 def amp(bench: Benchmark) -> Rows:
@@ -70,4 +107,4 @@ def amp(bench: Benchmark) -> Rows:
         yield from ({"data": name, "": way} | before_and_after(run) for way, run in runs.items())
 
 
-CASES = (accuracy, alkali, forgetting, amp)
+CASES = (accuracy, rates, surfaces, stopping, amp)

@@ -39,6 +39,11 @@ SETS = {
     "acac_600K": "acac/test_MD_600K.xyz",
     "silicon": "silicon/train.xyz",
     "silicon_test": "silicon/test.xyz",
+    "lithium": "lithium/train_44.xyz",
+    "lithium_test": "lithium/test.xyz",
+    "lithium_whole": "lithium/train.xyz",
+    "monbtaw": "monbtaw/train.xyz",
+    "monbtaw_test": "monbtaw/test.xyz",
     "molybdenum": "molybdenum/train_40.xyz",
     "molybdenum_test": "molybdenum/test.xyz",
     "water30": "water30/train.xyz",
@@ -183,7 +188,7 @@ class Benchmark:
 
     def score(self, model: Path, data: Path) -> dict[str, float]:
         """The errors of forces in meV/Å, and of energies in meV/atom."""
-        frames = self.predict(model, data)
+        frames = self.predict(model, data, "--accept", "unseen_elements")
         energy = [
             (own.get_potential_energy() - own.info["REF_energy"]) / len(own) for own in frames
         ]
