@@ -39,6 +39,7 @@ class Recipe:
     takes_held_out: bool  # whether the validation frames are trained on during the last decay
     scored_energy_weight: float  # in the loss that compares epochs
     prefers_late_epochs: bool  # to an earlier one whose lower loss may be noise
+    records_drift: bool  # in the history and the models
     warm_up_part: float  # of the steps, under a rate that decays to the end
     longest_warm_up: int  # steps
     outer_steps_interval: int

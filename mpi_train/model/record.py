@@ -37,15 +37,20 @@ class TrainingRecord:
     fitted_compositions: tuple[str, ...] = ()
     last_round: LastRound | None = None
     drift: float = 0.0  # eV/Å, on other materials, in all rounds that have measured it
+    # Past DRIFT_LIMIT, the atomic numbers that it still serves. Otherwise empty.
+    served_elements: tuple[int, ...] = ()
 
     @property
     def has_forgotten(self) -> bool:
-        """Whether it serves only its `trained_elements`, of all that it once knew."""
-        return self.drift > DRIFT_LIMIT and self.known_elements != self.trained_elements
+        return self.served_elements not in ((), self.known_elements)
 
-    def with_drift(self, drift: float) -> "TrainingRecord":
-        """Of another round. Rounds move the predictions independently, so the squares add."""
-        return replace(self, drift=math.hypot(self.drift, drift))
+    def with_drift(self, drift: float, elements: Iterable[int]) -> "TrainingRecord":
+        """After a round on these elements. Rounds drift independently, so the squares add."""
+        total, served = math.hypot(self.drift, drift), set(elements)
+        if drift <= DRIFT_LIMIT:  # so this round has spared what the earlier ones learned
+            served.update(self.served_elements or self.trained_elements)
+        is_past = total > DRIFT_LIMIT
+        return replace(self, drift=total, served_elements=tuple(sorted(served)) * is_past)
 
     def unseen(self, numbers: Integers) -> list[int]:
         if self.known_elements is None:
@@ -62,6 +67,7 @@ class TrainingRecord:
             "fitted_compositions": list(self.fitted_compositions),
             "last_round": self.last_round and self.last_round._asdict(),
             "drift": self.drift,
+            "served_elements": _symbols(self.served_elements),
         }
 
     @classmethod
@@ -76,6 +82,7 @@ class TrainingRecord:
             _formulas(stored["fitted_compositions"]),
             last and LastRound(str(last["optimizer"]), float(last["lr"]), tuple(last["frames"])),
             float(stored.get("drift", 0.0)),
+            _numbers(stored.get("served_elements", ())),
         )
 
 
@@ -91,11 +98,11 @@ def require_seen_elements(
             "there.",
             "Train on these elements too, or start from a released model.",
         )
-    elif record.has_forgotten and len(others := np.setdiff1d(numbers, record.trained_elements)):
+    elif record.has_forgotten and len(others := np.setdiff1d(numbers, record.served_elements)):
         doubts.refuse(
             "unseen_elements",
             f"{subject} has {' '.join(_symbols(others))}, but the model was fine-tuned on "
-            f"{' '.join(_symbols(record.trained_elements))}, and has forgotten other materials: "
+            f"{' '.join(_symbols(record.served_elements))}, and has forgotten other materials: "
             f"its drift is {1e3 * record.drift:.0f} meV/Å, and the limit {1e3 * DRIFT_LIMIT:.0f}.",
             "Use a released model for these elements, or fine-tune on them too.",
         )

@@ -32,7 +32,7 @@ def is_small(training_frames: int) -> bool:
 
 
 def hold_out(subset: Subset, count: int, seed: int) -> Integers:
-    """The sorted rows of up to `count` frames. The others still have every element.
+    """The sorted rows of up to `count` frames. The others still have every group.
 
     First each group gets a frame, the large groups first. The rest are shared by the groups' sizes.
     """
@@ -45,12 +45,17 @@ def hold_out(subset: Subset, count: int, seed: int) -> Integers:
     files, types = (_numbered(own[order]) for own in (data.place[:, 0], data.config_type))
     is_held, frames_left = np.zeros(len(order), bool), has_element.sum(axis=0)
 
+    groups_left = [(own, _sizes_to_keep(own, count)) for own in (files, types)]
+
     def can_spare(place: int) -> bool:
-        return not is_held[place] and bool((frames_left[has_element[place]] > 1).all())
+        is_last = any(left[own[place]] == 1 for own, left in groups_left)
+        return not (is_held[place] or is_last) and bool((frames_left[has_element[place]] > 1).all())
 
     def hold(place: int) -> None:
         is_held[place] = True
         frames_left[has_element[place]] -= 1
+        for own, left in groups_left:
+            left[own[place]] -= 1
 
     for _ in range(count):
         worth = _uncovered_size(files, is_held) + _uncovered_size(types, is_held)
@@ -72,6 +77,12 @@ def hold_out(subset: Subset, count: int, seed: int) -> Integers:
 
 def _numbered(keys: Integers) -> Integers:
     return np.unique(keys, return_inverse=True)[1]
+
+
+def _sizes_to_keep(groups: Integers, count: int) -> Integers:
+    """[groups]. Many groups of one frame are only the frames' names, and have a size of 0."""
+    sizes = np.bincount(groups)
+    return sizes * (sizes > 1) if np.count_nonzero(sizes == 1) > count else sizes
 
 
 def _uncovered_size(groups: Integers, is_held: Flags) -> Integers:

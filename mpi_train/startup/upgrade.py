@@ -143,6 +143,7 @@ def with_layout(saved: Checkpoint) -> Checkpoint:
         takes_held_out=False,
         scored_energy_weight=1.0,
         prefers_late_epochs=False,
+        records_drift=False,
         warm_up_part=0.1,
         longest_warm_up=500,
         outer_steps_interval=8,

@@ -142,7 +142,7 @@ class Epochs:
             self.world.on_root(
                 lambda: require_no_collapse(row, splits, self.evaluator, self._epoch_name)
             )
-            if self.drift is not None:
+            if self.drift is not None and state.settings.records_drift:
                 row["drift"] = self.drift.measure(self.world, self.evaluator).forces
         state.close_epoch(row, loss_parts)
 

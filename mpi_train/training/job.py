@@ -171,10 +171,12 @@ class Job:
     def _conclude(self, best: Best, details: dict[str, Any]) -> dict[str, Any]:
         """Writes methods.md, and returns the summary's verdict. On rank 0."""
         setup, progress = self.setup, best.progress
-        record = record_after(setup.state.model.record, progress, progress.best_epoch)
+        record = record_after(setup.state.model.record, setup.splits, progress, progress.best_epoch)
         after, before, holes = self.report.findings_on(best)
         drift = details.get("drift", {}).get("forces")
-        evidence = Evidence(setup.settings, progress, record, after, before, holes, drift)
+        evidence = Evidence(
+            setup.settings, progress, record, after, before, holes, drift, setup.splits.is_drawn
+        )
         text = methods_text(setup, evidence, self.folder)
         write_whole(self.folder.path / METHODS, text.encode(errors="replace"))
         return {"verdict": verdict_on(evidence)}

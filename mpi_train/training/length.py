@@ -10,7 +10,7 @@ import numpy as np
 
 from mpi_train.config.resolved import Settings
 from mpi_train.console import logger
-from mpi_train.model.record import DRIFT_LIMIT
+from mpi_train.model.record import DRIFT_LIMIT, TrainingRecord
 from mpi_train.optim.schedule import DECAY_PART, epochs_before_decay
 from mpi_train.step.progress import Progress
 from mpi_train.training.epochs import scoring_loss
@@ -38,14 +38,15 @@ def gain_of_doubling(progress: Progress, settings: Settings) -> float:
     return max(gain_in(steadiest), gain_in("loss"))
 
 
-def reconsider_length(progress: Progress, settings: Settings) -> int:
+def reconsider_length(progress: Progress, settings: Settings, start: TrainingRecord) -> int:
     """After an epoch: the epochs to plan for from now on. It logs any decision."""
     planned = progress.planned_epochs
     if not progress.chooses_length or progress.epoch != epochs_before_decay(planned):
         return planned
     gain, drift = gain_of_doubling(progress, settings), progress.history[-1].get("drift", 0)
     # Drift grows with the root of the work at most. Once past the limit, nothing is left to lose.
-    is_costly = settings.keep_general and drift <= DRIFT_LIMIT < drift / math.sqrt(1 - DECAY_PART)
+    now, later = (start.with_drift(drift / math.sqrt(part), ()) for part in (1, 1 - DECAY_PART))
+    is_costly = settings.keep_general and now.drift <= DRIFT_LIMIT < later.drift
     pays = gain > (LEAST_GAIN_FOR_DRIFT if is_costly else LEAST_GAIN)
     # Labels were corrected since, so the earlier errors say nothing.
     pays |= progress.first_comparable_epoch > progress.epoch * 3 // 8

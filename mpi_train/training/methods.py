@@ -4,13 +4,17 @@ import re
 from importlib.resources import files
 from pathlib import Path
 
+import numpy as np
+
 from mpi_train import __version__
+from mpi_train.config.resolved import Settings
 from mpi_train.data.summary import symbols
 from mpi_train.model.files import model_digest
 from mpi_train.model.pretrained import RELEASE_SHA256
-from mpi_train.optim.schedule import DECAYING_TO_THE_END, epochs_before_decay
+from mpi_train.optim.schedule import STEP_DECAY, epochs_before_decay
 from mpi_train.report.figures import SET_NAMES
 from mpi_train.run_folder.folder import BEST_MODEL, MODEL_LABELLED, RunFolder
+from mpi_train.step.progress import Progress
 from mpi_train.training.setup import Setup
 from mpi_train.training.verdict import Evidence
 
@@ -91,27 +95,40 @@ def _loss(setup: Setup, evidence: Evidence) -> str:
 
 def _updates(setup: Setup, evidence: Evidence) -> str:
     settings, progress = setup.settings, evidence.progress
-    schedule = "lowered in steps"
-    if settings.scheduler in DECAYING_TO_THE_END:
-        schedule = f"with a warm-up and a {settings.scheduler} decay to zero"
-    if settings.steady_steps:
-        start = epochs_before_decay(progress.planned_epochs)
-        schedule += (
-            f" after epoch {start}; before that it fell with the inverse square root of the step "
-            f"count from step {settings.steady_steps:,} on"
-        )
-    rate = f"a peak learning rate of {settings.lr * progress.lr_factor:.2g}, {schedule}"
+    rate = f"a peak learning rate of {settings.lr * progress.lr_factor:.2g}"
     text = (
         f"It was minimized by {OPTIMIZERS[settings.optimizer]} for {progress.epoch:,} epochs, with "
-        f"batches of {settings.batch_size:,} structures and {rate}."
+        f"batches of {settings.batch_size:,} structures and {rate}. {_schedule(settings, progress)}"
     )
+    if settings.freeze_blocks:
+        text += f" The embeddings and the first {settings.freeze_blocks} of the blocks were frozen."
     if setup.origin.whitening:
         others = " and of generated crystals across the periodic table, to limit forgetting"
+        others = others * settings.keep_general + ", and of replay data" * bool(setup.splits.replay)
         text += (
             " Steps were preconditioned with the starting model's Kronecker-factored Fisher matrix "
-            f"[@kfac] of the training structures{others * settings.keep_general}."
+            f"[@kfac] of the training structures{others}."
         )
     return text
+
+
+def _schedule(settings: Settings, progress: Progress) -> str:
+    if settings.scheduler == "step":
+        return f"That was multiplied by {STEP_DECAY} every {settings.step_size} epochs."
+    if settings.scheduler == "plateau":
+        return f"That was halved after every {settings.step_size} epochs without a gain."
+    planned, steady = progress.planned_epochs, settings.steady_steps
+    start = epochs_before_decay(planned)
+    first = f"epoch {start + 1}" if steady else "then"
+    text = f"The rate had a warm-up, and from {first} on a {settings.scheduler} decay to zero at "
+    text += f"epoch {planned}."
+    if 0 < steady < min(start, progress.epoch) * settings.steps_per_epoch:
+        text += f" After step {steady:,}, it also fell with the square root of the step count."
+    if progress.raised_at_step:
+        text += (
+            f" It warmed up anew at step {progress.raised_at_step:,}, where the run was extended."
+        )
+    return text + " Training was stopped early." * (progress.epoch < planned)
 
 
 def _outcome(setup: Setup, evidence: Evidence) -> str:
@@ -123,7 +140,8 @@ def _outcome(setup: Setup, evidence: Evidence) -> str:
         text = f"The model is the {average} after epoch {epoch}."
     errors = statistics.get("errors", {})
     listed = [
-        f"{factor * errors[f'mae_{letter}']:.3g} ({factor * errors[f'rmse_{letter}']:.3g}) {unit} "
+        f"{_figure(factor * errors[f'mae_{letter}'])} "
+        f"({_figure(factor * errors[f'rmse_{letter}'])}) {unit} "
         f"for {QUANTITIES[letter]}"
         for letter, (unit, factor) in LABELS.items()
         if f"mae_{letter}" in errors
@@ -144,6 +162,10 @@ def _checksums(setup: Setup, folder: RunFolder) -> list[str]:
     lines = [f"{digest}  {name}" for name, digest in starts]
     lines += [f"{digest}  {path}" for path, digest in setup.splits.checksums.items()]
     return [*lines, f"{model_digest(folder.path / BEST_MODEL)}  {BEST_MODEL}"]
+
+
+def _figure(value: float) -> str:
+    return np.format_float_positional(value, 3, fractional=False, trim="-")
 
 
 def _cite(keys: tuple[str, ...]) -> str:

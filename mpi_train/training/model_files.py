@@ -47,15 +47,20 @@ def content_of(model: Potential, epoch: int, errors: dict[str, float]) -> FileCo
     return model.as_checkpoint() | {"last_epoch": epoch - 1, "validation_metrics": metrics}
 
 
-def record_after(start: TrainingRecord, progress: Progress, epoch: int) -> TrainingRecord:
-    return start.with_drift(progress.row_of(epoch).get("drift", 0.0))
+def record_after(
+    start: TrainingRecord, splits: Splits, progress: Progress, epoch: int
+) -> TrainingRecord:
+    """Of that epoch's model. Replay frames keep the elements of earlier rounds."""
+    replayed = splits.replay.elements().tolist() if splits.replay else []
+    elements = {*splits.train.elements().tolist(), *set(replayed) & set(start.trained_elements)}
+    return start.with_drift(progress.row_of(epoch).get("drift", 0.0), elements)
 
 
 class ModelFiles:
     """Of one run. `spare` is a copy of its start, in the run's dtype."""
 
-    def __init__(self, spare: Potential) -> None:
-        self._spare, self._record = spare, spare.record
+    def __init__(self, spare: Potential, splits: Splits) -> None:
+        self._spare, self._record, self._splits = spare, spare.record, splits
 
     def content(self, snapshot: Snapshot, *, best: bool) -> FileContent:
         """Of the best epoch, or with the latest averaged weights."""
@@ -67,14 +72,14 @@ class ModelFiles:
         if "reference_energies" in snapshot:
             spare.reference_energies = snapshot["reference_energies"].numpy()
         epoch = progress.best_epoch if best else progress.epoch
-        spare.record = record_after(self._record, progress, epoch)
+        spare.record = record_after(self._record, self._splits, progress, epoch)
         return content_of(spare, epoch, progress.metrics_of(epoch))
 
-    def with_atoms_fitted(self, content: FileContent, splits: Splits) -> FileContent:
-        if not len(splits.isolated_atoms.rows):
+    def with_atoms_fitted(self, content: FileContent) -> FileContent:
+        if not len(self._splits.isolated_atoms.rows):
             return content
         model = self._spare.from_checkpoint(content, "the model")
-        reproduce_atoms(model, splits.isolated_atoms, splits.train)
+        reproduce_atoms(model, self._splits.isolated_atoms, self._splits.train)
         return _with_model(content, model)
 
     def write(self, path: Path, content: FileContent) -> None:
@@ -199,7 +204,9 @@ def fit_best_model(setup: Setup, best: Best, path: Path) -> Best:
             logger.info(f"Fitted to the isolated atoms, {path.name} would lose to the start.")
             return best
         epoch = best.progress.best_epoch
-        world.on_root(lambda: ModelFiles(saved).write(path, content_of(saved, epoch, errors)))
+        world.on_root(
+            lambda: ModelFiles(saved, splits).write(path, content_of(saved, epoch, errors))
+        )
     return Best(f"{best.name}, fitted to the isolated atoms", best.progress, in_place, changes)
 
 

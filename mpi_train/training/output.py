@@ -172,7 +172,8 @@ class RunWriter:
 
     @functools.cached_property
     def _models(self) -> ModelFiles:
-        return ModelFiles(self.setup.starting_model().to(getattr(torch, self.config.dtype)))
+        spare = self.setup.starting_model().to(getattr(torch, self.config.dtype))
+        return ModelFiles(spare, self.setup.splits)
 
     def _write_model(self, path: Path, snapshot: Snapshot, best: bool) -> None:
         models, checkpoint = self._models, self._models.content(snapshot, best=best)
@@ -191,7 +192,7 @@ class RunWriter:
         elif best and not self.trainee.best().progress.best_epoch:  # members fall back on the start
             models.write(path, checkpoint)
         else:
-            models.write(path, models.with_atoms_fitted(checkpoint, splits))
+            models.write(path, models.with_atoms_fitted(checkpoint))
 
     def _forget_the_last_checks(self) -> None:
         self._of_best_model = {}

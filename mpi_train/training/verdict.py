@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from mpi_train.config.resolved import Settings
 from mpi_train.data.summary import symbols
 from mpi_train.model.record import DRIFT_LIMIT, TrainingRecord
+from mpi_train.optim.schedule import epochs_before_decay
 from mpi_train.report.figures import SET_NAMES
 from mpi_train.startup.drift import SAFE_DRIFT
 from mpi_train.step.progress import Progress
@@ -23,6 +24,7 @@ CLEAR_FACTOR = 2.0  # between two errors, beyond what the choice of frames expla
 SMALL_GAIN = 0.1  # of the start's error
 MOST_NAMED = 3  # groups of one kind
 GROUPINGS = {"by_config_type": "config_type", "by_file": "file", "by_element": "element"}
+FOLLOWING_FROM_THE_RATE = ("no_gain", "worse_label", "unfitted_group")
 NEW_RUN = "Start a new run, with --overwrite or another --save_path,"
 
 
@@ -43,6 +45,7 @@ class Evidence:
     before: dict[str, Row]  # the start's; empty for new weights
     holes: Row | None
     drift: float | None  # eV/Å, in this run
+    is_drawn: bool = False  # whether the validation frames are of the training files
 
     @property
     def judged_set(self) -> str:
@@ -65,8 +68,18 @@ class Evidence:
 
 def verdict_on(evidence: Evidence) -> dict[str, Any]:
     """For summary.json. The problems are in the order in which to mend them."""
-    checks = (_rate, _missing_groups, _unfitted_groups, _too_little_data, _forgetting, _holes)
+    checks = (
+        _rate,
+        _no_gain,
+        _missing_groups,
+        _unfitted_groups,
+        _too_little_data,
+        _forgetting,
+        _holes,
+    )
     problems = [problem for check in checks for problem in check(evidence)]
+    if problems and problems[0].name.startswith("rate"):  # the model's other faults follow from it
+        problems = [own for own in problems if own.name not in FOLLOWING_FROM_THE_RATE]
     findings = [*_gain(evidence), *(own.finding for own in problems)]
     findings += _all_clear(evidence, {own.name for own in problems})
     remedy = problems[0].remedy if problems else _without_problems(evidence)
@@ -110,9 +123,12 @@ def _gain(evidence: Evidence) -> Iterator[str]:
         frames = _counted(evidence.after[name]["frames"], f"{SET_NAMES[name]} frame")
         yield f"On {frames}, {', and '.join(parts)}. These are mean absolute errors."
     if name == "train":
-        yield "No frames were held out, so this says nothing about new structures."
+        yield "Errors on training frames say nothing about new structures."
     elif name == "valid" and evidence.progress.held_out_until:
-        yield f"That was at {evidence.after[name]['model']}. Then they were trained on too."
+        yield (
+            f"These errors are from {evidence.after[name]['model']}. After it, the validation "
+            "frames joined the training data."
+        )
 
 
 def _rate(evidence: Evidence) -> Iterator[Problem]:
@@ -121,7 +137,8 @@ def _rate(evidence: Evidence) -> Iterator[Problem]:
         return
     letter, start = next(iter(evidence.errors("train", of_start=True).items()))
     worst = max(row.get(f"train_mae_{letter}", 0) for row in progress.history)
-    gains, drift = evidence.gains(evidence.judged_set), progress.history[-1].get("drift", 0)
+    gains = evidence.gains(evidence.judged_set)
+    drift = progress.history[-1].get("drift", evidence.drift)
     has_halved = bool(gains) and gains[0] > 1 - 1 / CLEAR_FACTOR
     if worst > CLEAR_FACTOR * start and drift > SAFE_DRIFT and not has_halved:
         label, unit = UNITS[letter]
@@ -138,14 +155,31 @@ def _rate(evidence: Evidence) -> Iterator[Problem]:
         is_short = "lr" not in settings.given and not settings.chooses_length
         remedy = f"{NEW_RUN} without --epochs." if is_short else _other_rate(settings, 10)
         yield Problem("rate_too_low", finding, remedy)
-    elif not progress.best_epoch or (gains and max(gains) <= 0):
-        finding = "The model is no better than the start, on frames that it was not trained on."
-        remedy = (
-            "Check the labels of the report's worst frames. If they are right, add more frames of "
-            "the same kind, or keep the starting model."
-        )
-        is_given = "lr" in settings.given
-        yield Problem("no_gain", finding, _other_rate(settings, 1 / 3) if is_given else remedy)
+
+
+def _no_gain(evidence: Evidence) -> Iterator[Problem]:
+    settings, name = evidence.settings, evidence.judged_set
+    statistics, frames = evidence.after.get(name, {}), f"the {SET_NAMES[name]} frames"
+    before, after = evidence.errors(name, of_start=True), evidence.errors(name)
+    remedy = (
+        "Check the labels of the report's worst frames. If they are right, add more frames of the "
+        "same kind."
+    )
+    remedy = _other_rate(settings, 1 / 3) if "lr" in settings.given else remedy
+    if evidence.drift is None:
+        size = statistics.get("force_rms", 0) * ("f" in after)
+        if size > SMALL_ERRORS["f"] and statistics["errors"]["rmse_f"] > (1 - SMALL_GAIN) * size:
+            finding = f"On {frames}, the model's forces are hardly better than forces of zero."
+            yield Problem("no_gain", finding, f"{NEW_RUN} without --lr and --epochs.")
+    elif not evidence.progress.best_epoch or max(evidence.gains(name), default=1) <= 0:
+        yield Problem("no_gain", f"On {frames}, the model is no better than the start.", remedy)
+    else:
+        for letter, start in before.items():
+            if after.get(letter, 0) > (1 + SMALL_GAIN) * start:
+                finding = f"On {frames}, the {UNITS[letter][0]} error is higher than the start's."
+                growth = settings.energy_loss_growth * (3 if letter == "e" else 1 / 3)
+                remedy = f"{NEW_RUN} with --energy_loss_growth {growth:.2g}."
+                yield Problem("worse_label", finding, remedy)
 
 
 def _other_rate(settings: Settings, factor: float) -> str:
@@ -156,7 +190,7 @@ def _other_rate(settings: Settings, factor: float) -> str:
 
 def _missing_groups(evidence: Evidence) -> Iterator[Problem]:
     trained = evidence.after.get("train", {})
-    for name in ("test", "valid"):
+    for name in ("test",) if evidence.is_drawn else ("test", "valid"):
         for key in ("by_config_type", "by_element"):
             groups, known = evidence.after.get(name, {}).get(key, {}), trained.get(key, {})
             # Training files without names, or with one for each frame, cannot be compared by name.
@@ -249,7 +283,7 @@ def _forgetting(evidence: Evidence) -> Iterator[Problem]:
         finding = (
             f"The model has forgotten other materials: its drift is "
             f"{_milli(record.drift)} meV/Å, and the limit is {_milli(DRIFT_LIMIT)}. It "
-            f"refuses to predict for elements other than {symbols(record.trained_elements)}."
+            f"refuses to predict for elements other than {symbols(record.served_elements)}."
         )
         remedy = "Use it for structures like your data, and the starting model for all others."
         yield Problem("forgetting", finding, remedy)
@@ -274,8 +308,10 @@ def _all_clear(evidence: Evidence, problems: set[str]) -> Iterator[str]:
     if evidence.holes and "hole" not in problems:
         yield "No hole was found."
     if evidence.drift is not None and "forgetting" not in problems:
+        drift = max(evidence.drift, evidence.record.drift)
+        side = "within" if drift <= DRIFT_LIMIT else "beyond"
         yield (
-            f"The drift on other materials is {_milli(evidence.drift)} meV/Å, within the limit of "
+            f"The drift on other materials is {_milli(drift)} meV/Å, {side} the limit of "
             f"{_milli(DRIFT_LIMIT)}."
         )
 
@@ -283,6 +319,8 @@ def _all_clear(evidence: Evidence, problems: set[str]) -> Iterator[str]:
 def _without_problems(evidence: Evidence) -> str:
     progress, settings = evidence.progress, evidence.settings
     is_cut_short = not settings.chooses_length or progress.epoch >= settings.epochs
+    # The validation errors end where those frames joined, and say nothing of later extensions.
+    is_cut_short &= not 0 < progress.held_out_until < epochs_before_decay(progress.epoch)
     if evidence.judged_set == "train":
         return "Score the model on frames that it has not seen, with `predict`."
     if is_cut_short and gain_of_doubling(progress, settings) > LEAST_GAIN:

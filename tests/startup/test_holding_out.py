@@ -51,3 +51,8 @@ def test_a_file_for_each_frame_leaves_the_draw_to_the_seed_and_the_types():
 
 def test_no_frame_goes_whose_element_no_other_has():
     assert not len(hold_out(frames_with([0] * 3, elements=[13, 47, 79]), 2, seed=0))
+
+
+def test_the_only_frame_of_a_type_is_trained_on():
+    frames = frames_with([1, 2, 3] + [0] * 9)
+    assert all(hold_out(frames, 6, seed).min() >= 3 for seed in range(5))

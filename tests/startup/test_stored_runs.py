@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from mpi_train import Calculator
+from mpi_train.model.files import read_model
 from mpi_train.run_folder.checkpoints import read_checkpoint
 from mpi_train.startup import upgrade
 from mpi_train.startup.resume import KEPT_OPTIONS
@@ -140,6 +141,7 @@ def test_its_config_toml_trains_it_to_its_end(cli, stored, run, monkeypatch):
         if as_its_release_ended := record_of(run).get("last_train_loss"):
             assert rows[-1]["train_loss"] == pytest.approx(as_its_release_ended, rel=2e-3)
     assert not any("read differently" in warning for warning in summary["warnings"])
+    assert read_model(run / "best_model.pth").record.drift == 0  # so that it is never marked
     models = {path: path.read_bytes() for path in run.rglob("*.pth")}
     assert "already finished" in cli("--config", run / "config.toml")
     assert jobs.history(run) == rows and all(

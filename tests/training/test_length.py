@@ -12,6 +12,7 @@ import pytest
 
 from mpi_train.config.resolved import resolve
 from mpi_train.config.train import TrainConfig
+from mpi_train.model.record import TrainingRecord
 from mpi_train.startup.recipe.choice import choose_recipe
 from mpi_train.step.progress import Progress
 from mpi_train.step.synchronous import Stepper
@@ -24,7 +25,7 @@ from tests.startup.test_recipe import frames_of
 OWN_LENGTH = [*jobs.EXACT, "--train_data_path", "train.xyz", "--lr", 0.01]
 
 
-def epochs_taken(error_at, drift_at=lambda epoch: 0.0):
+def epochs_taken(error_at, drift_at=lambda epoch: 0.0, start=TrainingRecord()):  # noqa: B008
     """By a fine-tuning whose validation error and drift are these functions of the epoch."""
     config = TrainConfig()
     settings = resolve(config, choose_recipe(config, frames_of(40, 800)), 40)
@@ -33,7 +34,7 @@ def epochs_taken(error_at, drift_at=lambda epoch: 0.0):
         epoch = progress.epoch + 1
         errors = {"valid_loss": 1.0, "valid_mae_f": error_at(epoch), "drift": drift_at(epoch)}
         progress.close_epoch(errors)
-        progress.planned_epochs = length.reconsider_length(progress, settings)
+        progress.planned_epochs = length.reconsider_length(progress, settings, start)
     return progress.epoch
 
 
@@ -48,6 +49,7 @@ def test_a_small_gain_is_not_bought_with_other_materials_unless_those_are_lost_a
         return 0.02 * epoch**-0.1
 
     assert epochs_taken(slowly, lambda epoch: 0.0105 * epoch**0.5) == 20
+    assert epochs_taken(slowly, lambda epoch: 0.03, TrainingRecord(drift=0.033)) == 11
     assert epochs_taken(slowly, lambda epoch: 0.1) == epochs_taken(slowly) == 100
     assert epochs_taken(lambda epoch: 0.1 / epoch, lambda epoch: 0.04) == 100
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import ase.io
 import pytest
-import torch
 from ase.build import bulk
 
 from mpi_train import Calculator, InputError
@@ -46,7 +45,7 @@ def verdict(train=(20, 2), test=(21, 2), worst=0.03, drift=0.02, best_epoch=1, *
     }
     before = dict.fromkeys(after, statistics(30, 8, slab=16))
     progress = Progress(1, [row], best_epoch=best_epoch)
-    marked = TrainingRecord(trained_elements=(3,), drift=drift)
+    marked = TrainingRecord().with_drift(drift, [3])
     return verdict_on(Evidence(settings, progress, marked, after, before, None, drift))
 
 
@@ -57,10 +56,11 @@ def verdict(train=(20, 2), test=(21, 2), worst=0.03, drift=0.02, best_epoch=1, *
         ({"train": (29, 8), "test": (29, 8), "drift": 1e-3}, ["rate_too_low"], "without --lr"),
         ({"worst": 0.2, "drift": 0.3}, ["rate_too_high", "forgetting"], "from 30 up to 200"),
         ({"test": (31, 9)}, ["no_gain"], "rose from 30 to 31"),
+        ({"test": (35, 2)}, ["worse_label"], "force error is higher"),
         ({"trained": {"slab": 15}}, ["unfitted_group"], r"slab is not fitted.* 15 meV/atom"),
         ({"trained": {"slab": 7}}, [], "No group"),  # most of its error is gone
         ({"tested": {"slab": 15}}, ["missing_group"], "slab, which the training data lacks"),
-        ({"test": (70, 2)}, ["too_little_data"], "20 meV/Å in training, but 70"),
+        ({"test": (70, 2)}, ["worse_label", "too_little_data"], "20 meV/Å in training, but 70"),
         ({"drift": 0.05}, ["forgetting"], "elements other than Li"),
     ],
 )
@@ -110,18 +110,15 @@ def test_the_log_the_summary_and_the_report_have_one_verdict(cli, tuning, tmp_pa
 def test_a_model_that_has_forgotten_refuses_other_elements_but_can_learn_them(
     cli, tuning, monkeypatch
 ):
-    """The start stands for a release, which knows more than it has on record as trained."""
-    start = read_model(tuning[1] / "best_model.pth")
-    start.record = TrainingRecord(known_elements=start.record.known_elements)
-    torch.save(start.as_checkpoint(), "release.pth")
-    cli(*tuning, "--load_model_path", "release.pth", "--lr", 1e-3)
-    summary = jobs.summary("results")
-    drift = read_model(Path("results/best_model.pth")).record.drift
-    assert drift == pytest.approx(summary["drift"]["forces"]) and drift > 0
+    flags = [*tuning, "--lr", 1e-3]
+    monkeypatch.setattr(record, "DRIFT_LIMIT", 1.0)
+    cli(*flags, "--save_path", "within")
+    Calculator("within").get_forces(bulk("Pt"))
+    drift = read_model(Path("within/best_model.pth")).record.drift
+    assert drift == pytest.approx(jobs.summary("within")["drift"]["forces"]) and drift > 0
 
-    monkeypatch.setattr(record, "DRIFT_LIMIT", 1.1 * drift)
-    Calculator("results").get_forces(bulk("Pt"))
     monkeypatch.setattr(record, "DRIFT_LIMIT", 0.9 * drift)
+    assert "elements other than Ni." in cli(*flags)
     Calculator("results").get_forces(bulk("Ni"))
     for name in ("best_model.pth", "last_model.pth"):
         with pytest.raises(InputError, match=r'has Pt.*forgotten.*accept="unseen_elements"'):
@@ -133,7 +130,12 @@ def test_a_model_that_has_forgotten_refuses_other_elements_but_can_learn_them(
     assert not read_for_learning(Path("results/best_model.pth")).record.has_forgotten
 
     onward = ["--load_model_path", "results", "--train_data_path", "pt.xyz", "--save_path", "more"]
-    cli(*onward, "--epochs", 1, "--lr", 1e-3)
-    Calculator("more").get_forces(bulk("Pt"))
+    cli(*onward, "--epochs", 1, "--lr", 1e-6)
+    for element in ("Ni", "Pt"):
+        Calculator("more").get_forces(bulk(element))
     with pytest.raises(InputError, match="has Ag"):
         Calculator("more").get_forces(bulk("Ag"))
+
+
+def test_new_weights_that_have_learned_nothing_have_not_worked(cli, workspace):
+    assert "The training has not worked" in cli(*jobs.TINY, "--epochs", 1, "--lr", 1e-9)

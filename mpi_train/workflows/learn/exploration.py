@@ -84,7 +84,7 @@ def plan_runs(structures: Sequence[Atoms], config: LearnConfig) -> list[MdRun]:
 def read_for_learning(path: Path) -> Potential:
     """A model that has forgotten some elements may explore with them, since it learns them anew."""
     model = read_model(path)
-    model.record = dataclasses.replace(model.record, drift=0.0)
+    model.record = dataclasses.replace(model.record, served_elements=())
     return model
 
 
