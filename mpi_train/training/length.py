@@ -15,8 +15,8 @@ from mpi_train.optim.schedule import DECAY_PART, epochs_before_decay
 from mpi_train.step.progress import Progress
 from mpi_train.training.epochs import scoring_loss
 
-# The part of the error that twice the work must remove, and where it would cost other materials.
-LEAST_GAIN, LEAST_GAIN_FOR_DRIFT = 0.03, 0.1
+LEAST_GAIN_AN_EPOCH = 0.00125  # of the error
+LEAST_GAIN_FOR_DRIFT = 0.1  # of twice the epochs, where they would cost other materials
 
 
 def gain_of_doubling(progress: Progress, settings: Settings) -> float:
@@ -38,6 +38,12 @@ def gain_of_doubling(progress: Progress, settings: Settings) -> float:
     return max(gain_in(steadiest), gain_in("loss"))
 
 
+def still_pays(progress: Progress, settings: Settings) -> bool:
+    """Whether as many epochs again would, if they gained as much as the last doubling."""
+    epochs = progress.held_out_until or progress.epoch
+    return gain_of_doubling(progress, settings) > LEAST_GAIN_AN_EPOCH * epochs
+
+
 def reconsider_length(progress: Progress, settings: Settings, start: TrainingRecord) -> int:
     """After an epoch: the epochs to plan for from now on. It logs any decision."""
     planned = progress.planned_epochs
@@ -47,7 +53,7 @@ def reconsider_length(progress: Progress, settings: Settings, start: TrainingRec
     # Drift grows with the root of the work at most. Once past the limit, nothing is left to lose.
     now, later = (start.with_drift(drift / math.sqrt(part), ()) for part in (1, 1 - DECAY_PART))
     is_costly = settings.keep_general and now.drift <= DRIFT_LIMIT < later.drift
-    pays = gain > (LEAST_GAIN_FOR_DRIFT if is_costly else LEAST_GAIN)
+    pays = still_pays(progress, settings) and (gain > LEAST_GAIN_FOR_DRIFT or not is_costly)
     # Labels were corrected since, so the earlier errors say nothing.
     pays |= progress.first_comparable_epoch > progress.epoch * 3 // 8
     finding = f"Since epoch {math.ceil(progress.epoch / 2)}, the error has "
@@ -61,7 +67,7 @@ def reconsider_length(progress: Progress, settings: Settings, start: TrainingRec
         return planned
     if pays:
         finding += f", but a run without --epochs takes at most {planned}"
-    elif gain > LEAST_GAIN:
+    elif still_pays(progress, settings):
         finding += ", which is not worth forgetting other materials"
     logger.info(f"{finding}. The learning rate now decays, and the run ends after epoch {planned}.")
     return planned

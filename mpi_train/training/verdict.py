@@ -14,7 +14,7 @@ from mpi_train.report.figures import SET_NAMES
 from mpi_train.startup.drift import SAFE_DRIFT
 from mpi_train.step.progress import Progress
 from mpi_train.tables import Row
-from mpi_train.training.length import LEAST_GAIN, gain_of_doubling
+from mpi_train.training.length import still_pays
 
 UNITS = {"f": ("force", "meV/Å"), "e": ("energy", "meV/atom")}
 # eV/Å and eV/atom. A group below these is fitted, however much better the others are.
@@ -323,7 +323,7 @@ def _without_problems(evidence: Evidence) -> str:
     is_cut_short &= not 0 < progress.held_out_until < epochs_before_decay(progress.epoch)
     if evidence.judged_set == "train":
         return "Score the model on frames that it has not seen, with `predict`."
-    if is_cut_short and gain_of_doubling(progress, settings) > LEAST_GAIN:
+    if is_cut_short and still_pays(progress, settings):
         return f"The errors were still falling. To go on, add --epochs {2 * progress.epoch}."
     return "Check what you will publish, such as lattice and elastic constants, with `properties`."
 

@@ -50,7 +50,7 @@ def test_a_small_gain_is_not_bought_with_other_materials_unless_those_are_lost_a
 
     assert epochs_taken(slowly, lambda epoch: 0.0105 * epoch**0.5) == 20
     assert epochs_taken(slowly, lambda epoch: 0.03, TrainingRecord(drift=0.033)) == 11
-    assert epochs_taken(slowly, lambda epoch: 0.1) == epochs_taken(slowly) == 100
+    assert epochs_taken(slowly, lambda epoch: 0.1) == epochs_taken(slowly) == 86
     assert epochs_taken(lambda epoch: 0.1 / epoch, lambda epoch: 0.04) == 100
 
 
