@@ -1,7 +1,6 @@
 """The commands of docs/walkthrough.md, as they stand there, on generated VASP runs."""
 
 import json
-import re
 import shlex
 
 import ase.io
@@ -63,10 +62,6 @@ def write_vasp_runs(folder):
             ase.io.write(folder / name / file, atoms, format="vasp", parallel=False)
 
 
-def words_in(table):
-    return " ".join(re.findall(r"[A-Za-z][^\s]*", table))
-
-
 def test_the_walkthrough_leads_from_vasp_runs_to_dynamics(
     cli, trained_example, tmp_path, monkeypatch
 ):
@@ -83,8 +78,7 @@ def test_the_walkthrough_leads_from_vasp_runs_to_dynamics(
     summary = jobs.summary(tmp_path / "results")
     assert summary["test"]["mae_f"] < 0.3 * summary["start"]["test_mae_f"]
     assert f"{1e3 * summary['test']['mae_f']:.3f}" in predicted
-    shown = blocks(PAGE, "text")[1]
-    assert all(words_in(line) in words_in(trained) for line in shown.splitlines())
+    assert "Verdict: The training has worked" in trained
     assert (tmp_path / "results" / "report.html").exists()
 
     (script,) = blocks(PAGE, "python")

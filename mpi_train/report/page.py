@@ -75,7 +75,7 @@ def write_report(folder: RunFolder, contents: dict[str, Any]) -> None:
         epochs=len(history),
         sets=sets,
         scores=scores | ({"test": summary["test"]} if "test" in summary else {}),
-        start=errors_by_set(summary.get("start") or {}) | errors_before,
+        start=errors_before | errors_by_set(summary.get("start") or {}),
         loading=lines_that_load(folder) if (path / BEST_MODEL).exists() else None,
         curves=figures.learning_curves(start + history, contents.get("best_epoch")),
         parity=figures.parity_plots(

@@ -118,7 +118,7 @@ class RunOpener:
 def _unused_names(config: TrainConfig, splits: Splits) -> set[str]:
     """Of a run folder's files, those that this run will not write."""
     is_written = {
-        SPLIT: splits.is_drawn or splits.review.also_held_out,
+        SPLIT: config.valid_fraction or splits.is_drawn or splits.review.also_held_out,
         MEMBERS: config.population_mode,
         LINEAGE: config.population_mode,
         SCHEDULE: config.population_mode == "pbt",

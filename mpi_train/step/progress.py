@@ -151,9 +151,10 @@ class Progress:
 
 
 def is_clearly_higher(loss_parts: list[float], others: list[float]) -> bool:
-    """By two standard errors, over the same parts of the frames. One part must be twice as high."""
-    if len(loss_parts) < 2 or len(loss_parts) != len(others):
-        return not sum(loss_parts) < 2 * sum(others)
+    """Twice as high, or higher by two standard errors over the same parts of the frames."""
+    is_doubled = not sum(loss_parts) < 2 * sum(others)
+    if is_doubled or len(loss_parts) < 2 or len(loss_parts) != len(others):
+        return is_doubled
     rises = np.subtract(loss_parts, others)
     return not rises.mean() < 2 * rises.std(ddof=1) / math.sqrt(len(rises))
 

@@ -111,8 +111,8 @@ class ReportRefresh:
                 for name in reversed(self._sets)
                 if self._predicted.get(name) == best.name
             }
-            start = errors_by_set(outcome.get("start") or {})
-            start |= {name: own["errors"] for name, own in self.findings_on(best)[1].items()}
+            start = {name: own["errors"] for name, own in self.findings_on(best)[1].items()}
+            start |= errors_by_set(outcome.get("start") or {})
             table = error_table(errors | {"test": outcome.get("test", {})}, start)
             loading = "\n  ".join(lines_that_load(self.folder))
             report = f"Curves and parity plots are in {self.folder.path / REPORT}."

@@ -242,6 +242,9 @@ def _unfitted_groups(evidence: Evidence) -> Iterator[Problem]:
 
 def _standing_out(groups: dict[str, Row], group: str) -> list[str]:
     """The letters of the labels for which its error does."""
+    # A large group cannot: hot frames beside cold ones just have larger forces.
+    if STANDING_OUT * groups[group]["count"] > sum(own["count"] for own in groups.values()):
+        return []
     return [
         letter
         for letter, small in SMALL_ERRORS.items()

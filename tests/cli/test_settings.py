@@ -27,7 +27,7 @@ def test_a_flag_beats_the_file_which_beats_the_default(workspace):
     Path("other.toml").write_text("seed = 1")
     assert (settings("--config other.toml").seed, settings("--config other.toml").epochs) == (
         1,
-        1000,
+        None,
     )
 
 

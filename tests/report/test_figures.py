@@ -11,7 +11,7 @@ from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.inference.evaluator import Predicted
 from mpi_train.records import Origin
 from mpi_train.report.error_statistics import ErrorStatistics
-from mpi_train.report.figures import parity_plots
+from mpi_train.report.figures import Colouring, parity_plots
 from mpi_train.report.page import write_report
 from mpi_train.run_folder.folder import RunFolder
 from tests.report.browser import chromium, open_report
@@ -37,7 +37,7 @@ def statistics_of(files):
 
 
 def test_two_compositions_do_not_hide_their_errors():
-    parity, residuals = parity_plots({"train": statistics_of(["a", "b"])})
+    parity, residuals = parity_plots({"train": statistics_of(["a", "b"])}, Colouring("", {}))
     assert parity["data"][0]["x"] == pytest.approx([0.1, 0.1])
     assert parity["data"][0]["y"] == pytest.approx([0.171, 0.09])
     assert residuals["data"][0]["y"] == pytest.approx([71, -10])
@@ -46,7 +46,7 @@ def test_two_compositions_do_not_hide_their_errors():
 def test_total_energies_that_an_older_run_stored_are_not_plotted_as_relative_ones(tmp_path):
     stored = statistics_of(["a", "b"])
     del stored["plots_energy_less_references"], stored["by_file"]
-    assert parity_plots({"train": stored}) == []
+    assert parity_plots({"train": stored}, Colouring("", {})) == []
     (tmp_path / "summary.json").write_text(json.dumps({"status": "running", "hosts": []}))
     write_report(RunFolder(tmp_path), {"sets": {"train": stored}})
     assert "Worst frames" in (tmp_path / "report.html").read_text()

@@ -28,8 +28,8 @@ def splits_with(atoms):
 
 
 def write_fitted(model, splits, folder):
-    files = ModelFiles(model)
-    files.write(folder / BEST_MODEL, files.with_atoms_fitted(model.as_checkpoint(), splits))
+    files = ModelFiles(model, splits)
+    files.write(folder / BEST_MODEL, files.with_atoms_fitted(model.as_checkpoint()))
 
 
 def test_isolated_atoms_are_reproduced_and_bonded_ones_stay(released_model, tmp_path):

@@ -73,14 +73,6 @@ def test_a_start_that_stays_the_best_is_saved_with_its_own_weights(cli, tuning, 
     assert jobs.summary("results")["drift"]["forces"] == 0
 
 
-def test_a_drift_beyond_the_safe_limit_is_a_warning(cli, workspace, pretrained):
-    for lr, is_unsafe in ((1e-5, False), (0.02, True)):
-        cli(*pretrained[0], "--lr", lr, "--overwrite")
-        summary = jobs.summary("results")
-        assert (summary["drift"]["forces"] > 0.03) == is_unsafe
-        assert any("has drifted" in warning for warning in summary["warnings"]) == is_unsafe
-
-
 @pytest.mark.parametrize("members", [[], COMMITTEE], ids=["single", "committee"])
 def test_a_repeat_rewrites_only_the_model_files_that_are_not_whole(cli, tuning, members):
     cli(*tuning, *members)

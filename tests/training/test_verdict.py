@@ -30,7 +30,8 @@ def statistics(forces, energy, **groups):
     def errors(energy):
         return {"count": 10, "mae_f": forces / 1e3, "mae_e": energy / 1e3}
 
-    groups = {name: errors(own) for name, own in ({"bulk": energy} | groups).items()}
+    groups = {name: errors(own) for name, own in groups.items()}
+    groups["bulk"] = errors(energy) | {"count": 30}
     return {"frames": 20, "errors": errors(energy), "by_config_type": groups}
 
 

@@ -22,6 +22,7 @@ from mpi_train.parallel.world import World
 from mpi_train.records import Integers
 from mpi_train.startup.drift import DriftProbe
 from mpi_train.startup.holding_out import hold_out, usual_count
+from mpi_train.startup.labels.outliers import without_large_forces
 from mpi_train.startup.recipe import defaults
 from mpi_train.startup.recipe.choice import Measured, choose_recipe
 from mpi_train.startup.recipe.learning_rate import Rate
@@ -52,7 +53,14 @@ class RateTrials:
     ) -> None:
         self.world, self.evaluator, self.config, self.options = world, start, config, options
         self._whole, self._between_rounds = splits.train, between_rounds
-        self._train, self._held_out = _frames(splits.train, splits.valid, config.seed)
+
+        def usual(frames: Subset) -> Subset:  # so that one crashed frame cannot set the rate
+            return Subset(
+                frames.dataset, world.from_root(lambda: without_large_forces(frames).rows)
+            )
+
+        valid = splits.valid and usual(splits.valid)
+        self._train, self._held_out = _frames(usual(splits.train), valid, config.seed)
         self._drift = DriftProbe.of_start(world, start)
         self._loss = Loss(config.loss_ratios, config.huber_delta)
         errors = start.score(world, self._held_out, self._loss)

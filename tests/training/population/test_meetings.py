@@ -42,7 +42,7 @@ def stopped_after(steps, cli, *arguments):
 def test_meetings_follow_the_steps_and_what_acts_at_them(steps, settings, meetings):
     config = TrainConfig(epochs=53, batch_size=1, **settings)
     resolved = resolve(config, choose_recipe(config, frames_of(steps, 200)), steps)
-    assert [next_meeting(resolved, earliest) for earliest in (1, 5, 6, 51, 53)] == meetings
+    assert [next_meeting(resolved, earliest, 53) for earliest in (1, 5, 6, 51, 53)] == meetings
 
 
 @pytest.mark.parametrize("mode", ["pbt", "committee"])

@@ -99,7 +99,7 @@ def test_the_best_model_outlives_the_member_that_made_it(cli, workspace, monkeyp
         ("--optimizer snes --sync_every 4", "exclude each other"),
         ("--optimizer snes --weight_decay 0.1", "exclude each other"),
         ("--pbt_interval 2", "no effect without --population_mode pbt"),
-        ("--population_mode pbt --train_data_path train.xyz", "--valid_fraction"),
+        ("--population_mode pbt --train_data_path train.xyz --epochs 2", "--valid_fraction"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(cli, workspace, flags, advice):
