@@ -67,7 +67,7 @@ def test_it_learns_and_two_ranks_that_resume_arrive_where_one_does(folder):
 def test_it_is_fine_tuned_by_the_default_recipe(folder):
     summary = jobs.summary(folder / "tuned")
     assert summary["status"] == "finished" and summary["ranks"] == 2
-    assert summary["best"]["valid_loss"] < summary["start"]["valid_loss"]
+    assert summary["final"]["valid_mae_f"] < summary["start"]["valid_mae_f"]
 
 
 def test_its_predictions_are_its_formula_s(folder):
