@@ -11,7 +11,7 @@ from mpi_train.records import Floats
 from mpi_train.startup.general_structures import CHECKED, generated
 
 CHECKED_STRUCTURES = 32
-# eV/Å. Up to it, errors on other materials have grown by less than 10%. More must be worth it.
+# eV/Å. Up to it, errors on other materials have grown by about 10% or less.
 SAFE_DRIFT = 0.030
 
 

@@ -36,7 +36,7 @@ def test_by_default_the_release_learns_copper_and_keeps_other_crystals(
     assert kept < free / 2
     summary = jobs.summary("results")
     assert summary["final"]["valid_mae_f"] < 0.7 * summary["start"]["valid_mae_f"]
-    assert 0 < summary["drift"]["forces"] < jobs.summary("free")["drift"]["forces"] / 2
+    assert 0 < summary["final"]["drift"] < jobs.summary("free")["final"]["drift"] / 2
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "soap"])
