@@ -43,9 +43,9 @@ def test_a_finished_run_shows_everything_and_users_text_as_text(browser, cli, wo
     assert {"predicted stress, GPa", "RMSE of forces, meV/Å", "waiting", "exchange"} <= set(drawn)
 
     hover = """
-        Plotly.Fx.hover(document.querySelector('.plot'), [{curveNumber: 0, pointNumber: 0}]);
+        Plotly.Fx.hover(document.querySelector('.plot'), [{curveNumber: 0, pointNumber: 3}]);
         setTimeout(() => arguments[0](document.querySelector('.hovertext').textContent), 200)"""
-    assert browser.execute_async_script(hover).startswith(f"{name}, frame ")
+    assert browser.execute_async_script(hover).startswith(f"{name}, frame 6l")
     assert not browser.execute_script("return document.querySelectorAll('body b, body i').length")
 
 
