@@ -24,6 +24,7 @@ class Loss:
     # Whether gradients follow an atom's RMS force error, which no rotation changes. The error sums
     # are of components either way.
     has_force_vectors: bool = False
+    energy_delta: float | None = None  # eV/atom, if it is not `huber_delta`
 
     def coefficient(self, counts: Floats) -> Floats:
         """Dividing by the counts of the whole batch makes the ranks' gradients simply add."""
@@ -38,25 +39,24 @@ class Loss:
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
         """Also the pieces by which two runs are compared: rows of sums, and predictions by kind."""
         predicted = torch.cat([values.flatten() for values in prediction]) * targets.unit
-        # An Ascend NPU has no Huber kernel, but this one, which differs by the factor delta.
-        smooth_l1 = functional.smooth_l1_loss(
-            predicted, targets.values, beta=self.huber_delta, reduction="none"
-        )
-        huber = self.huber_delta * targets.weight * smooth_l1
-        trained = huber
+        sizes = [values.numel() for values in prediction]
+        errors = predicted - targets.values
+        energy, forces, stress = errors.split(sizes)
+        parts = [
+            _huber(energy, self.energy_delta or self.huber_delta),
+            _huber(forces, self.huber_delta),
+            _huber(stress, self.huber_delta),
+        ]
+        trained = huber = torch.cat(parts) * targets.weight
         if self.has_force_vectors:
-            start = prediction.energy.numel()
-            forces = slice(start, start + prediction.forces.numel())
-            of_atoms = self._huber_of_vectors(predicted[forces] - targets.values[forces])
-            parts = huber[:start], of_atoms * targets.weight[forces], huber[forces.stop :]
-            trained = torch.cat(parts)
+            parts[1] = self._huber_of_vectors(forces)
+            trained = torch.cat(parts) * targets.weight
         loss = (trained * targets.coefficient).sum()
-        error = predicted.detach() - targets.values
+        error = errors.detach()
         squared = error * error
         terms = torch.stack([huber.detach(), error.abs(), squared, squared * targets.to_virial])
         sums = (terms.unsqueeze(1) * targets.present).sum(dim=2)
-        by_kind = predicted.detach().split([values.numel() for values in prediction])
-        return loss, sums, [*sums, *by_kind]
+        return loss, sums, [*sums, *predicted.detach().split(sizes)]
 
     def _huber_of_vectors(self, errors: Tensor) -> Tensor:
         """[3 atoms]. Each component gets the Huber loss of its atom's RMS error."""
@@ -80,6 +80,12 @@ class Loss:
         """The one by which few frames compare models best. Symmetry can make all forces zero."""
         has_forces = self.ratios[1] and metrics.get("mae_f", 0) > self.huber_delta / 10
         return "mae_f" if has_forces else "loss"
+
+
+def _huber(errors: Tensor, delta: float) -> Tensor:
+    # An Ascend NPU has no Huber kernel, but this one, which differs by the factor delta.
+    zeros = torch.zeros_like(errors)
+    return delta * functional.smooth_l1_loss(errors, zeros, beta=delta, reduction="none")
 
 
 def label_counts(dataset: Dataset, structures: Integers) -> Floats:

@@ -9,7 +9,7 @@ from mpi_train.config.train import TrainConfig
 RECIPE_OPTIONS = (
     *("optimizer", "batch_size", "lr", "scheduler", "step_size", "max_gradient_norm"),
     *("weight_decay", "outer_steps", "force_error", "energy_loss_growth", "keep_general"),
-    *("exchange_dtype", "sync_every"),
+    *("energy_huber_delta", "exchange_dtype", "sync_every"),
 )
 
 
@@ -30,6 +30,7 @@ class Recipe:
     outer_steps: bool
     force_error: str
     energy_loss_growth: float
+    energy_huber_delta: float
     keep_general: bool
     exchange_dtype: str
     sync_every: int
@@ -40,6 +41,7 @@ class Recipe:
     scored_energy_weight: float  # in the loss that compares epochs
     prefers_late_epochs: bool  # to an earlier one whose lower loss may be noise
     records_drift: bool  # in the history and the models
+    drift_target: float  # eV/Å, beyond which the weights are pulled towards the start; or 0
     warm_up_part: float  # of the steps, under a rate that decays to the end
     longest_warm_up: int  # steps
     outer_steps_interval: int

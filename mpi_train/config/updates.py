@@ -21,6 +21,12 @@ class LossOptions:
         above=0,
     )
     huber_delta: float = option(0.01, "Errors beyond this count linearly.", above=0)
+    energy_huber_delta: float | None = option(
+        None,
+        "The same for energies, in eV/atom. Default: --huber_delta, or 0.3 times that in a "
+        "fine-tuning whose energy weight grows.",
+        above=0,
+    )
     force_error: str | None = option(
         None,
         "Train on the error of each atom's force as a whole, or of each component as MatterSim "
@@ -35,8 +41,8 @@ class ForgettingOptions:
 
     keep_general: bool | None = option(
         None,
-        "Keep the starting model's predictions for other materials. It needs no file. Default: on "
-        "in fine-tuning, except with adam and snes.",
+        "Keep the starting model's predictions for other materials, and limit the drift. It needs "
+        "no file. Default: on in fine-tuning, except with adam and snes.",
     )
     replay_data_path: tuple[str, ...] = free_option(
         (),

@@ -39,8 +39,9 @@ class Optimizer:
         whitening: StateTensors | None = None,
         soap: SoapSettings | None = None,
         rates: Tensor | None = None,
+        pulls: bool = False,
     ) -> None:
-        """`rates` [weights] are factors on the learning rate."""
+        """`rates` [weights] are factors on the learning rate. `pulls` allows `prepare` a pull."""
         self.soap, self._rates = soap or SoapSettings(), rates
         self.flat, self._scalars = flat, Scalars(flat.weights)
         self._named_rule, self._coordinates = rule, whitening
@@ -50,7 +51,7 @@ class Optimizer:
         self.ema_decay = ema_decay
         self.updates = 0
         self.averaged_weights = flat.weights.clone()
-        self._start = flat.weights.clone() if self.soap.pull else None
+        self._start = flat.weights.clone() if pulls or self.soap.pull else None
         # Per-element tables are spared, or the elements that the data lacks would fade away.
         self._decay = torch.zeros_like(flat.weights) if weight_decay else None
         if self._decay is not None:
@@ -102,15 +103,20 @@ class Optimizer:
         """
         self.apply(self.prepare(lr, loss_scale, norm))
 
-    def prepare(self, lr: float, loss_scale: float = 1.0, norm: float | None = None) -> Variant:
-        """The host's part of `update`. It waits for the device only to search for SOAP's axes."""
+    def prepare(
+        self, lr: float, loss_scale: float = 1.0, norm: float | None = None, pull: float = 0.0
+    ) -> Variant:
+        """The host's part of `update`. It waits for the device only to search for SOAP's axes.
+
+        `pull` is a part of the way back to the first weights.
+        """
         self.updates += 1
         scalars, clipping = self._scalars, 1.0
         norm = norm if self.uses_norm else None
         if norm is not None:
             clipping = min(1.0, self.max_gradient_norm / (norm / loss_scale + 1e-6))
         scalars["lr"], scalars["factor"] = lr, clipping / loss_scale
-        scalars["pull"] = self.soap.pull * lr
+        scalars["pull"] = self.soap.pull * lr + pull
         scalars["averaging_weight"] = 1 - self.averaging_decay(self.updates)
         self.rule.prepare(lr, self.updates)
         scalars.send()

@@ -133,6 +133,8 @@ def with_layout(saved: Checkpoint) -> Checkpoint:
     if review.pop("is_from_format_1", saved.format == 1):  # 0.2 may have continued it
         unset = [name for name, value in READING_SINCE_0_1.items() if settings[name] == value]
         saved, review = saved._replace(format=1), review | {"open_options": unset}
+    settings["energy_huber_delta"] = settings["huber_delta"]
+    settings["by_recipe"].append("energy_huber_delta")
     chosen, resample = set(RECIPE_OPTIONS) - set(settings["by_recipe"]), settings["resample"]
     given = sorted(name for name in chosen if settings[name] != getattr(TrainConfig, name))
     recipe = Recipe(
@@ -144,6 +146,7 @@ def with_layout(saved: Checkpoint) -> Checkpoint:
         scored_energy_weight=1.0,
         prefers_late_epochs=False,
         records_drift=False,
+        drift_target=0.0,
         warm_up_part=0.1,
         longest_warm_up=500,
         outer_steps_interval=8,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mpi_train.config.resolved import Settings
-from mpi_train.loss import SUMS_SHAPE
+from mpi_train.loss import SUMS_SHAPE, Loss
 from mpi_train.optim.schedule import FIRST_PLAN, Schedule, count_plateaus
 from mpi_train.records import Floats
 
@@ -126,6 +126,28 @@ class Progress:
         if is_best := is_void or (loss < start and (loss < lowest or may_be_noise)):
             self.best_epoch = self.epoch
         return is_best
+
+    def refines_the_start(self, settings: Settings, epoch: int) -> bool:
+        """Whether a fine-tuning has not halved the error up to `epoch`.
+
+        Where it has, the start was wrong about all of the data alike, as about another functional.
+        """
+        if not self.start:
+            return False
+        prefix = "valid" if "valid_loss" in self.start else "train"
+        loss = Loss(settings.loss_ratios, settings.huber_delta)
+        key = f"{prefix}_{loss.steadiest_metric(self.metrics_of(0))}"
+        return all(row.get(key, math.inf) >= self.start[key] / 2 for row in self.history[:epoch])
+
+    def excess_drift(self, settings: Settings, epoch: int) -> float:
+        """The part of the drift after `epoch` to undo. A large gain on the data comes first."""
+        drift, target = self.row_of(epoch).get("drift", 0), settings.drift_target
+        is_undone = 0 < target < drift and self.refines_the_start(settings, epoch)
+        return 1 - target / drift if is_undone else 0.0
+
+    def pulled_epochs(self, settings: Settings) -> list[int]:
+        """Those in which the weights are pulled towards the start, up to the one under way."""
+        return [own + 1 for own in range(self.epoch + 1) if self.excess_drift(settings, own)]
 
     def row_of(self, epoch: int) -> dict[str, Any]:
         return self.history[epoch - 1] if epoch else self.start

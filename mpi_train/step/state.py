@@ -49,8 +49,8 @@ def _new_optimizer(
         settings.soap_momentum, settings.soap_damping, *intervals, settings.soap_pull
     )
     rates = relative_rates(flat).to(flat.weights) if settings.layer_rates else None
-    rule = settings.optimizer
-    return Optimizer(flat, clip, settings.ema_decay, rule, decay, whitening, soap, rates)
+    rule, pulls = settings.optimizer, settings.drift_target > 0
+    return Optimizer(flat, clip, settings.ema_decay, rule, decay, whitening, soap, rates, pulls)
 
 
 def _on_host(tensors: StateTensors) -> StateTensors:
@@ -92,7 +92,9 @@ class TrainingState:
         # By whole epochs, since a batch is prepared before the step before it has been taken.
         energy *= settings.energy_loss_growth ** ((progress.epoch + 0.5) / progress.planned_epochs)
         is_vector = settings.force_error == "vector"
-        return Loss((energy, forces, stress), settings.huber_delta, is_vector)
+        return Loss(
+            (energy, forces, stress), settings.huber_delta, is_vector, settings.energy_huber_delta
+        )
 
     def learning_rate(self, step: int) -> float:
         settings, progress = self.settings, self.progress
@@ -105,7 +107,22 @@ class TrainingState:
 
     def prepare_update(self, loss_scale: float, norm: float | None) -> Variant:
         """The host's part of the next update."""
-        return self.optimizer.prepare(self.learning_rate(self.steps_taken), loss_scale, norm)
+        lr = self.learning_rate(self.steps_taken)
+        return self.optimizer.prepare(lr, loss_scale, norm, self._pull(lr))
+
+    def _pull(self, lr: float) -> float:
+        """The part of the way to the start that an update takes, to undo the excess drift.
+
+        The drift is that of the averaged weights, so a quicker pull than they follow would swing.
+        """
+        progress, settings = self.progress, self.settings
+        if not (excess := progress.excess_drift(settings, progress.epoch)):
+            return 0.0
+        per_step = min(
+            1 / settings.steps_per_epoch, 1 - self.optimizer.averaging_decay(self.steps_taken)
+        )
+        # It fades with the rate, or the last steps could not mend what it does to the fit.
+        return excess * per_step * lr / max(lr, progress.history[-1]["lr"])
 
     @contextlib.contextmanager
     def predicting_with(self, weights: Tensor, references: Floats) -> Iterator[None]:

@@ -52,6 +52,12 @@ class Epochs:
         def requests() -> Requests:
             return Requests(stop=self.session.stop.reason is not None, save=wants_pause())
 
+        begins_a_pull = not progress.step and progress.excess_drift(settings, progress.epoch)
+        if begins_a_pull and len(progress.pulled_epochs(settings)) == 1:
+            self._say(
+                f"The drift has passed {1e3 * settings.drift_target:g} meV/Å. To keep other "
+                "materials, the weights are now pulled towards the start whenever it does."
+            )
         steps = self.steps.take(self._batches()[progress.step :], requests)
         with self._progress_bar() as bar:
             while progress.step < settings.steps_per_epoch:
@@ -169,7 +175,8 @@ class Epochs:
 def scoring_loss(settings: Settings) -> Loss:
     """The one that the run ends with, whichever weights a member of a population has."""
     energy, forces, stress = settings.loss_ratios
-    return Loss((energy * settings.scored_energy_weight, forces, stress), settings.huber_delta)
+    ratios = energy * settings.scored_energy_weight, forces, stress
+    return Loss(ratios, settings.huber_delta, energy_delta=settings.energy_huber_delta)
 
 
 def _stock_line(name: str, metrics: dict[str, float], seconds: float, lr: float) -> str:

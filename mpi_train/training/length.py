@@ -10,13 +10,11 @@ import numpy as np
 
 from mpi_train.config.resolved import Settings
 from mpi_train.console import logger
-from mpi_train.model.record import DRIFT_LIMIT, TrainingRecord
 from mpi_train.optim.schedule import DECAY_PART, epochs_before_decay
 from mpi_train.step.progress import Progress
 from mpi_train.training.epochs import scoring_loss
 
 LEAST_GAIN_AN_EPOCH = 0.00125  # of the error
-LEAST_GAIN_FOR_DRIFT = 0.1  # of twice the epochs, where they would cost other materials
 
 
 def gain_of_doubling(progress: Progress, settings: Settings) -> float:
@@ -24,36 +22,46 @@ def gain_of_doubling(progress: Progress, settings: Settings) -> float:
 
     The loss may be noisy, and the forces may stand still while the energies gain. So either counts.
     """
-    last = progress.held_out_until or progress.epoch
-
-    def error_at(epoch: int, metric: str) -> float:
-        epochs = range(epoch * 3 // 4 + 1, epoch + 1)
-        return float(np.mean([progress.metrics_of(own).get(metric, math.nan) for own in epochs]))
-
-    def gain_in(metric: str) -> float:
-        before = error_at(math.ceil(last / 2), metric)
-        return 1 - error_at(last, metric) / before if before > 0 else 0.0
-
-    steadiest = scoring_loss(settings).steadiest_metric(progress.metrics_of(last))
-    return max(gain_in(steadiest), gain_in("loss"))
+    return max(_gain(progress, _steadiest(progress, settings)), _gain(progress, "loss"))
 
 
 def still_pays(progress: Progress, settings: Settings) -> bool:
     """Whether as many epochs again would, if they gained as much as the last doubling."""
-    epochs = progress.held_out_until or progress.epoch
-    return gain_of_doubling(progress, settings) > LEAST_GAIN_AN_EPOCH * epochs
+    least = LEAST_GAIN_AN_EPOCH * _last_epoch(progress)
+    return gain_of_doubling(progress, settings) > least and not _learns_by_heart(progress, settings)
 
 
-def reconsider_length(progress: Progress, settings: Settings, start: TrainingRecord) -> int:
+def _learns_by_heart(progress: Progress, settings: Settings) -> bool:
+    """Whether a start that was good already gains mostly on the training frames alone."""
+    in_training = _gain(progress, _steadiest(progress, settings), "train")
+    is_good = progress.refines_the_start(settings, progress.epoch)
+    return is_good and gain_of_doubling(progress, settings) < in_training / 2
+
+
+def _last_epoch(progress: Progress) -> int:
+    return progress.held_out_until or progress.epoch
+
+
+def _steadiest(progress: Progress, settings: Settings) -> str:
+    return scoring_loss(settings).steadiest_metric(progress.metrics_of(_last_epoch(progress)))
+
+
+def _gain(progress: Progress, metric: str, prefix: str | None = None) -> float:
+    def error_at(epoch: int) -> float:
+        rows = (progress.metrics_of(own, prefix) for own in range(epoch * 3 // 4 + 1, epoch + 1))
+        return float(np.mean([row.get(metric, math.nan) for row in rows]))
+
+    last = _last_epoch(progress)
+    before = error_at(math.ceil(last / 2))
+    return 1 - error_at(last) / before if before > 0 else 0.0
+
+
+def reconsider_length(progress: Progress, settings: Settings) -> int:
     """After an epoch: the epochs to plan for from now on. It logs any decision."""
     planned = progress.planned_epochs
     if not progress.chooses_length or progress.epoch != epochs_before_decay(planned):
         return planned
-    gain, drift = gain_of_doubling(progress, settings), progress.history[-1].get("drift", 0)
-    # Drift grows with the root of the work at most. Once past the limit, nothing is left to lose.
-    now, later = (start.with_drift(drift / math.sqrt(part), ()) for part in (1, 1 - DECAY_PART))
-    is_costly = settings.keep_general and now.drift <= DRIFT_LIMIT < later.drift
-    pays = still_pays(progress, settings) and (gain > LEAST_GAIN_FOR_DRIFT or not is_costly)
+    gain, pays = gain_of_doubling(progress, settings), still_pays(progress, settings)
     # Labels were corrected since, so the earlier errors say nothing.
     pays |= progress.first_comparable_epoch > progress.epoch * 3 // 8
     finding = f"Since epoch {math.ceil(progress.epoch / 2)}, the error has "
@@ -67,7 +75,7 @@ def reconsider_length(progress: Progress, settings: Settings, start: TrainingRec
         return planned
     if pays:
         finding += f", but a run without --epochs takes at most {planned}"
-    elif still_pays(progress, settings):
-        finding += ", which is not worth forgetting other materials"
+    elif _learns_by_heart(progress, settings):
+        finding += ", while the training error has fallen far more"
     logger.info(f"{finding}. The learning rate now decays, and the run ends after epoch {planned}.")
     return planned

@@ -81,8 +81,10 @@ def _loss(setup: Setup, evidence: Evidence) -> str:
     settings, train = setup.settings, setup.splits.train
     (energy, forces, stress), growth = settings.loss_ratios, settings.energy_loss_growth
     rising = f" rising to {growth:g}" * (growth != 1)
+    delta = settings.energy_huber_delta
+    own_delta = f", δ = {delta:g}" * (delta != settings.huber_delta)
     terms = {
-        "energy": energy and f"energy per atom (eV, weight 1{rising})",
+        "energy": energy and f"energy per atom (eV, weight 1{rising}{own_delta})",
         "forces": forces and f"forces (eV/Å, weight {forces:g})",
         "stress": stress and f"stress (GPa, weight {stress:g})",
     }
@@ -108,6 +110,11 @@ def _updates(setup: Setup, evidence: Evidence) -> str:
         text += (
             " Steps were preconditioned with the starting model's Kronecker-factored Fisher matrix "
             f"[@kfac] of the training structures{others}."
+        )
+    if any(epoch <= progress.epoch for epoch in progress.pulled_epochs(settings)):
+        text += (
+            " Whenever the forces on generated crystals had changed by more than "
+            f"{1e3 * settings.drift_target:g} meV/Å, the weights were pulled towards the start."
         )
     return text
 

@@ -53,9 +53,7 @@ class SingleRun:
 
     def _plan_on(self) -> None:
         progress, settings = self.state.progress, self.state.settings
-        progress.planned_epochs = planned = reconsider_length(
-            progress, settings, self.state.model.record
-        )
+        progress.planned_epochs = planned = reconsider_length(progress, settings)
         is_due = progress.epoch == epochs_before_decay(planned) < planned
         # Where the last epochs did harm, only the validation frames can tell which model to keep.
         is_safe = progress.best_epoch == progress.epoch and not progress.held_out_until

@@ -138,7 +138,7 @@ def _rate(evidence: Evidence) -> Iterator[Problem]:
     letter, start = next(iter(evidence.errors("train", of_start=True).items()))
     worst = max(row.get(f"train_mae_{letter}", 0) for row in progress.history)
     gains = evidence.gains(evidence.judged_set)
-    drift = progress.history[-1].get("drift", evidence.drift)
+    drift = max(row.get("drift", evidence.drift) for row in progress.history)
     has_halved = bool(gains) and gains[0] > 1 - 1 / CLEAR_FACTOR
     if worst > CLEAR_FACTOR * start and drift > SAFE_DRIFT and not has_halved:
         label, unit = UNITS[letter]

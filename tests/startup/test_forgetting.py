@@ -1,6 +1,7 @@
 """Keeping what the start knew: generated structures, replay data and frozen blocks."""
 
 import re
+from pathlib import Path
 
 import ase.io
 import numpy as np
@@ -9,9 +10,15 @@ import torch
 from ase.build import bulk
 
 from mpi_train import Calculator
+from mpi_train.config.resolved import resolve
+from mpi_train.config.train import TrainConfig
+from mpi_train.startup.recipe import choice
+from mpi_train.step.progress import Progress
 from tests import jobs
 from tests.devices.stand_in import stand_in_device
+from tests.startup.test_recipe import frames_of
 from tests.structures import rattled
+from tests.training.test_length import stopping_after
 
 
 def force_change(folder, start, structures):
@@ -37,6 +44,46 @@ def test_by_default_the_release_learns_copper_and_keeps_other_crystals(
     summary = jobs.summary("results")
     assert summary["final"]["valid_mae_f"] < 0.7 * summary["start"]["valid_mae_f"]
     assert 0 < summary["final"]["drift"] < jobs.summary("free")["final"]["drift"] / 2
+
+
+def test_a_drift_past_its_target_is_undone_on_any_ranks_and_across_a_stop(
+    cli, workspace, pretrained, monkeypatch
+):
+    """On the start's own frames, whose error the run cannot halve."""
+    flags = [*pretrained[0][:6], "--train_data_path", pretrained[1] / "train.xyz"]
+    flags += ["--epochs", 6, "--lr", 3e-3, "--batch_size", 8]
+    monkeypatch.setattr(choice, "SAFE_DRIFT", 10.0)
+    assert "pulled" not in cli(*flags, "--save_path", "free") + Path("free/methods.md").read_text()
+    free = [row["drift"] for row in jobs.history("free")]
+    monkeypatch.setattr(choice, "SAFE_DRIFT", target := free[-1] / 4)
+    assert cli(*flags, "--save_path", "whole").count("pulled towards the start") == 1
+    held = [row["drift"] for row in jobs.history("whole")]
+    assert held[0] == free[0] and target / 2 < held[-1] < free[-1] / 2
+    assert "pulled towards the start" in Path("whole/methods.md").read_text()
+
+    with stopping_after(14):
+        cli(*flags, status=75)
+    jobs.run(workspace, flags, ranks=2)  # which has the target from the checkpoint
+    jobs.assert_same_run("results", "whole", tolerance=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "excess"),
+    [
+        ({}, 0.06, 0.5),
+        ({}, 0.04, 0.0),  # the user's data comes first
+        ({"keep_general": False}, 0.06, 0.0),
+        ({"population_mode": "committee"}, 0.06, 0.0),
+    ],
+)
+def test_when_drift_is_undone(options, error, excess):
+    config = TrainConfig(**options)
+    settings = resolve(config, choice.choose_recipe(config, frames_of(40, 800)), 40)
+    progress = Progress(3, start={"valid_loss": 1.0, "valid_mae_f": 0.1})
+    progress.close_epoch({"valid_mae_f": error, "drift": 0.02})
+    # Once the validation frames are trained on, a low error says nothing.
+    progress.close_epoch({"train_mae_f": 0.01, "drift": 0.06})
+    assert [progress.excess_drift(settings, epoch) for epoch in range(3)] == [0, 0, excess]
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "soap"])

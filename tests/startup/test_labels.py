@@ -50,7 +50,7 @@ def test_each_frame_counts_for_the_labels_that_it_has_by_its_weights(has_vectors
         for kind, (predicted, label, unit) in enumerate(pairs):
             if label is not None:
                 error = torch.tensor(unit * (predicted - label)).flatten()
-                terms[kind] += huber(error, frame.weights[kind], delta)
+                terms[kind] += huber(error, frame.weights[kind], delta if kind else delta / 4)
                 if kind == 1:
                     terms[3] += huber(
                         error.view(-1, 3).norm(dim=1) / 3**0.5, frame.weights[1], delta
@@ -61,7 +61,7 @@ def test_each_frame_counts_for_the_labels_that_it_has_by_its_weights(has_vectors
 
     counts = label_counts(dataset_from_frames(frames, 5.0), np.arange(len(frames)))
     batch = batch_of(model, frames, Loss().coefficient(counts))
-    loss = Loss(huber_delta=delta, has_force_vectors=has_vectors)
+    loss = Loss(huber_delta=delta, has_force_vectors=has_vectors, energy_delta=delta / 4)
     value, sums = loss(PlainPredictor(model)(batch.graphs, train=False), batch.targets)
     assert value.item() == pytest.approx(trained, rel=1e-10)
     assert loss.metrics(sums.numpy(), counts)["loss"] == pytest.approx(reported, rel=1e-10)

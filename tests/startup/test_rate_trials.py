@@ -26,15 +26,15 @@ def chosen(search, outcomes):
 
 @pytest.mark.parametrize("best", [-3, -2.2, -1, -0.4, 0, 0.5, 1.3, 2])
 def test_the_search_ends_at_or_just_above_the_best_rate(best):
-    power, trials = chosen(RateSearch(1e-3, 0.1, 12), outcomes_around(best))
+    power, trials = chosen(RateSearch(1e-3, 0.1, math.inf), outcomes_around(best))
     assert best - 0.2 < power < best + 0.7 and trials <= 3 + max(-math.floor(best), 0)
 
 
 def test_drift_limits_the_rate_unless_a_trial_halves_the_error():
-    outcomes = outcomes_around(1, drift=0.03)  # over 9 times the steps, 0.09 at the first rate
-    assert chosen(RateSearch(1e-3, 0.06, 9), outcomes)[0] == pytest.approx(-1)
-    assert chosen(RateSearch(1e-3, 0.1, 9), outcomes)[0] >= 1
-    assert chosen(RateSearch(1e-3, 0.06, 0), outcomes)[0] >= 1
+    outcomes = outcomes_around(1, drift=0.03)  # at the first rate
+    assert chosen(RateSearch(1e-3, 0.06, 0.01), outcomes)[0] == pytest.approx(-1)
+    assert chosen(RateSearch(1e-3, 0.1, 0.01), outcomes)[0] >= 1
+    assert chosen(RateSearch(1e-3, 0.06, math.inf), outcomes)[0] >= 1
 
 
 @pytest.mark.parametrize("highest_sound", [0, -2, -9])
@@ -42,7 +42,7 @@ def test_a_rate_that_diverges_is_left_for_a_lower_one(highest_sound):
     outcomes = outcomes_around(2) | {
         n: Outcome(math.inf, math.inf) for n in POWERS if n > highest_sound
     }
-    power, _ = chosen(RateSearch(1e-3, 0.3, 12), outcomes)
+    power, _ = chosen(RateSearch(1e-3, 0.3, 0.01), outcomes)
     assert power == pytest.approx(max(highest_sound, min(POWERS)))
 
 

@@ -80,6 +80,21 @@ def test_a_flag_is_left_as_it_is():
     assert {recipe.reasons[name] for name in flags} == {"given"}
 
 
+@pytest.mark.parametrize(
+    ("given", "delta"),
+    [
+        ({}, 0.003),
+        ({"huber_delta": 10.0}, 3.0),
+        ({"energy_huber_delta": 0.02}, 0.02),
+        ({"energy_loss_growth": 1.0}, 0.01),
+        ({"optimizer": "adam"}, 0.01),
+        ({"from_scratch": True}, 0.01),
+    ],
+)
+def test_energies_count_linearly_sooner_only_where_their_weight_grows(given, delta):
+    assert recipe_for(**given).energy_huber_delta == pytest.approx(delta)
+
+
 def test_a_batch_that_no_host_sees_whole_does_not_raise_the_rate():
     usual, local, shared = (
         recipe_for(from_scratch=True, **given).lr

@@ -12,7 +12,6 @@ import pytest
 
 from mpi_train.config.resolved import resolve
 from mpi_train.config.train import TrainConfig
-from mpi_train.model.record import TrainingRecord
 from mpi_train.startup.recipe.choice import choose_recipe
 from mpi_train.step.progress import Progress
 from mpi_train.step.synchronous import Stepper
@@ -25,16 +24,17 @@ from tests.startup.test_recipe import frames_of
 OWN_LENGTH = [*jobs.EXACT, "--train_data_path", "train.xyz", "--lr", 0.01]
 
 
-def epochs_taken(error_at, drift_at=lambda epoch: 0.0, start=TrainingRecord()):  # noqa: B008
-    """By a fine-tuning whose validation error and drift are these functions of the epoch."""
+def epochs_taken(error_at, trained_at=lambda epoch: 0.1, start=0.0):
+    """By a fine-tuning whose validation and training errors are these functions of the epoch."""
     config = TrainConfig()
     settings = resolve(config, choose_recipe(config, frames_of(40, 800)), 40)
-    progress = Progress.at_the_start(settings)
+    first = {"valid_loss": 1.0, "valid_mae_f": start} if start else {}
+    progress = Progress.at_the_start(settings, start=first)
     while not progress.is_finished(settings):
         epoch = progress.epoch + 1
-        errors = {"valid_loss": 1.0, "valid_mae_f": error_at(epoch), "drift": drift_at(epoch)}
-        progress.close_epoch(errors)
-        progress.planned_epochs = length.reconsider_length(progress, settings, start)
+        errors = {"valid_mae_f": error_at(epoch), "train_mae_f": trained_at(epoch)}
+        progress.close_epoch({"valid_loss": 1.0} | errors)
+        progress.planned_epochs = length.reconsider_length(progress, settings)
     return progress.epoch
 
 
@@ -44,14 +44,16 @@ def test_a_run_goes_on_while_its_error_falls_and_no_further_than_its_limit():
     assert epochs_taken(lambda epoch: 0.1 / epoch) == 100
 
 
-def test_a_small_gain_is_not_bought_with_other_materials_unless_those_are_lost_already():
+def test_a_good_start_is_not_trained_on_to_learn_its_frames_by_heart():
     def slowly(epoch):
         return 0.02 * epoch**-0.1
 
-    assert epochs_taken(slowly, lambda epoch: 0.0105 * epoch**0.5) == 20
-    assert epochs_taken(slowly, lambda epoch: 0.03, TrainingRecord(drift=0.033)) == 11
-    assert epochs_taken(slowly, lambda epoch: 0.1) == epochs_taken(slowly) == 86
-    assert epochs_taken(lambda epoch: 0.1 / epoch, lambda epoch: 0.04) == 100
+    def quickly(epoch):
+        return 0.02 * epoch**-0.3
+
+    assert epochs_taken(slowly, quickly, start=0.022) == 11
+    assert epochs_taken(slowly, slowly, start=0.022) == 86
+    assert epochs_taken(slowly, quickly, start=0.2) == epochs_taken(slowly, quickly) == 86
 
 
 @pytest.mark.parametrize(

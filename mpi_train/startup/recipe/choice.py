@@ -12,6 +12,7 @@ from mpi_train.data.dataset import Subset
 from mpi_train.optim.schedule import FIRST_PLAN, epochs_before_decay
 from mpi_train.optim.soap import SoapSettings
 from mpi_train.parallel.link import LinkSettings
+from mpi_train.startup.drift import SAFE_DRIFT
 from mpi_train.startup.holding_out import is_small
 from mpi_train.startup.recipe import defaults
 from mpi_train.startup.recipe.large_batches import batch_growth, soap_settings
@@ -56,6 +57,11 @@ def choose_recipe(config: TrainConfig, train: Subset, measured: Measured = NOTHI
         sharper = ("soap_momentum", "soap_damping", "soap_pull")
         reasons |= dict.fromkeys(sharper, "steps are few, and a short trial halves the error")
     energy_loss_growth = choose("energy_loss_growth", growth, matters=grows)
+    part = usual.energy_delta_part if energy_loss_growth > 1 else 1.0
+    energy_delta = choose(
+        "energy_huber_delta", part * config.huber_delta, matters=part != 1 and config.include_energy
+    )
+    keep_general = choose("keep_general", usual.keep_general)
     steady_steps, chooses_length = 0, defaults.chooses_length(config)
     if chooses_length:
         steps = epochs_before_decay(FIRST_PLAN) * math.ceil(len(train.rows) / batch_size)
@@ -74,7 +80,8 @@ def choose_recipe(config: TrainConfig, train: Subset, measured: Measured = NOTHI
         outer_steps=choose("outer_steps", usual.outer_steps),
         force_error=choose("force_error", usual.force_error),
         energy_loss_growth=energy_loss_growth,
-        keep_general=choose("keep_general", usual.keep_general),
+        energy_huber_delta=energy_delta,
+        keep_general=keep_general,
         exchange_dtype=config.exchange_dtype,
         sync_every=config.sync_every,
         most_epochs=defaults.most_epochs(config),
@@ -84,6 +91,8 @@ def choose_recipe(config: TrainConfig, train: Subset, measured: Measured = NOTHI
         scored_energy_weight=energy_loss_growth,
         prefers_late_epochs=decays,
         records_drift=not config.from_scratch,
+        # A pull to one start would make a committee's members alike.
+        drift_target=SAFE_DRIFT * (keep_general and config.population_mode != "committee"),
         warm_up_part=defaults.WARM_UP_PART,
         longest_warm_up=defaults.LONGEST_WARM_UP,
         outer_steps_interval=defaults.OUTER_INTERVAL,

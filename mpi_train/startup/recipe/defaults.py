@@ -29,6 +29,8 @@ class Defaults(NamedTuple):
     force_error: str = "vector"
     outer_steps: bool = False
     energy_loss_growth: float = 1.0
+    # Of --huber_delta. With MatterSim's, the energies' common offset drowns the forces' gradient.
+    energy_delta_part: float = 1.0
     keep_general: bool = False
     tries_rates: bool = False
     most_epochs: int = 1000  # without --epochs
@@ -44,7 +46,12 @@ FROM_SCRATCH = {
     "snes": SNES,
 }
 TRIED = Defaults(
-    1e-3, energy_loss_growth=20.0, keep_general=True, tries_rates=True, most_epochs=100
+    1e-3,
+    energy_loss_growth=20.0,
+    energy_delta_part=0.3,
+    keep_general=True,
+    tries_rates=True,
+    most_epochs=100,
 )
 FINE_TUNING = {
     "soap": TRIED,

@@ -8,7 +8,6 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from mpi_train.startup.drift import SAFE_DRIFT
 from mpi_train.startup.recipe.learning_rate import Rate
 
 POWERS = (0, 1, -1, 2, -2, -3)  # in the order in which spare ranks try them
@@ -28,8 +27,7 @@ Outcomes = Mapping[int, Outcome]  # by power
 class RateSearch(NamedTuple):
     first_rate: float
     start_error: float
-    # Of the run over a trial. Drift grows with its root. 0 where drift does not matter.
-    length_ratio: float
+    highest_drift: float  # eV/Å, after a trial; infinite where drift does not matter
 
     def rate_of(self, power: float) -> float:
         return self.first_rate * 3.0**power
@@ -71,15 +69,15 @@ class RateSearch(NamedTuple):
         return lowest - 1 if (is_unsure or is_lost) and lowest > min(POWERS) else None
 
     def _drift_limit(self, walked: Outcomes) -> float:
-        """The power at which the whole run would end with SAFE_DRIFT.
+        """The power at which a trial would end with `highest_drift`.
 
         There is none if a trial halves the error, since the user's data comes first.
         """
         power = min(walked, key=walked.__getitem__)
-        expected = walked[power].drift * math.sqrt(self.length_ratio)
-        if self.halves_the_error(walked[power]) or not expected > 0:
+        ratio = walked[power].drift / self.highest_drift
+        if self.halves_the_error(walked[power]) or not ratio > 0:
             return math.inf
-        return power - math.log(expected / SAFE_DRIFT, 3)
+        return power - math.log(ratio, 3)
 
 
 def _is_close(power: int, walked: Outcomes) -> bool:

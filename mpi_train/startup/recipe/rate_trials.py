@@ -17,10 +17,11 @@ from mpi_train.data.dataset import Subset
 from mpi_train.errors import Diverged
 from mpi_train.inference.evaluator import Evaluator
 from mpi_train.loss import Loss
+from mpi_train.model.record import DRIFT_LIMIT
 from mpi_train.optim.flat import StateTensors
 from mpi_train.parallel.world import World
 from mpi_train.records import Integers
-from mpi_train.startup.drift import DriftProbe
+from mpi_train.startup.drift import SAFE_DRIFT, DriftProbe
 from mpi_train.startup.holding_out import hold_out, usual_count
 from mpi_train.startup.labels.outliers import without_large_forces
 from mpi_train.startup.recipe import defaults
@@ -74,8 +75,7 @@ class RateTrials:
         recipe = choose_recipe(self.config, self._whole, Measured(sharpness=sharpness))
         run = resolve(self.config, recipe, len(self._whole.rows))
         settings = _trial_settings(run, self.config, self._train)
-        length_ratio = run.epochs * run.steps_per_epoch / settings.steps_per_epoch
-        self._search = RateSearch(settings.lr, self._start_error, length_ratio * run.keep_general)
+        self._search = RateSearch(settings.lr, self._start_error, _highest_drift(run, settings))
         self._outcomes: dict[int, Outcome] = {}
         model, timer = self.evaluator.model, StepTimer(self.evaluator.micro_batches.device)
         self._state = self.world.each(
@@ -123,6 +123,15 @@ class RateTrials:
             error = drift = math.inf
         state.restore(self._start)
         return Outcome(error, drift) if math.isfinite(error) else Outcome(math.inf, math.inf)
+
+
+def _highest_drift(run: Settings, trial: Settings) -> float:
+    """In eV/Å after a trial. Drift grows with the root of the steps."""
+    if not run.keep_general:
+        return math.inf
+    # A pull to the start undoes a small excess at less cost than a lower rate has.
+    of_the_run = DRIFT_LIMIT if run.drift_target else SAFE_DRIFT
+    return of_the_run * math.sqrt(trial.steps_per_epoch / (run.epochs * run.steps_per_epoch))
 
 
 def _batches(train: Subset, settings: Settings) -> list[Integers]:

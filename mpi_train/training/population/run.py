@@ -170,8 +170,7 @@ class Population:
         holders = progress.holders_of_the_best_model()
         progress.epoch, progress.best = epoch, holders[0]
         logger.info(f"Epoch: {epoch} / {progress.planned_epochs}\n{member_table(progress)}")
-        record = self.setup.state.model.record
-        planned = reconsider_length(progress.members[progress.best], settings, record)
+        planned = reconsider_length(progress.members[progress.best], settings)
         for own in progress.members:
             own.planned_epochs = planned
         is_last, is_due = progress.is_out_of_epochs(settings), epoch % interval_of(settings) == 0
