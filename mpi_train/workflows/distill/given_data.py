@@ -26,10 +26,10 @@ from mpi_train.model.record import require_seen_elements
 from mpi_train.parallel.world import World
 from mpi_train.records import Frame, Integers
 from mpi_train.session import Session
+from mpi_train.startup.earlier_frames import warn_of_corrections
 from mpi_train.startup.frame_list import also_held_out
 from mpi_train.startup.intake import review_data
 from mpi_train.startup.references.compositions import Compositions
-from mpi_train.startup.upgrade import warn_of_corrections
 
 FEWEST_ATOMS = 20  # a smaller cell is repeated, so that its atoms can move independently
 HELD_OUT_ONE_IN, MOST_HELD_OUT = 10, 200

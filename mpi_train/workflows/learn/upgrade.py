@@ -18,7 +18,7 @@ from mpi_train.data.readers import ReadNotes, find_sources, read_frames
 from mpi_train.errors import InputError
 from mpi_train.files import write_json
 from mpi_train.records import Frame
-from mpi_train.startup.upgrade import corrected_in, rows_today
+from mpi_train.startup.earlier_frames import corrected_in, rows_today
 from mpi_train.tables import Row
 from mpi_train.workflows.learn import folder as files
 from mpi_train.workflows.learn.folder import LearnFolder

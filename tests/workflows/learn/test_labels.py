@@ -14,7 +14,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 
 from mpi_train import Calculator
 from mpi_train.data.readers.labels import Labeller as KeyReader
-from mpi_train.startup.upgrade import CORRECTED_SINCE_0_2
+from mpi_train.startup.earlier_frames import CORRECTED_SINCE_0_2
 from mpi_train.workflows.learn import exploration
 from mpi_train.workflows.learn.labeller import Labeller
 from mpi_train.workflows.learn.supervisor import OUTCOME
