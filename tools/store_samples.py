@@ -37,7 +37,6 @@ class Sample(NamedTuple):
 SAMPLES = {
     "soap": Sample(NEW | {"epochs": 5, "dtype": "float64", "valid_fraction": 0.3, "seed": 3}, 9),
     "soap_defaults": Sample(TUNED, 9),
-    # With steps enough for the sharper settings of a large batch.
     "large_batch": Sample(TUNED | {"batch_size": 2, "epochs": 40}, 100),
     "muon_replay": Sample(
         TUNED | {"optimizer": "muon", "batch_size": 2, "replay_data_path": "general.xyz"}, 4

@@ -16,6 +16,14 @@ from mpi_train.records import Integers
 DRIFT_LIMIT = 0.045
 
 
+def outweighs_drift(start_error: float, error: float, metric: str) -> bool:
+    """Whether a gain on the user's data is so large that it comes first, as for another functional.
+
+    The error must halve, and the forces must have had to change by more than the limit anyway.
+    """
+    return start_error - error > max(start_error / 2, DRIFT_LIMIT * (metric == "mae_f"))
+
+
 class LastRound(NamedTuple):
     optimizer: str
     lr: float

@@ -13,7 +13,7 @@ from torch import Tensor
 from mpi_train.optim.flat import FlatGradient, Regrouping, Stack, StateTensors
 
 # Far from the start the model is not linear in its weights, so no direction is quite free.
-FACTOR_DAMPING, SHARP_FACTOR_DAMPING = 0.1, 0.03  # of a factor's mean eigenvalue
+FACTOR_DAMPING = 0.1  # of a factor's mean eigenvalue
 LEVEL_DAMPING = 1.0  # of the median matrix's level
 # Of the weights. A few alike frames feel fewer, and would allow huge steps along all the others.
 FEWEST_DIRECTIONS = 0.15
@@ -48,13 +48,13 @@ class Whitening:
         regrouped[self._layout.rest].mul_(self.scale)
 
 
-def whitening_for(fisher: StateTensors, factor_damping: float = FACTOR_DAMPING) -> StateTensors:
+def whitening_for(fisher: StateTensors) -> StateTensors:
     """Scaled so that a learning rate moves the predictions as far as it would without."""
     levels = fisher["level"]
     damping = LEVEL_DAMPING * torch.cat([levels[name] for name in fisher["left"]]).median() + TINY
     scales = {name: (level + damping).rsqrt() for name, level in levels.items()}
     left, right = (
-        {name: _inverse_root(part, factor_damping) for name, part in fisher[side].items()}
+        {name: _inverse_root(part) for name, part in fisher[side].items()}
         for side in ("left", "right")
     )
     left = {name: part * scales.pop(name) for name, part in left.items()}
@@ -103,9 +103,9 @@ def sensitivity(fisher: StateTensors) -> float:
     return math.sqrt(total + TINY)
 
 
-def _inverse_root(factors: Tensor, damping: float) -> Tensor:
+def _inverse_root(factors: Tensor) -> Tensor:
     values, axes = torch.linalg.eigh((factors / mean_diagonal(factors)).double())
-    roots = (values.clamp(min=0) + damping).rsqrt()
+    roots = (values.clamp(min=0) + FACTOR_DAMPING).rsqrt()
     return ((axes * roots.unsqueeze(1)) @ axes.mT).to(factors.dtype)
 
 

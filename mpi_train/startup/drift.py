@@ -11,7 +11,7 @@ from mpi_train.records import Floats
 from mpi_train.startup.general_structures import CHECKED, generated
 
 CHECKED_STRUCTURES = 32
-# eV/Å. Up to it, errors on other materials have grown by about 10% or less.
+# eV/Å, which a fine-tuning aims at. Errors on other materials have then grown by about 10%.
 SAFE_DRIFT = 0.030
 
 

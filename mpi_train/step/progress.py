@@ -9,6 +9,7 @@ import numpy as np
 
 from mpi_train.config.resolved import Settings
 from mpi_train.loss import SUMS_SHAPE, Loss
+from mpi_train.model.record import outweighs_drift
 from mpi_train.optim.schedule import FIRST_PLAN, Schedule, count_plateaus
 from mpi_train.records import Floats
 
@@ -128,19 +129,17 @@ class Progress:
         return is_best
 
     def refines_the_start(self, settings: Settings, epoch: int) -> bool:
-        """Whether a fine-tuning has not halved the error up to `epoch`.
-
-        Where it has, the start was wrong about all of the data alike, as about another functional.
-        """
+        """Whether a fine-tuning has, up to `epoch`, had no gain that outweighs drift."""
         if not self.start:
             return False
-        prefix = "valid" if "valid_loss" in self.start else "train"
         loss = Loss(settings.loss_ratios, settings.huber_delta)
-        key = f"{prefix}_{loss.steadiest_metric(self.metrics_of(0))}"
-        return all(row.get(key, math.inf) >= self.start[key] / 2 for row in self.history[:epoch])
+        metric = loss.steadiest_metric(self.metrics_of(0))
+        key = f"{'valid' if 'valid_loss' in self.start else 'train'}_{metric}"
+        lowest = min(self.row_of(own).get(key, math.inf) for own in range(epoch + 1))
+        return not outweighs_drift(self.start[key], lowest, metric)
 
     def excess_drift(self, settings: Settings, epoch: int) -> float:
-        """The part of the drift after `epoch` to undo. A large gain on the data comes first."""
+        """The part of the drift after `epoch` that is to be undone."""
         drift, target = self.row_of(epoch).get("drift", 0), settings.drift_target
         is_undone = 0 < target < drift and self.refines_the_start(settings, epoch)
         return 1 - target / drift if is_undone else 0.0

@@ -30,10 +30,12 @@ def test_the_search_ends_at_or_just_above_the_best_rate(best):
     assert best - 0.2 < power < best + 0.7 and trials <= 3 + max(-math.floor(best), 0)
 
 
-def test_drift_limits_the_rate_unless_a_trial_halves_the_error():
+def test_drift_limits_the_rate_unless_a_trials_gain_is_large():
     outcomes = outcomes_around(1, drift=0.03)  # at the first rate
     assert chosen(RateSearch(1e-3, 0.06, 0.01), outcomes)[0] == pytest.approx(-1)
     assert chosen(RateSearch(1e-3, 0.1, 0.01), outcomes)[0] >= 1
+    small = outcomes_around(1, error=0.004, drift=0.03)  # halved, but by little
+    assert chosen(RateSearch(1e-3, 0.03, 0.01), small)[0] == pytest.approx(-1)
     assert chosen(RateSearch(1e-3, 0.06, math.inf), outcomes)[0] >= 1
 
 
@@ -54,5 +56,5 @@ def test_any_ranks_find_the_same_rate_and_the_trials_leave_no_trace(cli, workspa
     tables = [re.search(r"trials' errors.*\n((?:  .*\n){4,})", own)[1] for own in (alone, shared)]
     recipes = [read_checkpoint(workspace / name).identity.recipe for name in ("alone", "results")]
     assert tables[0] == tables[1] and recipes[0] == recipes[1]
-    assert "Trying" not in cli(*flags, "--save_path", "given", "--lr", recipes[0].lr)
+    assert "Trying learning rates" not in cli(*flags, "--save_path", "given", "--lr", recipes[0].lr)
     jobs.assert_same_run("alone", "given", tolerance=0)

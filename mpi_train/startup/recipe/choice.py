@@ -15,8 +15,8 @@ from mpi_train.parallel.link import LinkSettings
 from mpi_train.startup.drift import SAFE_DRIFT
 from mpi_train.startup.holding_out import is_small
 from mpi_train.startup.recipe import defaults
-from mpi_train.startup.recipe.large_batches import batch_growth, soap_settings
 from mpi_train.startup.recipe.learning_rate import Rate, default_rate
+from mpi_train.startup.recipe.soap_settings import batch_growth, soap_settings
 from mpi_train.tables import format_table
 
 
@@ -24,7 +24,7 @@ class Measured(NamedTuple):
     rate: Rate | None = None  # from the trials
     link: LinkSettings | None = None  # for --slow_link
     link_reason: str = ""
-    sharpness: float = 0.0  # of a large batch's steps
+    is_sharp: bool = False  # whether steps follow the data's weak axes
 
 
 NOTHING = Measured()  # enough for timing a step
@@ -50,12 +50,12 @@ def choose_recipe(config: TrainConfig, train: Subset, measured: Measured = NOTHI
     decays, is_whitened = defaults.decays_to_the_end(config), defaults.is_whitened(config)
     growth = usual.energy_loss_growth if decays else 1.0
     grows = growth > 1 and config.include_energy
-    soap = soap_settings(config, train, measured.sharpness, lr) if is_whitened else SoapSettings()
+    soap = soap_settings(config, train, measured.is_sharp) if is_whitened else SoapSettings()
     if (larger := batch_growth(config, train)) > 1:
         reasons["soap_search_interval"] = f"the batch is {larger:.2g} times the default"
-    if measured.sharpness:
-        sharper = ("soap_momentum", "soap_damping", "soap_pull")
-        reasons |= dict.fromkeys(sharper, "steps are few, and a short trial halves the error")
+    if measured.is_sharp:
+        sharper = "soap_momentum", "soap_damping"
+        reasons |= dict.fromkeys(sharper, "a short trial halves the error")
     energy_loss_growth = choose("energy_loss_growth", growth, matters=grows)
     part = usual.energy_delta_part if energy_loss_growth > 1 else 1.0
     energy_delta = choose(

@@ -19,8 +19,8 @@ from mpi_train.parallel.link import Link, LinkSettings, step_seconds
 from mpi_train.parallel.world import World
 from mpi_train.records import Floats, Integers
 from mpi_train.startup.recipe.choice import choose_recipe
-from mpi_train.startup.recipe.large_batches import batch_growth
 from mpi_train.startup.recipe.precision_trial import precision_after_trial
+from mpi_train.startup.recipe.soap_settings import batch_growth
 from mpi_train.startup.recipe.trial_step import SETTLED_UPDATES, search_seconds, trial_step
 from mpi_train.step.build import StepOptions, pass_costs_on
 from mpi_train.step.owners import choose_owners

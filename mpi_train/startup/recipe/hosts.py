@@ -22,7 +22,7 @@ from mpi_train.startup.recipe.defaults import (
     natural_batch_size,
 )
 from mpi_train.startup.recipe.forecast import Forecaster, Timing
-from mpi_train.startup.recipe.large_batches import LARGEST_GROWTH, adapts_to_the_batch
+from mpi_train.startup.recipe.soap_settings import LARGEST_GROWTH, adapts_to_the_batch
 from mpi_train.step.build import pass_costs_on
 from mpi_train.step.planning import divide_batch
 from mpi_train.step.splitting import can_split

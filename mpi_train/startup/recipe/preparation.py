@@ -15,11 +15,7 @@ from mpi_train.errors import InputError
 from mpi_train.inference.evaluator import evaluator_on
 from mpi_train.model.potential import Potential
 from mpi_train.optim.flat import FlatParameters, StateTensors
-from mpi_train.optim.whitening import (
-    FACTOR_DAMPING,
-    SHARP_FACTOR_DAMPING,
-    whitening_for,
-)
+from mpi_train.optim.whitening import whitening_for
 from mpi_train.parallel.world import World
 from mpi_train.startup.general_structures import HELD, elements_of, generated
 from mpi_train.startup.labels.outliers import without_large_forces
@@ -32,10 +28,10 @@ from mpi_train.startup.recipe.fisher import (
 )
 from mpi_train.startup.recipe.forecast import Forecaster
 from mpi_train.startup.recipe.hosts import measure_for_the_link
-from mpi_train.startup.recipe.large_batches import between, possible_sharpness
 from mpi_train.startup.recipe.learning_rate import Rate, for_its_length
 from mpi_train.startup.recipe.precision_trial import precision_after_trial
 from mpi_train.startup.recipe.rate_trials import RateTrials
+from mpi_train.startup.recipe.soap_settings import may_be_sharp
 from mpi_train.startup.references.recording import inherited_rate
 from mpi_train.startup.sample import SMALL_SAMPLE_FRAMES, sample_of, sample_within, split_replay
 from mpi_train.startup.splits import Splits
@@ -73,10 +69,10 @@ def measure(
         return GradientProbe(world, evaluator, FlatParameters(model), between_rounds)
 
     probe, train = world.each(build), splits.train
-    whitening_at = _measure_fishers(probe, config, splits)
-    whitening, sharpness, rate = whitening_at(0.0), possible_sharpness(config, train), None
+    whitening_if = _measure_fishers(probe, config, splits)
+    whitening, is_sharp, rate = whitening_if(False), False, None
     wants_rate = config.lr is None and defaults_for(config).tries_rates
-    if wants_rate or sharpness:
+    if wants_rate or may_be_sharp(config):
         evaluator = probe.evaluator
         # A card's mixed precision has not been tested yet.
         offered = FULL_PRECISION if device.is_accelerator else options.precision
@@ -86,14 +82,12 @@ def measure(
         with world.freeing_groups():
             trials = RateTrials(world, evaluator, config, options, splits, between_rounds)
             trials.prepare(whitening)
-            if sharpness and trials.halves_the_error():
-                trials.prepare(whitening := whitening_at(sharpness), sharpness)
-            else:
-                sharpness = 0.0
+            if is_sharp := may_be_sharp(config) and trials.halves_the_error():
+                trials.prepare(whitening := whitening_if(is_sharp), is_sharp)
             rate = (
                 _rate_from(trials.best_rate(), world, config, start, train) if wants_rate else None
             )
-    return Measured(rate, link, reason, sharpness), whitening
+    return Measured(rate, link, reason, is_sharp), whitening
 
 
 def _rate_from(
@@ -107,8 +101,8 @@ def _rate_from(
 
 def _measure_fishers(
     probe: GradientProbe, config: TrainConfig, splits: Splits
-) -> Callable[[float], StateTensors]:
-    """Returns what gives the whitening for a sharpness. Both are collective."""
+) -> Callable[[bool], StateTensors]:
+    """Returns what gives the whitening for usual or for sharp steps. Both are collective."""
     group = probe.group
     quick = group.each(lambda: _in_bf16_where_quicker(probe, config))
     rows = group.from_root(lambda: without_large_forces(splits.train).rows)
@@ -123,12 +117,11 @@ def _measure_fishers(
     # A small --replay_loss_ratio must not make the model look insensitive, and so lengthen steps.
     own_weight = max(TRAINING_DATA_WEIGHT, 1.0 - sum(weight for weight, _ in held))
 
-    def whitening_at(sharpness: float) -> StateTensors:
-        fisher = weighted_sum([(between(own_weight, 1.0, sharpness), own), *terms])
-        damping = between(FACTOR_DAMPING, SHARP_FACTOR_DAMPING, sharpness)
-        return group.broadcast_tensors(group.on_root(lambda: whitening_for(fisher, damping)))
+    def whitening_if(is_sharp: bool) -> StateTensors:
+        fisher = weighted_sum([(1.0 if is_sharp else own_weight, own), *terms])
+        return group.broadcast_tensors(group.on_root(lambda: whitening_for(fisher)))
 
-    return whitening_at
+    return whitening_if
 
 
 def _in_bf16_where_quicker(probe: GradientProbe, config: TrainConfig) -> GradientProbe:

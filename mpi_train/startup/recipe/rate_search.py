@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from mpi_train.model.record import outweighs_drift
 from mpi_train.startup.recipe.learning_rate import Rate
 
 POWERS = (0, 1, -1, 2, -2, -3)  # in the order in which spare ranks try them
@@ -28,6 +29,7 @@ class RateSearch(NamedTuple):
     first_rate: float
     start_error: float
     highest_drift: float  # eV/Å, after a trial; infinite where drift does not matter
+    metric: str = "mae_f"  # of the errors
 
     def rate_of(self, power: float) -> float:
         return self.first_rate * 3.0**power
@@ -54,10 +56,6 @@ class RateSearch(NamedTuple):
             power, reason = limit, "the highest at which the trials promise a safe drift"
         return self.rate_of(round(3 * power) / 3), reason
 
-    def halves_the_error(self, outcome: Outcome) -> bool:
-        """The start is then wrong about all of the data alike, as about another functional."""
-        return outcome.error < self.start_error / 2
-
     def _next_power(self, walked: Outcomes) -> int | None:
         lowest, highest = min(walked), max(walked)
         is_good = _is_close(highest, walked) and walked[highest].error < self.start_error
@@ -69,13 +67,10 @@ class RateSearch(NamedTuple):
         return lowest - 1 if (is_unsure or is_lost) and lowest > min(POWERS) else None
 
     def _drift_limit(self, walked: Outcomes) -> float:
-        """The power at which a trial would end with `highest_drift`.
-
-        There is none if a trial halves the error, since the user's data comes first.
-        """
+        """The power at which a trial would end with `highest_drift`."""
         power = min(walked, key=walked.__getitem__)
         ratio = walked[power].drift / self.highest_drift
-        if self.halves_the_error(walked[power]) or not ratio > 0:
+        if outweighs_drift(self.start_error, walked[power].error, self.metric) or not ratio > 0:
             return math.inf
         return power - math.log(ratio, 3)
 

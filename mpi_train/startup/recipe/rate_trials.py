@@ -70,12 +70,14 @@ class RateTrials:
         self._team_number = _team_number(world)
         self._team = world.team(self._team_number)
 
-    def prepare(self, whitening: StateTensors, sharpness: float = 0.0) -> None:
+    def prepare(self, whitening: StateTensors, is_sharp: bool = False) -> None:
         """For trials with these steps. Earlier outcomes no longer count."""
-        recipe = choose_recipe(self.config, self._whole, Measured(sharpness=sharpness))
+        recipe = choose_recipe(self.config, self._whole, Measured(is_sharp=is_sharp))
         run = resolve(self.config, recipe, len(self._whole.rows))
         settings = _trial_settings(run, self.config, self._train)
-        self._search = RateSearch(settings.lr, self._start_error, _highest_drift(run, settings))
+        self._search = RateSearch(
+            settings.lr, self._start_error, _highest_drift(run, settings), self._metric
+        )
         self._outcomes: dict[int, Outcome] = {}
         model, timer = self.evaluator.model, StepTimer(self.evaluator.micro_batches.device)
         self._state = self.world.each(
@@ -84,19 +86,20 @@ class RateTrials:
         self._start = copy.deepcopy(self._state.snapshot(hosts=[]))
         parts = self._train, self.evaluator, timer, self.options
         self._steps = self.world.each(lambda: build_step(self._team, self._state, *parts))
-        logger.info(f"Trying learning rates, for {settings.steps_per_epoch} steps each")
 
     def halves_the_error(self) -> bool:
-        """At the first rate."""
+        """At the first rate. If so, the start is wrong about all of the data alike."""
+        logger.info(f"Trying how much {self._state.settings.steps_per_epoch} steps gain")
         self._try(0)
-        return self._search.halves_the_error(self._outcomes[0])
+        return self._outcomes[0].error < self._start_error / 2
 
     def best_rate(self) -> Rate:
         search = self._search
+        logger.info(f"Trying learning rates, for {self._state.settings.steps_per_epoch} steps each")
         while (needed := search.walk(self._outcomes)[1]) is not None:
             self._try(needed)
         walked, _ = search.walk(self._outcomes)
-        logger.info(_table(search, walked, self._metric, len(self._held_out.rows)))
+        logger.info(_table(search, walked, len(self._held_out.rows)))
         return search.choice(walked)
 
     def _try(self, needed: int) -> None:
@@ -170,7 +173,6 @@ def _trial_settings(run: Settings, config: TrainConfig, train: Subset) -> Settin
         scheduler="linear",
         warm_up_part=0.5,
         energy_loss_growth=1.0,
-        soap_pull=0.0,
         exchange_dtype="fp32",
         sync_every=1,
         balance="edges",
@@ -184,8 +186,8 @@ def _team_number(world: World) -> int:
     return sorted(set(world.all_gather(own))).index(own)
 
 
-def _table(search: RateSearch, walked: Outcomes, metric: str, frames: int) -> str:
-    title, unit = ("force MAE, meV/Å", 1e3) if metric == "mae_f" else ("loss", 1.0)
+def _table(search: RateSearch, walked: Outcomes, frames: int) -> str:
+    title, unit = ("force MAE, meV/Å", 1e3) if search.metric == "mae_f" else ("loss", 1.0)
     rows = [["the start", f"{unit * search.start_error:.4g}", "-"]] + [
         [f"{search.rate_of(power):.2g}", f"{unit * error:.4g}", f"{1e3 * drift:.1f}"]
         for power, (error, drift) in sorted(walked.items())

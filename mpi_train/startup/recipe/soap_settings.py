@@ -1,0 +1,44 @@
+"""SOAP's settings in a fine-tuning: by the batch, and by how wrong the start is."""
+
+import math
+
+from mpi_train.config.train import TrainConfig
+from mpi_train.data.dataset import Subset
+from mpi_train.optim.soap import SoapSettings
+from mpi_train.startup.recipe import defaults
+
+# A pretrained model forgets by full steps along axes of which the data says little.
+IN_WHITENED_COORDINATES = SoapSettings(momentum=0.95, damping=2.0)
+LARGEST_GROWTH = 8  # beyond it, the settings stay
+# Sharp steps follow those axes further. They pay if the start is wrong about all frames alike.
+SHARP = SoapSettings(momentum=0.98, damping=0.05)
+
+
+def adapts_to_the_batch(config: TrainConfig) -> bool:
+    """Only SOAP does, in whitened steps that all hosts take together."""
+    keeps_general = not config.from_scratch and config.keep_general is not False
+    return keeps_general and defaults.optimizer_of(config) == "soap" and config.sync_every == 1
+
+
+def batch_growth(config: TrainConfig, train: Subset) -> float:
+    """Over the default batch, where the optimizer adapts to it. Otherwise 1."""
+    if not adapts_to_the_batch(config):
+        return 1.0
+    default = defaults.default_batch_size(train, from_scratch=False)
+    return max(defaults.batch_and_steps(config, train)[0] / default, 1.0)
+
+
+def may_be_sharp(config: TrainConfig) -> bool:
+    """Replay data asks for the least forgetting, and a population's members for their own rates."""
+    is_single = not (config.replay_data_path or config.population_mode)
+    return is_single and adapts_to_the_batch(config) and defaults.decays_to_the_end(config)
+
+
+def soap_settings(config: TrainConfig, train: Subset, is_sharp: bool) -> SoapSettings:
+    """The curvature is renewed after as many frames as with the default batch."""
+    usual = SHARP if is_sharp else IN_WHITENED_COORDINATES
+    doublings = round(math.log2(min(batch_growth(config, train), LARGEST_GROWTH)))
+    return usual._replace(
+        covariance_interval=max(usual.covariance_interval >> doublings, 1),
+        search_interval=usual.search_interval >> doublings,
+    )
