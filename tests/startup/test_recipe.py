@@ -87,6 +87,7 @@ def test_a_flag_is_left_as_it_is():
         ({"huber_delta": 10.0}, 3.0),
         ({"energy_huber_delta": 0.02}, 0.02),
         ({"energy_loss_growth": 1.0}, 0.01),
+        ({"include_forces": False}, 0.01),
         ({"optimizer": "adam"}, 0.01),
         ({"from_scratch": True}, 0.01),
     ],

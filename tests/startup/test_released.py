@@ -34,7 +34,8 @@ def test_a_frame_with_huge_forces_does_not_set_the_rate(cli):
     crash.positions[1] = 0.55
     rates = []
     for name, frames in (("clean.xyz", copper()), ("crash.xyz", [*copper(), crash])):
-        flags = ["--no-keep_general", "--batch_size", 2, "--max_time", "0.001s", "--overwrite"]
+        flags = ["--no-keep_general", "--max_time", "0.001s", "--overwrite"]
+        flags += ["--batch_size", 3, "--no-use_amp"]  # as many steps, and as exact, with the frame
         output = cli(*write(name, frames), *flags, "--epochs", 1, status=75)
         rates.append(float(re.search(r"at lr (\S+)", output)[1]))
     assert "far above those of the other frames" in output and rates[1] == rates[0]
@@ -50,7 +51,8 @@ def test_an_equation_of_state_is_learnt_though_its_forces_are_zero(cli):
 def test_the_drift_is_that_of_the_saved_model_with_its_isolated_atoms(cli, released_model):
     atom = Atoms("Cu", info={"config_type": "IsolatedAtom"})
     # At this learning rate, the drift comes from the atom alone.
-    cli(*write("atom.xyz", [*copper(), atom]), "--epochs", 1, "--no-keep_general", "--lr", 1e-7)
+    flags = ["--epochs", 2, "--no-keep_general", "--lr", 1e-6, "--no-use_amp"]
+    cli(*write("atom.xyz", [*copper(), atom]), *flags)
     before, after, changes = Calculator(released_model), Calculator("results"), []
     for frame in general_structures(TABLE, np.array([29]), np.arange(32), CHECKED):
         atoms = Atoms(frame.numbers, frame.positions, cell=frame.cell, pbc=True)

@@ -129,7 +129,8 @@ def test_its_config_toml_trains_it_to_its_end(cli, stored, run, monkeypatch):
     """The file has the --max_time that stopped the run. Today's recipe has no say in it."""
     monkeypatch.setattr("mpi_train.startup.recipe.defaults.BATCH_COST_FACTOR", 100)
     monkeypatch.setattr("mpi_train.startup.recipe.defaults.WARM_UP_PART", 0.5)
-    assert "Continuing after" in cli("--config", run / "config.toml", "--max_time", "1h")
+    flags = ["--max_time", "1h", "--no-use_amp"]  # as on the machine that wrote it
+    assert "Continuing after" in cli("--config", run / "config.toml", *flags)
     summary, rows = jobs.summary(run), jobs.history(run)
     assert summary["status"] == "finished" and (run / "best_model.pth").exists()
     assert len(rows) == record_of(run)["settings"]["epochs"]

@@ -67,7 +67,11 @@ def rates(bench: Benchmark) -> Rows:
     """Test MAEs with --epochs, at the trials' rate and at fixed ones."""
     for name, epochs in EPOCHS.items():
         for flags in ([], *(["--lr", lr] for lr in RATES)):
-            run = bench.tune(epochs, *data_flags(bench, name), *flags)
+            try:
+                run = bench.tune(epochs, *data_flags(bench, name), *flags)
+            except SystemExit as failure:  # as a rate that is far too high may
+                yield {"data": name, "flags": flags, "error": str(failure).splitlines()[-1]}
+                continue
             yield {"data": name, "rate": "fixed" if flags else "tried"} | before_and_after(run)
 
 

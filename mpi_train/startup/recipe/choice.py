@@ -57,7 +57,7 @@ def choose_recipe(config: TrainConfig, train: Subset, measured: Measured = NOTHI
         sharper = "soap_momentum", "soap_damping"
         reasons |= dict.fromkeys(sharper, "a short trial halves the error")
     energy_loss_growth = choose("energy_loss_growth", growth, matters=grows)
-    part = usual.energy_delta_part if energy_loss_growth > 1 else 1.0
+    part = usual.energy_delta_part if energy_loss_growth > 1 and config.include_forces else 1.0
     energy_delta = choose(
         "energy_huber_delta", part * config.huber_delta, matters=part != 1 and config.include_energy
     )

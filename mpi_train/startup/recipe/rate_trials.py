@@ -75,6 +75,8 @@ class RateTrials:
         recipe = choose_recipe(self.config, self._whole, Measured(is_sharp=is_sharp))
         run = resolve(self.config, recipe, len(self._whole.rows))
         settings = _trial_settings(run, self.config, self._train)
+        if self._metric == "loss":  # so it must be trained on the one that judges it
+            settings = dataclasses.replace(settings, energy_huber_delta=self._loss.huber_delta)
         self._search = RateSearch(
             settings.lr, self._start_error, _highest_drift(run, settings), self._metric
         )
