@@ -24,7 +24,7 @@ class LossOptions:
     energy_huber_delta: float | None = option(
         None,
         "The same for energies, in eV/atom. Default: --huber_delta, or 0.3 times that in a "
-        "fine-tuning on forces whose energy weight grows.",
+        "fine-tuning on forces whose energy weight grows, except with adam.",
         above=0,
     )
     force_error: str | None = option(

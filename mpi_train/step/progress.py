@@ -134,7 +134,12 @@ class Progress:
             return False
         loss = Loss(settings.loss_ratios, settings.huber_delta)
         metric = loss.steadiest_metric(self.metrics_of(0))
-        key = f"{'valid' if 'valid_loss' in self.start else 'train'}_{metric}"
+        key = f"valid_{metric}"
+        if key not in self.start:
+            # Many epochs halve a training error anyway. It counts only until the pull has begun.
+            drifts = enumerate((row.get("drift", 0) for row in self.history), 1)
+            passed = next((own for own, drift in drifts if drift > settings.drift_target), epoch)
+            key, epoch = f"train_{metric}", min(epoch, passed + 1)
         lowest = min(self.row_of(own).get(key, math.inf) for own in range(epoch + 1))
         return not outweighs_drift(self.start[key], lowest, metric)
 

@@ -55,8 +55,8 @@ class Epochs:
         begins_a_pull = not progress.step and progress.excess_drift(settings, progress.epoch)
         if begins_a_pull and len(progress.pulled_epochs(settings)) == 1:
             self._say(
-                f"The drift has passed {1e3 * settings.drift_target:g} meV/Å. To keep other "
-                "materials, the weights are now pulled towards the start whenever it does."
+                f"The drift has passed {1e3 * settings.drift_target:.0f} meV/Å. To keep other "
+                "materials, the weights are pulled towards the start, unless the gain proves large."
             )
         steps = self.steps.take(self._batches()[progress.step :], requests)
         with self._progress_bar() as bar:

@@ -35,7 +35,7 @@ def _learns_by_heart(progress: Progress, settings: Settings) -> bool:
     """Whether a start that was good already gains mostly on the training frames alone."""
     in_training = _gain(progress, _steadiest(progress, settings), "train")
     is_good = progress.refines_the_start(settings, progress.epoch)
-    return is_good and gain_of_doubling(progress, settings) < in_training / 2
+    return is_good and 0 < gain_of_doubling(progress, settings) < in_training / 2
 
 
 def _last_epoch(progress: Progress) -> int:

@@ -111,10 +111,11 @@ def _updates(setup: Setup, evidence: Evidence) -> str:
             " Steps were preconditioned with the starting model's Kronecker-factored Fisher matrix "
             f"[@kfac] of the training structures{others}."
         )
-    if any(epoch <= progress.epoch for epoch in progress.pulled_epochs(settings)):
+    if pulled := sum(epoch <= progress.epoch for epoch in progress.pulled_epochs(settings)):
         text += (
-            " Whenever the forces on generated crystals had changed by more than "
-            f"{1e3 * settings.drift_target:g} meV/Å, the weights were pulled towards the start."
+            f" In {pulled} of the epochs, the weights were pulled towards the start, since the "
+            "forces on other generated crystals had changed by more than "
+            f"{1e3 * settings.drift_target:.0f} meV/Å."
         )
     return text
 

@@ -12,6 +12,7 @@ from ase.build import bulk
 from mpi_train import Calculator
 from mpi_train.config.resolved import resolve
 from mpi_train.config.train import TrainConfig
+from mpi_train.model.record import TrainingRecord
 from mpi_train.startup.recipe import choice
 from mpi_train.step.progress import Progress
 from tests import jobs
@@ -84,6 +85,25 @@ def test_when_drift_is_undone(options, error, excess):
     # Once the validation frames are trained on, a low error says nothing.
     progress.close_epoch({"train_mae_f": 0.01, "drift": 0.06})
     assert [progress.excess_drift(settings, epoch) for epoch in range(3)] == [0, 0, excess]
+
+
+@pytest.mark.parametrize(("halving_epoch", "excess"), [(2, 0.0), (3, 0.5)])
+def test_a_training_error_that_halves_late_does_not_end_the_pull(halving_epoch, excess):
+    config = TrainConfig(epochs=9)
+    settings = resolve(config, choice.choose_recipe(config, frames_of(40, 800)), 40)
+    progress = Progress(9, start={"train_loss": 1.0, "train_mae_f": 0.15})
+    for epoch in (1, 2, 3):
+        progress.close_epoch({"train_mae_f": 0.1 if epoch < halving_epoch else 0.07, "drift": 0.06})
+    assert progress.excess_drift(settings, 3) == excess
+
+
+def test_a_later_round_leaves_room_below_the_limit():
+    record = TrainingRecord()
+    for _ in range(2):
+        measured = choice.Measured(earlier_drift=record.drift)
+        target = choice.choose_recipe(TrainConfig(), frames_of(40, 800), measured).drift_target
+        record = record.with_drift(1.15 * target, [29])  # a run settles a little above it
+    assert record.drift > 0.035 and not record.has_forgotten
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "soap"])

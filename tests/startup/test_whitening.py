@@ -83,14 +83,15 @@ def test_one_structure_with_a_huge_gradient_does_not_decide_the_fisher_matrix(pr
     torch.testing.assert_close(*shapes)
 
 
-def test_whitening_makes_a_kronecker_product_a_multiple_of_the_identity():
+def test_whitening_makes_a_kronecker_product_a_multiple_of_the_identity(monkeypatch):
+    monkeypatch.setattr(whitening, "FACTOR_DAMPING", 0.0)
     torch.manual_seed(0)
     left, right = (root @ root.mT for root in (torch.randn(1, n, n).double() for n in (3, 4)))
     left, right = (7 * part / fisher.mean_diagonal(part) for part in (left, right))
     level = torch.full((1, 1, 1), 7.0).double()
     measured = {"level": {"weight": level}, "left": {"weight": left}, "right": {"weight": right}}
     flat = FlatParameters(LooseParameters({"weight": torch.zeros(3, 4).double()}))
-    mapping, columns = whitening.Whitening(flat, whitening.whitening_for(measured, 0.0)), []
+    mapping, columns = whitening.Whitening(flat, whitening.whitening_for(measured)), []
     for unit in torch.eye(12):
         flat.gradient.copy_(unit)
         columns.append(mapping.apply().clone())

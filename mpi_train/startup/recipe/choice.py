@@ -9,6 +9,7 @@ from mpi_train.config.option import in_words
 from mpi_train.config.resolved import RECIPE_OPTIONS, Recipe
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
+from mpi_train.model.record import DRIFT_LIMIT
 from mpi_train.optim.schedule import FIRST_PLAN, epochs_before_decay
 from mpi_train.optim.soap import SoapSettings
 from mpi_train.parallel.link import LinkSettings
@@ -25,6 +26,7 @@ class Measured(NamedTuple):
     link: LinkSettings | None = None  # for --slow_link
     link_reason: str = ""
     is_sharp: bool = False  # whether steps follow the data's weak axes
+    earlier_drift: float = 0.0  # eV/Å, on the start's record
 
 
 NOTHING = Measured()  # enough for timing a step
@@ -62,6 +64,8 @@ def choose_recipe(config: TrainConfig, train: Subset, measured: Measured = NOTHI
         "energy_huber_delta", part * config.huber_delta, matters=part != 1 and config.include_energy
     )
     keep_general = choose("keep_general", usual.keep_general)
+    # A pull to one start would make a committee's members alike.
+    pulls = keep_general and config.population_mode != "committee"
     steady_steps, chooses_length = 0, defaults.chooses_length(config)
     if chooses_length:
         steps = epochs_before_decay(FIRST_PLAN) * math.ceil(len(train.rows) / batch_size)
@@ -91,8 +95,7 @@ def choose_recipe(config: TrainConfig, train: Subset, measured: Measured = NOTHI
         scored_energy_weight=energy_loss_growth,
         prefers_late_epochs=decays,
         records_drift=not config.from_scratch,
-        # A pull to one start would make a committee's members alike.
-        drift_target=SAFE_DRIFT * (keep_general and config.population_mode != "committee"),
+        drift_target=_drift_target(measured.earlier_drift) if pulls else 0.0,
         warm_up_part=defaults.WARM_UP_PART,
         longest_warm_up=defaults.LONGEST_WARM_UP,
         outer_steps_interval=defaults.OUTER_INTERVAL,
@@ -112,6 +115,12 @@ def choose_recipe(config: TrainConfig, train: Subset, measured: Measured = NOTHI
     if batch_size > len(train.rows):
         recipe.reasons["batch_size"] += f", but the data has only {len(train.rows)} frames"
     return recipe
+
+
+def _drift_target(earlier: float) -> float:
+    """A round takes a part of the room below the limit, but always enough to learn something."""
+    room = math.sqrt(1 - (earlier / DRIFT_LIMIT) ** 2) if earlier <= DRIFT_LIMIT else 1.0
+    return SAFE_DRIFT * max(room, 1 / 2)
 
 
 def given_options(config: TrainConfig) -> list[str]:

@@ -84,19 +84,17 @@ def measure(
             trials.prepare(whitening)
             if is_sharp := may_be_sharp(config) and trials.halves_the_error():
                 trials.prepare(whitening := whitening_if(is_sharp), is_sharp)
-            rate = (
-                _rate_from(trials.best_rate(), world, config, start, train) if wants_rate else None
-            )
-    return Measured(rate, link, reason, is_sharp), whitening
+            if wants_rate:
+                rate = trials.best_rate()
+                # A few steps only harm a start that has just learned these frames.
+                rate = rate if is_sharp else max(rate, _inherited(world, config, start, train))
+                rate = for_its_length(rate, config, train)
+    return Measured(rate, link, reason, is_sharp, start.record.drift), whitening
 
 
-def _rate_from(
-    tried: Rate, world: World, config: TrainConfig, start: Potential, train: Subset
-) -> Rate:
-    # A few steps only harm a model that has just learned these frames, however much is left.
+def _inherited(world: World, config: TrainConfig, start: Potential, train: Subset) -> Rate:
     last = world.from_root(lambda: inherited_rate(start.record, train, optimizer_of(config)))
-    inherited = last, f"{last:.2g} from the start's last training, on some of these frames"
-    return for_its_length(max(tried, inherited), config, train)
+    return last, f"{last:.2g} from the start's last training, on some of these frames"
 
 
 def _measure_fishers(

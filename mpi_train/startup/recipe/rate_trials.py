@@ -67,12 +67,13 @@ class RateTrials:
         errors = start.score(world, self._held_out, self._loss)
         self._metric = self._loss.steadiest_metric(errors)
         self._start_error = errors[self._metric]
-        self._team_number = _team_number(world)
+        self._team_number = _team_number(world, 3 if config.lr is None else 1)
         self._team = world.team(self._team_number)
 
     def prepare(self, whitening: StateTensors, is_sharp: bool = False) -> None:
         """For trials with these steps. Earlier outcomes no longer count."""
-        recipe = choose_recipe(self.config, self._whole, Measured(is_sharp=is_sharp))
+        measured = Measured(is_sharp=is_sharp, earlier_drift=self.evaluator.model.record.drift)
+        recipe = choose_recipe(self.config, self._whole, measured)
         run = resolve(self.config, recipe, len(self._whole.rows))
         settings = _trial_settings(run, self.config, self._train)
         if self._metric == "loss":  # so it must be trained on the one that judges it
@@ -134,8 +135,10 @@ def _highest_drift(run: Settings, trial: Settings) -> float:
     """In eV/Å after a trial. Drift grows with the root of the steps."""
     if not run.keep_general:
         return math.inf
-    # A pull to the start undoes a small excess at less cost than a lower rate has.
-    of_the_run = DRIFT_LIMIT if run.drift_target else SAFE_DRIFT
+    of_the_run = run.drift_target or SAFE_DRIFT
+    # The pull undoes a small excess more cheaply than a lower rate, but needs epochs to act in.
+    if run.drift_target and run.epochs > 2:
+        of_the_run *= DRIFT_LIMIT / SAFE_DRIFT
     return of_the_run * math.sqrt(trial.steps_per_epoch / (run.epochs * run.steps_per_epoch))
 
 
@@ -181,9 +184,9 @@ def _trial_settings(run: Settings, config: TrainConfig, train: Subset) -> Settin
     )
 
 
-def _team_number(world: World) -> int:
-    """This rank's. There are three teams or more, as far as there are ranks."""
-    count = min(world.host.size, math.ceil(3 / world.host_count))
+def _team_number(world: World, teams: int) -> int:
+    """This rank's. There are so many teams or more, as far as there are ranks."""
+    count = min(world.host.size, math.ceil(teams / world.host_count))
     own = world.host_of_rank[world.rank], world.host.rank * count // world.host.size
     return sorted(set(world.all_gather(own))).index(own)
 
