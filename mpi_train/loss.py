@@ -40,19 +40,19 @@ class Loss:
         """Also the pieces by which two runs are compared: rows of sums, and predictions by kind."""
         predicted = torch.cat([values.flatten() for values in prediction]) * targets.unit
         sizes = [values.numel() for values in prediction]
-        errors = predicted - targets.values
-        energy, forces, stress = errors.split(sizes)
+        by_kind, labels = predicted.split(sizes), targets.values.split(sizes)
+        deltas = self.energy_delta or self.huber_delta, self.huber_delta, self.huber_delta
+        # An Ascend NPU has no Huber kernel, but this one, which differs by the factor delta.
         parts = [
-            _huber(energy, self.energy_delta or self.huber_delta),
-            _huber(forces, self.huber_delta),
-            _huber(stress, self.huber_delta),
+            delta * functional.smooth_l1_loss(own, label, beta=delta, reduction="none")
+            for own, label, delta in zip(by_kind, labels, deltas, strict=True)
         ]
         trained = huber = torch.cat(parts) * targets.weight
         if self.has_force_vectors:
-            parts[1] = self._huber_of_vectors(forces)
+            parts[1] = self._huber_of_vectors(by_kind[1] - labels[1])
             trained = torch.cat(parts) * targets.weight
         loss = (trained * targets.coefficient).sum()
-        error = errors.detach()
+        error = predicted.detach() - targets.values
         squared = error * error
         terms = torch.stack([huber.detach(), error.abs(), squared, squared * targets.to_virial])
         sums = (terms.unsqueeze(1) * targets.present).sum(dim=2)
@@ -80,12 +80,6 @@ class Loss:
         """The one by which few frames compare models best. Symmetry can make all forces zero."""
         has_forces = self.ratios[1] and metrics.get("mae_f", 0) > self.huber_delta / 10
         return "mae_f" if has_forces else "loss"
-
-
-def _huber(errors: Tensor, delta: float) -> Tensor:
-    # An Ascend NPU has no Huber kernel, but this one, which differs by the factor delta.
-    zeros = torch.zeros_like(errors)
-    return delta * functional.smooth_l1_loss(errors, zeros, beta=delta, reduction="none")
 
 
 def label_counts(dataset: Dataset, structures: Integers) -> Floats:

@@ -51,7 +51,7 @@ class Recipe:
     soap_damping: float
     soap_covariance_interval: int
     soap_search_interval: int
-    soap_pull: float  # only in runs of release 0.2
+    soap_pull: float
     layer_rates: bool  # whether layers with large weights take larger steps
     resample: bool  # whether a committee's members draw their own frames
 

@@ -136,11 +136,15 @@ def _rate(evidence: Evidence) -> Iterator[Problem]:
     if evidence.drift is None or not progress.history or not evidence.gains("train"):
         return
     letter, start = next(iter(evidence.errors("train", of_start=True).items()))
-    worst = max(row.get(f"train_mae_{letter}", 0) for row in progress.history)
+    errors = [row.get(f"train_mae_{letter}", 0) for row in progress.history]
+    worst = max(errors)
     gains = evidence.gains(evidence.judged_set)
     drift = max(row.get("drift", evidence.drift) for row in progress.history)
     has_halved = bool(gains) and gains[0] > 1 - 1 / CLEAR_FACTOR
-    if worst > CLEAR_FACTOR * start and drift > SAFE_DRIFT and not has_halved:
+    # A run may gain much at first, and still go astray.
+    if is_astray := errors[-1] > CLEAR_FACTOR * max(min(errors), SMALL_ERRORS[letter]):
+        start, worst = min(errors), errors[-1]
+    if worst > CLEAR_FACTOR * start and drift > SAFE_DRIFT and (is_astray or not has_halved):
         label, unit = UNITS[letter]
         finding = (
             f"The learning rate, {lr}, is too high: it drove the training {label} error from "

@@ -30,6 +30,11 @@ def test_the_search_ends_at_or_just_above_the_best_rate(best):
     assert best - 0.2 < power < best + 0.7 and trials <= 3 + max(-math.floor(best), 0)
 
 
+def test_the_search_stays_below_its_highest_rate():
+    search = RateSearch(1e-3, 0.1, math.inf, highest_power=0)
+    assert chosen(search, outcomes_around(1)) == (0, 2)
+
+
 def test_drift_limits_the_rate_unless_a_trials_gain_is_large():
     outcomes = outcomes_around(1, drift=0.03)  # at the first rate
     assert chosen(RateSearch(1e-3, 0.06, 0.01), outcomes)[0] == pytest.approx(-1)

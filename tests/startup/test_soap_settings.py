@@ -37,6 +37,7 @@ def test_the_axes_are_renewed_after_as_many_frames_in_any_batch():
     [
         {"scheduler": "plateau"},
         {"optimizer": "muon"},
+        {"lr": 3e-3},
         {"sync_every": 4},
         {"replay_data_path": ("a.xyz",)},
         {"population": 3, "population_mode": "committee"},

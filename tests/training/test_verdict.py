@@ -45,7 +45,7 @@ def verdict(train=(20, 2), test=(21, 2), worst=0.03, drift=0.02, best_epoch=1, *
         "test": statistics(*test, **more.get("tested", {})),
     }
     before = dict.fromkeys(after, statistics(30, 8, slab=16))
-    progress = Progress(1, [row], best_epoch=best_epoch)
+    progress = Progress(1, [*more.get("earlier", ()), row], best_epoch=best_epoch)
     marked = TrainingRecord().with_drift(drift, [3])
     return verdict_on(Evidence(settings, progress, marked, after, before, None, drift))
 
@@ -56,6 +56,16 @@ def verdict(train=(20, 2), test=(21, 2), worst=0.03, drift=0.02, best_epoch=1, *
         ({}, [], r"force error fell from 30 to 21 meV/Å \(-30%\)"),
         ({"train": (29, 8), "test": (29, 8), "drift": 1e-3}, ["rate_too_low"], "without --lr"),
         ({"worst": 0.2, "drift": 0.3}, ["rate_too_high", "forgetting"], "from 30 up to 200"),
+        (
+            {
+                "test": (12, 2),
+                "worst": 0.2,
+                "drift": 0.04,
+                "earlier": [{"train_loss": 1.0, "train_mae_f": 0.01}],
+            },
+            ["rate_too_high"],
+            "from 10 up to 200",
+        ),
         ({"test": (31, 9)}, ["no_gain"], "rose from 30 to 31"),
         ({"test": (35, 2)}, ["worse_label"], "force error is higher"),
         ({"trained": {"slab": 15}}, ["unfitted_group"], r"slab is not fitted.* 15 meV/atom"),

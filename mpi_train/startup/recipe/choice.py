@@ -56,7 +56,7 @@ def choose_recipe(config: TrainConfig, train: Subset, measured: Measured = NOTHI
     if (larger := batch_growth(config, train)) > 1:
         reasons["soap_search_interval"] = f"the batch is {larger:.2g} times the default"
     if measured.is_sharp:
-        sharper = "soap_momentum", "soap_damping"
+        sharper = "soap_momentum", "soap_damping", "soap_pull"
         reasons |= dict.fromkeys(sharper, "a short trial halves the error")
     energy_loss_growth = choose("energy_loss_growth", growth, matters=grows)
     part = usual.energy_delta_part if energy_loss_growth > 1 and config.include_forces else 1.0

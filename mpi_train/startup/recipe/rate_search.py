@@ -30,6 +30,7 @@ class RateSearch(NamedTuple):
     start_error: float
     highest_drift: float  # eV/Å, after a trial; infinite where drift does not matter
     metric: str = "mae_f"  # of the errors
+    highest_power: int = max(POWERS)
 
     def rate_of(self, power: float) -> float:
         return self.first_rate * 3.0**power
@@ -59,7 +60,7 @@ class RateSearch(NamedTuple):
     def _next_power(self, walked: Outcomes) -> int | None:
         lowest, highest = min(walked), max(walked)
         is_good = _is_close(highest, walked) and walked[highest].error < self.start_error
-        if lowest == 0 and is_good and highest < min(self._drift_limit(walked), max(POWERS)):
+        if lowest == 0 and is_good and highest < min(self._drift_limit(walked), self.highest_power):
             return highest + 1
         # Where the next higher rate is as good, a lower one will not be better.
         is_unsure = _is_close(lowest, walked) and not _is_close(lowest + 1, walked)

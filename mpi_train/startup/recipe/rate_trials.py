@@ -81,6 +81,8 @@ class RateTrials:
         self._search = RateSearch(
             settings.lr, self._start_error, _highest_drift(run, settings), self._metric
         )
+        if is_sharp:  # see `may_be_sharp`
+            self._search = self._search._replace(highest_power=0)
         self._outcomes: dict[int, Outcome] = {}
         model, timer = self.evaluator.model, StepTimer(self.evaluator.micro_batches.device)
         self._state = self.world.each(

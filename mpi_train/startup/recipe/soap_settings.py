@@ -11,7 +11,8 @@ from mpi_train.startup.recipe import defaults
 IN_WHITENED_COORDINATES = SoapSettings(momentum=0.95, damping=2.0)
 LARGEST_GROWTH = 8  # beyond it, the settings stay
 # Sharp steps follow those axes further. They pay if the start is wrong about all frames alike.
-SHARP = SoapSettings(momentum=0.98, damping=0.05)
+# The pull limits what they forget.
+SHARP = SoapSettings(momentum=0.98, damping=0.05, pull=2.0)
 
 
 def adapts_to_the_batch(config: TrainConfig) -> bool:
@@ -31,7 +32,9 @@ def batch_growth(config: TrainConfig, train: Subset) -> float:
 def may_be_sharp(config: TrainConfig) -> bool:
     """Replay data asks for the least forgetting, and a population's members for their own rates."""
     is_single = not (config.replay_data_path or config.population_mode)
-    return is_single and adapts_to_the_batch(config) and defaults.decays_to_the_end(config)
+    # At three times the first trial's rate, they have gone astray later than any trial would see.
+    is_safe = is_single and (config.lr or 0) <= defaults.TRIED.lr
+    return is_safe and adapts_to_the_batch(config) and defaults.decays_to_the_end(config)
 
 
 def soap_settings(config: TrainConfig, train: Subset, is_sharp: bool) -> SoapSettings:
