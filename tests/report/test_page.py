@@ -117,7 +117,7 @@ def test_a_report_that_cannot_be_written_costs_one_warning(cli, workspace, monke
 
 def test_a_fine_tuning_shows_before_and_after_and_its_warnings(browser, cli, workspace):
     cli(*jobs.TINY, "--epochs", 10, "--lr", 0.02, "--save_path", "first")
-    harmful = ["--optimizer", "adam", "--lr", 1, "--epochs", 1, "--test_data_path", "train.xyz"]
+    harmful = ["--optimizer", "adam", "--lr", 0.1, "--epochs", 1, "--test_data_path", "train.xyz"]
     cli("--load_model_path", "first", *harmful)
     text, summary = open_report(browser, workspace / "results"), jobs.summary("results")
     assert text.index("No epoch has beaten the starting model") < text.index("MAE")
