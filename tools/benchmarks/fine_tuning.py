@@ -66,13 +66,15 @@ def accuracy(bench: Benchmark) -> Rows:
 def rates(bench: Benchmark) -> Rows:
     """Test MAEs with --epochs, at the trials' rate and at fixed ones."""
     for name, epochs in EPOCHS.items():
-        for flags in ([], *(["--lr", lr] for lr in RATES)):
+        flags = data_flags(bench, name)
+        tried = bench.tune(epochs, *flags)
+        yield {"data": name, "rate": "tried"} | before_and_after(tried)
+        for lr in sorted(set(RATES) - {tried.settings["lr"]}):  # which would repeat that run
             try:
-                run = bench.tune(epochs, *data_flags(bench, name), *flags)
+                row = before_and_after(bench.tune(epochs, *flags, "--lr", lr))
             except SystemExit as failure:  # as a rate that is far too high may
-                yield {"data": name, "flags": flags, "error": str(failure).splitlines()[-1]}
-                continue
-            yield {"data": name, "rate": "fixed" if flags else "tried"} | before_and_after(run)
+                row = {"lr": lr, "error": str(failure).splitlines()[-1]}
+            yield {"data": name, "rate": "fixed"} | row
 
 
 def surfaces(bench: Benchmark) -> Rows:
