@@ -134,12 +134,14 @@ class Progress:
             return False
         loss = Loss(settings.loss_ratios, settings.huber_delta)
         metric = loss.steadiest_metric(self.metrics_of(0))
-        key = f"valid_{metric}"
-        if key not in self.start:
-            # Many epochs halve a training error anyway. It counts only until the pull has begun.
+        has_validation = f"valid_{metric}" in self.start
+        key = f"valid_{metric}" if has_validation else f"train_{metric}"
+        # Many epochs halve a training error anyway, so it counts only until the pull has begun.
+        # But sharp steps, with their own pull, follow a trial that has halved a held-out error.
+        if not has_validation and not settings.soap_pull:
             drifts = enumerate((row.get("drift", 0) for row in self.history), 1)
             passed = next((own for own, drift in drifts if drift > settings.drift_target), epoch)
-            key, epoch = f"train_{metric}", min(epoch, passed + 1)
+            epoch = min(epoch, passed + 1)
         lowest = min(self.row_of(own).get(key, math.inf) for own in range(epoch + 1))
         return not outweighs_drift(self.start[key], lowest, metric)
 

@@ -87,10 +87,14 @@ def test_when_drift_is_undone(options, error, excess):
     assert [progress.excess_drift(settings, epoch) for epoch in range(3)] == [0, 0, excess]
 
 
-@pytest.mark.parametrize(("halving_epoch", "excess"), [(2, 0.0), (3, 0.5)])
-def test_a_training_error_that_halves_late_does_not_end_the_pull(halving_epoch, excess):
-    config = TrainConfig(epochs=9)
-    settings = resolve(config, choice.choose_recipe(config, frames_of(40, 800)), 40)
+@pytest.mark.parametrize(
+    ("halving_epoch", "is_sharp", "excess"), [(2, False, 0.0), (3, False, 0.5), (3, True, 0.0)]
+)
+def test_a_training_error_that_halves_late_ends_the_pull_only_if_a_trial_foretold_it(
+    halving_epoch, is_sharp, excess
+):
+    config, measured = TrainConfig(epochs=9), choice.Measured(is_sharp=is_sharp)
+    settings = resolve(config, choice.choose_recipe(config, frames_of(40, 800), measured), 40)
     progress = Progress(9, start={"train_loss": 1.0, "train_mae_f": 0.15})
     for epoch in (1, 2, 3):
         progress.close_epoch({"train_mae_f": 0.1 if epoch < halving_epoch else 0.07, "drift": 0.06})

@@ -1,5 +1,7 @@
 """SOAP's settings in a fine-tuning: for large batches, and for a start that is far off."""
 
+import re
+
 import pytest
 
 from mpi_train.config.train import TrainConfig
@@ -45,7 +47,14 @@ def test_the_axes_are_renewed_after_as_many_frames_in_any_batch():
     ids=str,
 )
 def test_where_steps_are_never_sharp(given):
-    assert may_be_sharp(TrainConfig()) and not may_be_sharp(TrainConfig(**given))
+    frames = frames_of(450, 200)
+    assert may_be_sharp(TrainConfig(), frames) and not may_be_sharp(TrainConfig(**given), frames)
+
+
+@pytest.mark.parametrize(("batch_size", "highest"), [(1, 1e-3), (16, 2e-3), (256, 2.8e-3)])
+def test_sharp_steps_may_be_longer_in_a_large_batch(batch_size, highest):
+    configs = [TrainConfig(batch_size=batch_size, lr=lr) for lr in (highest, 1.1 * highest)]
+    assert [may_be_sharp(own, frames_of(450, 200)) for own in configs] == [True, False]
 
 
 def test_steps_are_sharp_only_if_a_trial_halves_the_error_and_the_runs_settings_repeat_them(
@@ -66,9 +75,10 @@ def test_steps_are_sharp_only_if_a_trial_halves_the_error_and_the_runs_settings_
             prepare(self, *arguments)
 
         patch.setattr(RateTrials, "prepare", from_a_poor_start)
-        cli(*flags, "--save_path", "whole")
+        output = cli(*flags, "--save_path", "whole")
         stored = ["--config", "whole/config.toml", "--save_path", "results"]
         cli(*stored, "--max_time", "0.001s", status=75)
     assert damping_of("whole") == SHARP.damping
+    assert re.search(r"the start .*\n(.*\n)* +0\.0014 +\d", output)  # for twice the default batch
     cli(*stored)
     jobs.assert_same_run("results", "whole", tolerance=0)

@@ -72,7 +72,7 @@ def measure(
     whitening_if = _measure_fishers(probe, config, splits)
     whitening, is_sharp, rate = whitening_if(False), False, None
     wants_rate = config.lr is None and defaults_for(config).tries_rates
-    if wants_rate or may_be_sharp(config):
+    if wants_rate or may_be_sharp(config, train):
         evaluator = probe.evaluator
         # A card's mixed precision has not been tested yet.
         offered = FULL_PRECISION if device.is_accelerator else options.precision
@@ -82,7 +82,7 @@ def measure(
         with world.freeing_groups():
             trials = RateTrials(world, evaluator, config, options, splits, between_rounds)
             trials.prepare(whitening)
-            if is_sharp := may_be_sharp(config) and trials.halves_the_error():
+            if is_sharp := may_be_sharp(config, train) and trials.halves_the_error():
                 trials.prepare(whitening := whitening_if(is_sharp), is_sharp)
             if wants_rate:
                 rate = trials.best_rate()

@@ -28,6 +28,7 @@ from mpi_train.startup.recipe import defaults
 from mpi_train.startup.recipe.choice import Measured, choose_recipe
 from mpi_train.startup.recipe.learning_rate import Rate
 from mpi_train.startup.recipe.rate_search import POWERS, Outcome, Outcomes, RateSearch
+from mpi_train.startup.recipe.soap_settings import highest_sharp_rate
 from mpi_train.startup.sample import sample_of
 from mpi_train.startup.splits import Splits
 from mpi_train.step.build import StepOptions, build_step
@@ -81,8 +82,9 @@ class RateTrials:
         self._search = RateSearch(
             settings.lr, self._start_error, _highest_drift(run, settings), self._metric
         )
-        if is_sharp:  # see `may_be_sharp`
-            self._search = self._search._replace(highest_power=0)
+        if is_sharp:
+            highest = highest_sharp_rate(self.config, self._whole)
+            self._search = self._search._replace(first_rate=highest, highest_power=0)
         self._outcomes: dict[int, Outcome] = {}
         model, timer = self.evaluator.model, StepTimer(self.evaluator.micro_batches.device)
         self._state = self.world.each(

@@ -29,11 +29,19 @@ def batch_growth(config: TrainConfig, train: Subset) -> float:
     return max(defaults.batch_and_steps(config, train)[0] / default, 1.0)
 
 
-def may_be_sharp(config: TrainConfig) -> bool:
+def highest_sharp_rate(config: TrainConfig, train: Subset) -> float:
+    """At three times this, sharp steps have gone astray later than any trial would see.
+
+    A larger batch has less noise, and fewer steps to get there in.
+    """
+    growth = min(batch_growth(config, train), LARGEST_GROWTH)
+    return float(f"{defaults.TRIED.lr * math.sqrt(growth):.2g}")  # as a run's rate is rounded
+
+
+def may_be_sharp(config: TrainConfig, train: Subset) -> bool:
     """Replay data asks for the least forgetting, and a population's members for their own rates."""
     is_single = not (config.replay_data_path or config.population_mode)
-    # At three times the first trial's rate, they have gone astray later than any trial would see.
-    is_safe = is_single and (config.lr or 0) <= defaults.TRIED.lr
+    is_safe = is_single and (config.lr or 0) <= highest_sharp_rate(config, train)
     return is_safe and adapts_to_the_batch(config) and defaults.decays_to_the_end(config)
 
 
