@@ -83,7 +83,7 @@ def parity_plots(sets: dict[str, Row], colouring: Colouring) -> list[Figure]:
         figures.append(figure_of([*traces, guide(ends, ends)], labels, f"predicted {title}"))
         if letter == "e":
             residuals = [_residuals(trace) for trace in traces]
-            error = "predicted − labelled energy, meV/atom"
+            error = "predicted − labelled, meV/atom"
             figures.append(figure_of(residuals, labels, error, zeroline=True, rangemode="tozero"))
     return figures
 
