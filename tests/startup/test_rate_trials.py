@@ -33,6 +33,7 @@ def test_the_search_ends_at_or_just_above_the_best_rate(best):
 def test_the_search_stays_below_its_highest_rate():
     search = RateSearch(1e-3, 0.1, math.inf, highest_power=0)
     assert chosen(search, outcomes_around(1)) == (0, 2)
+    assert chosen(search._replace(highest_power=0.6), outcomes_around(1)) == pytest.approx((0.6, 2))
 
 
 def test_drift_limits_the_rate_unless_a_trials_gain_is_large():

@@ -79,6 +79,6 @@ def test_steps_are_sharp_only_if_a_trial_halves_the_error_and_the_runs_settings_
         stored = ["--config", "whole/config.toml", "--save_path", "results"]
         cli(*stored, "--max_time", "0.001s", status=75)
     assert damping_of("whole") == SHARP.damping
-    assert re.search(r"the start .*\n(.*\n)* +0\.0014 +\d", output)  # for twice the default batch
+    assert re.search(r"the start .*\n(.*\n)* +0\.003 +\d", output)  # since the batch is large
     cli(*stored)
     jobs.assert_same_run("results", "whole", tolerance=0)

@@ -30,7 +30,7 @@ class RateSearch(NamedTuple):
     start_error: float
     highest_drift: float  # eV/Å, after a trial; infinite where drift does not matter
     metric: str = "mae_f"  # of the errors
-    highest_power: int = max(POWERS)
+    highest_power: float = max(POWERS)  # that may be chosen
 
     def rate_of(self, power: float) -> float:
         return self.first_rate * 3.0**power
@@ -55,7 +55,7 @@ class RateSearch(NamedTuple):
             power += (_bound(walked) - error) / (above.error - error)
         if (limit := max(self._drift_limit(walked), min(POWERS))) < power:
             power, reason = limit, "the highest at which the trials promise a safe drift"
-        return self.rate_of(round(3 * power) / 3), reason
+        return self.rate_of(min(round(3 * power) / 3, self.highest_power)), reason
 
     def _next_power(self, walked: Outcomes) -> int | None:
         lowest, highest = min(walked), max(walked)

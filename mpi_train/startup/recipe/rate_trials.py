@@ -83,8 +83,8 @@ class RateTrials:
             settings.lr, self._start_error, _highest_drift(run, settings), self._metric
         )
         if is_sharp:
-            highest = highest_sharp_rate(self.config, self._whole)
-            self._search = self._search._replace(first_rate=highest, highest_power=0)
+            highest = highest_sharp_rate(self.config, self._whole) / settings.lr
+            self._search = self._search._replace(highest_power=math.log(highest, 3))
         self._outcomes: dict[int, Outcome] = {}
         model, timer = self.evaluator.model, StepTimer(self.evaluator.micro_batches.device)
         self._state = self.world.each(
