@@ -1,5 +1,8 @@
 """Fine-tuning MatterSim's released models with the default settings."""
 
+import re
+from datetime import datetime
+
 import ase.io
 import numpy as np
 from ase import Atoms
@@ -43,6 +46,14 @@ def before_and_after(run: Run) -> Row:
     return changes | {"lr": run.settings["lr"], "seconds": run.seconds}
 
 
+def added_by_trials(run: Run) -> float:
+    """In % of the rest of the command, by the log's whole seconds."""
+    log = (run.folder / "train.log").read_text()
+    first, *_, last = re.findall(r"^(.{19}) (?:Trying |The trials' errors)", log, re.MULTILINE)
+    seconds = (datetime.fromisoformat(last) - datetime.fromisoformat(first)).total_seconds()
+    return 100 * seconds / (run.seconds - seconds)
+
+
 def accuracy(bench: Benchmark) -> Rows:
     """Test MAEs with no flag but the data, and the force MAE on MPtrj in meV/Å."""
     general = bench.part("mptrj", np.s_[:100])
@@ -68,7 +79,8 @@ def rates(bench: Benchmark) -> Rows:
     for name, epochs in EPOCHS.items():
         flags = data_flags(bench, name)
         tried = bench.tune(epochs, *flags)
-        yield {"data": name, "rate": "tried"} | before_and_after(tried)
+        cost = {"trials, %": added_by_trials(tried)}
+        yield {"data": name, "rate": "tried"} | before_and_after(tried) | cost
         for lr in sorted(set(RATES) - {tried.settings["lr"]}):  # which would repeat that run
             try:
                 row = before_and_after(bench.tune(epochs, *flags, "--lr", lr))
