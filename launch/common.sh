@@ -39,7 +39,7 @@ refuse() {
 
 # Sets a variable for each option, and leaves mpi_train's own words in `arguments`.
 read_options() {
-    hosts='' interface='' launcher=mpirun ulfm='' dry_run=''
+    hosts='' hostfile='' interface='' launcher=mpirun ulfm='' dry_run=''
     while (($#)); do
         case $1 in
         --hosts | --hostfile | --interface | --venv | --setup | --forward | --launcher)
@@ -59,13 +59,17 @@ read_options() {
         shift
     done
     arguments=("$@")
-    hosts=${MPI_TRAIN_HOSTS_LEFT:-$hosts} # from relaunch.sh
+    if [[ ${MPI_TRAIN_HOSTS_LEFT:-} ]]; then # from relaunch.sh. The file may be half written by now.
+        hosts=$MPI_TRAIN_HOSTS_LEFT
+    elif [[ $hostfile ]]; then
+        hosts=$(read_hostfile "$hostfile") || refuse "$hosts"
+    fi
 }
 
 read_option() {
     case $1 in
-    --hosts) hosts=$2 ;;
-    --hostfile) hosts=$(read_hostfile "$2") && [[ $hosts ]] || refuse "no hosts in $2" ;;
+    --hosts) hosts=$2 hostfile='' ;;
+    --hostfile) hostfile=$2 ;;
     --interface) interface=$2 ;;
     --venv) MPI_TRAIN_VENV=$(absolute "$2") ;;
     --setup) setting MPI_TRAIN_SETUP "$(absolute "$2")" ;;
@@ -74,11 +78,24 @@ read_option() {
     esac
 }
 
-# A bare name is one rank, as in --hosts. Open MPI would start one for each core.
+# Prints a list as for --hosts, or fails and prints why. A bare name is one rank, where Open MPI would
+# start one for each core. A repeated name adds up, as in a scheduler's node file.
 read_hostfile() {
-    awk '{ sub(/[#\r].*/, "") }
-        NF { slots = match($0, /[ \t]slots=[0-9]+/) ? substr($0, RSTART + 7, RLENGTH - 7) : 1
-             printf "%s%s:%s", comma, $1, slots; comma = "," }' <"$1"
+    local text
+    # Without the byte order mark and the zeros of UTF-16, which Windows may write.
+    text=$(LC_ALL=C tr -d '\0\357\273\277\376\377' 2>/dev/null <"$1") ||
+        { echo "cannot read $1" && return 1; }
+    FILE=$1 LC_ALL=C awk '{ sub(/[#\r].*/, ""); gsub(/[ \t]*=[ \t]*/, "=") }
+        !NF { next }
+        { slots = split($1, name, ":") > 1 ? name[2] : 1
+          for (i = 2; i <= NF; i++) if ($i ~ /^slots=/) slots = substr($i, 7) }
+        $1 !~ /^[A-Za-z0-9_][A-Za-z0-9_.@-]*(:[0-9]+)?$/ || slots !~ /^[0-9]+$/ { bad = NR; exit }
+        slots + 0 { if (!(name[1] in ranks)) order[++count] = name[1]; ranks[name[1]] += slots }
+        END { if (bad) print "line " bad " of " ENVIRON["FILE"] " is not like: n1 slots=2"
+              else if (!count) print "no hosts in " ENVIRON["FILE"]
+              if (bad || !count) exit 1
+              for (i = 1; i <= count; i++) printf "%s%s:%d", (i > 1 ? "," : ""), order[i], ranks[order[i]]
+        }' <<<"$text"
 }
 
 absolute() { if [[ $1 == /* ]]; then echo "$1"; else echo "$PWD/$1"; fi; }

@@ -105,6 +105,7 @@ def test_host_without_the_environment_is_named(rig, tmp_path, venv):
     [
         ("tcp.sh", ["--hosts"], "--hosts needs a value"),
         ("tcp.sh", ["--hostfile", "/dev/null"], "no hosts in /dev/null"),
+        ("tcp.sh", ["--hostfile", "/no/such"], "cannot read /no/such"),
         ("tcp.sh", ["--launcher", "torchrun"], "--launcher is mpirun or srun"),
         ("tcp.sh", ["--launcher", "srun", "--ulfm"], "need --launcher mpirun"),
         ("ucx.sh", ["--ulfm"], "--ulfm does not work over UCX"),
@@ -117,6 +118,29 @@ def test_bad_options_are_refused(script, words, message):
     done = run_here(script, *words)
     assert done.returncode == 2
     assert message in done.stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_host_file_is_read_as_people_write_it(tmp_path, encoding):
+    text = "localhost slots = 2 # 两张卡\r\n\r\n127.0.0.2:3\r\n127.0.0.3 slots=0\r\n localhost"
+    (tmp_path / "hosts").write_bytes(text.encode(encoding))
+    printed = run_here("tcp.sh", "--dry-run", "--hostfile", tmp_path / "hosts").stdout
+    words = shlex.split(printed)
+    as_version_4 = ",".join(["localhost"] * 3 + ["127.0.0.2"] * 3)
+    assert words[words.index("--host") + 1] in ("localhost:3,127.0.0.2:3", as_version_4)
+
+
+@pytest.mark.parametrize("line", ["n2 slots=", "n2 slots=two", "n2,n3", "n[2-3]", "-n2", "$(n2)"])
+def test_bad_line_of_a_host_file_is_named(tmp_path, line):
+    (tmp_path / "hosts").write_text(f"localhost\n{line}\n")
+    done = run_here("tcp.sh", "--dry-run", "--hostfile", tmp_path / "hosts")
+    assert done.returncode == 2
+    assert f"line 2 of {tmp_path}/hosts is not like" in done.stderr
+
+
+def test_restart_does_not_depend_on_the_host_file():
+    done = run_here("tcp.sh", "--dry-run", "--hostfile=/no/such", MPI_TRAIN_HOSTS_LEFT="localhost")
+    assert "--host localhost " in done.stdout
 
 
 @pytest.mark.parametrize(
