@@ -102,7 +102,7 @@ for ((start = 0; losses <= restarts; start++)); do
     [[ $wanted ]] || break
     [[ -z $stop_asked ]] || leave 75
     [[ -z $left || $next ]] || say "Restart $losses of $restarts, on $wanted."
-    [[ $(first_of "$wanted") == "${home:-$(first_of "$hosts")}" ]] ||
+    [[ $(first_of "$wanted") == "${home:-${hosts%%[:,]*}}" ]] ||
         say "Rank 0 moves. The run starts afresh unless its folder is shared or mirrored."
     [[ -z $has_begun || $wanted == "$left" ]] || note_newcomers
     left=$wanted next='' started_at=$SECONDS start_cost='' time_limit=()

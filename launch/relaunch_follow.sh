@@ -85,7 +85,8 @@ choose_from() {
 # Even if the speed grew with the ranks, they would have to win back the time of a start.
 is_nearly_finished() {
     local old new seconds=$1
-    old=$(ranks_in "$left") new=$(ranks_in "$wanted")
+    old=$(ranks_in "$left")
+    new=$(ranks_in "$wanted")
     if [[ $stop_at ]] && { [[ $seconds == none ]] || ((stop_at - SECONDS < seconds)); }; then
         seconds=$((stop_at - SECONDS))
     fi
@@ -118,6 +119,7 @@ follow_the_hosts() {
         say_once "The job is nearly finished, so it does not start again on $wanted."
         return
     fi
+    [[ -z $stop_asked ]] || return 0
     say "Saving, to go on with $wanted."
     next=$wanted
     kill -USR1 "$pid" 2>/dev/null || true
@@ -142,7 +144,7 @@ go_back() {
     [[ $newcomers != *,* ]] || count=1
     for entry in ${newcomers//,/ }; do
         # A new rank 0, or the loss of another host, is the likelier cause.
-        if [[ $(first_of "$left") == "$(first_of "$earlier")" ]] &&
+        if [[ ${left%%[:,]*} == "${earlier%%[:,]*}" ]] &&
             { [[ -z $silent ]] || has "$silent" "${entry%%:*}"; }; then
             strike "$entry" "$count"
         fi

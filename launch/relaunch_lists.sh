@@ -1,5 +1,7 @@
 # shellcheck shell=bash
 # Lists as for --hosts: n1:2,n2 has the entries n1:2 and n2. relaunch.sh sources it.
+#
+# Use one $(...) in a command: bash 5.2 dies if a trapped signal arrives between two.
 
 has() { [[ ,$1, == *",$2,"* ]]; }
 
@@ -7,7 +9,11 @@ first_of() { echo "${1%%[:,]*}"; }
 
 names_in() { tr , '\n' <<<"$1" | awk -F: 'NF && !seen[$1]++ { print $1 }'; }
 
-is_same_set() { [[ $(tr , '\n' <<<"$1" | sort) == "$(tr , '\n' <<<"$2" | sort)" ]]; }
+is_same_set() {
+    local sorted
+    sorted=$(sort <<<"${1//,/$'\n'}")
+    [[ $(sort <<<"${2//,/$'\n'}") == "$sorted" ]]
+}
 
 # entries_of LIST HOST
 entries_of() {
@@ -27,9 +33,11 @@ ranks_in() { tr , '\n' <<<"$1" | awk -F: 'NF { sum += NF > 1 ? $2 : 1 } END { pr
 
 # takes_ranks_away OLD NEW: from any host.
 takes_ranks_away() {
-    local host
+    local host old new
     for host in $(names_in "$1"); do
-        (($(ranks_in "$(entries_of "$2" "$host")") >= $(ranks_in "$(entries_of "$1" "$host")"))) || return 0
+        old=$(ranks_in "$(entries_of "$1" "$host")")
+        new=$(ranks_in "$(entries_of "$2" "$host")")
+        ((new >= old)) || return 0
     done
     return 1
 }
