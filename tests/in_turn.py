@@ -13,6 +13,7 @@ from tests.training.population.in_turn import run_on_first_ranks
 SABOTAGED = (
     "mpi_train.parallel.world.World._ranks_of_this_host",
     "mpi_train.parallel.link._measure",
+    "mpi_train.startup.recipe.host_timing._costs_of",
     "mpi_train.step.synchronous.Stepper.step",
     "mpi_train.training.job.Job.run",
     "mpi_train.optim.soap.Soap.step",

@@ -46,7 +46,8 @@ def sabotage_step(plan):
     step = Stepper.step
 
     def sabotaged(stepper, *arguments):
-        if stepper.state.steps_taken != plan["step"]:
+        is_timing = not stepper.state.settings.lr  # for the plan
+        if stepper.state.steps_taken != plan["step"] or is_timing:
             return step(stepper, *arguments)
         device = stepper.local.micro_batches.device
         device.mark_step = lambda: (vars(device).pop("mark_step"), act(plan["action"], stepper))
@@ -93,6 +94,30 @@ def record_weights():
         )
 
     Job.run = recorded
+
+
+def set_step_seconds(seconds):
+    """What the plan is told, for all ranks or by rank. The steps are still timed."""
+    from mpi_train.startup.recipe import host_timing
+
+    own = seconds if isinstance(seconds, float) else seconds[launched_as()[0]]
+    measure = host_timing._costs_of
+    host_timing._costs_of = lambda *given: type(measure(*given))(own / 2, 0.0, own / 2)
+
+
+def record_batches():
+    """Each rank writes those of its local steps."""
+    from mpi_train.step.synchronous import Stepper
+
+    step, batches = Stepper.step, []
+
+    def recorded(stepper, plan, requests):
+        if stepper.state.settings.sync_every > 1:
+            batches.append(plan.division.batch.tolist())
+            Path(f"batches.{launched_as()[0]}").write_text(json.dumps(batches))
+        return step(stepper, plan, requests)
+
+    Stepper.step = recorded
 
 
 def save_and_stop(job, *_):
@@ -155,6 +180,10 @@ def sabotage(plan):
         from mpi_train.parallel import link
 
         link._measure = lambda _: link.Link(0.0, plan["bytes_per_second"])
+    if "step_seconds" in plan:
+        set_step_seconds(plan["step_seconds"])
+    if plan.get("record_batches"):
+        record_batches()
     if "latency" in plan:
         from mpi_train.step import splitting
 

@@ -25,7 +25,7 @@ def test_the_pages_name_every_benchmark_and_no_other():
 
 
 def test_the_projection_is_that_of_its_page(tmp_path, capsys):
-    benchmarks.main(["scaling", "projection", "--output", str(tmp_path)])
-    rows = [re.findall(r"(\S+) \(\d×\)", line) for line in capsys.readouterr().out.splitlines()]
-    page = (jobs.REPOSITORY / "docs/benchmarks/scaling.md").read_text("utf-8")
-    assert [f"Gbit/s | {' | '.join(row)} |" in page for row in rows if row] == [True, True]
+    benchmarks.main(["plan", "projection", "--output", str(tmp_path)])
+    rows = [re.findall(r"\S+ / \S+", line) for line in capsys.readouterr().out.splitlines()]
+    page = (jobs.REPOSITORY / "docs/network.md").read_text("utf-8")
+    assert [f"| {' | '.join(row)} |" in page for row in rows if row] == [True] * 6

@@ -100,9 +100,9 @@ def train_as_a_host(name: str) -> None:
     start_mpi()
     from mpi_train.parallel.link import Link
     from mpi_train.parallel.world import World
-    from mpi_train.startup.recipe import hosts
+    from mpi_train.startup.recipe import host_timing
 
-    hosts.measure_link = lambda world: Link(latency=1e-3, bandwidth=1e4)
+    host_timing.measure_link = lambda world: Link(latency=1e-3, bandwidth=1e4)
     World._ranks_of_this_host = lambda world: world.comm.Split(world.rank)
     train_and_stop(name)
 

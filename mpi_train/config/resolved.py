@@ -1,6 +1,6 @@
 """The settings that decide a run's steps, once every default is known. None of them is optional."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mpi_train.config.train import TrainConfig
@@ -9,7 +9,7 @@ from mpi_train.config.train import TrainConfig
 RECIPE_OPTIONS = (
     *("optimizer", "batch_size", "lr", "scheduler", "step_size", "max_gradient_norm"),
     *("weight_decay", "outer_steps", "force_error", "energy_loss_growth", "keep_general"),
-    *("energy_huber_delta", "exchange_dtype", "sync_every"),
+    *("energy_huber_delta", "slow_link", "exchange_dtype", "sync_every"),
 )
 
 
@@ -32,6 +32,7 @@ class Recipe:
     energy_loss_growth: float
     energy_huber_delta: float
     keep_general: bool
+    slow_link: bool = False
     exchange_dtype: str
     sync_every: int
 
@@ -52,8 +53,15 @@ class Recipe:
     soap_covariance_interval: int
     soap_search_interval: int
     soap_pull: float
+    highest_local_rate: float = 0.0  # up to which local steps raise the rate with the hosts
     layer_rates: bool  # whether layers with large weights take larger steps
     resample: bool  # whether a committee's members draw their own frames
+
+    # The rest of the plan. A run that has none is without `hosts`.
+    hosts: list[str] = field(default_factory=list)  # that it was made for, with their devices
+    spare_hosts: list[int] = field(default_factory=list)  # those of them that do not train
+    host_speeds: list[float] = field(default_factory=list)  # of the others, as they were timed
+    update_batch: int = 0  # frames; the rate and SOAP's settings were chosen for it
 
     release: str  # of mpi_train, that began the run
     given: list[str]  # the options that flags have set
@@ -81,7 +89,7 @@ class Settings(Recipe):
     trainable_shift: bool
     balance: str
     outer_lr: float
-    outer_momentum: float
+    outer_momentum: float | None  # None leaves it to the hosts and the rounds
     population: int  # members or individuals; 1 in a single run
     population_mode: str  # or empty
     pbt_interval: int  # 0 leaves it to the length of an epoch

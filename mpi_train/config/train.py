@@ -26,7 +26,12 @@ SPARED_OPTIONS = (
     *("force_loss_ratio", "stress_loss_ratio", "ckpt_interval", "run_name", "wandb_project"),
 )
 # A run's config.toml has these whether or not they act, and may be given to a new run.
-RECIPE_VALUES = {"step_size": (10,), "energy_loss_growth": (1, 20)}
+RECIPE_VALUES = {
+    "step_size": (10,),
+    "energy_loss_growth": (1, 20),
+    "outer_lr": (0.7,),
+    "outer_momentum": (0.6,),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,18 +159,25 @@ class SpeedOptions:
         "Give MPI the device's memory, or a copy on the host.",
         choices=("auto", "host", "device"),
     )
-    slow_link: bool = option(
-        False, "Measure the link, and choose --exchange_dtype and --sync_every for it."
+    slow_link: bool | None = option(
+        None,
+        "Plan the batch, the hosts that train, --exchange_dtype and --sync_every from the measured "
+        "devices and link. Default: on, except with adam, snes, populations and --balance edges.",
     )
     exchange_dtype: str = option(
         "fp32",
-        "The precision between hosts. Each choice halves the bytes of the one before.",
+        "The precision between hosts, if the plan does not choose it.",
         choices=("fp32", "bf16", "int8", "int4"),
     )
-    sync_every: int = option(1, "Most local steps per host between synchronizations.", at_least=1)
-    outer_lr: float = option(0.7, "With --sync_every: the outer learning rate.", above=0)
-    outer_momentum: float = option(
-        0.6, "With --sync_every: the outer momentum.", at_least=0, below=1
+    sync_every: int = option(
+        1, "Most local steps between exchanges, if the plan does not choose them.", at_least=1
+    )
+    outer_lr: float = option(1.0, "With --sync_every: the outer learning rate.", above=0)
+    outer_momentum: float | None = option(
+        None,
+        "With --sync_every: the outer momentum. Default: by the hosts and the round.",
+        at_least=0,
+        below=1,
     )
     enable_profiling: bool = free_option(False, "Trace a few steps, and log where their time goes.")
     profiler_output_dir: str = free_option(

@@ -60,10 +60,10 @@ class Device:
     def _workers(self) -> dict[str, ThreadPoolExecutor]:
         return {}
 
-    def worker(self, name: str) -> ThreadPoolExecutor:
-        """A thread that may use the device. It starts with its first task."""
+    def worker(self, name: str, count: int = 1) -> ThreadPoolExecutor:
+        """Threads that may use the device. Each starts with its first task."""
         if name not in self._workers:
-            self._workers[name] = ThreadPoolExecutor(1, name, initializer=self.prepare_thread)
+            self._workers[name] = ThreadPoolExecutor(count, name, initializer=self.prepare_thread)
         return self._workers[name]
 
     def stop_workers(self, wait: bool = True) -> None:

@@ -69,13 +69,15 @@ def allowed_cores() -> frozenset[int]:
     return frozenset(range(os.cpu_count() or 1))
 
 
-def divide_cores(cores_of_local_ranks: Sequence[frozenset[int]]) -> None:
-    """Gives this rank its part of the cores that it may share with others on its host."""
-    if os.environ.get("OMP_NUM_THREADS"):
-        return
+def cores_to_itself(cores_of_local_ranks: Sequence[frozenset[int]]) -> int:
+    """This rank's part of the cores that it may share with others on its host."""
     own = allowed_cores()
-    sharers = sum(1 for cores in cores_of_local_ranks if cores & own)
-    torch.set_num_threads(max(1, len(own) // sharers))
+    return max(1, len(own) // sum(1 for cores in cores_of_local_ranks if cores & own))
+
+
+def divide_cores(cores_of_local_ranks: Sequence[frozenset[int]]) -> None:
+    if not os.environ.get("OMP_NUM_THREADS"):
+        torch.set_num_threads(cores_to_itself(cores_of_local_ranks))
 
 
 def choose_precision(

@@ -113,9 +113,11 @@ class Evaluator:
             Shard(batcher_for(self.model, dataset, self.micro_batches.device), subset.rows), work
         )
 
-    def predict_together(self, group: Group, subset: Subset) -> Predicted:
+    def predict_together(
+        self, group: Group, subset: Subset, speeds: Floats | None = None
+    ) -> Predicted:
         """Predicts on all ranks. Collective, and the result is empty except on the root."""
-        own = _own_part(group, subset)
+        own = _own_part(group, subset, speeds)
         return Predicted.joined(group.gather(group.each(lambda: self.predict(own))))
 
     def score(

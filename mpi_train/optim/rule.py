@@ -81,8 +81,8 @@ class Rule(ABC):
         """Whether `absorb` waits for new axes from the host, and so cannot be captured."""
         return False
 
-    def search_ahead(self, worker: Executor) -> None:
-        """After an update, lets `worker` find the next axes beside the coming steps."""
+    def search_ahead(self, workers: Executor) -> None:
+        """After an update, lets `workers` find the next axes beside the coming steps."""
         return
 
     def refresh(self) -> None:

@@ -19,6 +19,8 @@ from mpi_train.optim.whitening import Whitening
 MEMORY_PART, SHORTEST_MEMORY, LONGEST_MEMORY = 0.1, 8, 100
 EPSILON = 1e-12
 TIE_BREAK = 1e-6  # of the mean variance
+SEARCH_LEAD = 4  # updates from the last gradient that a search takes to the use of its axes
+MATRICES_A_TASK = 4  # so that the workers of a search end together
 FIRST_UPDATES = 16  # in which every gradient counts, and a search takes the latest one too
 
 
@@ -41,7 +43,7 @@ class Side:
         # The axes in the weights' own coordinates, so that one product both whitens and turns.
         self.maps = self.axes if whitening is None else torch.empty_like(self.axes)
         self._whitening = whitening
-        self.search: Future[Tensor] | None = None  # for the axes of the present covariance
+        self.search: list[Future[Tensor]] = []  # for the axes of the present covariance
 
     def refresh_maps(self) -> None:
         if self._whitening is not None:
@@ -50,19 +52,18 @@ class Side:
     def absorb(self, gradient: Tensor, decay: Tensor) -> None:
         self.covariance.mul_(decay).baddbmm_(gradient, gradient.mT)
 
-    def on_host(self) -> Tensor:
-        """The covariance, made ready for a search."""
-        covariance = self.covariance.to("cpu", copy=True)
-        variances = covariance.diagonal(dim1=1, dim2=2)
-        covariance /= variances.mean(dim=1).clamp(min=1e-30)[:, None, None]
-        # Among equal eigenvalues, rounding would otherwise choose the axes.
-        variances += torch.linspace(0, TIE_BREAK, variances.shape[1])
-        return covariance
+    def begin_search(self, workers: Executor) -> None:
+        """Each matrix is factorised alone, so the number of workers changes no bit."""
+        parts = self.covariance.to("cpu", copy=True).split(MATRICES_A_TASK)
+        self.search = [workers.submit(_axes_of, part) for part in parts]
 
     def realign(self) -> Tensor:
         """Takes new axes. Returns [matrices, new axis, old axis], the cosines between them."""
-        search, self.search = self.search, None
-        axes = (search.result() if search else _eigenvectors(self.on_host())).to(self.axes.device)
+        search, self.search = self.search, []
+        if search:
+            axes = torch.cat([part.result().to(self.axes.device) for part in search])
+        else:
+            axes = _axes_of(self.covariance.to("cpu", copy=True)).to(self.axes.device)
         turn = torch.bmm(axes.mT, self.axes)
         self.axes.copy_(axes)
         self.refresh_maps()
@@ -89,16 +90,20 @@ class Soap(Rule):
             like = stack.of(self.layout.buffer)
             left, right = whitening.factors[number] if whitening else (None, None)
             self.parts.append((stack, Side(like, left), Side(like.mT, right)))
+        self._workers: Executor | None = None  # for searches
         self._update = 0  # the number of the one under way
         self.refresh()
 
     def refresh(self) -> None:
         for side in self._sides:
-            side.search = None
+            side.search = []
             side.refresh_maps()
 
     def takes_covariances(self, update: int) -> bool:
-        return update % self._covariance_interval(update) == 0
+        """Not shortly before a search, so that a card's host can make it meanwhile."""
+        is_too_late = any(self.searches(update + ahead) for ahead in range(1, SEARCH_LEAD))
+        is_due = update % self._covariance_interval(update) == 0
+        return is_due and (update <= FIRST_UPDATES or self.searches(update) or not is_too_late)
 
     def _covariance_interval(self, update: int) -> int:
         return self.settings.covariance_interval if update > FIRST_UPDATES else 1
@@ -147,13 +152,13 @@ class Soap(Rule):
             left.absorb(gradient, self.scalars["covariance_decay"])
             right.absorb(gradient.mT, self.scalars["covariance_decay"])
 
-    def search_ahead(self, worker: Executor) -> None:
+    def search_ahead(self, workers: Executor) -> None:
         """After an update. If the covariances are now those of the next search, it can begin."""
-        updates = self._update
+        updates, self._workers = self._update, workers
         is_final = updates >= FIRST_UPDATES and self.takes_covariances(updates)
-        if is_final and self.searches(updates + self.settings.covariance_interval):
+        if is_final and self.searches(updates + SEARCH_LEAD):
             for side in self._sides:
-                side.search = worker.submit(_eigenvectors, side.on_host())
+                side.begin_search(workers)
 
     @property
     def _sides(self) -> list[Side]:
@@ -161,6 +166,9 @@ class Soap(Rule):
 
     def realign(self) -> None:
         """Waits for the search on the host, or makes it now. The result is the same."""
+        for side in self._sides:
+            if self._workers and not side.search:
+                side.begin_search(self._workers)
         for stack, left, right in self.parts:
             self._carry_moments(stack, left.realign(), right.realign())
 
@@ -207,6 +215,15 @@ class Soap(Rule):
 
 def _multiply(left: Tensor, matrices: Tensor, right: Tensor) -> None:
     torch.bmm(torch.bmm(left, matrices), right, out=matrices)
+
+
+def _axes_of(covariances: Tensor) -> Tensor:
+    """It changes `covariances`."""
+    variances = covariances.diagonal(dim1=1, dim2=2)
+    covariances /= variances.mean(dim=1).clamp(min=1e-30)[:, None, None]
+    # Among equal eigenvalues, rounding would otherwise choose the axes.
+    variances += torch.linspace(0, TIE_BREAK, variances.shape[1])
+    return _eigenvectors(covariances)
 
 
 def _eigenvectors(matrices: Tensor) -> Tensor:

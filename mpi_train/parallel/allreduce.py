@@ -29,13 +29,14 @@ class HostAllreduce:
         residual: Vector | None = None,
         owned: Sequence[Piece] = (),
     ) -> None:
-        """What `codec` rounds off is kept in `residual`, and joins the next sum.
+        """What `codec` rounds off is kept in `residual`, if given, and joins the next sum.
 
         With `owned`, by host, each gets only its own piece of the sum, for half of the traffic.
         """
         self.host, self.leaders, self.codec, self.owned = host, leaders, codec, owned
-        self._rounds = not codec.is_exact and leaders is not None and host.is_root
-        self.residual = residual if residual is not None and self._rounds else np.zeros(0)
+        is_rounded = not codec.is_exact and leaders is not None and host.is_root
+        self.residual = residual if residual is not None and is_rounded else np.zeros(0)
+        self._keeps_rounding = bool(len(self.residual))
         self._next_residual = self.residual.copy()
         self.scale = 1.0  # a power of 2 that the values carry, and `residual` does not
         # MPI spins while it waits. Beside a computation on the same cores, it should sleep instead.
@@ -61,7 +62,7 @@ class HostAllreduce:
     def _sum_over_hosts(self, leaders: Group, values: Vector, span: slice) -> None:
         pieces = self._pieces(span, leaders.size)
         own = pieces[leaders.rank]
-        if self._rounds:
+        if self._keeps_rounding:
             values[span] += self.scale * self.residual[span]
             self._next_residual[span] = 0
         codes = [self._encode(_packed(values, piece), piece) for piece in pieces]
@@ -99,7 +100,7 @@ class HostAllreduce:
 
     def _encode(self, packed: Vector, piece: Piece) -> Bytes:
         code = self.codec.encode(packed)
-        if self._rounds:
+        if self._keeps_rounding:
             lost = packed - self.codec.decode(code, len(packed))
             _unpack(_packed(self._next_residual, piece) + lost, self._next_residual, piece)
         return code

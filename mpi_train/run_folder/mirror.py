@@ -138,6 +138,7 @@ class Mirror:
         own = world.each(lambda: self._read_slots() if world.host.is_root else [])
         self._slots = latest_of(slot for slots in world.all_gather(own) for slot in slots)
         self._supersedes: dict[str, float] = {}
+        self.before_update: Callable[[], object] = lambda: None  # calls ranks that do not train
         self._written = max((slot.written for slot in self._slots), default=0.0)
 
     def newest(self, own: Checkpoint | None) -> Checkpoint | None:
@@ -178,8 +179,9 @@ class Mirror:
             self.update(run_id, encode(origin) if self.world.is_root else b"")
 
     def update(self, run_id: str, content: bytes) -> None:
-        """`content` matters on rank 0 only."""
+        """The arguments matter on rank 0 only."""
         world = self.world
+        self.before_update()
         slot = world.from_root(lambda: self._next_slot(run_id))
         self._written = slot.written
         self._supersedes[slot.name] = slot.written  # for a rank that takes over in another folder

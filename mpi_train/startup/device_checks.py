@@ -17,7 +17,7 @@ from mpi_train.inference.evaluator import Evaluator, on_host
 from mpi_train.inference.micro_batches import MicroBatches
 from mpi_train.model.potential import Potential, Role
 from mpi_train.optim.flat import FlatParameters
-from mpi_train.optim.optimizer import Optimizer
+from mpi_train.optim.optimizer import RULES, Optimizer
 from mpi_train.records import Floats
 from mpi_train.startup.recipe.trial_step import trial_step
 from mpi_train.step.build import StepOptions
@@ -117,6 +117,16 @@ def require_working_rule(rule: str, device: Device) -> float:
     if not verdict.passed:
         raise _refusal(f"A test of {rule}'s updates", device, verdict, "--optimizer adamw")
     return verdict.error
+
+
+def require_working_device(
+    model: Potential, device: Device, precision: Precision, kernels: str, rule: str
+) -> None:
+    """Refuses a card whose steps differ from the CPU's."""
+    if device.is_accelerator:
+        StepCheck(model, device).require(precision, kernels)
+        if rule in RULES:
+            require_working_rule(rule, device)
 
 
 def _change(rule: str, device: Device, dtype: torch.dtype) -> Tensor:

@@ -42,9 +42,9 @@ class DriftProbe(NamedTuple):
         frames = generated(group, start.model, CHECKED_STRUCTURES, CHECKED)
         return cls(frames, group.broadcast(start.predict_together(group, frames)))
 
-    def measure(self, group: Group, evaluator: Evaluator) -> Drift:
+    def measure(self, group: Group, evaluator: Evaluator, speeds: Floats | None = None) -> Drift:
         """Of the evaluator's present weights. Collective."""
-        after = evaluator.predict_together(group, self.frames)
+        after = evaluator.predict_together(group, self.frames, speeds)
         return group.from_root(lambda: self._drift_to(after))
 
     def _drift_to(self, after: Predicted) -> Drift:

@@ -5,9 +5,11 @@ import json
 import uuid
 from collections.abc import Callable
 
+from mpi_train.config.resolved import Recipe
 from mpi_train.config.toml_file import storable_values
 from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
+from mpi_train.data.dataset import Subset
 from mpi_train.data.loading import LoadedData
 from mpi_train.data.readers import READER_VERSION
 from mpi_train.devices.device import Device
@@ -20,10 +22,14 @@ from mpi_train.startup import resume, upgrade
 from mpi_train.startup.frame_list import as_tensors
 from mpi_train.startup.intake import review_data
 from mpi_train.startup.labels.review import Review
-from mpi_train.startup.recipe.choice import choose_recipe
+from mpi_train.startup.recipe.choice import as_one_host, choose_recipe
+from mpi_train.startup.recipe.host_timing import measure_hosts
+from mpi_train.startup.recipe.hosts import left_as_given, names_of_hosts, plan_for_the_job
 from mpi_train.startup.recipe.learning_rate import rate_of_a_short_run
+from mpi_train.startup.recipe.plan import Measurements, Planned
 from mpi_train.startup.recipe.preparation import measure
 from mpi_train.startup.references.recording import with_rate
+from mpi_train.startup.replanning import under_another_plan
 from mpi_train.startup.splits import Splits, digests_of, load_data, loader_for
 from mpi_train.startup.starting_model import Calibration
 from mpi_train.startup.stored_frames import split_as_before
@@ -96,15 +102,32 @@ class RunOpener:
         resume.report_lowered_epochs(saved, self.config)
         config = resume.settings_in_force(self.config, saved)
         parts = self.world, self.device, config, self.options, start, splits, self.between_rounds
-        return upgrade.with_recipe(saved, splits, lambda: measure(*parts)[1]), splits
+        saved = upgrade.with_recipe(saved, splits, lambda: measure(*parts)[1])
+        recipe, names = saved.identity.recipe, names_of_hosts(self.world, self.device)
+        if recipe.hosts not in ([], names) and not saved.has_reached(self.config.epochs):
+            planned = self.plan(config, start, splits.train, recipe)
+            saved = under_another_plan(saved, planned, len(splits.train.rows))
+        return saved, splits
+
+    def plan(
+        self, config: TrainConfig, start: Potential, train: Subset, stored: Recipe | None = None
+    ) -> Planned:
+        def measure_all() -> Measurements:
+            return measure_hosts(self.world, self.device, config, self.options, start, train)
+
+        given = left_as_given(config, self.options.has_device_buffers, stored)
+        return plan_for_the_job(self.world, self.device, config, train, given, measure_all)
 
     def _new_run(self) -> tuple[Checkpoint, Splits]:
         world, device, config, between = self.world, self.device, self.config, self.between_rounds
         model, splits, digest = review_data(world, device, config, between, kind=self.kind)
         digests = splits.digests | {"load_model_path": digest}
-        measured, whitening = measure(world, device, config, self.options, model, splits, between)
+        planned = self.plan(config, model, splits.train)
+        alone = as_one_host(config, splits.train, planned.plan)
+        measured, whitening = measure(world, device, alone, self.options, model, splits, between)
+        measured = measured._replace(planned=planned)
         recipe, settings = choose_recipe(config, splits.train, measured), storable_values(config)
-        rate = rate_of_a_short_run(recipe, config, splits.train)
+        rate = rate_of_a_short_run(recipe, alone, splits.train)
         model.record = world.from_root(
             lambda: with_rate(model.record, splits.train, recipe.optimizer, rate)
         )

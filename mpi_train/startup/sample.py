@@ -4,6 +4,7 @@ import numpy as np
 
 from mpi_train.data.dataset import Subset
 from mpi_train.data.shards import cost_of
+from mpi_train.records import Integers
 
 MOST_FRAMES = 512
 MOST_FRAMES_FOR_NEW_WEIGHTS = 64  # whose energies the first steps change anyway
@@ -44,3 +45,9 @@ def split_replay(replay: Subset) -> tuple[Subset, Subset]:
     order = np.random.RandomState(0).permutation(replay.rows)
     count = int(np.clip(HELD_OUT_PART * len(order), 1, MOST_HELD_OUT))
     return Subset(replay.dataset, order[count:]), Subset(replay.dataset, np.sort(order[:count]))
+
+
+def typical_batch(train: Subset, size: int) -> Integers:
+    """One with frames from all over the range of sizes."""
+    by_cost = train.rows[np.argsort(cost_of(*train))]
+    return by_cost[((np.arange(size) + 0.5) * len(by_cost) / size).astype(int)]

@@ -9,12 +9,13 @@ import torch
 from mpi_train.data.dataset import Subset
 from mpi_train.data.shards import CARD_PASS_EDGES, CPU_PASS_EDGES, PassCosts
 from mpi_train.devices.precision import FULL_PRECISION, Precision
+from mpi_train.devices.select import allowed_cores, cores_to_itself
 from mpi_train.inference.evaluator import Evaluator
 from mpi_train.parallel.exchange import Exchange, ExchangeOptions
-from mpi_train.parallel.link import LinkSettings
+from mpi_train.parallel.group import Group
 from mpi_train.parallel.replicas import Replicas
 from mpi_train.parallel.world import World
-from mpi_train.records import Integers
+from mpi_train.records import Floats, Integers
 from mpi_train.step.capture import StepCapture
 from mpi_train.step.generations import Generations
 from mpi_train.step.gradient import LocalGradient
@@ -31,7 +32,8 @@ class Steps(Protocol):
     """A way to turn batches into updates."""
 
     @property
-    def speeds(self) -> Speeds: ...
+    def speeds(self) -> Floats:
+        """[ranks], relative."""
 
     def take(
         self, batches: Sequence[Integers], requests: Callable[[], Requests]
@@ -70,27 +72,28 @@ def build_step(
     )
     is_local = settings.sync_every > 1 and world.host_count > 1
     on_device = options.has_device_buffers
-    over_the_link = ExchangeOptions(on_device, settings.exchange_dtype, state.wire_residual.numpy())
-    link = LinkSettings(settings.exchange_dtype, settings.sync_every)
-    owned = choose_owners(world, flat, settings.optimizer, link, on_device)
+    over_the_link = ExchangeOptions(on_device, settings.exchange_dtype)
+    owned = choose_owners(world, flat, settings, on_device)
     if is_local:
         of_gradient = ExchangeOptions(on_device, across_hosts=False, owned=owned)
     else:
-        of_gradient = over_the_link._replace(buckets=flat.buckets, owned=owned)
+        of_gradient = over_the_link._replace(
+            residual=state.wire_residual.numpy(), buckets=flat.buckets, owned=owned
+        )
     exchange = Exchange(world, device, flat.gradient, of_gradient)
     owner = world.each(
         lambda: Owner(state, exchange, evaluator.micro_batches.capture) if owned else None
     )
-    capture = StepCapture(state, train, evaluator.micro_batches, exchange)
+    capture = StepCapture(state, train, evaluator.micro_batches, exchange, world.size)
+    group = exchange.group
     planner = Planner(
         state,
         train.dataset,
         evaluator.micro_batches,
         capture,
-        Speeds(world.size, is_measured=settings.balance == "speed"),
-        pass_costs_on(world, evaluator),
-        groups=np.array(world.host_of_rank) * is_local,
-        rank=world.rank,
+        Speeds(group.size, is_measured=settings.balance == "speed"),
+        pass_costs_on(group, evaluator),
+        rank=group.rank,
         may_split=can_split(world, device, predictor, settings),
         timer=timer,
     )
@@ -99,16 +102,17 @@ def build_step(
         planner,
         LocalGradient(flat, predictor, state.loss, evaluator.micro_batches, options.precision),
         exchange,
-        Replicas(exchange.group, flat.weights),
+        Replicas(group, flat.weights),
         owner=owner,
         timer=timer,
         scales_loss=world.any(options.precision.operand_dtype == torch.float16),
         capture=capture,
+        spare_cores=max(cores_to_itself(world.host.all_gather(allowed_cores())) - 1, 1),
     )
     return LocalSteps(world, stepper, over_the_link) if is_local else stepper
 
 
-def pass_costs_on(world: World, evaluator: Evaluator) -> PassCosts:
+def pass_costs_on(group: Group, evaluator: Evaluator) -> PassCosts:
     """Each rank's largest pass, and what a pass costs it in any case. Collective."""
     fixed = CARD_PASS_EDGES if evaluator.micro_batches.device.is_accelerator else CPU_PASS_EDGES
-    return PassCosts(*world.stack(np.array([evaluator.micro_batches.limit, fixed])).T)
+    return PassCosts(*group.stack(np.array([evaluator.micro_batches.limit, fixed])).T)

@@ -31,12 +31,17 @@ class StepCapture:
     """
 
     def __init__(
-        self, state: TrainingState, train: Subset, micro_batches: MicroBatches, exchange: Exchange
+        self,
+        state: TrainingState,
+        train: Subset,
+        micro_batches: MicroBatches,
+        exchange: Exchange,
+        ranks: int,
     ) -> None:
-        """Fits the padding to the passes of this run. Collective."""
+        """Fits the padding to the passes of this run, on so many ranks. Collective."""
         self._capture, self._group = micro_batches.capture, exchange.group
         self._eager = batcher_for(state.model, train.dataset, micro_batches.device)
-        frames = max(1, round(state.settings.batch_size / self._group.size))
+        frames = max(1, round(state.settings.batch_size / ranks))
         ladder = micro_batches.ladder
         ladder = ladder and fitted_ladder(ladder, self._eager, train, frames, micro_batches.limit)
         self._padded = dataclasses.replace(self._eager, ladder=ladder)

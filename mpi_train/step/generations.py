@@ -20,7 +20,6 @@ from mpi_train.optim.snes import Snes, places_in
 from mpi_train.parallel.replicas import Replicas
 from mpi_train.parallel.world import World
 from mpi_train.records import Floats, Integers
-from mpi_train.step.planning import Speeds
 from mpi_train.step.state import TrainingState
 from mpi_train.step.synchronous import ByRank, Requests, divergence, share_status
 from mpi_train.step.timer import StepTimer
@@ -167,9 +166,9 @@ class Generations:
         """Shares out the structures. Collective."""
         self.world, self.state, self.dataset, self.timer = world, state, train.dataset, timer
         self.rule = cast(Snes, state.optimizer.rule)
-        self.speeds = Speeds(world.size, is_measured=False)
+        self.speeds = np.ones(world.size)
         # A structure stays with one rank, which can then keep its features.
-        self._own = train.rows[shard_batch(cost_of(*train), self.speeds.relative) == world.rank]
+        self._own = train.rows[shard_batch(cost_of(*train), self.speeds) == world.rank]
         own = Subset(train.dataset, self._own)
         self.objective = world.each(lambda: Objective(state, evaluator, own, between_micro_batches))
         self._replicas = Replicas(world, state.flat.weights)

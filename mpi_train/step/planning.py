@@ -25,8 +25,10 @@ IDLE_OPTIMISM = 1.02  # a step, so that a rank which once seemed too slow is tri
 class Speeds:
     """Each rank's measured speed, by which batches are shared. All ranks hold the same numbers."""
 
-    def __init__(self, ranks: int, is_measured: bool) -> None:
+    def __init__(self, ranks: int, is_measured: bool, expected: Sequence[float] = ()) -> None:
+        """`expected` [ranks] hold until the first are timed."""
         self._is_measured = is_measured
+        self._expected = np.array(expected if len(expected) == ranks else np.ones(ranks))
         self._has_worked = np.zeros(ranks, bool)
         self._cost = np.zeros(ranks)
         self._seconds = np.zeros(ranks)
@@ -36,7 +38,9 @@ class Speeds:
         """[ranks]. One that has not been timed yet is taken to be as fast as the fastest."""
         is_known = self._seconds > 0
         speeds = np.ones(len(is_known))
-        if self._is_measured and is_known.any():
+        if self._is_measured and not is_known.any():
+            return self._expected / self._expected.max()
+        if self._is_measured:
             known = self._cost[is_known] / self._seconds[is_known]
             speeds[is_known] = known / known.max()
         return speeds
@@ -54,7 +58,7 @@ class Speeds:
 class Division(NamedTuple):
     """Of a batch, among the ranks that exchange gradients."""
 
-    batch: Integers  # what these ranks take
+    batch: Integers
     ranks: Integers  # [batch], of whole structures, counted among these ranks
     cut: Cut | None  # if there is one, it is used instead
     costs: Floats  # [these ranks], in edges, with the passes' fixed costs
@@ -86,8 +90,7 @@ class Planner:
     capture: StepCapture
     speeds: Speeds
     pass_costs: PassCosts
-    groups: Integers  # [world's ranks]; those with the same number exchange gradients
-    rank: int  # in the world
+    rank: int  # among those that exchange gradients
     may_split: bool
     timer: StepTimer
 
@@ -96,7 +99,7 @@ class Planner:
         previous = None
         for batch in batches:
             with self.timer("data"):
-                upcoming = self._plan(self._divide(batch))
+                upcoming = self._plan(self.divide(batch))
             if previous is not None:
                 yield previous
             previous = upcoming
@@ -106,22 +109,13 @@ class Planner:
     def with_whole_structures(self, plan: Plan) -> Plan:
         return self._plan(plan.division._replace(cut=None))
 
-    def _divide(self, batch: Integers) -> Division:
-        """First among the hosts, if they step apart."""
-        speeds, group = self.speeds.relative, self.groups[self.rank]
-        together, *summed = (
-            np.bincount(self.groups, own).astype(np.float64) for own in (speeds, *self.pass_costs)
-        )
-        groups = shard_batch(cost_of(self.dataset, batch), together, PassCosts(*summed))
-        is_member = self.groups == group
-        passes = PassCosts(*(own[is_member] for own in self.pass_costs))
-        own = batch[groups == group]
-        return divide_batch(self.dataset, own, speeds[is_member], passes, self.may_split)
+    def divide(self, batch: Integers) -> Division:
+        speeds = self.speeds.relative
+        return divide_batch(self.dataset, batch, speeds, self.pass_costs, self.may_split)
 
     def _plan(self, division: Division) -> Plan:
         batch, ranks, cut, _ = division
-        rank = int((self.groups[: self.rank] == self.groups[self.rank]).sum())
-        own = batch[cut.structures_of(rank) if cut else ranks == rank]
+        own = batch[cut.structures_of(self.rank) if cut else ranks == self.rank]
         counts = label_counts(self.dataset, batch)
         shard = Shard(self.capture.next_batcher(), own, self.state.loss.coefficient(counts))
         prepared = self.micro_batches.prepare(shard, in_one_pass=cut is not None)

@@ -76,6 +76,7 @@ class TrainingState:
         rounds_on_the_wire = settings.exchange_dtype != "fp32"
         self.wire_residual = torch.zeros(len(weights) * rounds_on_the_wire)  # on the host
         self.owners: Group | None = None  # ranks that each hold a part of the rule's tensors
+        self.local_rate_factor = 1.0  # of steps that hosts take side by side
         self.loss_scale = LossScale()
         self.progress = Progress.at_the_start(settings)
         self._plateaus: tuple[object, int] = (None, 0)  # the last row that was counted, the count
@@ -108,7 +109,7 @@ class TrainingState:
     def prepare_update(self, loss_scale: float, norm: float | None) -> Variant:
         """The host's part of the next update."""
         lr = self.learning_rate(self.steps_taken)
-        return self.optimizer.prepare(lr, loss_scale, norm, self._pull(lr))
+        return self.optimizer.prepare(lr * self.local_rate_factor, loss_scale, norm, self._pull(lr))
 
     def _pull(self, lr: float) -> float:
         """The part of the way to the start that an update takes, to undo the excess drift.
@@ -158,7 +159,8 @@ class TrainingState:
         for tensors in self.owners.gather_tensors(owned) if self.owners else ():
             for kind, parts in tensors.items():
                 rule.setdefault(kind, {}).update(parts)
-        if not len(self.wire_residual) and self.settings.sync_every == 1:
+        # Each host's optimizer is several exchanges' worth, so a planned run keeps only the first.
+        if self.settings.hosts or not (len(self.wire_residual) or self.settings.sync_every > 1):
             return [], rule
         packed = ranks.each(lambda: self._pack_host(rule) if ranks.host.is_root else None)
         return list(filter(None, ranks.gather_tensors(packed))), rule

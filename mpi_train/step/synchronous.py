@@ -15,11 +15,11 @@ from mpi_train.errors import Diverged
 from mpi_train.parallel.exchange import Exchange
 from mpi_train.parallel.group import Group, as_run_error
 from mpi_train.parallel.replicas import Replicas
-from mpi_train.records import Integers
+from mpi_train.records import Floats, Integers
 from mpi_train.step.capture import StepCapture
 from mpi_train.step.gradient import NO_WORK, LocalGradient
 from mpi_train.step.owners import Owner
-from mpi_train.step.planning import Plan, Planner, Speeds
+from mpi_train.step.planning import Plan, Planner
 from mpi_train.step.splitting import SplitPass
 from mpi_train.step.state import TrainingState
 from mpi_train.step.timer import StepTimer
@@ -77,6 +77,7 @@ class Stepper:
     timer: StepTimer
     scales_loss: bool
     capture: StepCapture
+    spare_cores: int  # beside the one that feeds a card; at least 1
 
     def take(
         self, batches: Sequence[Integers], requests: Callable[[], Requests]
@@ -87,7 +88,6 @@ class Stepper:
             status = self.step(plan, requests)
             seconds = self._seconds_for_gradients - before
             self.capture.note_step(plan.shard.batcher, seconds, plan.division.costs.sum())
-            self.speeds.note_step(plan.division.costs, status.seconds)
             state, settings = self.state, self.state.settings
             if settings.outer_steps and not state.steps_taken % settings.outer_steps_interval:
                 with self.timer("optimizer"):
@@ -111,7 +111,7 @@ class Stepper:
                     )
         if not status.is_finite:
             self._skip(plan)
-        elif len(plan.division.batch):  # a host that steps on its own may have got nothing
+        else:
             try:
                 self._update(plan, status)
             except DeviceLost as error:
@@ -119,12 +119,13 @@ class Stepper:
                     raise
                 # On this rank alone. Only an error that is no RunError ends the others too.
                 raise RuntimeError(str(error)) from error
+        self.planner.speeds.note_step(plan.division.costs, status.seconds)
         self.state.progress.step += 1
         return status
 
     @property
-    def speeds(self) -> Speeds:
-        return self.planner.speeds
+    def speeds(self) -> Floats:
+        return self.planner.speeds.relative
 
     @property
     def device(self) -> Device:
@@ -173,7 +174,7 @@ class Stepper:
             if split:
                 split.partners.leave()
             status = share_status(exchange.group, own)
-        if status.failed.any() or not status.is_finite or not len(plan.division.batch):
+        if status.failed.any() or not status.is_finite:
             exchange.abandon()
         if status.failed.any():
             exchange.group.raise_together(failure)
@@ -201,7 +202,8 @@ class Stepper:
                 self.device.mark_step()
         if self.device.is_accelerator:  # a CPU rank has no core to spare
             with self.timer("optimizer"):
-                state.optimizer.rule.search_ahead(self.device.worker("axes"))
+                workers = self.device.worker("axes", self.spare_cores)
+                state.optimizer.rule.search_ahead(workers)
         if self.scales_loss:
             state.loss_scale.note_good_step()
         state.progress.add_errors(status.sums.sum(axis=0), plan.counts)

@@ -12,7 +12,6 @@ from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
 from mpi_train.inference.evaluator import Evaluator
 from mpi_train.loss import Loss
-from mpi_train.parallel.link import LinkSettings, slow_link_advice
 from mpi_train.parallel.world import World
 from mpi_train.progress_bar import ProgressBar
 from mpi_train.records import LETTERS, Integers
@@ -25,7 +24,6 @@ from mpi_train.step.synchronous import Requests, divergence
 from mpi_train.step.timer import StepTimer
 from mpi_train.training.instability import require_no_collapse, warn_of_a_rise
 
-STEPS_BEFORE_LINK_ADVICE = 10
 VALIDATION_PARTS = 8  # whose losses tell a rise from noise
 
 
@@ -70,8 +68,6 @@ class Epochs:
                 bar.advance(progress.step - bar.done)
                 if agreed.stop:
                     self.session.stop_if_asked(or_late=True, among=self.world)
-                if timer.steps == STEPS_BEFORE_LINK_ADVICE and state.settings.optimizer != "snes":
-                    self._advise_on_the_link()
                 if agreed.save and not progress.skipped_in_a_row:
                     return False
         self._close_epoch()
@@ -96,18 +92,6 @@ class Epochs:
         title += "" if self.member is None else f", member {self.member}"
         is_shown, total = self.world.rank_in_job == 0, state.settings.steps_per_epoch
         return ProgressBar(title, "steps", is_shown=is_shown, total=total, done=progress.step)
-
-    def _advise_on_the_link(self) -> None:
-        settings, seconds = self.state.settings, self.timer.seconds
-        spent = self.world.stack(np.array([seconds["compute"], seconds["exchange"]]))
-        compute, exchange = spent[:, 0].max(), spent[:, 1].min()
-        present = LinkSettings(settings.exchange_dtype, settings.sync_every)
-        advice = slow_link_advice(compute, exchange, present)
-        if advice and self.world.host_count > 1 and self.world.is_root:
-            logger.warning(
-                f"The link between the hosts takes {exchange / (compute + exchange):.0%} of a "
-                f"step. In a new run, try {advice}."
-            )
 
     def _batches(self) -> list[Integers]:
         """The same on any number of ranks. RandomState's stream never changes between versions."""
@@ -149,7 +133,8 @@ class Epochs:
                 lambda: require_no_collapse(row, splits, self.evaluator, self._epoch_name)
             )
             if self.drift is not None and state.settings.records_drift:
-                row["drift"] = self.drift.measure(self.world, self.evaluator).forces
+                drift = self.drift.measure(self.world, self.evaluator, self.steps.speeds)
+                row["drift"] = drift.forces
         state.close_epoch(row, loss_parts)
 
     def _scores(
@@ -158,7 +143,7 @@ class Epochs:
         """Of the averaged weights, under the history's keys, and the loss in so many parts."""
         state, start = self.state, time.perf_counter()
         between = self.session.stop.raise_if_signalled
-        loss, speeds = scoring_loss(state.settings), self.steps.speeds.relative
+        loss, speeds = scoring_loss(state.settings), self.steps.speeds
         with state.flat.replaced_by(state.optimizer.averaged_weights):
             metrics, losses = self.evaluator.score_in_parts(
                 self.world, subset, loss, min(parts, len(subset.rows)), between, speeds

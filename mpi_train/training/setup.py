@@ -10,16 +10,16 @@ from mpi_train.inference.distributed import broadcast_model
 from mpi_train.inference.evaluator import Evaluator, evaluator_on, log_kernels
 from mpi_train.model.files import read_model
 from mpi_train.model.potential import Potential
-from mpi_train.optim.optimizer import RULES
 from mpi_train.parallel.world import World
 from mpi_train.run_folder.checkpoints import Checkpoint
 from mpi_train.session import Session
-from mpi_train.startup.device_checks import StepCheck, require_working_rule
-from mpi_train.startup.recipe.hosts import advise_on_the_batch
+from mpi_train.startup.device_checks import require_working_device
 from mpi_train.startup.recipe.precision_trial import precision_after_trial
+from mpi_train.startup.sample import typical_batch
 from mpi_train.startup.splits import Splits
 from mpi_train.step.build import StepOptions, build_step
 from mpi_train.step.state import TrainingState
+from mpi_train.step.synchronous import Stepper
 from mpi_train.step.timer import StepTimer
 from mpi_train.training.baseline import Baseline
 from mpi_train.training.epochs import Epochs
@@ -69,20 +69,19 @@ class Setup:
         self.evaluator = evaluator_on(device, model, config)
         precision = precision_after_trial(self.options.precision, self.evaluator, train, config)
         self.options = self.options._replace(precision=precision)
-        if device.is_accelerator:
-            StepCheck(model, device).require(precision, config.backend)
-            if self.settings.optimizer in RULES:
-                require_working_rule(self.settings.optimizer, device)
+        require_working_device(model, device, precision, config.backend, self.settings.optimizer)
         self.state = TrainingState(model, self.settings, train, self.origin.whitening)
         return model.predictor(device, precision, config.backend).backend
 
     def epochs_on(self, ranks: World) -> Epochs:
         settings, train = self.settings, self.splits.train
-        if settings.optimizer != "snes":
-            advise_on_the_batch(ranks, self.evaluator, train, self.config, settings)
         is_adapted = settings.sync_every > 1 or settings.exchange_dtype != "fp32"
-        if ranks.host_count == 1 and (is_adapted or self.config.slow_link):
+        if ranks.host_count == 1 and is_adapted:
             logger.info("With all ranks on one host, the options for slow links gain nothing")
         steps = build_step(ranks, self.state, train, self.evaluator, self.timer, self.options)
+        if isinstance(steps, Stepper) and ranks.is_root:
+            size = settings.batch_size
+            if not steps.planner.divide(typical_batch(train, size)).costs.all():
+                logger.warning(f"A batch of {size} leaves some of the {ranks.size} ranks idle.")
         parts = self.evaluator, self.timer, self.baseline.replay_check, self.baseline.drift
         return Epochs(self.session, ranks, self.state, self.splits, steps, *parts)

@@ -1,15 +1,13 @@
 import re
-from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from ase.calculators.emt import EMT
 
 from mpi_train.devices.precision import Precision
 from mpi_train.model.m3gnet.backends import choice, predictor
 from mpi_train.optim import soap
+from mpi_train.startup.recipe.plan import HostCosts
 from tests import jobs, sabotage
 from tests.devices.stand_in import stand_in_device
 from tests.startup.cells import cells, isolated, write
@@ -22,23 +20,14 @@ def test_check_reports_ranks_self_test_link_data_and_speed_and_writes_no_run(wor
     assert len(re.findall(r"^  [01]( +ok \(\S+\)){4}$", output, re.MULTILINE)) == 2
     assert re.search(r"Link between the 2 hosts: [\d,]+ µs, [\d,]+ Mbit/s", output)
     assert "Training data: 14 frames" in output
-    assert re.search(r"efficiency \d+%", output)
+    assert re.search(r"Expected at --batch_size 4: \d+ ms a step", output)
     assert not (workspace / "results").exists()
 
 
-@pytest.mark.parametrize(("exchange", "step", "efficiency"), [(0.0, 500, 100), (1.5, 2000, 25)])
-def test_the_forecast_follows_from_the_measured_times(
-    cli, workspace, monkeypatch, exchange, step, efficiency
-):
-    """With a gradient that takes no time, an update of 0.5 s, and nothing to hide the exchange."""
-    times = np.ones(3), np.full((3, 1), 1e-12), np.full((3, 1), 0.5)
-    monkeypatch.setattr(
-        "mpi_train.startup.recipe.forecast.Forecaster._time_steps", lambda *_: times
-    )
-    link = SimpleNamespace(latency=0, bandwidth=1, exchange_seconds=lambda *_: exchange)
-    monkeypatch.setattr("mpi_train.cli.commands.check.measure_link", lambda _: link)
-    expected = f"{step:,} ms a step, {4 * step / 1e3:.1f} s an epoch, efficiency {efficiency}%"
-    assert expected in cli("check", *jobs.TINY)
+def test_the_forecast_follows_from_the_measured_times(cli, workspace, monkeypatch):
+    costs = HostCosts(fixed=0.5, per_edge=0.0, update=0.2)
+    monkeypatch.setattr("mpi_train.startup.recipe.host_timing._costs_of", lambda *_: costs)
+    assert "700 ms a step, 4.9 s an epoch" in cli("check", *jobs.TINY, "--batch_size", 2)
 
 
 def test_check_needs_neither_data_nor_a_model(cli, workspace):
@@ -82,16 +71,6 @@ def test_an_optimizer_that_fails_on_the_device_is_named(cli, workspace, monkeypa
 
 def test_check_takes_a_populations_flags(cli, workspace):
     assert "no step time" in cli("check", *jobs.TINY, "--optimizer", "snes", "--population", 4)
-
-
-def test_check_names_the_options_for_a_slow_link_and_for_no_other(cli, workspace, monkeypatch):
-    def per_byte(seconds, size, hosts):
-        return seconds * size
-
-    for seconds, is_advised in ((0.0, False), (1e3, True)):
-        link = SimpleNamespace(latency=0, bandwidth=1, exchange_seconds=partial(per_byte, seconds))
-        monkeypatch.setattr("mpi_train.cli.commands.check.measure_link", lambda _, own=link: own)
-        assert ("--exchange_dtype int4 --sync_every" in cli("check", *jobs.TINY)) == is_advised
 
 
 def _of_two_codes():

@@ -163,7 +163,7 @@ def test_whitened_soap_is_soap_between_two_whitenings():
     torch.testing.assert_close(folded.weights - start, outside.apply())
 
 
-@pytest.mark.parametrize("settings", [SoapSettings(), SoapSettings(0.9, 0.1, 1, 4)])
+@pytest.mark.parametrize("settings", [SoapSettings(), SoapSettings(0.9, 0.1, 1, 8)])
 def test_a_search_beside_the_steps_finds_the_same_axes(settings, monkeypatch):
     search, threads = soap._eigenvectors, []
     monkeypatch.setattr(
@@ -172,11 +172,26 @@ def test_a_search_beside_the_steps_finds_the_same_axes(settings, monkeypatch):
     gradients = random_gradients(70)
     expected = change_after(gradients, "soap", soap=settings)
     searches = len(threads)
-    with ThreadPoolExecutor(1) as worker:
+    monkeypatch.setattr(soap, "MATRICES_A_TASK", 1)
+    with ThreadPoolExecutor(3) as worker:
         found = change_after(gradients, "soap", soap=settings, worker=worker)
     assert all(torch.equal(found[name], expected[name]) for name in SHAPES)
-    assert len(threads) == 2 * searches
+    assert len(threads) > 2 * searches
     assert threads[-1] != threads[0] == threads[searches]
+
+
+@pytest.mark.parametrize("intervals", [(4, 32), (2, 16), (1, 8)])
+def test_every_later_search_begins_four_updates_ahead(intervals):
+    flat = FlatParameters(small_layers())
+    optimizer = Optimizer(flat, 0, 0, "soap", soap=SoapSettings(0.9, 0.1, *intervals))
+    rule, under_way = optimizer.rule, set()
+    with ThreadPoolExecutor(1) as workers:
+        for update, gradient in enumerate(random_gradients(70), 1):
+            flat.gradient.copy_(flat.joined(gradient))
+            optimizer.update(lr=0.01)
+            rule.search_ahead(workers)
+            under_way |= {update} if rule.parts[0][1].search else set()
+    assert all(update - 4 in under_way for update in range(17, 71) if rule.searches(update))
 
 
 def test_a_search_is_dropped_when_the_state_is_replaced():

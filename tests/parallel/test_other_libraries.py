@@ -39,7 +39,7 @@ def test_device_memory_is_used_on_request_and_where_it_is_turned_on(monkeypatch)
     assert not exchange.uses_device_buffers(world, card, "auto", None)
     monkeypatch.setenv("MPI_TRAIN_DEVICE_BUFFERS", "1")
     assert exchange.uses_device_buffers(world, card, "auto", None)
-    assert not exchange.uses_device_buffers(world, card, "auto", "--slow_link")
+    assert not exchange.uses_device_buffers(world, card, "auto", "--exchange_dtype int8")
 
 
 def test_any_error_of_a_non_blocking_barrier_is_a_lost_rank_under_ulfm(monkeypatch):

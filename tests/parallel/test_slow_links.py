@@ -1,17 +1,13 @@
 """The slow-link options, with each rank standing for a host."""
 
-import re
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from mpi_train.config.train import TrainConfig
 from mpi_train.parallel.codecs import BLOCK, codec_for
-from mpi_train.parallel.link import LinkSettings, settings_for_link, slow_link_advice
-from mpi_train.startup.recipe.hosts import best_settings
 from mpi_train.step.local_sgd import LocalSteps
-from tests import in_turn, jobs, sabotage
+from tests import jobs, sabotage
 
 SLOW_LINK = [*jobs.EXACT, "--epochs", 3, "--num_blocks", 2]
 
@@ -65,62 +61,32 @@ def test_an_epochs_rounds_are_even_and_keep_their_ends_when_continued():
         steps = LocalSteps.__new__(LocalSteps)
         settings = SimpleNamespace(steps_per_epoch=17, sync_every=8)
         steps.state = SimpleNamespace(settings=settings, progress=SimpleNamespace(step=first))
-        steps.stepper = SimpleNamespace(planner=SimpleNamespace(plans=iter))
-        steps._round = lambda plans, _: len(list(plans))
+        steps._round = lambda batches, _: len(batches)
         return list(steps.take(range(first, 17), None))
 
     assert [lengths(first) for first in (0, 6, 8)] == [[6, 6, 5], [6, 5], [4, 5]]
 
 
-def test_one_flag_chooses_for_the_measured_link_and_a_continued_run_keeps_that(workspace):
-    arguments = [*SLOW_LINK, "--slow_link"]
-    by_hand = [*SLOW_LINK, "--exchange_dtype", "int4", "--sync_every", 4, "--save_path", "by_hand"]
-    stop = {"status": 75, "rank": 1, "step": 5, "action": "SIGUSR1"}
-    slow, fast, _ = in_turn.run(
-        workspace,
-        in_turn.job(2, arguments, ranks_per_host=1, bytes_per_second=1, **stop),
-        in_turn.job(2, arguments, ranks_per_host=1, bytes_per_second=1e15),
-        in_turn.job(2, by_hand, ranks_per_host=1),
-    )
-    row = r"exchange_dtype +int4 +(a step takes.*)\n.*sync_every +4 "
-    assert re.search(row, slow)[1] == re.search(row, fast)[1]
-    jobs.assert_same_run("results", "by_hand", tolerance=0)
-
-
-def test_a_given_option_stays_and_latency_is_not_met_with_fewer_bits():
-    present = LinkSettings()
-    assert settings_for_link(lambda own: 1 + 5 * own.traffic, present, ["sync_every"]) == (
-        "int4",
-        1,
-    )
-    assert settings_for_link(lambda own: 1 + 0.4 / own.sync_every, present).sync_every == 16
-
-
-def test_a_large_batch_keeps_synchronous_steps_on_a_slower_link():
-    def expect(timing, link, own):
-        return SimpleNamespace(step=1 + own.traffic)
-
-    chosen = [
-        best_settings(
-            SimpleNamespace(expect=expect),
-            SimpleNamespace(batch_growth=growth),
-            None,
-            TrainConfig(),
+def test_hosts_raise_their_rate_to_a_limit_and_momentum_makes_up_the_rest():
+    def outer(hosts, lr, steps, rates=(1, 1), is_held=False):
+        local = LocalSteps.__new__(LocalSteps)
+        local.world = SimpleNamespace(host_count=hosts)
+        local.state = SimpleNamespace(
+            settings=SimpleNamespace(
+                lr=lr,
+                highest_local_rate=4.0,
+                outer_momentum=None,
+                soap_momentum=0.9,
+                drift_target=1,
+            ),
+            progress=SimpleNamespace(epoch=0, refines_the_start=lambda *_: is_held),
+            steps_taken=0,
+            learning_rate=lambda step: rates[step > 0],
         )
-        for growth in (1, 4)
-    ]
-    assert chosen[0].sync_every > chosen[1].sync_every == 1
+        return local._gains()[0], local._momentum(steps)
 
-
-@pytest.mark.parametrize(
-    ("exchange", "present", "advice"),
-    [
-        (0.1, ("fp32", 1), None),
-        (0.18, ("fp32", 1), "--exchange_dtype bf16, or a larger --batch_size"),
-        (0.3, ("fp32", 1), "--exchange_dtype int8, or a larger --batch_size"),
-        (1.0, ("fp32", 1), "--exchange_dtype int4 --sync_every 4, or a larger --batch_size"),
-        (1.0, ("int4", 32), "a larger --batch_size"),
-    ],
-)
-def test_advice_names_the_next_setting_to_try(exchange, present, advice):
-    assert slow_link_advice(1.0, exchange, LinkSettings(*present)) == advice
+    assert 2 < outer(4, 1.0, 200, is_held=True)[0] < 3
+    assert outer(4, 1.0, 200) == (4, 0)
+    assert outer(8, 1.0, 200) == pytest.approx((4, 0.5))
+    assert outer(2, 9.0, 200) == pytest.approx((1, 0.5))
+    assert outer(8, 1.0, 2)[1] < 0.1 and outer(8, 1.0, 200, rates=(1, -1))[1] == 0

@@ -12,8 +12,8 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.run_folder.checkpoints import read_checkpoint
 from mpi_train.startup.recipe import defaults
-from mpi_train.startup.recipe.choice import choose_recipe
-from mpi_train.startup.recipe.hosts import advised_batch_size
+from mpi_train.startup.recipe.choice import Measured, choose_recipe
+from mpi_train.startup.recipe.plan import Plan, Planned
 from mpi_train.startup.recipe.rate_trials import RateTrials
 from tests import jobs
 
@@ -96,50 +96,23 @@ def test_energies_count_linearly_sooner_only_where_their_weight_grows(given, del
     assert recipe_for(**given).energy_huber_delta == pytest.approx(delta)
 
 
-def test_a_batch_that_no_host_sees_whole_does_not_raise_the_rate():
-    usual, local, shared = (
-        recipe_for(from_scratch=True, **given).lr
-        for given in ({}, {"batch_size": 64, "sync_every": 4}, {"batch_size": 64})
-    )
-    assert usual == local < shared
+@pytest.mark.parametrize("from_scratch", [False, True])
+def test_hosts_with_local_steps_have_the_rules_of_one_host_and_its_batch(from_scratch):
+    config, train = TrainConfig(from_scratch=from_scratch), frames_of(4500, 200)
+    alone = choose_recipe(config, train)
+    plan = Plan((0, 1, 2, 3), 4 * alone.batch_size, "int8", 16)
+    local = choose_recipe(config, train, Measured(planned=Planned(plan)))
+    differing = {name for name in vars(alone) if vars(alone)[name] != vars(local)[name]}
+    assert differing - {"update_batch", "reasons"} == {
+        *plan._fields[1:],
+        "steady_steps",
+        "longest_warm_up",
+    }
+    assert local.steady_steps * 4 == pytest.approx(alone.steady_steps, abs=4)
 
 
-@pytest.mark.parametrize(
-    ("ranks", "has_cards", "frames", "advised"),
-    [
-        (1, False, 450, 4),
-        (2, False, 450, 6),
-        (16, False, 45000, 192),
-        (4, True, 450, 56),
-        (4, True, 45000, 400),
-        (3, True, 20, 3),
-        (8, False, 5, 5),
-    ],
-)
-def test_advice_fills_the_ranks_and_leaves_enough_steps(ranks, has_cards, frames, advised):
-    group = SimpleNamespace(size=ranks, all_gather=lambda value: [value] * ranks)
-    device = SimpleNamespace(is_accelerator=has_cards)
-    config = TrainConfig(from_scratch=True)
-    assert advised_batch_size(group, device, frames_of(frames, 200), config) == advised
-
-
-@pytest.mark.parametrize(
-    ("ranks", "frames", "epochs", "advised"),
-    [(1, 450, 10, 4), (4, 450, 13, 16), (8, 214, 20, 32), (16, 450, 20, 32), (4, 40, 30, 8)],
-)
-def test_a_fine_tuning_is_advised_a_default_batch_per_rank(ranks, frames, epochs, advised):
-    group = SimpleNamespace(size=ranks, all_gather=lambda value: [value] * ranks)
-    device, config = SimpleNamespace(is_accelerator=False), TrainConfig(epochs=epochs)
-    assert advised_batch_size(group, device, frames_of(frames, 200), config) == advised
-
-
-def test_check_and_the_log_recommend_the_same_batch(workspace):
-    checked = jobs.run(workspace, ["check", *NEW], ranks=3)
-    assert re.search(r"batch_size +\d+ +for \d+ frames", checked)
-    advised = re.search(r"Recommended for these hosts: (--batch_size 3)", checked)[1]
-    assert f"ranks idle. For these ranks, give a new run {advised}." in jobs.run(
-        workspace, NEW, ranks=3
-    )
+def test_idle_ranks_are_warned_of(workspace):
+    assert "leaves some of the 3 ranks idle" in jobs.run(workspace, NEW, ranks=3)
 
 
 def test_a_run_shows_and_stores_its_recipe_and_keeps_it_when_the_rules_change(
@@ -182,8 +155,7 @@ def test_stocks_step_size_brings_stocks_schedule(cli, workspace):
     [
         ({"batch_size": 4}, (4, 32)),
         ({"batch_size": 16}, (1, 8)),
-        ({"batch_size": 400}, (1, 4)),
-        ({"batch_size": 16, "sync_every": 4}, (4, 32)),
+        ({"batch_size": 400}, (1, 8)),
     ],
 )
 def test_soap_looks_at_the_curvature_after_as_many_frames_with_any_batch(given, intervals):

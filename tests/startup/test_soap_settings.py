@@ -8,7 +8,12 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.run_folder.checkpoints import read_checkpoint
 from mpi_train.startup.recipe import soap_settings
 from mpi_train.startup.recipe.rate_trials import RateTrials
-from mpi_train.startup.recipe.soap_settings import IN_WHITENED_COORDINATES, SHARP, may_be_sharp
+from mpi_train.startup.recipe.soap_settings import (
+    IN_WHITENED_COORDINATES,
+    SHARP,
+    may_be_sharp,
+    momentum_on_hosts,
+)
 from tests import jobs
 from tests.startup.test_recipe import frames_of
 
@@ -21,15 +26,23 @@ def adapted(**given):
 
 @pytest.mark.parametrize(
     "given",
-    [{"batch_size": 4}, {"batch_size": 1}, {"sync_every": 4}, {"keep_general": False}],
+    [{"batch_size": 4}, {"batch_size": 1}, {"keep_general": False}],
     ids=str,
 )
 def test_the_usual_settings_stay_where_they_were_chosen(given):
     assert adapted(**given) == IN_WHITENED_COORDINATES
 
 
+def test_hosts_shorten_the_momentum_of_sharp_steps_unless_their_rate_needs_it():
+    def momentum(*given):
+        return momentum_on_hosts(TrainConfig(), *given)
+
+    assert momentum(0.98, 5e-5, 2) == pytest.approx(0.96) and momentum(0.98, 5e-5, 8) == 0.95
+    assert momentum(0.98, 1e-3, 4) == 0.98 and momentum(0.9, 5e-5, 4) == 0.9
+
+
 def test_the_axes_are_renewed_after_as_many_frames_in_any_batch():
-    settings = {size: adapted(batch_size=size) for size in (4, 8, 16, 32)}
+    settings = {size: adapted(batch_size=size) for size in (4, 8, 16)}
     assert len({size * own.search_interval for size, own in settings.items()}) == 1
     assert all(own.search_interval % own.covariance_interval == 0 for own in settings.values())
 
@@ -40,7 +53,6 @@ def test_the_axes_are_renewed_after_as_many_frames_in_any_batch():
         {"scheduler": "plateau"},
         {"optimizer": "muon"},
         {"lr": 3e-3},
-        {"sync_every": 4},
         {"replay_data_path": ("a.xyz",)},
         {"population": 3, "population_mode": "committee"},
     ],

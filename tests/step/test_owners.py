@@ -1,5 +1,6 @@
 """Ranks divide the optimizer's work, and still arrive where one rank does."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -69,10 +70,15 @@ def test_members_with_owners_are_replaced_and_saved_whole(runs):
 @pytest.mark.parametrize("ranks", [2, 4, 8])
 def test_the_released_shape_is_divided_whole_and_evenly(ranks):
     flat = FlatParameters(M3GNet(ModelShape()))
-    pieces = divide(flat, ranks)
+    pieces = divide(flat, np.ones(ranks))
     spans = sorted((span for piece in pieces for span in piece), key=lambda span: span.start)
     assert spans == list(flat.spans().values())
     assert max(map(length_of, pieces)) < (1 + 0.03 * ranks) * len(flat.weights) / ranks
+
+
+def test_a_slower_rank_owns_less():
+    fast, slow = map(length_of, divide(FlatParameters(M3GNet(ModelShape())), np.array([3, 1])))
+    assert fast / slow == pytest.approx(3, rel=0.2)
 
 
 @pytest.mark.parametrize("rule", ["soap", "muon"])

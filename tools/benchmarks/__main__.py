@@ -21,7 +21,7 @@ from tests.structures import SHARED_DATA
 from tools.benchmarks.runs import Benchmark, Rows
 
 PAGES = ("fine_tuning", "from_scratch", "speed", "dynamics", "precision", "graph_capture", "cards")
-PAGES += ("scaling", "populations", "distillation", "active_learning", "offsets", "readers")
+PAGES += ("scaling", "plan", "populations", "distillation", "active_learning", "offsets", "readers")
 
 
 def parse(words: list[str]) -> tuple[Benchmark, list[Callable[[Benchmark], Rows]]]:
@@ -34,7 +34,9 @@ def parse(words: list[str]) -> tuple[Benchmark, list[Callable[[Benchmark], Rows]
     parser.add_argument("--data", type=Path, default=SHARED_DATA, help="the public sets' folder")
     parser.add_argument("--output", type=Path, default=Path("results_benchmarks"))
     parser.add_argument("--model", default=DEFAULT_MODEL, help="in place of the released 1M")
-    parser.add_argument("--sets", nargs="+", default=(), help="for precision, padding and offsets")
+    parser.add_argument(
+        "--sets", nargs="+", default=(), help="for precision, padding, offsets and plan"
+    )
     given = parser.parse_args(words[:end])
     page = importlib.import_module(f"tools.benchmarks.{given.page}")
     cases = {case.__name__: case for case in page.CASES}

@@ -2,6 +2,7 @@
 
 import re
 from datetime import datetime
+from pathlib import Path
 
 import ase.io
 import numpy as np
@@ -21,13 +22,18 @@ def data_flags(bench: Benchmark, name: str) -> list[object]:
     elif name == "alkali":
         files = bench.part(name, np.delete(range(460), np.s_[::10])), bench.part(name, np.s_[::10])
     elif name == "solid solutions":
-        train, test = (frames_of(bench, own) for own in ("monbtaw", "monbtaw_test"))
-        solid = [n for n, atoms in enumerate(train) if atoms.info["config_type"].endswith("_SS")]
-        small = [n for n, atoms in enumerate(test) if len(atoms) == 8]
-        files = bench.part("monbtaw", solid[::4]), bench.part("monbtaw_test", small[::2])
+        files = solid_solutions(bench, every=4)
     else:
         files = bench.file(name), bench.file(f"{name}_test")
     return ["--train_data_path", files[0], "--test_data_path", files[1]]
+
+
+def solid_solutions(bench: Benchmark, every: int = 1) -> tuple[Path, Path]:
+    """Those of monbtaw, and small cells of its test set."""
+    train, test = (frames_of(bench, own) for own in ("monbtaw", "monbtaw_test"))
+    solid = [n for n, atoms in enumerate(train) if atoms.info["config_type"].endswith("_SS")]
+    small = [n for n, atoms in enumerate(test) if len(atoms) == 8]
+    return bench.part("monbtaw", solid[::every]), bench.part("monbtaw_test", small[::2])
 
 
 def frames_of(bench: Benchmark, name: str) -> list[Atoms]:

@@ -1,5 +1,6 @@
 """The `check` command: all that can be known before a long job, as text for a bug report."""
 
+import math
 import platform
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from mpi_train.model.files import read_model
 from mpi_train.model.potential import Potential
 from mpi_train.model.pretrained import find_model
 from mpi_train.optim.optimizer import RULES
-from mpi_train.parallel.link import Link, LinkSettings, measure_link
+from mpi_train.parallel.link import measure_link
 from mpi_train.parallel.world import World
 from mpi_train.run_folder.folder import RunFolder
 from mpi_train.run_folder.tracker import require_tracker
@@ -25,14 +26,12 @@ from mpi_train.session import Session
 from mpi_train.startup.device_checks import StepCheck, require_working_rule
 from mpi_train.startup.intake import review_data, starting_point
 from mpi_train.startup.open_run import RunOpener
-from mpi_train.startup.recipe.choice import choose_recipe, recipe_table
+from mpi_train.startup.recipe.choice import Measured, choose_recipe, recipe_table
 from mpi_train.startup.recipe.defaults import optimizer_of
-from mpi_train.startup.recipe.forecast import Forecast, Forecaster, Timing
-from mpi_train.startup.recipe.hosts import MORE_EPOCHS, advised_batch_size, best_settings
+from mpi_train.startup.recipe.host_timing import measure_hosts
+from mpi_train.startup.recipe.plan import Measurements, Plan, forecast
 from mpi_train.startup.resume import Found, settings_in_force
 from mpi_train.tables import format_table
-
-POOR_EFFICIENCY = 0.6
 
 
 class _UntouchedFolder(RunFolder):
@@ -75,12 +74,12 @@ def run(session: Session, config: TrainConfig) -> None:
     if (rule := optimizer_of(config)) in RULES:
         error = max(world.all_gather(world.each(lambda: require_working_rule(rule, device))))
         logger.info(f"Updates with {rule} against the CPU's in float64: relative error {error:.0e}")
-    if train is None:
+    if train is None or recipe is None:
         logger.info("Give --train_data_path for the data's review and the expected step time")
     elif config.optimizer == "snes" or config.population_mode:
         logger.info("A population hardly uses the link, so no step time is forecast")
     else:
-        _report_speed(Forecaster(world, device, config, options, model, train, recipe), link)
+        _report_speed(measure_hosts(world, device, config, options, model, train), recipe)
     log.relay_warnings()
 
 
@@ -95,7 +94,8 @@ def _open_as_train_would(
         model = world.each(lambda: opener.kind.from_checkpoint(saved.start, "the starting model"))
         return settings_in_force(config, saved), saved.identity.recipe, model, splits.train
     model, splits, _ = review_data(world, opener.device, config)
-    return config, choose_recipe(config, splits.train), model, splits.train
+    measured = Measured(planned=opener.plan(config, model, splits.train))
+    return config, choose_recipe(config, splits.train, measured), model, splits.train
 
 
 def _model_without_data(world: World, config: TrainConfig) -> Potential:
@@ -130,33 +130,25 @@ def _report_self_tests(world: World, test: StepCheck, config: TrainConfig) -> No
     )
 
 
-def _report_speed(forecaster: Forecaster, link: Link | None) -> None:
-    world, config, train = forecaster.world, forecaster.config, forecaster.train
-    device = forecaster.evaluator.micro_batches.device
-    own_size = forecaster.state.settings.batch_size
-    advised = max(own_size, advised_batch_size(world, device, train, config))
-    present = LinkSettings(config.exchange_dtype, config.sync_every)
-    for batch_size in sorted({own_size, advised}):
-        timing = forecaster.time(batch_size)
-        best = best_settings(forecaster, timing, link, config)
-        expected = forecaster.expect(timing, link, best if config.slow_link else present)
-        _report_forecast(timing, expected, batch_size)
-
-    flags = [f"--batch_size {advised}"] * (advised != own_size) + best.flags_beyond(present)
-    if flags:
-        logger.info(f"Recommended for these hosts: {' '.join(flags)}")
-        if advised != own_size:
-            logger.info(MORE_EPOCHS)
-    elif timing.ideal / expected.step < POOR_EFFICIENCY:
-        logger.warning("These ranks are poorly used. Try a larger --batch_size, or fewer ranks.")
-
-
-def _report_forecast(timing: Timing, expected: Forecast, batch_size: int) -> None:
-    speeds = ", ".join(f"{speed:,.0f}" for speed in timing.speeds)
+def _report_speed(measured: Measurements, recipe: Recipe) -> None:
+    hosts = tuple(n for n in range(len(measured.hosts)) if n not in recipe.spare_hosts)
+    batch_size = min(recipe.batch_size, measured.frames)
+    epoch = forecast(
+        measured, Plan(hosts, batch_size, recipe.exchange_dtype, recipe.sync_every)
+    ).epoch
+    rows = [
+        [
+            number,
+            f"{1e3 * own.fixed:,.1f}",
+            f"{1e6 * own.per_edge:,.2f}",
+            f"{1e3 * own.update:,.1f}",
+        ]
+        for number, own in enumerate(measured.hosts)
+    ]
+    header = ["host", "fixed, ms", "per edge, µs", "update, ms"]
+    logger.info(f"What a step costs:\n{format_table(header, rows)}")
+    step = epoch / math.ceil(measured.frames / batch_size)
     logger.info(
-        f"Expected at --batch_size {batch_size}: {1e3 * expected.step:,.0f} ms a step, "
-        f"{expected.step * timing.steps_per_epoch:,.1f} s an epoch, "
-        f"efficiency {timing.ideal / expected.step:.0%}\n"
-        f"  compute {1e3 * expected.compute:,.0f} ms, exchange {1e3 * expected.exchange:,.0f} ms\n"
-        f"  edges a second, by rank: {speeds}"
+        f"Expected at --batch_size {batch_size}: {1e3 * step:,.0f} ms a step, "
+        f"{epoch:,.1f} s an epoch"
     )

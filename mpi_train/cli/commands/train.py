@@ -1,5 +1,7 @@
 """The `train` command."""
 
+import contextlib
+
 from mpi_train.config.accept import Doubts
 from mpi_train.config.nep_input import review_nep_input
 from mpi_train.config.option import check_paths
@@ -11,17 +13,22 @@ from mpi_train.model.potential import Potential
 from mpi_train.parallel.exchange import uses_device_buffers
 from mpi_train.parallel.world import World
 from mpi_train.report.page import mark_the_end
+from mpi_train.run_folder.checkpoints import Checkpoint
 from mpi_train.run_folder.folder import RunFolder
+from mpi_train.run_folder.mirror import Mirror
 from mpi_train.run_folder.tracker import require_tracker
 from mpi_train.session import Session
 from mpi_train.startup.open_run import RunOpener
+from mpi_train.startup.recipe.hosts import names_of_hosts
 from mpi_train.startup.resume import Found, find_run, settings_in_force, settings_to_continue
+from mpi_train.startup.splits import Splits
 from mpi_train.step.build import StepOptions
 from mpi_train.training.job import Job
 from mpi_train.training.population.run import Population
 from mpi_train.training.population.starts import members_to_continue
 from mpi_train.training.setup import Setup
 from mpi_train.training.single_run import SingleRun
+from mpi_train.training.spare_hosts import SpareHosts
 
 
 def run(session: Session, config: TrainConfig, kind: type[Potential] = M3GNet) -> None:
@@ -41,8 +48,20 @@ def run(session: Session, config: TrainConfig, kind: type[Potential] = M3GNet) -
             world.on_root(folder.claim_if_begun)
             check_before_training(world, config)
             world.on_root(lambda: _check_inputs_and_claim(config, folder))
-            job, is_new = _open_job(session, config, kind, folder)
-            job.run(is_new)
+            opener, found = opener_for(session, config, folder, kind)
+            # What is said of a new run's start is said only once.
+            with session.log.warnings.about("job" if found.checkpoint else "run"):
+                origin, splits = opener.open(found)
+            recipe, apart = origin.identity.recipe, contextlib.ExitStack()
+            if recipe.spare_hosts and recipe.hosts == names_of_hosts(world, opener.device):
+                session.log.relay_warnings()
+                spare = SpareHosts(session, recipe.spare_hosts, found.mirror)
+                if spare.has_this_rank:
+                    return spare.wait()
+                apart.enter_context(spare.apart())
+            with apart:
+                job = _job_for(session, opener, origin, splits, found.mirror)
+                job.run(is_new=origin.state is None)
     finally:
         folder.release()
         session.log.close()
@@ -65,18 +84,13 @@ def check_before_training(world: World, config: TrainConfig) -> None:
 def step_options(session: Session, config: TrainConfig) -> StepOptions:
     """With the precision that the device offers, before any trial of it. Collective."""
     world, device = session.world, session.device_for(config)
+    rounding = f"--exchange_dtype {config.exchange_dtype}" * (config.exchange_dtype != "fp32")
     return StepOptions(
         world.each(lambda: choose_precision(device, config.wants_amp, config.amp_dtype)),
         config.backend,
-        uses_device_buffers(world, device, config.mpi_buffers, _rounding_flag(config)),
+        uses_device_buffers(world, device, config.mpi_buffers, rounding),
         session.stop.raise_if_signalled,
     )
-
-
-def _rounding_flag(config: TrainConfig) -> str | None:
-    if config.exchange_dtype != "fp32":
-        return f"--exchange_dtype {config.exchange_dtype}"
-    return "--slow_link" if config.slow_link else None
 
 
 def _check_inputs_and_claim(config: TrainConfig, folder: RunFolder) -> None:
@@ -107,17 +121,12 @@ def opener_for(
     return RunOpener(world, device, config, folder, kind, session.stop_if_asked, options), found
 
 
-def _open_job(
-    session: Session, config: TrainConfig, kind: type[Potential], folder: RunFolder
-) -> tuple[Job, bool]:
-    """Also returns whether the run is new."""
-    opener, found = opener_for(session, config, folder, kind)
-    # What is said of a new run's start is said only once.
-    with session.log.warnings.about("job" if found.checkpoint else "run"):
-        origin, splits = opener.open(found)
+def _job_for(
+    session: Session, opener: RunOpener, origin: Checkpoint, splits: Splits, mirror: Mirror | None
+) -> Job:
     config = settings_in_force(opener.config, origin)
-    setup = Setup(session, config, kind, origin, splits, opener.options)
+    setup = Setup(session, config, opener.kind, origin, splits, opener.options)
     if origin.state is None and not config.from_scratch:
         setup.state.progress.start = setup.baseline.start_row()
     trainee = (Population if config.population_mode else SingleRun)(setup, origin.state)
-    return Job(setup, trainee, folder, found.mirror), origin.state is None
+    return Job(setup, trainee, opener.folder, mirror)

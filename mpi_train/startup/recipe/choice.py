@@ -1,6 +1,7 @@
 """Choosing a new run's recipe, with a reason for each value. A continued run keeps its own."""
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mpi_train import __version__
@@ -12,19 +13,18 @@ from mpi_train.data.dataset import Subset
 from mpi_train.model.record import DRIFT_LIMIT
 from mpi_train.optim.schedule import FIRST_PLAN, epochs_before_decay
 from mpi_train.optim.soap import SoapSettings
-from mpi_train.parallel.link import LinkSettings
 from mpi_train.startup.drift import SAFE_DRIFT
 from mpi_train.startup.holding_out import is_small
 from mpi_train.startup.recipe import defaults
 from mpi_train.startup.recipe.learning_rate import Rate, default_rate
-from mpi_train.startup.recipe.soap_settings import batch_growth, soap_settings
+from mpi_train.startup.recipe.plan import PLANNED_OPTIONS, Plan, Planned
+from mpi_train.startup.recipe.soap_settings import batch_growth, momentum_on_hosts, soap_settings
 from mpi_train.tables import format_table
 
 
 class Measured(NamedTuple):
     rate: Rate | None = None  # from the trials
-    link: LinkSettings | None = None  # for --slow_link
-    link_reason: str = ""
+    planned: Planned | None = None
     is_sharp: bool = False  # whether steps follow the data's weak axes
     earlier_drift: float = 0.0  # eV/Å, on the start's record
 
@@ -38,9 +38,8 @@ def choose_recipe(config: TrainConfig, train: Subset, measured: Measured = NOTHI
     usual, optimizer = defaults.defaults_for(config), defaults.optimizer_of(config)
     purpose = "new weights" if config.from_scratch else "fine-tuning"
     reasons = {"optimizer": f"the default for {purpose}"}
-    if measured.link:
-        config = with_fallbacks(config, measured.link._asdict())
-        reasons |= dict.fromkeys(LinkSettings._fields, measured.link_reason)
+    if measured.planned:
+        config = as_one_host(config, train, measured.planned.plan)
 
     def choose(name: str, default: Any, reason: str = "", matters: bool = True) -> Any:
         if default and matters:
@@ -53,6 +52,9 @@ def choose_recipe(config: TrainConfig, train: Subset, measured: Measured = NOTHI
     growth = usual.energy_loss_growth if decays else 1.0
     grows = growth > 1 and config.include_energy
     soap = soap_settings(config, train, measured.is_sharp) if is_whitened else SoapSettings()
+    if measured.planned and measured.planned.plan.is_local:
+        hosts = len(measured.planned.plan.hosts)
+        soap = soap._replace(momentum=momentum_on_hosts(config, soap.momentum, lr, hosts))
     if (larger := batch_growth(config, train)) > 1:
         reasons["soap_search_interval"] = f"the batch is {larger:.2g} times the default"
     if measured.is_sharp:
@@ -86,6 +88,7 @@ def choose_recipe(config: TrainConfig, train: Subset, measured: Measured = NOTHI
         energy_loss_growth=energy_loss_growth,
         energy_huber_delta=energy_delta,
         keep_general=keep_general,
+        slow_link=defaults.wants_a_plan(config),
         exchange_dtype=config.exchange_dtype,
         sync_every=config.sync_every,
         most_epochs=defaults.most_epochs(config),
@@ -106,15 +109,48 @@ def choose_recipe(config: TrainConfig, train: Subset, measured: Measured = NOTHI
         soap_covariance_interval=soap.covariance_interval,
         soap_search_interval=soap.search_interval,
         soap_pull=soap.pull,
+        highest_local_rate=defaults.highest_local_rate(config),
         layer_rates=optimizer in ("muon", "soap") and not is_whitened,
         resample=choose("resample", not config.from_scratch, matters=is_open),
         release=__version__,
         given=given,
         reasons=reasons | dict.fromkeys(given, "given"),  # after each `choose`
     )
-    if batch_size > len(train.rows):
+    if planned := measured.planned:
+        if config.batch_size and "batch_size" not in given:
+            recipe.reasons["batch_size"] = "the plan"
+        most = math.ceil(recipe.most_epochs * planned.epochs) if chooses_length else None
+        recipe = replace(recipe, update_batch=batch_size, most_epochs=most or recipe.most_epochs)
+        recipe = with_plan(recipe, planned)
+    if recipe.batch_size > len(train.rows):
         recipe.reasons["batch_size"] += f", but the data has only {len(train.rows)} frames"
     return recipe
+
+
+def as_one_host(config: TrainConfig, train: Subset, plan: Plan) -> TrainConfig:
+    """Local steps imitate one host with its own batch, so the other rules need not know of them."""
+    values: dict[str, Any] = {"exchange_dtype": "fp32", "sync_every": 1}
+    if config.batch_size or plan.update_batch != defaults.explained_batch_size(config, train)[0]:
+        values["batch_size"] = plan.update_batch
+    return with_fallbacks(config, values)
+
+
+def with_plan(recipe: Recipe, planned: Planned) -> Recipe:
+    """What is counted in steps then takes as many frames as before."""
+    plan, part = planned.plan, recipe.batch_size / planned.plan.batch_size
+    values = {name: getattr(plan, name) for name in PLANNED_OPTIONS}
+    changed = [name for name in values if values[name] != getattr(recipe, name)]
+    reasons = {name: "the plan" for name in changed if name not in recipe.given}
+    return replace(
+        recipe,
+        **values,
+        steady_steps=math.ceil(recipe.steady_steps * part),
+        longest_warm_up=math.ceil(recipe.longest_warm_up * part),
+        hosts=list(planned.names),
+        spare_hosts=[number for number in range(len(planned.names)) if number not in plan.hosts],
+        host_speeds=list(planned.speeds),
+        reasons=recipe.reasons | reasons,
+    )
 
 
 def _drift_target(earlier: float) -> float:

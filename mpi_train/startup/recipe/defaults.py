@@ -13,6 +13,7 @@ WARM_UP_PART, LONGEST_WARM_UP = 0.1, 500
 SHORT_RUN_STEPS = 2000  # beyond it, weights wander at the full rate until single frames diverge
 # Of --outer_steps. Twice this rate learns faster, but has made a new model diverge.
 OUTER_INTERVAL, OUTER_LR, OUTER_MOMENTUM = 8, 0.35, 0.75
+LOCAL_RATE_ROOM = 2.8  # over the first rate that a fine-tuning tries
 BATCH_COST_FACTOR = 3.0  # times the root of an epoch's edges
 FINE_TUNING_BATCH, FEWEST_STEPS_AN_EPOCH = 4, 8
 LARGE_CELL = 5000  # edges; half as many such cells make a batch
@@ -85,6 +86,20 @@ def most_epochs(config: TrainConfig) -> int:
     """A schedule that never ends keeps MatterSim's limit."""
     usual = defaults_for(config) if chooses_length(config) else ADAM
     return config.epochs or usual.most_epochs
+
+
+def highest_local_rate(config: TrainConfig) -> float:
+    """Up to which hosts raise the rate of their local steps. New weights have no room for that."""
+    usual = defaults_for(config)
+    return LOCAL_RATE_ROOM * usual.lr * usual.tries_rates
+
+
+def wants_a_plan(config: TrainConfig) -> bool:
+    """MatterSim's recipe and --balance edges promise a result that no measurement decides."""
+    if config.slow_link is not None:
+        return config.slow_link
+    is_fixed = bool(defaults_for(config).batch_size) or config.balance == "edges"
+    return not (is_fixed or config.population_mode)
 
 
 def is_whitened(config: TrainConfig) -> bool:

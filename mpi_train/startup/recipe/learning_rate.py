@@ -57,8 +57,7 @@ def _times(rate: Rate, factors: dict[str, float]) -> Rate:
 def _factors_for_new_weights(config: TrainConfig, train: Subset) -> dict[str, float]:
     # Where one structure exceeds the ideal batch, a part of the gain is already used up.
     room = math.sqrt(min(defaults.ideal_batch_size(train), 1))
-    # Hosts that take local steps see only their own shares, and their outer step adds to the rate.
-    largest = 1 if config.sync_every > 1 else max(LARGEST_RATE_FACTOR * room, 1)
+    largest = max(LARGEST_RATE_FACTOR * room, 1)
     batch, elements = defaults.batch_and_steps(config, train)[0], len(train.elements())
     return {
         "the batch size": min(math.sqrt(batch / defaults.natural_batch_size(train)), largest),

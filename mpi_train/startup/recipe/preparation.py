@@ -1,10 +1,9 @@
-"""What a new run measures before its first step: the link, the whitening and the rate."""
+"""What a new run measures before its first step: the whitening and the rate."""
 
 import copy
 import dataclasses
 from collections.abc import Callable
 
-from mpi_train.config.given import with_fallbacks
 from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
@@ -26,8 +25,6 @@ from mpi_train.startup.recipe.fisher import (
     measure_fisher,
     weighted_sum,
 )
-from mpi_train.startup.recipe.forecast import Forecaster
-from mpi_train.startup.recipe.hosts import measure_for_the_link
 from mpi_train.startup.recipe.learning_rate import Rate, for_its_length
 from mpi_train.startup.recipe.precision_trial import precision_after_trial
 from mpi_train.startup.recipe.rate_trials import RateTrials
@@ -53,13 +50,8 @@ def measure(
     between_rounds: Callable[[], None],
 ) -> tuple[Measured, StateTensors]:
     """What the recipe is chosen from, and the whitening, which may be empty. Collective."""
-    link, reason = None, ""
-    if config.slow_link and world.host_count > 1:
-        forecaster = Forecaster(world, device, config, options, copy.deepcopy(start), splits.train)
-        link, reason = measure_for_the_link(config, forecaster)
-        config = with_fallbacks(config, link._asdict())  # the rest follows from --sync_every
     if not is_whitened(config):
-        return Measured(None, link, reason), {}
+        return Measured(), {}
 
     def build() -> GradientProbe:
         model = copy.deepcopy(start)
@@ -89,7 +81,7 @@ def measure(
                 # A few steps only harm a start that has just learned these frames.
                 rate = rate if is_sharp else max(rate, _inherited(world, config, start, train))
                 rate = for_its_length(rate, config, train)
-    return Measured(rate, link, reason, is_sharp, start.record.drift), whitening
+    return Measured(rate, is_sharp=is_sharp, earlier_drift=start.record.drift), whitening
 
 
 def _inherited(world: World, config: TrainConfig, start: Potential, train: Subset) -> Rate:

@@ -168,8 +168,6 @@ def _frames(train: Subset, valid: Subset | None, seed: int) -> tuple[Subset, Sub
 def _trial_settings(run: Settings, config: TrainConfig, train: Subset) -> Settings:
     run_steps, batch_size = run.epochs * run.steps_per_epoch, min(run.batch_size, len(train.rows))
     steps = min(round(TRIAL_PART * run_steps), 2 * run.steps_per_epoch)
-    if run.sync_every > 1:  # a host then sees only a part of the batch
-        batch_size = min(batch_size, defaults.default_batch_size(train, from_scratch=False))
     # A quick rise of the rate, or of the energies' weight, would make every high rate look bad.
     return dataclasses.replace(
         run,
@@ -182,8 +180,6 @@ def _trial_settings(run: Settings, config: TrainConfig, train: Subset) -> Settin
         scheduler="linear",
         warm_up_part=0.5,
         energy_loss_growth=1.0,
-        exchange_dtype="fp32",
-        sync_every=1,
         balance="edges",
     )
 

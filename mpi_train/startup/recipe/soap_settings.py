@@ -4,7 +4,7 @@ import math
 
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
-from mpi_train.optim.soap import SoapSettings
+from mpi_train.optim.soap import SEARCH_LEAD, SoapSettings
 from mpi_train.startup.recipe import defaults
 
 # A pretrained model forgets by full steps along axes of which the data says little.
@@ -16,9 +16,9 @@ SHARP = SoapSettings(momentum=0.98, damping=0.05, pull=2.0)
 
 
 def adapts_to_the_batch(config: TrainConfig) -> bool:
-    """Only SOAP does, in whitened steps that all hosts take together."""
+    """Only SOAP does, in whitened steps."""
     keeps_general = not config.from_scratch and config.keep_general is not False
-    return keeps_general and defaults.optimizer_of(config) == "soap" and config.sync_every == 1
+    return keeps_general and defaults.optimizer_of(config) == "soap"
 
 
 def batch_growth(config: TrainConfig, train: Subset) -> float:
@@ -46,10 +46,20 @@ def may_be_sharp(config: TrainConfig, train: Subset) -> bool:
 
 
 def soap_settings(config: TrainConfig, train: Subset, is_sharp: bool) -> SoapSettings:
-    """The curvature is renewed after as many frames as with the default batch."""
+    """The curvature is renewed after as many frames as with the default batch, or nearly."""
     usual = SHARP if is_sharp else IN_WHITENED_COORDINATES
     doublings = round(math.log2(min(batch_growth(config, train), LARGEST_GROWTH)))
     return usual._replace(
         covariance_interval=max(usual.covariance_interval >> doublings, 1),
-        search_interval=usual.search_interval >> doublings,
+        search_interval=max(usual.search_interval >> doublings, 2 * SEARCH_LEAD),
     )
+
+
+def momentum_on_hosts(config: TrainConfig, momentum: float, lr: float, hosts: int) -> float:
+    """With local steps. It should remember as many frames as on one host, over all of them.
+
+    But near the highest rate, only the long memory of sharp steps keeps them stable.
+    """
+    room = defaults.highest_local_rate(config) / (hosts * lr)
+    shorter = 1 - (1 - momentum) * min(hosts, max(room, 1))
+    return max(shorter, min(momentum, IN_WHITENED_COORDINATES.momentum))
