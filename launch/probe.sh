@@ -7,7 +7,7 @@
 #   status        the summary's. `lost` is a failure of a host, a rank or a link, `paused` a stop by USR1
 #   lock          is the same on all hosts that share the folder
 #   saved         `yes` if there is a checkpoint. With MIRROR, the checksums of those a run could take
-#   steps         as of the last checkpoint
+#   trained       seconds, as of the last checkpoint; a new plan would recount the steps
 #   seconds_left  of training, at the last epoch's pace
 #   max_time      and mirror: the run's settings, wherever the user gave them
 
@@ -47,8 +47,8 @@ if planned=$(number planned_epochs "$summary") && epoch=$(number epoch "$row") &
     seconds_left=$(LC_ALL=C awk -v epochs=$((planned - epoch)) -v pace="$pace" -v age="$age" \
         'BEGIN { left = epochs * pace - (age < pace ? age : pace); printf "%.0f", (left > 0 ? left : 0) }')
 fi
-steps=$(number steps "$summary") max_time=$(setting max_time) mirror=$(setting mirror_path)
+trained=$(number train_seconds "$summary") max_time=$(setting max_time) mirror=$(setting mirror_path)
 max_time=${max_time%.*}
 [[ $max_time =~ ^[0-9]+$ ]] || max_time=''
-echo "$rank_0 ${mark:-none} ${status:-none} ${lock:-none} ${saved:-none} ${steps:-none}" \
+echo "$rank_0 ${mark:-none} ${status:-none} ${lock:-none} ${saved:-none} ${trained:-none}" \
     "${seconds_left:-none} ${max_time:-none} ${mirror:-none}"

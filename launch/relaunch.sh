@@ -61,11 +61,11 @@ source "$launch_folder/relaunch_follow.sh"
 source "$launch_folder/relaunch_home.sh"
 
 declare -A marks_before # by host
-stop_asked='' has_begun='' pid='' stop_at='' known_steps=none
+stop_asked='' has_begun='' pid='' stop_at='' known_trained=none
 left=''    # the hosts of the job
 home=''    # the one that has the run folder
 next=''    # those of a planned start
-earlier='' earlier_steps=none # those to go back to, until the run has advanced on new ones
+earlier='' earlier_trained=none # those to go back to, until the run has advanced on new ones
 
 say() { echo "relaunch.sh: $*" >&2; }
 

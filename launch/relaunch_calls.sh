@@ -32,7 +32,7 @@ hear() {
     calls[$1]=''
     answer=$(tail -n 1 "$answers/$1" 2>/dev/null) # a login shell may print a greeting
     [[ $answer =~ ^(running|absent)\  ]] || return
-    read -r rank_0 mark status lock saved steps seconds_left max_time mirror <<<"$answer"
+    read -r rank_0 mark status lock saved trained seconds_left max_time mirror <<<"$answer"
 }
 
 probe() { call "$@" 2>/dev/null && hear "$1"; }

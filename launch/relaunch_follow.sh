@@ -134,7 +134,7 @@ note_newcomers() {
         newcomers+=${newcomers:+,}$entry
         [[ $(entries_of "$left" "${entry%%:*}") ]] || joined[$entry]=yes
     done
-    [[ -z $newcomers && $verdict != paused ]] || earlier=$left earlier_steps=$known_steps
+    [[ -z $newcomers && $verdict != paused ]] || earlier=$left earlier_trained=$known_trained
 }
 
 go_back() {

@@ -19,8 +19,8 @@ survey() {
 take_answer() {
     [[ $rank_0 == absent ]] || alive_on=$1
     [[ $mark != "${marks_before[$1]}" && $verdict =~ ^(none|running|lost)$ ]] || return 0
-    verdict=$status known_steps=$steps
-    [[ $steps == "$earlier_steps" || $status == failed ]] || earlier='' # the new hosts have proved able
+    verdict=$status known_trained=$trained
+    [[ $trained == "$earlier_trained" || $status == failed ]] || earlier='' # the new hosts have proved able
     [[ $status == running && $saved != none && -z $start_cost ]] || return 0
     start_cost=$((SECONDS - started_at))
     [[ $stop_at || $max_time == none ]] || stop_at=$((started_at + max_time))

@@ -4,7 +4,7 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 from mpi_train.errors import StoppedEarly
@@ -21,6 +21,7 @@ class StopRequest:
         self.started = time.monotonic()
         self.max_time: float | None = None
         self.signal_name: str | None = None
+        self.relayed: Callable[[], int] = int  # the signal of a rank that does not train, or 0
         self._signalled_at = 0.0
 
     def listen(self) -> None:
@@ -41,6 +42,8 @@ class StopRequest:
 
     @property
     def reason(self) -> str | None:
+        if not self.signal_name and (number := self.relayed()):
+            self._note(number, None)
         is_late = self.max_time is not None and time.monotonic() - self.started >= self.max_time
         return self.signal_name or ("--max_time" if is_late else None)
 

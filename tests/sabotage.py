@@ -14,6 +14,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 from mpi_train.cli.main import run_program
 from mpi_train.errors import StoppedEarly
@@ -105,6 +106,17 @@ def set_step_seconds(seconds):
     host_timing._costs_of = lambda *given: type(measure(*given))(own / 2, 0.0, own / 2)
 
 
+def spoil_spare_host(number):
+    """It gets a signal, and cannot write its mirror."""
+    from mpi_train.errors import RunError
+    from mpi_train.run_folder.mirror import Mirror
+    from mpi_train.training.spare_hosts import SpareHosts
+
+    wait = SpareHosts.wait
+    Mirror._write = mock.Mock(side_effect=RunError("sabotage"))
+    SpareHosts.wait = lambda spare: (os.kill(os.getpid(), number), wait(spare))
+
+
 def record_batches():
     """Each rank writes those of its local steps."""
     from mpi_train.step.synchronous import Stepper
@@ -182,6 +194,8 @@ def sabotage(plan):
         link._measure = lambda _: link.Link(0.0, plan["bytes_per_second"])
     if "step_seconds" in plan:
         set_step_seconds(plan["step_seconds"])
+    if "spoil_spare_host" in plan:
+        spoil_spare_host(signal.Signals[plan["spoil_spare_host"]])
     if plan.get("record_batches"):
         record_batches()
     if "latency" in plan:

@@ -9,7 +9,7 @@ from mpi_train.config.train import TrainConfig
 RECIPE_OPTIONS = (
     *("optimizer", "batch_size", "lr", "scheduler", "step_size", "max_gradient_norm"),
     *("weight_decay", "outer_steps", "force_error", "energy_loss_growth", "keep_general"),
-    *("energy_huber_delta", "slow_link", "exchange_dtype", "sync_every"),
+    *("energy_huber_delta", "exchange_dtype", "sync_every"),
 )
 
 
@@ -32,7 +32,6 @@ class Recipe:
     energy_loss_growth: float
     energy_huber_delta: float
     keep_general: bool
-    slow_link: bool = False
     exchange_dtype: str
     sync_every: int
 

@@ -90,6 +90,8 @@ class Soap(Rule):
             like = stack.of(self.layout.buffer)
             left, right = whitening.factors[number] if whitening else (None, None)
             self.parts.append((stack, Side(like, left), Side(like.mT, right)))
+        has_room = settings.search_interval > SEARCH_LEAD
+        self._lead = SEARCH_LEAD if has_room else settings.covariance_interval
         self._workers: Executor | None = None  # for searches
         self._update = 0  # the number of the one under way
         self.refresh()
@@ -101,7 +103,7 @@ class Soap(Rule):
 
     def takes_covariances(self, update: int) -> bool:
         """Not shortly before a search, so that a card's host can make it meanwhile."""
-        is_too_late = any(self.searches(update + ahead) for ahead in range(1, SEARCH_LEAD))
+        is_too_late = any(self.searches(update + ahead) for ahead in range(1, self._lead))
         is_due = update % self._covariance_interval(update) == 0
         return is_due and (update <= FIRST_UPDATES or self.searches(update) or not is_too_late)
 
@@ -156,7 +158,7 @@ class Soap(Rule):
         """After an update. If the covariances are now those of the next search, it can begin."""
         updates, self._workers = self._update, workers
         is_final = updates >= FIRST_UPDATES and self.takes_covariances(updates)
-        if is_final and self.searches(updates + SEARCH_LEAD):
+        if is_final and self.searches(updates + self._lead):
             for side in self._sides:
                 side.begin_search(workers)
 

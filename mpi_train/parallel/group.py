@@ -144,14 +144,20 @@ class Group:
         with contextlib.suppress(RanksLost):
             self.any(False)
 
-    def each(self, work: Callable[[], T]) -> T:
-        """This rank's result of `work`. If it fails on any rank, all raise the same error."""
+    def each(self, work: Callable[[], T], in_teams: bool = False) -> T:
+        """This rank's result of `work`. If it fails on any rank, all raise the same error.
+
+        Work `in_teams` is itself collective. An error that a team does not raise together then ends
+        the job, since the others of that team would never come here.
+        """
         failure = None
         try:
             result = work()
         except RanksLost:
             raise
         except Exception as error:
+            if in_teams and not isinstance(error, RunError):
+                raise
             failure = as_run_error(error)
         if self.any(failure is not None):
             self.raise_together(failure)

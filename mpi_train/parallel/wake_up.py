@@ -17,18 +17,19 @@ class WakeUp:
     def __init__(self, world: World, listeners: Sequence[int]) -> None:
         self._group, self._listeners = world.split(), listeners
 
-    def is_heard(self) -> bool:
+    def heard(self) -> int:
+        """The caller's reason, or 0."""
         with self._group.communicating() as comm:
-            return comm.Iprobe()
+            return status.tag if comm.Iprobe(status=(status := MPI.Status())) else 0
 
-    def meet(self, is_urgent: Callable[[], bool]) -> None:
-        """Waits for all ranks, and calls them as soon as `is_urgent` holds. Collective."""
+    def meet(self, urgency: Callable[[], int]) -> None:
+        """Waits for all ranks, and calls them as soon as `urgency` gives a reason. Collective."""
         group, calls = self._group, list[MPI.Request]()
         with group.communicating() as comm:
             arrival = comm.Ibarrier()
             while not _have_all_arrived(arrival):
-                if not calls and is_urgent():
-                    calls = [comm.Isend(b"", rank) for rank in self._listeners]
+                if not calls and (reason := int(urgency())):
+                    calls = [comm.Isend(b"", rank, reason) for rank in self._listeners]
                 time.sleep(POLL_SECONDS)
             # A call that is left unread would summon the next meeting.
             for rank, has_called in enumerate(group.all_gather(bool(calls))):

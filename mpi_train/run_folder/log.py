@@ -98,19 +98,20 @@ class RunLog:
         """To the file alone, for what the caller is about to be told in another way."""
         self._write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
 
-    def relay_warnings(self) -> None:
+    def relay_warnings(self, among: World | None = None) -> None:
         """Has rank 0 log what only other ranks have warned of. Collective."""
+        world = among or self.world
         own, self._unsent = self._unsent, {}
         ranks_by_warning: dict[tuple[str, Scope], list[int]] = {}
-        for rank, warnings in enumerate(self.world.gather(own)):
+        for rank, warnings in enumerate(world.gather(own)):
             for warning in warnings.items():
                 ranks_by_warning.setdefault(warning, []).append(rank)
         for (text, scope), ranks in ranks_by_warning.items():
             if not any(said.endswith(text) for said in self.warnings.scopes):
                 others = f" and {len(ranks) - 1} more" if len(ranks) > 1 else ""
-                logger.warning(f"On {self.world.name_of(ranks[0])}{others}: {text}", scope)
+                logger.warning(f"On {world.name_of(ranks[0])}{others}: {text}", scope)
         if is_fault_tolerant():  # where any rank may become rank 0
-            self.warnings.scopes = self.world.broadcast(self.warnings.scopes)
+            self.warnings.scopes = world.broadcast(self.warnings.scopes)
 
     def note(self, line: Line) -> None:
         if line.level == "WARNING":

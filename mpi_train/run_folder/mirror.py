@@ -15,7 +15,7 @@ import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from mpi_train.console import logger
 from mpi_train.errors import RunError
@@ -129,6 +129,10 @@ def _is_superseded(slot: Slot, slots: list[Slot]) -> bool:
     return any(other.supersedes.get(slot.name, -1) >= slot.written for other in slots)
 
 
+class Mirroring(Protocol):
+    def update(self, run_id: str, content: bytes) -> None: ...
+
+
 class Mirror:
     """All methods are collective. A job writes its own slot, and leaves all else alone."""
 
@@ -138,7 +142,6 @@ class Mirror:
         own = world.each(lambda: self._read_slots() if world.host.is_root else [])
         self._slots = latest_of(slot for slots in world.all_gather(own) for slot in slots)
         self._supersedes: dict[str, float] = {}
-        self.before_update: Callable[[], object] = lambda: None  # calls ranks that do not train
         self._written = max((slot.written for slot in self._slots), default=0.0)
 
     def newest(self, own: Checkpoint | None) -> Checkpoint | None:
@@ -181,7 +184,6 @@ class Mirror:
     def update(self, run_id: str, content: bytes) -> None:
         """The arguments matter on rank 0 only."""
         world = self.world
-        self.before_update()
         slot = world.from_root(lambda: self._next_slot(run_id))
         self._written = slot.written
         self._supersedes[slot.name] = slot.written  # for a rank that takes over in another folder

@@ -23,8 +23,9 @@ from mpi_train.startup.frame_list import as_tensors
 from mpi_train.startup.intake import review_data
 from mpi_train.startup.labels.review import Review
 from mpi_train.startup.recipe.choice import as_one_host, choose_recipe
+from mpi_train.startup.recipe.defaults import wants_a_plan
 from mpi_train.startup.recipe.host_timing import measure_hosts
-from mpi_train.startup.recipe.hosts import left_as_given, names_of_hosts, plan_for_the_job
+from mpi_train.startup.recipe.hosts import holds_here, left_as_given, plan_for_the_job
 from mpi_train.startup.recipe.learning_rate import rate_of_a_short_run
 from mpi_train.startup.recipe.plan import Measurements, Planned
 from mpi_train.startup.recipe.preparation import measure
@@ -103,8 +104,9 @@ class RunOpener:
         config = resume.settings_in_force(self.config, saved)
         parts = self.world, self.device, config, self.options, start, splits, self.between_rounds
         saved = upgrade.with_recipe(saved, splits, lambda: measure(*parts)[1])
-        recipe, names = saved.identity.recipe, names_of_hosts(self.world, self.device)
-        if recipe.hosts not in ([], names) and not saved.has_reached(self.config.epochs):
+        recipe = saved.identity.recipe
+        is_open = recipe.hosts and not saved.has_reached(self.config.epochs)
+        if is_open and not holds_here(recipe, self.world, self.device):
             planned = self.plan(config, start, splits.train, recipe)
             saved = under_another_plan(saved, planned, len(splits.train.rows))
         return saved, splits
@@ -116,7 +118,8 @@ class RunOpener:
             return measure_hosts(self.world, self.device, config, self.options, start, train)
 
         given = left_as_given(config, self.options.has_device_buffers, stored)
-        return plan_for_the_job(self.world, self.device, config, train, given, measure_all)
+        measuring = measure_all if stored or wants_a_plan(config) else None
+        return plan_for_the_job(self.world, self.device, config, train, given, measuring)
 
     def _new_run(self) -> tuple[Checkpoint, Splits]:
         world, device, config, between = self.world, self.device, self.config, self.between_rounds

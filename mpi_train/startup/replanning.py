@@ -21,7 +21,7 @@ def under_another_plan(saved: Checkpoint, planned: Planned, frames: int) -> Chec
         # With the validation frames, an epoch's batches are equal parts of it.
         part = steps if progress["held_out_until"] else old / new
         return progress | {
-            "step": math.floor(progress["step"] * part + 1e-9),
+            "step": min(math.floor(progress["step"] * part + 1e-9), math.ceil(frames / new)),
             "raised_at_step": math.floor(progress["raised_at_step"] * steps + 1e-9),
         }
 

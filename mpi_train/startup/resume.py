@@ -139,6 +139,8 @@ def setting_changes(checkpoint: Checkpoint, start: Potential, config: TrainConfi
         del before[name]
     for name in checkpoint.identity.review.get("open_options", ()):
         del before[name]
+    if before["slow_link"] is None and config.slow_link is not None:  # it was left to the default
+        before["slow_link"] = bool(recipe.hosts)
     before |= {name: getattr(start.shape, name, None) for name in given_shape(config)}
     changes = _differences(before, config)
     if _shortens_the_decay(checkpoint, config) and checkpoint.has_reached(config.epochs):

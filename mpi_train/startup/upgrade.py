@@ -91,7 +91,7 @@ def with_layout(saved: Checkpoint) -> Checkpoint:
         unset = [name for name, value in READING_SINCE_0_1.items() if settings[name] == value]
         saved, review = saved._replace(format=1), review | {"open_options": unset}
     settings["energy_huber_delta"] = settings["huber_delta"]
-    settings["by_recipe"] += ["energy_huber_delta", *["slow_link"] * (not settings["slow_link"])]
+    settings["by_recipe"].append("energy_huber_delta")
     chosen, resample = set(RECIPE_OPTIONS) - set(settings["by_recipe"]), settings["resample"]
     given = sorted(name for name in chosen if settings[name] != getattr(TrainConfig, name))
     recipe = Recipe(

@@ -10,7 +10,7 @@ from mpi_train.files import write_whole
 from mpi_train.optim.schedule import DECAYING_TO_THE_END
 from mpi_train.parallel.group import RanksLost
 from mpi_train.run_folder.folder import METHODS, RunFolder
-from mpi_train.run_folder.mirror import Mirror
+from mpi_train.run_folder.mirror import Mirroring
 from mpi_train.startup.recipe.choice import recipe_table
 from mpi_train.startup.resume import unusual_flags
 from mpi_train.training.baseline import warning_of_no_gain
@@ -30,7 +30,7 @@ class Job:
     """Trains, and then checks and describes the best model. All methods are collective."""
 
     def __init__(
-        self, setup: Setup, trainee: Trainee, folder: RunFolder, mirror: Mirror | None
+        self, setup: Setup, trainee: Trainee, folder: RunFolder, mirror: Mirroring | None
     ) -> None:
         self.setup, self.trainee, self.folder = setup, trainee, folder
         self.session, self.world = setup.session, setup.session.world

@@ -30,7 +30,7 @@ from mpi_train.run_folder.folder import (
     METHODS,
     RunFolder,
 )
-from mpi_train.run_folder.mirror import Mirror
+from mpi_train.run_folder.mirror import Mirroring
 from mpi_train.run_folder.time_budget import TimeBudget
 from mpi_train.run_folder.tracker import Tracker
 from mpi_train.tables import Row
@@ -49,7 +49,7 @@ class RunWriter:
     """Exists on every rank, since any may become rank 0. Only rank 0 writes."""
 
     def __init__(
-        self, setup: Setup, trainee: Trainee, folder: RunFolder, mirror: Mirror | None
+        self, setup: Setup, trainee: Trainee, folder: RunFolder, mirror: Mirroring | None
     ) -> None:
         self.setup, self.trainee, self.folder, self.mirror = setup, trainee, folder, mirror
         self.world, self.log, self.config = setup.session.world, setup.session.log, setup.config
@@ -218,6 +218,8 @@ class RunWriter:
             "hosts": list(dict.fromkeys(self.world.host_names)),
             "epochs": progress.epoch,
             "steps": progress.steps_taken(settings),
+            "train_seconds": progress.seconds
+            + sum(row["train_seconds"] for row in progress.history),
             "skipped_steps": progress.skipped_steps,
             "start": progress.start or None,
             "final": progress.history[-1] if progress.history else None,

@@ -27,7 +27,8 @@ echo "$hosts $MPI_TRAIN_RESTARTS $*" >>starts
 [[ ! -e broken || ! $hosts =~ $(<broken) ]] || exit 2
 steps=$(wc -l <starts)
 summary() {
-    echo "{\"status\": \"$1\", \"steps\": $steps, \"planned_epochs\": 9, \"message\": \"$2\"}" >new
+    echo "{\"status\": \"$1\", \"train_seconds\": $steps," \
+        "\"planned_epochs\": 9, \"message\": \"$2\"}" >new
     mv new "$run/summary.json"
 }
 save() {

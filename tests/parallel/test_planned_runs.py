@@ -10,10 +10,9 @@ import pytest
 from mpi_train.run_folder.checkpoints import read_checkpoint
 from tests import in_turn, jobs, sabotage
 
-# 14 frames, which make 14 steps at the default batch.
 PLANNED = ["--from_scratch", "--units", 8, "--num_blocks", 1, "--dtype", "float64", "--epochs", 6]
-ONE_HOST = {"step_seconds": 1.0}
-SLOW = ONE_HOST | {"ranks_per_host": 1, "bytes_per_second": 3e4}
+FINE_TUNING = ["--load_model_path", jobs.REPOSITORY / "tests/stored/0.2.0/start.pth", "--lr", 1e-3]
+SLOW = {"step_seconds": 1.0, "ranks_per_host": 1, "bytes_per_second": 3e4}
 USELESS, FAST = SLOW | {"bytes_per_second": 1e-3}, SLOW | {"bytes_per_second": 1e15}
 STOP = {"status": 75, "rank": 0, "action": "SIGUSR1"}
 
@@ -51,8 +50,8 @@ def test_a_slow_link_is_planned_for_and_nothing_else_changes_the_result(data):
     assert "Plan" not in off and "the result is that of one host" in fast
     for name in ("fast", "off"):
         jobs.assert_same_run(name, "one", tolerance=1e-6)
-    errors = [jobs.history(name)[-1]["train_mae_f"] for name in ("slow", "one")]
-    assert errors[0] < jobs.history("slow")[0]["train_mae_f"] and errors[0] < 2 * errors[1]
+    rows = jobs.history("slow")
+    assert rows[-1]["train_mae_f"] < rows[0]["train_mae_f"] / 2
     assert read_checkpoint(Path("slow")).state["hosts"] == []  # which would cross the link
 
 
@@ -77,8 +76,10 @@ def test_a_plan_is_kept_on_the_same_hosts_and_made_again_on_others(data):
 
 def test_a_spare_host_waits_keeps_the_mirror_and_ends_with_the_others(cli, data):
     flags, plan = [*PLANNED, "--mirror_path", "mirror"], USELESS.copy()
-    stop = sabotage.options(rank=0, step=5, action="SIGUSR1", **plan)
-    assert "would not shorten the training" in jobs.run(data, flags, ranks=2, status=75, **stop)
+    stop = sabotage.options(spoil_spare_host="SIGTERM", seconds_a_step={"0": 0.05}, **plan)
+    output = jobs.run(data, flags, ranks=2, status=75, **stop)
+    assert "would not shorten the training" in output and "Stopped by SIGTERM" in output
+    assert re.search("On rank 1.*The mirror is not up to date", output)
     jobs.run(data, flags, ranks=2, **sabotage.options(**plan))
     assert jobs.summary("results")["ranks"] == 1
     (mirrored,) = Path("mirror").glob("*/checkpoint.pt")
@@ -89,9 +90,32 @@ def test_a_spare_host_waits_keeps_the_mirror_and_ends_with_the_others(cli, data)
 
 def test_a_slower_host_takes_fewer_whole_batches_and_every_frame_is_used_once(data):
     plan = SLOW | {"step_seconds": [1.0, 3.0], "record_batches": True}
-    jobs.run(data, [*PLANNED, "--epochs", 1], ranks=2, **sabotage.options(**plan))
+    plan |= {"seconds_a_step": {"0": 0.02, "1": 0.1}}
+    Path("train.xyz").write_text(4 * Path("train.xyz").read_text())
+    flags = [*FINE_TUNING, "--no-keep_general", "--epochs", 1, "--sync_every", 4]
+    jobs.run(data, flags, ranks=2, **sabotage.options(**plan))
     fast, slow = (json.loads(Path(f"batches.{rank}").read_text()) for rank in (0, 1))
-    assert sorted(np.concatenate(fast + slow)) == list(range(56))
-    assert len(fast) >= 2 * len(slow) > 0
+    assert sorted(np.concatenate(fast + slow)) == list(range(224))
+    assert len(fast[0]) > 1 and len(fast) > len(slow) > 0
     size = plan_of("results")[0] / 2
     assert all(abs(len(batch) - size) <= 1 for batch in fast + slow)
+
+
+@pytest.mark.parametrize(
+    "flags", [PLANNED, [*FINE_TUNING, "--no-slow_link", "--epochs", 2]], ids=["plan", "trials"]
+)
+def test_an_error_on_one_rank_of_a_team_ends_the_job(data, flags):
+    """Its team waits for it in a step."""
+    failing = {"rank": 1, "fail_in": "mpi_train.optim.optimizer:Optimizer.apply"}
+    plan = sabotage.options(ranks_per_host=2, **failing)
+    assert "sabotage" in jobs.run(data, flags, ranks=3, status=1, **plan)
+
+
+def test_a_population_keeps_its_batch_with_local_steps(cli, data):
+    flags = [*PLANNED, "--epochs", 1, "--population_mode", "committee", "--population", 2]
+    jobs.run(data, [*flags, "--sync_every", 4], ranks=2, **sabotage.options(**SLOW))
+    cli(*PLANNED, "--epochs", 1, "--save_path", "one")
+    assert plan_of("results")[0] == plan_of("one")[0]
+    cli("--config", "one/config.toml", *flags, "--save_path", "from_the_file")
+    assert "already finished" in cli("--save_path", "one", "--slow_link")
+    assert "--slow_link was on" in cli("--save_path", "one", "--no-slow_link", status=2)

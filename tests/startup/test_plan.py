@@ -38,7 +38,7 @@ def gain_of(measured):
 @pytest.mark.parametrize("card", CARDS)
 def test_every_added_card_helps_or_stays_spare(card, link, frames):
     gains = [gain_of(on_cards(CARDS[card], LINKS[link], hosts, frames)) for hosts in range(1, 17)]
-    assert gains[0] == 1 and gains[1] > 1.5 and gains[3] > 2
+    assert gains[0] == 1 and gains[1] > 1.25 and gains[3] > 1.6
     assert all(1 <= gain <= hosts for hosts, gain in enumerate(gains, 1))
     assert gains == sorted(gains)
 
@@ -58,6 +58,7 @@ def test_one_card_is_filled_as_far_as_its_fixed_cost_and_the_runs_steps_justify(
         return choose_plan(measured, Given()).batch_size
 
     assert batch(HostCosts(3e-3, 0.25e-6)) > batch(HostCosts(1e-5, 1.5e-6)) == 8
+    assert batch(HostCosts(3e-3, 1.5e-6), from_scratch=True) < batch(HostCosts(3e-3, 1.5e-6))
     assert batch(HostCosts(3e-3, 0.25e-6), frames=100, epochs=5) == 8
     assert batch(HostCosts(3e-3, 0.25e-6), has_cards=False) == 8
 

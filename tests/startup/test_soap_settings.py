@@ -1,6 +1,7 @@
 """SOAP's settings in a fine-tuning: for large batches, and for a start that is far off."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -34,11 +35,12 @@ def test_the_usual_settings_stay_where_they_were_chosen(given):
 
 
 def test_hosts_shorten_the_momentum_of_sharp_steps_unless_their_rate_needs_it():
-    def momentum(*given):
-        return momentum_on_hosts(TrainConfig(), *given)
+    def momentum(lr, hosts, pull=2.0):
+        recipe = SimpleNamespace(soap_pull=pull, soap_momentum=0.9, highest_local_rate=3e-3, lr=lr)
+        return momentum_on_hosts(recipe, hosts)
 
-    assert momentum(0.98, 5e-5, 2) == pytest.approx(0.96) and momentum(0.98, 5e-5, 8) == 0.95
-    assert momentum(0.98, 1e-3, 4) == 0.98 and momentum(0.9, 5e-5, 4) == 0.9
+    assert momentum(5e-5, 2) == pytest.approx(0.96) and momentum(5e-5, 8) == 0.95
+    assert momentum(1e-3, 4) == momentum(5e-5, 1) == 0.98 and momentum(5e-5, 4, pull=0) == 0.9
 
 
 def test_the_axes_are_renewed_after_as_many_frames_in_any_batch():

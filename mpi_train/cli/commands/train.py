@@ -15,11 +15,11 @@ from mpi_train.parallel.world import World
 from mpi_train.report.page import mark_the_end
 from mpi_train.run_folder.checkpoints import Checkpoint
 from mpi_train.run_folder.folder import RunFolder
-from mpi_train.run_folder.mirror import Mirror
+from mpi_train.run_folder.mirror import Mirroring
 from mpi_train.run_folder.tracker import require_tracker
 from mpi_train.session import Session
 from mpi_train.startup.open_run import RunOpener
-from mpi_train.startup.recipe.hosts import names_of_hosts
+from mpi_train.startup.recipe.hosts import holds_here
 from mpi_train.startup.resume import Found, find_run, settings_in_force, settings_to_continue
 from mpi_train.startup.splits import Splits
 from mpi_train.step.build import StepOptions
@@ -53,14 +53,16 @@ def run(session: Session, config: TrainConfig, kind: type[Potential] = M3GNet) -
             with session.log.warnings.about("job" if found.checkpoint else "run"):
                 origin, splits = opener.open(found)
             recipe, apart = origin.identity.recipe, contextlib.ExitStack()
-            if recipe.spare_hosts and recipe.hosts == names_of_hosts(world, opener.device):
+            mirror: Mirroring | None = found.mirror
+            if recipe.spare_hosts and holds_here(recipe, world, opener.device):
                 session.log.relay_warnings()
                 spare = SpareHosts(session, recipe.spare_hosts, found.mirror)
                 if spare.has_this_rank:
                     return spare.wait()
                 apart.enter_context(spare.apart())
+                mirror = mirror and spare
             with apart:
-                job = _job_for(session, opener, origin, splits, found.mirror)
+                job = _job_for(session, opener, origin, splits, mirror)
                 job.run(is_new=origin.state is None)
     finally:
         folder.release()
@@ -122,7 +124,11 @@ def opener_for(
 
 
 def _job_for(
-    session: Session, opener: RunOpener, origin: Checkpoint, splits: Splits, mirror: Mirror | None
+    session: Session,
+    opener: RunOpener,
+    origin: Checkpoint,
+    splits: Splits,
+    mirror: Mirroring | None,
 ) -> Job:
     config = settings_in_force(opener.config, origin)
     setup = Setup(session, config, opener.kind, origin, splits, opener.options)

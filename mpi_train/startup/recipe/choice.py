@@ -52,9 +52,6 @@ def choose_recipe(config: TrainConfig, train: Subset, measured: Measured = NOTHI
     growth = usual.energy_loss_growth if decays else 1.0
     grows = growth > 1 and config.include_energy
     soap = soap_settings(config, train, measured.is_sharp) if is_whitened else SoapSettings()
-    if measured.planned and measured.planned.plan.is_local:
-        hosts = len(measured.planned.plan.hosts)
-        soap = soap._replace(momentum=momentum_on_hosts(config, soap.momentum, lr, hosts))
     if (larger := batch_growth(config, train)) > 1:
         reasons["soap_search_interval"] = f"the batch is {larger:.2g} times the default"
     if measured.is_sharp:
@@ -88,7 +85,6 @@ def choose_recipe(config: TrainConfig, train: Subset, measured: Measured = NOTHI
         energy_loss_growth=energy_loss_growth,
         energy_huber_delta=energy_delta,
         keep_general=keep_general,
-        slow_link=defaults.wants_a_plan(config),
         exchange_dtype=config.exchange_dtype,
         sync_every=config.sync_every,
         most_epochs=defaults.most_epochs(config),
@@ -144,6 +140,7 @@ def with_plan(recipe: Recipe, planned: Planned) -> Recipe:
     return replace(
         recipe,
         **values,
+        soap_momentum=momentum_on_hosts(recipe, len(plan.hosts) if plan.is_local else 1),
         steady_steps=math.ceil(recipe.steady_steps * part),
         longest_warm_up=math.ceil(recipe.longest_warm_up * part),
         hosts=list(planned.names),

@@ -91,7 +91,7 @@ def most_epochs(config: TrainConfig) -> int:
 def highest_local_rate(config: TrainConfig) -> float:
     """Up to which hosts raise the rate of their local steps. New weights have no room for that."""
     usual = defaults_for(config)
-    return LOCAL_RATE_ROOM * usual.lr * usual.tries_rates
+    return LOCAL_RATE_ROOM * usual.lr * (usual.tries_rates and not config.population_mode)
 
 
 def wants_a_plan(config: TrainConfig) -> bool:

@@ -50,8 +50,10 @@ def measure_hosts(
     default = min(explained_batch_size(config, train)[0], len(train.rows))
     with world.freeing_groups(), logger.quietly():  # the run itself says what it finds
         host = world.team(world.host_of_rank[world.rank])
-        step = world.each(lambda: _step_on(host, device, config, options, start, train))
-        costs = world.each(lambda: _costs_of(host, step, train, default))
+        step = world.each(
+            lambda: _step_on(host, device, config, options, start, train), in_teams=True
+        )
+        costs = world.each(lambda: _costs_of(host, step, train, default), in_teams=True)
     leaders = world.all_gather(costs if world.host.is_root else None)
     weights = step.state.flat.weights
     return Measurements(
@@ -64,6 +66,7 @@ def measure_hosts(
         epochs=config.epochs or FIRST_PLAN,
         weights=len(weights),
         itemsize=weights.element_size(),
+        from_scratch=config.from_scratch,
     )
 
 

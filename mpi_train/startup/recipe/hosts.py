@@ -32,6 +32,12 @@ def names_of_hosts(world: World, device: Device) -> list[str]:
     return list(filter(None, world.all_gather(own)))
 
 
+def holds_here(recipe: Recipe, world: World, device: Device) -> bool:
+    """Whether a stored plan does. Collective."""
+    is_allowed = not (recipe.spare_hosts and is_fault_tolerant())
+    return recipe.hosts == names_of_hosts(world, device) and is_allowed
+
+
 def left_as_given(config: TrainConfig, has_device_buffers: bool, stored: Recipe | None) -> Given:
     """Of a continued run, `config` has the stored values."""
     earlier = stored.given if stored else []
@@ -50,14 +56,14 @@ def plan_for_the_job(
     config: TrainConfig,
     train: Subset,
     given: Given,
-    measure: Callable[[], Measurements],
+    measure: Callable[[], Measurements] | None,
 ) -> Planned:
-    """It logs the plan. Collective."""
-    names, is_wanted = names_of_hosts(world, device), defaults.wants_a_plan(config)
-    if not is_wanted or (world.host_count == 1 and not world.any(device.is_accelerator)):
+    """It logs the plan. Without `measure`, the run has none. Collective."""
+    names = names_of_hosts(world, device) if measure else []
+    if measure is None or (world.host_count == 1 and not world.any(device.is_accelerator)):
         default = defaults.explained_batch_size(config, train)[0]
-        plan = plain_plan(world.host_count, len(train.rows), default, given)
-        return Planned(plan, names * is_wanted)
+        hosts = 1 if config.population_mode else world.host_count  # of one model, if possible
+        return Planned(plain_plan(hosts, len(train.rows), default, given), names)
     measured = measure()
     plan = world.from_root(lambda: choose_plan(measured, given))
     logger.info(plan_in_words(plan, measured, given, [name.rpartition(":")[0] for name in names]))
@@ -84,7 +90,12 @@ def plan_in_words(plan: Plan, measured: Measurements, given: Given, names: list[
         )
     if expected.epochs >= 1.05:
         words += f". Allow {expected.epochs:.1f} times the epochs of the default batch"
-    if everyone > 1 and keeps_the_result(measured):
+    fixed = [f"--{name} {own}" for name in PLANNED_OPTIONS if (own := getattr(given, name))]
+    fixed += ["all hosts, for ULFM"] * given.all_hosts
+    if fixed:
+        words += f". As given: {', '.join(fixed)}"
+    is_exact = plan.exchange_dtype == "fp32" and not plan.is_local
+    if everyone > 1 and keeps_the_result(measured) and is_exact:
         return f"{words}. These are CPUs on a fast link, so the result is that of one host."
     if count < everyone:
         spare = ", ".join(name for number, name in enumerate(names) if number not in plan.hosts)
@@ -94,6 +105,6 @@ def plan_in_words(plan: Plan, measured: Measurements, given: Given, names: list[
             f"{1e3 * plain_exchange_seconds(measured):,.0f} ms, a step {1e3 * step:,.0f} ms, and "
             f"an epoch has {-(-measured.frames // plan.batch_size):,} steps"
         )
-    if gain < 0.95 and not given.sync_every:
+    if gain < 0.95 and not fixed:
         words += ". The first host always trains, so list the fastest one first"
     return f"{words}."

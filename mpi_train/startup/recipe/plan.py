@@ -17,7 +17,8 @@ FEWEST_STEPS = 128  # of a run, if its batch grows to fill a card
 ROUND_STEPS = (8, 12, 16, 24, 32, 48, 64, 128, 256)
 # The epochs that one host's error takes grow by this part with each further default batch in a
 # step. Data sets differ: docs/dev/plan.md has the range.
-EPOCHS_PER_GROWTH = 0.15
+EPOCHS_PER_GROWTH, EPOCHS_PER_GROWTH_FROM_SCRATCH = 0.15, 0.6
+PER_LOCAL_STEP = 1e-4  # of a round; a stop waits for its end, so it is not longer than pays
 # Of gradients. A round's change is sent as int8: int4 has tripled the error of the energies.
 EPOCHS_BY_DTYPE = {"fp32": 1.0, "bf16": 1.01, "int8": 1.1, "int4": 2.0}
 
@@ -44,6 +45,7 @@ class Measurements(NamedTuple):
     epochs: int  # that the run expects
     weights: int
     itemsize: int = 4  # bytes
+    from_scratch: bool = False
 
 
 class Given(NamedTuple):
@@ -131,7 +133,7 @@ def forecast(measured: Measurements, plan: Plan) -> Forecast:
     hosts = [measured.hosts[number] for number in plan.hosts]
     steps = math.ceil(measured.frames / plan.batch_size)
     exchange = _exchange_seconds(measured, plan.exchange_dtype, len(hosts))
-    growth = plan.update_batch / measured.default_batch
+    growth = min(plan.update_batch, measured.frames) / measured.default_batch
     if plan.is_local:
         speeds = np.array([1 / host.step(plan.update_batch * measured.edges) for host in hosts])
         rounds = math.ceil(steps / plan.sync_every)
@@ -139,9 +141,11 @@ def forecast(measured: Measurements, plan: Plan) -> Forecast:
         meeting = exchange + max(host.round_end for host in hosts)
         side_by_side = speeds.sum() / speeds.max()
         # Hosts drift apart within a round, which tells in a run of few rounds.
-        apart = (side_by_side - 1) / (rounds * measured.epochs)
-        return Forecast(computing + rounds * meeting, _epochs(growth * side_by_side) + apart)
-    epochs, update = _epochs(growth), max(host.update for host in hosts)
+        apart = (side_by_side - 1) / (rounds * measured.epochs) + PER_LOCAL_STEP * steps / rounds
+        return Forecast(
+            computing + rounds * meeting, _epochs(measured, growth * side_by_side) + apart
+        )
+    epochs, update = _epochs(measured, growth), max(host.update for host in hosts)
     if len(hosts) > 1:
         epochs *= EPOCHS_BY_DTYPE[plan.exchange_dtype]
         if plan.exchange_dtype.startswith("int"):
@@ -152,8 +156,9 @@ def forecast(measured: Measurements, plan: Plan) -> Forecast:
     return Forecast(measured.frames / plan.batch_size * (gradient + update + exchange), epochs)
 
 
-def _epochs(growth: float) -> float:
-    return 1 + EPOCHS_PER_GROWTH * max(growth - 1, 0)
+def _epochs(measured: Measurements, growth: float) -> float:
+    part = EPOCHS_PER_GROWTH_FROM_SCRATCH if measured.from_scratch else EPOCHS_PER_GROWTH
+    return 1 + part * max(growth - 1, 0)
 
 
 def _exchange_seconds(measured: Measurements, dtype: str, hosts: int) -> float:

@@ -92,7 +92,9 @@ class RateTrials:
         )
         self._start = copy.deepcopy(self._state.snapshot(hosts=[]))
         parts = self._train, self.evaluator, timer, self.options
-        self._steps = self.world.each(lambda: build_step(self._team, self._state, *parts))
+        self._steps = self.world.each(
+            lambda: build_step(self._team, self._state, *parts), in_teams=True
+        )
 
     def halves_the_error(self) -> bool:
         """At the first rate. If so, the start is wrong about all of the data alike."""
@@ -113,7 +115,9 @@ class RateTrials:
         """Other teams try the rates that may be needed next."""
         others = [own for own in POWERS if own != needed and own not in self._outcomes]
         own = [needed, *others][self._team_number : self._team_number + 1]
-        found = self.world.each(lambda: {power: self._outcome_of(power) for power in own})
+        found = self.world.each(
+            lambda: {power: self._outcome_of(power) for power in own}, in_teams=True
+        )
         for outcomes in self.world.all_gather(found):
             self._outcomes |= outcomes
         self._between_rounds()

@@ -2,6 +2,7 @@
 
 import math
 
+from mpi_train.config.resolved import Recipe
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.optim.soap import SEARCH_LEAD, SoapSettings
@@ -55,11 +56,14 @@ def soap_settings(config: TrainConfig, train: Subset, is_sharp: bool) -> SoapSet
     )
 
 
-def momentum_on_hosts(config: TrainConfig, momentum: float, lr: float, hosts: int) -> float:
-    """With local steps. It should remember as many frames as on one host, over all of them.
+def momentum_on_hosts(recipe: Recipe, hosts: int) -> float:
+    """Of local steps. That of sharp ones should remember as many frames as on one host.
 
-    But near the highest rate, only the long memory of sharp steps keeps them stable.
+    But near the highest rate, only the long memory keeps them stable.
     """
-    room = defaults.highest_local_rate(config) / (hosts * lr)
-    shorter = 1 - (1 - momentum) * min(hosts, max(room, 1))
-    return max(shorter, min(momentum, IN_WHITENED_COORDINATES.momentum))
+    if not recipe.soap_pull:
+        return recipe.soap_momentum
+    shortening = min(hosts, recipe.highest_local_rate / (hosts * recipe.lr))
+    if shortening <= 1:
+        return SHARP.momentum
+    return max(1 - (1 - SHARP.momentum) * shortening, IN_WHITENED_COORDINATES.momentum)

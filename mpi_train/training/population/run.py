@@ -129,7 +129,7 @@ class Population:
             try:
                 while self.progress.has_work(number, until):
                     self.team.load(number, own, self.progress.members[number])
-                    if not epochs.finish_epoch(lambda: wants_save() or self._wake_up.is_heard()):
+                    if not epochs.finish_epoch(lambda: wants_save() or self._wake_up.heard() > 0):
                         return None
             except StoppedEarly:
                 break
