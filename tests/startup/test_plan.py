@@ -76,11 +76,11 @@ def test_a_forecast_adds_the_steps_and_the_exchanges():
 
 
 def test_cpus_on_a_fast_link_keep_the_result_of_one_host():
-    assert choose_plan(on_cpus(0.1), Given()) == Plan((0, 1), 5, "fp32", 1)
-    assert choose_plan(on_cpus(0.1)._replace(has_cards=True), Given()).batch_size > 5
+    assert choose_plan(on_cpus(0.03), Given()) == Plan((0, 1), 5, "fp32", 1)
+    assert choose_plan(on_cpus(0.03)._replace(has_cards=True), Given()).batch_size > 5
 
 
-@pytest.mark.parametrize("ratio", [0.1, 1, 10, 100, 1e4])
+@pytest.mark.parametrize("ratio", [0.03, 0.1, 1, 10, 100, 1e4])
 @pytest.mark.parametrize("second", [CORE, THIRD])
 def test_two_hosts_are_never_expected_to_be_slower(ratio, second):
     assert gain_of(on_cpus(ratio, (CORE, second))) >= 0.95

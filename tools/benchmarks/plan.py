@@ -105,7 +105,7 @@ class Timed(NamedTuple):
 def throttle(rig: Rig, alone: Timed, ratio: float) -> None:
     """Between two hosts, a plain exchange sends one gradient's worth each way."""
     step = train_seconds(alone.folder) / jobs.summary(alone.folder)["steps"]
-    rig.throttle(f"{32e-3 * WEIGHTS / PAYLOAD_PART / (ratio * step):.0f}kbit")
+    rig.throttle(f"{32e-3 * WEIGHTS / PAYLOAD_PART / (ratio * step):.0f}kbit" if ratio else None)
 
 
 @contextlib.contextmanager
@@ -113,7 +113,8 @@ def at_a_third(core: int) -> Iterator[None]:
     spin = ["taskset", "-c", str(core), "sh", "-c", "while :; do :; done"]
     with contextlib.ExitStack() as rivals:
         for _ in range(2):
-            rivals.callback(rivals.enter_context(subprocess.Popen(spin)).kill)
+            rival = subprocess.Popen(spin, start_new_session=True)  # Linux shares by session
+            rivals.callback(rivals.enter_context(rival).kill)
         yield
 
 
@@ -140,7 +141,7 @@ def never_slower(bench: Benchmark) -> Rows:
     with two_hosts() as rig:
         alone = Timed.of(bench, flags, on(rig, rig.hosts[:1]))
         yield alone.beside(alone, "one host")
-        cases = [(0.1, None), (1, None), (100, None), (0.1, 1), (10, 1), (10, 0)]
+        cases = [(0.1, None), (1, None), (100, None), (0.1, 1), (10, 1), (10, 0), (0, None)]
         for ratio, slow in [cases[int(number)] for number in bench.sets] or cases:
             throttle(rig, alone, ratio)
             with contextlib.nullcontext() if slow is None else at_a_third(slow):

@@ -32,8 +32,7 @@ from mpi_train.startup.sample import typical_batch
 from mpi_train.step.build import StepOptions
 from mpi_train.step.synchronous import Requests, Stepper
 
-# SOAP takes its covariances in one step of four.
-TIMED_STEPS, ENOUGH_SECONDS = 4, 0.5
+TIMED_STEPS, ENOUGH_SECONDS = 5, 0.3
 CAPTURING_STEPS = 8  # in which a card captures the graphs of every kind of update
 
 
@@ -99,7 +98,7 @@ def _costs_of(host: World, step: Stepper, train: Subset, default: int) -> HostCo
     edges, gradients, updates = [], [], []
     for size in sizes:
         rows = typical_batch(train, size)
-        untimed = CAPTURING_STEPS if has_cards else int(size == sizes[0])  # it loads and compiles
+        untimed = CAPTURING_STEPS if has_cards else 1  # it compiles, and allocates
         gradient, update = _seconds_of_a_step(host, step, rows, untimed)
         edges.append(cost_of(train.dataset, rows).sum())
         gradients.append(gradient)
@@ -121,7 +120,7 @@ def _seconds_of_a_step(
     host: World, step: Stepper, rows: Integers, untimed: int
 ) -> tuple[float, float]:
     """Of its gradient and of its update. Collective in the host."""
-    timer, totals = step.timer, list[float]()
+    timer, totals, updates = step.timer, list[float](), list[float]()
     step.state.optimizer.updates = SETTLED_UPDATES  # so that no search for axes comes
     steps = step.take([rows] * (untimed + TIMED_STEPS), Requests)
 
@@ -131,11 +130,11 @@ def _seconds_of_a_step(
 
     for _ in range(untimed):
         take_one()
-    before = timer.seconds["optimizer"]
     while len(totals) < TIMED_STEPS and not host.any(sum(totals) > ENOUGH_SECONDS):
+        before = timer.seconds["optimizer"]
         totals.append(step.device.seconds_of(take_one))
-    update = (timer.seconds["optimizer"] - before) / len(totals)
-    return float(np.mean(totals)) - update, update
+        updates.append(timer.seconds["optimizer"] - before)
+    return float(np.median(np.subtract(totals, updates))), float(np.median(updates))
 
 
 def _round_end_seconds(step: Stepper) -> float:

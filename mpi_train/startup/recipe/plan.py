@@ -12,7 +12,7 @@ from mpi_train.startup.recipe.defaults import FEWEST_STEPS_AN_EPOCH
 from mpi_train.startup.recipe.soap_settings import LARGEST_GROWTH
 
 PLANNED_OPTIONS = ("batch_size", "exchange_dtype", "sync_every")
-FAST_LINK_PART = 0.15  # of one host's step, which a plain exchange takes at most
+FAST_LINK_PART = 0.06  # of one host's step, which a plain exchange takes at most
 FEWEST_STEPS = 128  # of a run, if its batch grows to fill a card
 ROUND_STEPS = (8, 12, 16, 24, 32, 48, 64, 128, 256)
 # The epochs that one host's error takes grow by this part with each further default batch in a
