@@ -67,7 +67,7 @@ def test_a_forecast_adds_the_steps_and_the_exchanges():
     measured = on_cpus(10)  # a step takes 48 ms
     assert forecast(measured, Plan((0,), 5)).epoch == pytest.approx(90 * 0.048)
     # The later host has 3 of the 5 frames, and each has half of the update.
-    step = 0.003 + 0.018 + 0.0075 + 0.48
+    step = 0.003 + 0.018 + 0.0075 + 0.48 + 0.005
     assert forecast(measured, Plan((0, 1), 5)).epoch == pytest.approx(90 * step)
     rounds = 3 * (0.24 + 0.005)
     assert forecast(measured, Plan((0, 1), 10, "bf16", 16)).epoch == pytest.approx(
@@ -76,6 +76,9 @@ def test_a_forecast_adds_the_steps_and_the_exchanges():
 
 
 def test_cpus_on_a_fast_link_keep_the_result_of_one_host():
+    busy = on_cpus(0.1)._replace(link=on_cpus(0.1).link._replace(latency=6e-3), hosts=[CORE] * 4)
+    assert choose_plan(busy, Given()) == Plan((0, 1, 2, 3), 5, "fp32", 1)
+    assert choose_plan(on_cpus(0.1, (CORE, THIRD)), Given()).is_local
     assert choose_plan(on_cpus(0.03), Given()) == Plan((0, 1), 5, "fp32", 1)
     assert choose_plan(on_cpus(0.03)._replace(has_cards=True), Given()).batch_size > 5
 

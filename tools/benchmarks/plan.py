@@ -157,7 +157,7 @@ def as_hosts(count: int, **plan: object) -> Launch:
 
 
 def many(bench: Benchmark) -> Rows:
-    """The epochs that more hosts need. They send a fifty-fourth of the plain exchanges' bytes."""
+    """The epochs that more hosts need. They send a fifty-third of the plain exchanges' bytes."""
     for hosts, epochs in ((1, 8), (4, 10), (8, 13)):
         flags = [*_solid_solutions(bench), *(LOCAL_STEPS if hosts > 1 else ())]
         run = bench.tune(epochs, *flags, module="tests.sabotage", launch=as_hosts(hosts))

@@ -12,7 +12,10 @@ from mpi_train.startup.recipe.defaults import FEWEST_STEPS_AN_EPOCH
 from mpi_train.startup.recipe.soap_settings import LARGEST_GROWTH
 
 PLANNED_OPTIONS = ("batch_size", "exchange_dtype", "sync_every")
-FAST_LINK_PART = 0.06  # of one host's step, which a plain exchange takes at most
+# Of a fast link: the part of a step that sending a gradient takes, and the latency in seconds.
+# Both are generous, since busy cores make a link look slower than it is.
+FAST_LINK_PART, FAST_LINK_LATENCY = 0.15, 0.01
+LIKE_SPEEDS = 2.5  # a host that is slower still would hold up every step
 FEWEST_STEPS = 128  # of a run, if its batch grows to fill a card
 ROUND_STEPS = (8, 12, 16, 24, 32, 48, 64, 128, 256)
 # The epochs that one host's error takes grow by this part with each further default batch in a
@@ -29,7 +32,7 @@ class HostCosts(NamedTuple):
     fixed: float  # of a gradient
     per_edge: float
     update: float = 0.0
-    round_end: float = 0.0  # the host's own work when hosts synchronize
+    round_end: float = 0.0  # the host's own work in an exchange
 
     def step(self, edges: float) -> float:
         return self.fixed + self.per_edge * edges + self.update
@@ -111,11 +114,13 @@ def plain_plan(hosts: int, frames: int, default_batch: int, given: Given) -> Pla
 
 
 def keeps_the_result(measured: Measurements) -> bool:
-    """CPU ranks on a fast link gain too little from a plan to give up the same result for it."""
+    """Like CPUs on a fast link need no plan, and so keep the result of one rank."""
     if measured.has_cards or measured.link is None:
         return not measured.has_cards
-    step = min(host.step(measured.default_batch * measured.edges) for host in measured.hosts)
-    return plain_exchange_seconds(measured) <= FAST_LINK_PART * step
+    steps = [host.step(measured.default_batch * measured.edges) for host in measured.hosts]
+    sending = measured.weights * measured.itemsize / measured.link.bandwidth
+    is_fast = sending <= FAST_LINK_PART * min(steps) and measured.link.latency <= FAST_LINK_LATENCY
+    return is_fast and max(steps) <= LIKE_SPEEDS * min(steps)
 
 
 def plain_exchange_seconds(measured: Measurements) -> float:
@@ -148,10 +153,9 @@ def forecast(measured: Measurements, plan: Plan) -> Forecast:
     epochs, update = _epochs(measured, growth), max(host.update for host in hosts)
     if len(hosts) > 1:
         epochs *= EPOCHS_BY_DTYPE[plan.exchange_dtype]
-        if plan.exchange_dtype.startswith("int"):
-            exchange += max(host.round_end for host in hosts)
-        elif all(host.update for host in hosts):  # the parameters' owners share it by speed
-            update = 1 / sum(1 / host.update for host in hosts)
+        exchange += max(host.round_end for host in hosts)
+        if all(host.update for host in hosts) and not plan.exchange_dtype.startswith("int"):
+            update = 1 / sum(1 / host.update for host in hosts)  # among the owners
     gradient = _gradient_seconds(hosts, min(plan.batch_size, measured.frames), measured.edges)
     return Forecast(measured.frames / plan.batch_size * (gradient + update + exchange), epochs)
 
