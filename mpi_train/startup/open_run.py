@@ -115,7 +115,8 @@ class RunOpener:
         self, config: TrainConfig, start: Potential, train: Subset, stored: Recipe | None = None
     ) -> Planned:
         def measure_all() -> Measurements:
-            return measure_hosts(self.world, self.device, config, self.options, start, train)
+            with logger.quietly():  # the run itself says what it finds
+                return measure_hosts(self.world, self.device, config, self.options, start, train)
 
         given = left_as_given(config, self.options.has_device_buffers, stored)
         measuring = measure_all if stored or wants_a_plan(config) else None

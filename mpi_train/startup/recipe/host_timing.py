@@ -9,7 +9,6 @@ import numpy as np
 
 from mpi_train.config.given import with_fallbacks
 from mpi_train.config.train import TrainConfig
-from mpi_train.console import logger
 from mpi_train.data.dataset import Subset
 from mpi_train.data.shards import cost_of
 from mpi_train.devices.device import Device
@@ -47,7 +46,7 @@ def measure_hosts(
     """The same on every rank. Collective. Hosts are timed at once, as they would run."""
     link = measure_link(world)
     default = min(explained_batch_size(config, train)[0], len(train.rows))
-    with world.freeing_groups(), logger.quietly():  # the run itself says what it finds
+    with world.freeing_groups():
         host = world.team(world.host_of_rank[world.rank])
         step = world.each(
             lambda: _step_on(host, device, config, options, start, train), in_teams=True

@@ -55,7 +55,8 @@ class Trainings:
         """A round's options for `train`. As there, a doubt that was accepted once stays so."""
         shared = (fields_of(TrainConfig).keys() & fields_of(LearnConfig).keys()) - OWN_OPTIONS
         values = {name: getattr(self.config, name) for name in shared}
-        for name in ("exchange_dtype", "sync_every"):  # or the recipe would call them given
+        # Or they would count as given, to the recipe and against a stored round's own.
+        for name in ("exchange_dtype", "sync_every", "outer_lr"):
             if values[name] == getattr(TrainConfig, name):
                 del values[name]
         values |= {"load_model_path": start, "seed": (self.config.seed + number) % 2**32}
