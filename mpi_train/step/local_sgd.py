@@ -70,7 +70,7 @@ class LocalSteps:
         own = frames[shares[world.host_of_rank[world.rank]]]
         try:
             checksum = self._replicas.checksum()
-            seconds = world.each(lambda: self._work_alone(own, len(batches)))
+            seconds = world.each(lambda: self._work_alone(own, len(batches)), in_teams=True)
             with self.timer("waiting"):
                 tallies = world.host.is_root * (progress.tallies() - before.tallies())
                 status = RoundStatus(

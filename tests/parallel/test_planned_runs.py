@@ -120,3 +120,11 @@ def test_a_population_keeps_its_batch_with_local_steps(cli, data):
     cli("--config", "one/config.toml", *flags, "--save_path", "from_the_file")
     assert "already finished" in cli("--save_path", "one", "--slow_link")
     assert "--slow_link was on" in cli("--save_path", "one", "--no-slow_link", status=2)
+
+
+def test_an_error_on_one_rank_in_a_local_update_ends_the_job(data):
+    """The other rank of its host waits for it there."""
+    flags = [*PLANNED, "--no-slow_link", "--sync_every", 4]
+    failing = {"rank": 1, "fail_in": "mpi_train.optim.optimizer:Optimizer.apply"}
+    plan = sabotage.options(ranks_per_host=2, **failing)
+    assert "sabotage" in jobs.run(data, flags, ranks=3, status=1, **plan)
