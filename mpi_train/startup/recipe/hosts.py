@@ -99,7 +99,7 @@ def plan_in_words(plan: Plan, measured: Measurements, given: Given, names: list[
         return f"{words}. These are CPUs on a fast link, so the result is that of one host."
     if count < everyone:
         spare = ", ".join(name for number, name in enumerate(names) if number not in plan.hosts)
-        step = measured.hosts[0].step(measured.default_batch * measured.edges)
+        step = measured.default_steps[0]
         words += (
             f". {spare} would not shorten the training: an exchange takes "
             f"{1e3 * plain_exchange_seconds(measured):,.0f} ms, a step {1e3 * step:,.0f} ms, and "

@@ -50,6 +50,11 @@ class Measurements(NamedTuple):
     itemsize: int = 4  # bytes
     from_scratch: bool = False
 
+    @property
+    def default_steps(self) -> list[float]:
+        """Each host's seconds for the default batch."""
+        return [host.step(self.default_batch * self.edges) for host in self.hosts]
+
 
 class Given(NamedTuple):
     """What the plan must leave as it is."""
@@ -114,10 +119,10 @@ def plain_plan(hosts: int, frames: int, default_batch: int, given: Given) -> Pla
 
 
 def keeps_the_result(measured: Measurements) -> bool:
-    """Like CPUs on a fast link need no plan, and so keep the result of one rank."""
+    """CPUs of similar speed on a fast link need no plan, and keep the result of one rank."""
     if measured.has_cards or measured.link is None:
         return not measured.has_cards
-    steps = [host.step(measured.default_batch * measured.edges) for host in measured.hosts]
+    steps = measured.default_steps
     sending = measured.weights * measured.itemsize / measured.link.bandwidth
     is_fast = sending <= FAST_LINK_PART * min(steps) and measured.link.latency <= FAST_LINK_LATENCY
     return is_fast and max(steps) <= LIKE_SPEEDS * min(steps)
@@ -129,7 +134,7 @@ def plain_exchange_seconds(measured: Measurements) -> float:
 
 def forecast_alone(measured: Measurements, given: Given) -> Forecast:
     """Of the fastest host, with its own plan."""
-    fastest = min(measured.hosts, key=lambda own: own.step(measured.default_batch * measured.edges))
+    fastest = measured.hosts[int(np.argmin(measured.default_steps))]
     alone = measured._replace(hosts=[fastest], link=None)
     return forecast(alone, choose_plan(alone, given))
 
@@ -186,8 +191,8 @@ def _update_batches(measured: Measurements) -> list[int]:
 
 def _candidates(measured: Measurements, given: Given) -> Iterator[Plan]:
     """Rank 0's host has the run folder, so it always trains. The fastest others join it."""
-    edges, everyone = measured.default_batch * measured.edges, len(measured.hosts)
-    others = sorted(range(1, everyone), key=lambda number: measured.hosts[number].step(edges))
+    steps, everyone = measured.default_steps, len(measured.hosts)
+    others = sorted(range(1, everyone), key=lambda number: steps[number])
     sizes = [given.update_batch] if given.update_batch else _update_batches(measured)
     intervals = [given.sync_every] if given.sync_every else [1, *ROUND_STEPS]
     counts = range(everyone if given.all_hosts else 1, everyone + 1)
