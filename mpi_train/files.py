@@ -20,6 +20,7 @@ from mpi_train.paths import writable_file
 PARTIAL_SUFFIX = ".partial"
 # By these, a run folder stands for its models. `run_folder/folder.py` has the rest of its layout.
 BEST_MODEL, SUMMARY, MEMBERS = "best_model.pth", "summary.json", "members"
+NEP_MODEL = "nep.txt"
 LEARN_IDENTITY, LEARN_TRAINING = "learn.json", "training"
 SPREAD = "spread.json"  # a committee's calibration
 ADVICE_BY_ERRNO = {

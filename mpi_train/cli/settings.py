@@ -19,10 +19,10 @@ from mpi_train.config.toml_file import DEFAULT_FILE, values_by_owner, values_fro
 from mpi_train.config.train import DEFAULT_MODEL, TrainConfig, with_default_data
 from mpi_train.console import logger
 from mpi_train.errors import InputError
-from mpi_train.files import BEST_MODEL
+from mpi_train.files import BEST_MODEL, NEP_MODEL
 from mpi_train.paths import readable_path, require_working_directory
 
-NEARBY_MODELS = (BEST_MODEL, f"*/{BEST_MODEL}", f"*/*/{BEST_MODEL}", "*.pth")
+NEARBY_MODELS = (BEST_MODEL, f"*/{BEST_MODEL}", f"*/*/{BEST_MODEL}", "*.pth", NEP_MODEL)
 
 
 def read_settings(command: str, words: list[str]) -> Any:

@@ -2,17 +2,20 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from mpi_train.config.given import is_given, with_fallbacks
+from mpi_train.config.nep import NepOptions
 from mpi_train.config.option import check_values, fields_of, free_option, option
 from mpi_train.config.predict import PredictOptions
 from mpi_train.config.reading import ReadOptions
 from mpi_train.config.run import RunOptions
-from mpi_train.config.train import DEFAULT_MODEL, LONGEST_CUTOFF, SpeedOptions, TrainConfig
+from mpi_train.config.train import DEFAULT_MODEL, LONGEST_CUTOFF, MODELS, SpeedOptions, TrainConfig
 from mpi_train.config.updates import LossOptions
 from mpi_train.errors import InputError
 
 DEFAULT_ATOMS, FEWEST_BY_DEFAULT = 100_000, 240  # in all generated structures; structures
+EPOCHS = {"m3gnet": 10, "nep": 30}
 VALID_FRACTION = 0.04  # of the generated structures
 
 
@@ -55,22 +58,25 @@ class DistillFiles:
 class StudentOptions:
     """Student"""
 
-    units: int = free_option(32, "Its width.", at_least=1, at_most=4096)
-    num_blocks: int = free_option(1, "Its depth.", at_least=1, at_most=100)
+    model: str = free_option("m3gnet", "A NEP has the defaults of train.", choices=MODELS)
+    units: int | None = free_option(None, "Its width. Default: 32.", at_least=1, at_most=4096)
+    num_blocks: int | None = free_option(None, "Its depth. Default: 1.", at_least=1, at_most=100)
     cutoff: float | None = free_option(
         None, "In Å. Default: the teacher's.", above=0, at_most=LONGEST_CUTOFF
     )
     threebody_cutoff: float | None = free_option(
         None, "For angles, in Å. Default: the teacher's.", above=0, at_most=LONGEST_CUTOFF
     )
-    epochs: int = free_option(10, "Raise it to continue.", at_least=1)
+    epochs: int | None = free_option(
+        None, "Raise it to continue. Default: 10, or 30 for a NEP.", at_least=1
+    )
     batch_size: int | None = option(None, "As for train.", at_least=1)
     lr: float | None = option(None, "As for train.", above=0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DistillConfig(
-    DistillFiles, StudentOptions, PredictOptions, LossOptions, SpeedOptions, RunOptions
+    DistillFiles, StudentOptions, NepOptions, PredictOptions, LossOptions, SpeedOptions, RunOptions
 ):
     """Train a small, fast student of a model."""
 
@@ -98,7 +104,7 @@ class DistillConfig(
             load_model_path=str(teacher),
             save_path=self.save_path,
             cache_path=self.cache_path,
-            epochs=self.epochs,  # so that no frames are held out
+            epochs=1,  # so that no frames are held out
             **values,
         )
 
@@ -109,10 +115,11 @@ class DistillConfig(
         own |= {"overwrite", *fields_of(ReadOptions)}
         shared = fields_of(self).keys() & fields_of(TrainConfig).keys() - own
         values = {name: getattr(self, name) for name in shared}
-        values["cutoff"] = self.cutoff or cutoff
-        values["threebody_cutoff"] = self.threebody_cutoff or min(
-            threebody_cutoff, values["cutoff"]
-        )
+        usual: dict[str, Any] = {"epochs": EPOCHS[self.model]}
+        if self.model == "m3gnet":
+            usual |= {"units": 32, "num_blocks": 1, "cutoff": cutoff}
+            usual["threebody_cutoff"] = min(threebody_cutoff, self.cutoff or cutoff)
+        values |= {name: own for name, own in usual.items() if values[name] is None}
         given = {name: values.pop(name) for name in shared if is_given(self, name)}
         config = TrainConfig(
             train_data_path=(str(labelled),),

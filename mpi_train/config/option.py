@@ -73,7 +73,7 @@ def option_of(field: Field) -> Option:
 
 
 def kind_of(field: Field) -> type:
-    """bool, int, float, str, or tuple for a list of strings."""
+    """bool, int, float, str, or tuple for a list."""
     if typing.get_origin(field.type) is tuple:
         return tuple
     return typing.cast(type, next(iter(typing.get_args(field.type)), field.type))
@@ -112,10 +112,11 @@ def check_paths(config: Any, is_first_host: bool = True) -> None:
 
 def convert(field: Field, given: Any, where: str) -> Any:
     option, kind = option_of(field), kind_of(field)
+    item = typing.get_args(field.type)[0] if kind is tuple else kind
     try:
-        value: Any = _duration(given) if option.duration else _as_kind(kind, given)
+        value: Any = _duration(given) if option.duration else _as_kind(kind, given, item)
     except (ValueError, TypeError, OverflowError):
-        raise InputError(f"{where} needs {_expected(option, kind)}, but got {given!r}.") from None
+        raise InputError(f"{where} needs {_expected(option, item)}, but got {given!r}.") from None
     if option.choices and kind is tuple:
         return known_names(value, option.choices, where)
     if option.choices:
@@ -145,9 +146,9 @@ def known_names(words: Iterable[str], known: Collection[str], where: str) -> tup
     return tuple(dict.fromkeys(names))
 
 
-def _as_kind(kind: type, given: Any) -> Any:
+def _as_kind(kind: type, given: Any, of_items: type = str) -> Any:
     if kind is tuple:
-        return tuple(_as_kind(str, item) for item in _items_of(given))
+        return tuple(_as_kind(of_items, item) for item in _items_of(given))
     if kind is str:
         if not os.fspath(given) or "\0" in os.fspath(given):
             raise ValueError
@@ -192,7 +193,7 @@ def in_words(value: Any) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
     if isinstance(value, list | tuple):
-        return " ".join(value) or "unset"
+        return " ".join(map(str, value)) or "unset"
     return "unset" if value is None else str(value)
 
 

@@ -37,6 +37,7 @@ class Recipe:
 
     most_epochs: int  # without --epochs
     steady_steps: int  # after which the rate begins to fall, if the run chooses its length; or 0
+    least_gain: float = 0.00125  # of the error, for which such a run takes another epoch
     takes_held_out: bool  # whether the validation frames are trained on during the last decay
     scored_energy_weight: float  # in the loss that compares epochs
     prefers_late_epochs: bool  # to an earlier one whose lower loss may be noise

@@ -78,7 +78,7 @@ def _name_of(key: str) -> str:
 
 def _map_texts(change: Callable[[str], str], value: Any) -> Any:
     if isinstance(value, tuple):
-        return tuple(map(change, value))
+        return tuple(_map_texts(change, item) for item in value)
     return change(value) if isinstance(value, str) else value
 
 

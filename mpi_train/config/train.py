@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mpi_train.config.accept import AcceptOptions
-from mpi_train.config.given import with_fallbacks
+from mpi_train.config.given import is_given, with_fallbacks
 from mpi_train.config.hardware import HardwareOptions
-from mpi_train.config.option import check_values, free_option, option
+from mpi_train.config.nep import NepOptions, whole_l_max
+from mpi_train.config.option import check_values, fields_of, free_option, option
 from mpi_train.config.population import DEFAULT_INDIVIDUALS, DEFAULT_MEMBERS, PopulationOptions
 from mpi_train.config.reading import ReadOptions
 from mpi_train.config.references import reference_choice
@@ -19,11 +20,16 @@ from mpi_train.errors import InputError
 from mpi_train.paths import require_working_directory
 
 DEFAULT_MODEL = "mattersim-v1.0.0-1m"
+MODELS = ("m3gnet", "nep")
 LONGEST_CUTOFF = 100  # Å
 RE_NORMALIZING_OPTIONS = ("scale_key", "shift_key", "init_scale", "init_shift")
 SPARED_OPTIONS = (
     *RE_NORMALIZING_OPTIONS,
     *("force_loss_ratio", "stress_loss_ratio", "ckpt_interval", "run_name", "wandb_project"),
+)
+NOT_FOR_A_NEP = (
+    *("num_blocks", "re_normalize", "trainable_scale", "trainable_shift", "use_amp", "amp_dtype"),
+    *("keep_general", "replay_data_path"),
 )
 # A run's config.toml has these whether or not they act, and may be given to a new run.
 RECIPE_VALUES = {
@@ -75,24 +81,30 @@ class DataOptions:
 class ModelOptions:
     """Model"""
 
+    model: str | None = free_option(
+        None, "Default: that of --load_model_path. nep reads nep.in.", choices=MODELS
+    )
     load_model_path: str | None = free_option(
         None,
-        f"A checkpoint, a run folder, or mattersim-v1.0.0-5m. Default: {DEFAULT_MODEL}.",
+        f"A checkpoint, nep.txt, a run folder, or mattersim-v1.0.0-5m. Default: {DEFAULT_MODEL}.",
         path="input",
     )
     from_scratch: bool = option(False, "Start from new weights.")
     # These four are compared with the model's own values instead.
     units: int | None = free_option(
-        None, "Width of a new model. Default: 128.", at_least=1, at_most=4096
+        None, "Width of a new model. Default: 128, or 30 for a NEP.", at_least=1, at_most=4096
     )
     num_blocks: int | None = free_option(
         None, "Depth of a new model. Default: 3.", at_least=1, at_most=100
     )
     cutoff: float | None = free_option(
-        None, "A new model's cutoff, in Å. Default: 5.", above=0, at_most=LONGEST_CUTOFF
+        None, "A new model's cutoff, in Å. Default: 5, or 6.", above=0, at_most=LONGEST_CUTOFF
     )
     threebody_cutoff: float | None = free_option(
-        None, "Its cutoff for angles, in Å. Default: 4.", above=0, at_most=LONGEST_CUTOFF
+        None,
+        "Its cutoff for angles, in Å. Default: 4, or by the data.",
+        above=0,
+        at_most=LONGEST_CUTOFF,
     )
 
 
@@ -195,6 +207,7 @@ class TrainConfig(
     ReadOptions,
     AcceptOptions,
     ModelOptions,
+    NepOptions,
     ScalingOptions,
     LossOptions,
     UpdateOptions,
@@ -209,6 +222,7 @@ class TrainConfig(
     def __post_init__(self, _fallbacks: object) -> None:
         check_values(self)
         self.check_kernels()
+        object.__setattr__(self, "l_max", whole_l_max(self.l_max))
         given = reference_choice(self.reference_energies).given
         is_snes = self.optimizer == "snes"
         self.check_population(is_snes)
@@ -234,6 +248,9 @@ class TrainConfig(
             "--optimizer snes and --force_error vector": is_snes and self.force_error == "vector",
             "--optimizer snes and --max_gradient_norm": is_snes and self.max_gradient_norm,
         }
+        if self.model == "nep":
+            conflicts |= {f"A NEP and --{name}": getattr(self, name) for name in NOT_FOR_A_NEP}
+            conflicts["A NEP and --optimizer snes"] = is_snes
         for pair, is_conflict in conflicts.items():
             if is_conflict:
                 raise InputError(f"{pair} exclude each other. Leave one out.")
@@ -256,7 +273,8 @@ class TrainConfig(
 
     @property
     def wants_amp(self) -> bool | None:
-        return self.use_amp if self.dtype == "float32" and self.optimizer != "snes" else False
+        is_possible = self.dtype == "float32" and self.optimizer != "snes" and self.model != "nep"
+        return self.use_amp if is_possible else False
 
     def refuse_options_without_effect(self) -> None:
         """For a new run. MatterSim's own flags only warn, so that its command lines carry over."""
@@ -297,9 +315,23 @@ class TrainConfig(
             size = self.population or members_of_the_start or default
         return dataclasses.replace(self, population=size)
 
+    def for_a_new_run(self, model: str) -> "TrainConfig":
+        """`model` is the kind that it trains."""
+        if model == "m3gnet":
+            for name in fields_of(NepOptions):
+                if getattr(self, name) not in (None, ()):
+                    raise InputError(f"--{name} has no effect without --model nep. Leave it out.")
+            return self
+        usual = {"model": model, "keep_isolated_atoms": True}
+        return with_fallbacks(
+            self, {name: usual[name] for name in usual if not is_given(self, name)}
+        )
+
     def with_starting_model(self) -> "TrainConfig":
         if self.from_scratch or self.load_model_path:
             return self
+        if self.model == "nep":
+            return with_fallbacks(self, {"from_scratch": True})
         return dataclasses.replace(self, load_model_path=DEFAULT_MODEL)
 
 

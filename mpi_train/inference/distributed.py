@@ -1,7 +1,6 @@
 """What ranks do together for a prediction: sharing a model, and dividing one structure."""
 
 from collections.abc import Callable
-from typing import cast
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from mpi_train.data.moving_neighbours import MovingNeighbours
 from mpi_train.data.neighbours import face_distances
 from mpi_train.inference.domain_results import AtomResults, DomainResult
 from mpi_train.inference.pieces import DomainPredictor
+from mpi_train.model.files import model_from
 from mpi_train.model.potential import Potential
 from mpi_train.parallel.group import Group
 from mpi_train.parallel.halo import HaloExchange
@@ -21,9 +21,8 @@ DIVIDE_EVERY = 200  # predictions, after which the atoms of a liquid may have mi
 def broadcast_model(group: Group, make_on_root: Callable[[], Potential | None]) -> Potential:
     """Gives every rank a model of its own, on the CPU in float64. Collective."""
     model = group.on_root(make_on_root)
-    kind = cast(type[Potential], group.broadcast(type(model)))
     content = group.broadcast_tensors(group.on_root(lambda: model and model.as_checkpoint()))
-    return group.each(lambda: kind.from_checkpoint(content, "rank 0's model"))
+    return group.each(lambda: model_from(content, "rank 0's model"))
 
 
 class SharedPredictor:

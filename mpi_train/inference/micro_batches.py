@@ -12,7 +12,12 @@ from mpi_train.config.hardware import HardwareOptions
 from mpi_train.console import logger
 from mpi_train.data.batching import NO_LOSS, Batcher, HostBatch
 from mpi_train.data.ladder import MOST_EDGES, Ladder
-from mpi_train.data.shards import CPU_MICRO_BATCH_EDGES, cost_of, split_into_micro_batches
+from mpi_train.data.shards import (
+    CPU_MICRO_BATCH_EDGES,
+    CPU_PASS_EDGES,
+    cost_of,
+    split_into_micro_batches,
+)
 from mpi_train.devices.capture import GraphCapture, Work
 from mpi_train.devices.device import Device, is_out_of_memory
 from mpi_train.devices.failures import using
@@ -39,7 +44,8 @@ class Shard(NamedTuple):
 def default_micro_batch_edges(device: Device, model: Potential) -> int:
     free = device.free_memory()
     if free is None:  # threads do not share a pass's fixed cost, so they get longer passes
-        return CPU_MICRO_BATCH_EDGES * min(torch.get_num_threads(), 2)
+        edges = CPU_MICRO_BATCH_EDGES * model.cpu_pass_edges // CPU_PASS_EDGES
+        return edges * min(torch.get_num_threads(), 2)
     per_edge = model.values_in_training() * dtype_of(model).itemsize
     padding = 2 if device.wants_fixed_shapes else 1
     return max(1, int(USABLE_MEMORY * free / (per_edge * padding)))

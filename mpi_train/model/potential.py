@@ -8,6 +8,8 @@ from ase.data import chemical_symbols
 from torch import Tensor, nn
 
 from mpi_train.config.accept import Doubts
+from mpi_train.config.nep import NepOptions
+from mpi_train.config.option import fields_of
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.devices.device import Device
@@ -22,7 +24,7 @@ Same = TypeVar("Same")
 # "scale" and "shift" are optional tables [max_z + 1], in eV. With them, an atom's energy is
 # scale[Z] * readout + shift[Z].
 Part = Literal["body", "readout", "scale", "shift"]
-SHAPE_OPTIONS = ("units", "num_blocks", "cutoff", "threebody_cutoff")
+SHAPE_OPTIONS = ("units", "num_blocks", "cutoff", "threebody_cutoff", *fields_of(NepOptions))
 
 
 class Shape(Protocol):
@@ -115,6 +117,7 @@ class Potential(Trainable, Protocol):
     # [max_z + 1], eV. They stay on the host in float64, because float32 resolves an all-electron
     # total energy to no better than a few meV.
     reference_energies: Floats
+    cpu_pass_edges: int  # what a pass costs a CPU whatever its size, in edges
 
     @property
     def shape(self) -> Shape: ...
@@ -130,6 +133,9 @@ class Potential(Trainable, Protocol):
     @classmethod
     def blank(cls: type[Same], config: TrainConfig) -> Same:
         """Of the shape that the options ask for, with weights that mean nothing yet."""
+
+    def suited_to(self: Same, train: Subset, sample: Subset, config: TrainConfig) -> Same:
+        """A blank or loaded one, with what it takes from the data. Predictions do not change."""
 
     def with_new_weights(self: Same, sample: Subset, seed: int) -> Same:
         """Another of this shape, to be trained from scratch on frames like `sample`."""
@@ -192,4 +198,5 @@ def require_known_elements(
 
 def given_shape(config: TrainConfig) -> dict[str, Any]:
     """The options for a model's shape that have a value."""
-    return {name: value for name in SHAPE_OPTIONS if (value := getattr(config, name)) is not None}
+    values = {name: getattr(config, name) for name in SHAPE_OPTIONS}
+    return {name: value for name, value in values.items() if value not in (None, ())}

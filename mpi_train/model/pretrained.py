@@ -10,7 +10,7 @@ from pathlib import Path
 from mpi_train.config.option import setting
 from mpi_train.console import logger
 from mpi_train.errors import InputError, RunError
-from mpi_train.files import BEST_MODEL, explaining_write_errors, write_whole
+from mpi_train.files import BEST_MODEL, NEP_MODEL, explaining_write_errors, write_whole
 from mpi_train.model import release_sources
 from mpi_train.model.release_sources import SourceFailed
 from mpi_train.paths import readable_path
@@ -34,11 +34,12 @@ def find_model(name_or_path: str) -> Path:
         return path
     if release := release_named(name_or_path):
         return cached_release(release)
-    if readable_path(str(path / BEST_MODEL), "a model").is_file():
-        return path / BEST_MODEL
+    for name in (BEST_MODEL, NEP_MODEL):  # GPUMD's folders have the second alone
+        if readable_path(str(path / name), "a model").is_file():
+            return path / name
     raise InputError(
         f"The model is missing: there is no file {path} on {socket.gethostname()}. Give a "
-        "checkpoint, a run folder, mattersim-v1.0.0-1m or mattersim-v1.0.0-5m."
+        "checkpoint, a nep.txt, a run folder, mattersim-v1.0.0-1m or mattersim-v1.0.0-5m."
     )
 
 

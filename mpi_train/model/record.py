@@ -10,6 +10,7 @@ from ase.data import atomic_numbers, chemical_symbols
 from ase.formula import Formula
 
 from mpi_train.config.accept import Doubts
+from mpi_train.errors import InputError
 from mpi_train.records import Integers
 
 # eV/Å. At this drift, force errors on other materials have grown by about a fifth.
@@ -47,6 +48,8 @@ class TrainingRecord:
     drift: float = 0.0  # eV/Å, on other materials, in all rounds that have measured it
     # Past DRIFT_LIMIT, the atomic numbers that it still serves. Otherwise empty.
     served_elements: tuple[int, ...] = ()
+    # Of a model that has weights for some elements only. They are part of its shape, so not saved.
+    types: tuple[int, ...] = ()
 
     @property
     def has_forgotten(self) -> bool:
@@ -98,6 +101,11 @@ def require_seen_elements(
     record: TrainingRecord, numbers: Integers, subject: str, doubts: Doubts
 ) -> None:
     """`subject` has the atoms, and begins the message."""
+    if record.types and len(others := np.setdiff1d(numbers, record.types)):
+        raise InputError(
+            f"{subject} has {' '.join(_symbols(others))}, but the model has weights only for "
+            f"{' '.join(_symbols(record.types))}. Train one on these elements too."
+        )
     if unseen := record.unseen(numbers):
         doubts.refuse(
             "unseen_elements",

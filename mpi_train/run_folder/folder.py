@@ -13,6 +13,7 @@ from mpi_train.errors import InputError, RunError
 from mpi_train.files import (
     BEST_MODEL,
     MEMBERS,
+    NEP_MODEL,
     PARTIAL_SUFFIX,
     SPREAD,
     SUMMARY,
@@ -40,6 +41,7 @@ DERIVED_FILES = (
     FINDINGS,
     METHODS,
     TENSORBOARD,
+    NEP_MODEL,
     *NEP_FILES,
     LINEAGE,
     SCHEDULE,

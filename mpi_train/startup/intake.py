@@ -12,9 +12,9 @@ from mpi_train.devices.device import Device
 from mpi_train.errors import InputError
 from mpi_train.inference.distributed import broadcast_model
 from mpi_train.liveness import excused_wait
-from mpi_train.model.files import model_digest, read_model
-from mpi_train.model.m3gnet.model import M3GNet
+from mpi_train.model.files import blank_model, kind_of_model, model_digest, read_model
 from mpi_train.model.potential import Potential
+from mpi_train.model.pretrained import release_named
 from mpi_train.parallel.world import World
 from mpi_train.run_folder.folder import RunFolder
 from mpi_train.run_folder.moved_models import find_starting_model
@@ -37,39 +37,51 @@ def review_data(
     config: TrainConfig,
     between_rounds: Callable[[], None] = lambda: None,
     needs_labels: bool = True,
-    kind: type[Potential] = M3GNet,
 ) -> Intake:
     """Refuses what a new run would refuse, and writes nothing but the data's cache. Collective.
 
     Without `needs_labels`, frames that have none are passed over.
     """
-    model, digest = starting_point(world, config, kind)
+    model, digest = starting_point(world, config)
     loader = loader_for(world, config, model.shape, between_rounds)
     graphs = dataclasses.replace(loader.graphs, needs_labels=needs_labels)
     splits = load_splits(dataclasses.replace(loader, graphs=graphs), config)
     world.on_root(lambda: _require_neighbours(splits.train, model.shape.cutoff, config))
     calibration = Calibration(world, device, config, between_rounds)
     doubts = Doubts(config.accept, splits.review.accepted, splits.review.warnings)
+    model = calibration.suited(model, splits.train)
     if config.load_model_path is None:
         model = calibration.new_model(model, splits.train)
     return Intake(*calibration.starting_model(splits, model, doubts), digest)
 
 
-def starting_point(
-    world: World, config: TrainConfig, kind: type[Potential] = M3GNet
-) -> tuple[Potential, str | None]:
+def starting_point(world: World, config: TrainConfig) -> tuple[Potential, str | None]:
     """The model to load, or else a blank one, and on rank 0 its file's digest. Collective."""
     if (name := config.load_model_path) is None:
-        return world.each(lambda: kind.blank(config)), None
-    model, digest = world.on_root(lambda: _load_model(name, config, kind)) or (None, None)
+        return world.each(lambda: blank_model(config)), None
+    model, digest = world.on_root(lambda: _load_model(name, config)) or (None, None)
     return broadcast_model(world, lambda: model), digest
 
 
-def _load_model(name: str, config: TrainConfig, kind: type[Potential]) -> tuple[Potential, str]:
+def kind_to_train(config: TrainConfig) -> str:
+    """As --model has it. On rank 0."""
+    name = config.load_model_path
+    if config.model or not name or release_named(name):
+        return config.model or "m3gnet"
+    try:
+        return kind_of_model(read_model(_path_of(name, config)))
+    except InputError:  # `starting_point` will say why
+        return "m3gnet"
+
+
+def _path_of(name: str, config: TrainConfig) -> Path:
     with excused_wait():
-        folder = RunFolder(Path(config.save_path).expanduser())
-        path = find_starting_model(name, folder)
-    model, digest = read_model(path, kind), model_digest(path)
+        return find_starting_model(name, RunFolder(Path(config.save_path).expanduser()))
+
+
+def _load_model(name: str, config: TrainConfig) -> tuple[Potential, str]:
+    path = _path_of(name, config)
+    model, digest = read_model(path), model_digest(path)
     require_matching_options(config, model)
     # The file's name alone does not tell one run's best model from another's.
     name = str(Path(path.parent.name, path.name)) if model.record.compositions else path.name

@@ -13,6 +13,8 @@ from mpi_train.data.dataset import Subset
 from mpi_train.data.loading import LoadedData
 from mpi_train.data.readers import READER_VERSION
 from mpi_train.devices.device import Device
+from mpi_train.files import NEP_MODEL
+from mpi_train.model.files import model_from
 from mpi_train.model.potential import Potential
 from mpi_train.parallel.world import World
 from mpi_train.run_folder.checkpoints import Checkpoint, RunIdentity, encode, write_checkpoint
@@ -45,7 +47,6 @@ class RunOpener:
     device: Device
     config: TrainConfig
     folder: RunFolder
-    kind: type[Potential]
     between_rounds: Callable[[], None]
     options: StepOptions
 
@@ -78,7 +79,7 @@ class RunOpener:
 
     def saved_run(self, saved: Checkpoint) -> tuple[Checkpoint, Splits] | None:
         world, config = self.world, self.config
-        start = world.each(lambda: self.kind.from_checkpoint(saved.start, "the checkpoint"))
+        start = world.each(lambda: model_from(saved.start, "the checkpoint"))
         changes = world.from_root(lambda: resume.setting_changes(saved, start, config))
         if not changes:
             loader = loader_for(world, config, start.shape, self.between_rounds)
@@ -124,7 +125,7 @@ class RunOpener:
 
     def _new_run(self) -> tuple[Checkpoint, Splits]:
         world, device, config, between = self.world, self.device, self.config, self.between_rounds
-        model, splits, digest = review_data(world, device, config, between, kind=self.kind)
+        model, splits, digest = review_data(world, device, config, between)
         digests = splits.digests | {"load_model_path": digest}
         planned = self.plan(config, model, splits.train)
         alone = as_one_host(config, splits.train, planned.plan)
@@ -150,5 +151,6 @@ def _unused_names(config: TrainConfig, splits: Splits) -> set[str]:
         LINEAGE: config.population_mode,
         SCHEDULE: config.population_mode == "pbt",
         TENSORBOARD: config.tensorboard,
+        NEP_MODEL: config.model == "nep",
     } | dict.fromkeys(prediction_files("valid"), splits.valid is not None)
     return {name for name, written in is_written.items() if not written}

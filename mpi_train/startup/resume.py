@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 import torch
 
 from mpi_train.config.given import is_given, ruled_out_by, with_fallbacks
+from mpi_train.config.nep import NepOptions
 from mpi_train.config.option import fields_of, in_words, option_of
 from mpi_train.config.resolved import RECIPE_OPTIONS, Recipe
 from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
 from mpi_train.errors import InputError
+from mpi_train.files import NEP_MODEL
 from mpi_train.launcher import is_automatic_restart
-from mpi_train.model.files import model_digest, read_model
+from mpi_train.model.files import kind_of_model, model_digest, read_model
 from mpi_train.model.potential import SHAPE_OPTIONS, Potential, given_shape
 from mpi_train.optim.schedule import DECAYING_TO_THE_END
 from mpi_train.parallel.world import World
@@ -34,7 +36,7 @@ RESULT_OPTIONS = tuple(
 KEPT_OPTIONS = (
     *RESULT_OPTIONS,
     *SHAPE_OPTIONS,
-    *("epochs", "load_model_path", "valid_data_path", "replay_data_path"),
+    *("model", "epochs", "load_model_path", "valid_data_path", "replay_data_path"),
 )
 
 
@@ -66,7 +68,9 @@ def settings_to_continue(config: TrainConfig, found: Found, folder: RunFolder) -
 
 def _stored_options(checkpoint: Checkpoint) -> dict[str, Any]:
     identity = checkpoint.identity
-    return identity.settings | identity.recipe.options | {"epochs": checkpoint.given_epochs}
+    since_0_2 = {name: getattr(TrainConfig, name) for name in ("model", *fields_of(NepOptions))}
+    chosen = identity.recipe.options | {"epochs": checkpoint.given_epochs}
+    return since_0_2 | identity.settings | chosen
 
 
 def _with_stored_settings(config: TrainConfig, checkpoint: Checkpoint) -> TrainConfig:
@@ -142,6 +146,7 @@ def setting_changes(checkpoint: Checkpoint, start: Potential, config: TrainConfi
     if before["slow_link"] is None and config.slow_link is not None:  # it was left to the default
         before["slow_link"] = bool(recipe.hosts)
     before |= {name: getattr(start.shape, name, None) for name in given_shape(config)}
+    before |= {"model": kind_of_model(start)} if config.model else {}
     changes = _differences(before, config)
     if _shortens_the_decay(checkpoint, config) and checkpoint.has_reached(config.epochs):
         changes.append(
@@ -173,8 +178,12 @@ def _differences(before: dict[str, Any], config: TrainConfig) -> list[str]:
     return [
         f"--{name} was {in_words(value)} and is now {in_words(getattr(config, name))}"
         for name, value in before.items()
-        if value != json.loads(json.dumps(getattr(config, name)))  # as it would be stored
+        if _as_stored(value) != _as_stored(getattr(config, name))
     ]
+
+
+def _as_stored(value: Any) -> Any:
+    return json.loads(json.dumps(value))
 
 
 def _is_another_model(checkpoint: Checkpoint, start: Potential, config: TrainConfig) -> bool:
@@ -184,16 +193,18 @@ def _is_another_model(checkpoint: Checkpoint, start: Potential, config: TrainCon
     identity, path = checkpoint.identity, Path(config.load_model_path).expanduser()
     names = (config.load_model_path, identity.settings["load_model_path"])
     is_same_name = len({Path(name.lower().removesuffix(".pth")) for name in names}) == 1
-    path = path / BEST_MODEL if path.is_dir() else path
+    if path.is_dir():
+        path /= BEST_MODEL if (path / BEST_MODEL).exists() else NEP_MODEL
     # After --overwrite, the run's own models have taken the place of one that was in its folder.
     folder, run_folder = path.parent.resolve(), Path(config.save_path).expanduser().resolve()
     is_run_output = folder == run_folder or folder.parent == run_folder / MEMBERS
-    if not path.is_file() or (is_same_name and is_run_output and any(map(path.match, MODEL_FILES))):
+    is_run_output &= any(map(path.match, (*MODEL_FILES, NEP_MODEL)))
+    if not path.is_file() or (is_same_name and is_run_output):
         return not is_same_name
     if model_digest(path) == identity.digests["load_model_path"]:
         return False
     # A later release may have written the same model again, with other bytes.
-    now, roles = read_model(path, type(start)), start.roles()
+    now, roles = read_model(path), start.roles()
     pairs = zip(start.named_parameters(), now.named_parameters(), strict=False)
     return start.shape != now.shape or not all(
         torch.equal(own, other) for (name, own), (_, other) in pairs if roles[name].is_matrix

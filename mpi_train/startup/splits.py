@@ -204,7 +204,7 @@ def require_seen_in_held_out(splits: Splits, start: TrainingRecord, doubts: Doub
     if start.known_elements is None:
         return
     seen = {*start.known_elements, *splits.train.elements().tolist()}
-    record = TrainingRecord(known_elements=tuple(sorted(seen)))
+    record = TrainingRecord(known_elements=tuple(sorted(seen)), types=start.types)
     # What --valid_fraction draws is no fault of the user's, and has a warning of its own.
     for subset in (splits.valid if splits.digests["valid_data_path"] else None, splits.test):
         if subset is not None and (unseen := record.unseen(subset.elements())):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpi_train.config.accept import Doubts
+from mpi_train.config.option import in_words
 from mpi_train.config.references import reference_choice
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
@@ -15,6 +16,7 @@ from mpi_train.devices.device import Device
 from mpi_train.errors import InputError
 from mpi_train.inference.distributed import broadcast_model
 from mpi_train.inference.evaluator import Evaluator, Predicted, evaluator_on
+from mpi_train.model.files import kind_of_model
 from mpi_train.model.potential import Potential, given_shape
 from mpi_train.model.pretrained import RELEASE_SHA256
 from mpi_train.model.record import TrainingRecord
@@ -52,6 +54,11 @@ Sampled = tuple[Subset, Predicted]  # some frames, and on the root, their predic
 
 def require_matching_options(config: TrainConfig, loaded: Potential) -> None:
     """Refuses options that do not fit the model in --load_model_path."""
+    if config.model not in (None, kind := kind_of_model(loaded)):
+        raise InputError(
+            f"--model is {config.model}, but {config.load_model_path} is of the kind {kind}. Leave "
+            "one out. To turn a model into another kind, use `distill`."
+        )
     blocks = 1 + max(role.block for role in loaded.roles().values())
     if config.freeze_blocks > blocks:
         raise InputError(
@@ -59,11 +66,12 @@ def require_matching_options(config: TrainConfig, loaded: Potential) -> None:
             f"{blocks} blocks. With that many frozen, the readout alone is trained."
         )
     for name, value in given_shape(config).items():
-        if value != (own := getattr(loaded.shape, name, None)):
+        if value != (own := getattr(loaded.shape, name, None)) and name != "types":
             raise InputError(
-                f"--{name} {value} differs from the {own} that {config.load_model_path} was "
-                "trained with. Leave it out of the flags and of mpi_train.toml, or train new "
-                "weights with --from_scratch."
+                f"--{name} {in_words(value)} differs from the {in_words(own)} that "
+                f"{config.load_model_path} was trained with. Leave it out of the flags and of "
+                f"mpi_train.toml{' and nep.in' * (kind == 'nep')}, or train new weights with "
+                "--from_scratch."
             )
 
 
@@ -102,6 +110,18 @@ class Calibration(NamedTuple):
         adapted = self._adapted(model, evaluator, reviewed, sampled, residuals, doubts)
         review = dataclasses.replace(review, accepted=doubts.accepted, warnings=doubts.warnings)
         return adapted, reviewed._replace(review=world.broadcast(review))
+
+    def suited(self, model: Potential, train: Subset) -> Potential:
+        """With what a model of its kind takes from the training frames."""
+
+        def suit() -> Potential:
+            sample = draw_sample(without_large_forces(train), MOST_FRAMES_FOR_NEW_WEIGHTS)
+            return model.suited_to(train, sample, self.config)
+
+        suited = self.world.on_root(suit)
+        if self.world.broadcast(suited is model):
+            return model
+        return broadcast_model(self.world, lambda: suited)
 
     def new_model(self, like: Potential, train: Subset) -> Potential:
         """With new weights, and the shape of `like`."""

@@ -180,7 +180,7 @@ def _true_references(saved: Checkpoint, start: Potential, config: TrainConfig) -
     )
     if not source:  # then members are alike, or their committee is gone
         return start.reference_energies
-    own, best = (read_model(p, type(start)) for p in (source[0], source[0].parents[2] / BEST_MODEL))
+    own, best = (read_model(p) for p in (source[0], source[0].parents[2] / BEST_MODEL))
     return first - (own.reference_energies - best.reference_energies)
 
 

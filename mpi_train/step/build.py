@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from mpi_train.data.dataset import Subset
-from mpi_train.data.shards import CARD_PASS_EDGES, CPU_PASS_EDGES, PassCosts
+from mpi_train.data.shards import CARD_PASS_EDGES, PassCosts
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.devices.select import allowed_cores, cores_to_itself
 from mpi_train.inference.evaluator import Evaluator
@@ -114,5 +114,6 @@ def build_step(
 
 def pass_costs_on(group: Group, evaluator: Evaluator) -> PassCosts:
     """Each rank's largest pass, and what a pass costs it in any case. Collective."""
-    fixed = CARD_PASS_EDGES if evaluator.micro_batches.device.is_accelerator else CPU_PASS_EDGES
+    is_card = evaluator.micro_batches.device.is_accelerator
+    fixed = CARD_PASS_EDGES if is_card else evaluator.model.cpu_pass_edges
     return PassCosts(*group.stack(np.array([evaluator.micro_batches.limit, fixed])).T)

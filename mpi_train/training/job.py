@@ -152,9 +152,7 @@ class Job:
         watchdog.activity = "the predictions for the report"
         self.report.examine(best, setup.baseline.start_in_place if has_start else None)
         self.report.finish(best, details)
-        details |= world.from_root(
-            lambda: describe_best_model(self.folder.path, setup.splits, self.setup.kind)
-        )
+        details |= world.from_root(lambda: describe_best_model(self.folder.path, setup.splits))
         if world.is_root:
             for warning in warning_of_no_gain(best.row, best.progress):
                 logger.warning(warning)

@@ -14,8 +14,6 @@ from mpi_train.optim.schedule import DECAY_PART, epochs_before_decay
 from mpi_train.step.progress import Progress
 from mpi_train.training.epochs import scoring_loss
 
-LEAST_GAIN_AN_EPOCH = 0.00125  # of the error
-
 
 def gain_of_doubling(progress: Progress, settings: Settings) -> float:
     """The part of the error that the second half of the comparable epochs has removed.
@@ -27,7 +25,7 @@ def gain_of_doubling(progress: Progress, settings: Settings) -> float:
 
 def still_pays(progress: Progress, settings: Settings) -> bool:
     """Whether as many epochs again would, if they gained as much as the last doubling."""
-    least = LEAST_GAIN_AN_EPOCH * _last_epoch(progress)
+    least = settings.least_gain * _last_epoch(progress)
     return gain_of_doubling(progress, settings) > least and not _learns_by_heart(progress, settings)
 
 

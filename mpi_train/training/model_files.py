@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from ase.data import chemical_symbols
+from ase.data import atomic_numbers, chemical_symbols
 from torch import Tensor
 
 from mpi_train.console import logger
 from mpi_train.data.summary import symbols
 from mpi_train.errors import InputError
-from mpi_train.files import BEST_MODEL, load_torch_file, torch_bytes, write_whole
+from mpi_train.files import BEST_MODEL, NEP_MODEL, load_torch_file, torch_bytes, write_whole
 from mpi_train.inference.distributed import broadcast_model
-from mpi_train.model.files import read_model
+from mpi_train.model.files import kind_of_model, nep_txt_of, read_model
 from mpi_train.model.potential import Potential, parameters_of
 from mpi_train.model.record import TrainingRecord
 from mpi_train.run_folder.checkpoints import Snapshot
@@ -84,8 +84,8 @@ class ModelFiles:
 
     def write(self, path: Path, content: FileContent) -> None:
         write_whole(path, torch_bytes(content))
-        if path.name == BEST_MODEL and (small := self._with_small_references(content)):
-            write_whole(path.with_name(SMALL_REFERENCES_MODEL), torch_bytes(small))
+        if path.name == BEST_MODEL:
+            self._write_beside(path, content, unless_there=False)
 
     def holds(self, path: Path, content: FileContent, but_for_the_readout: bool) -> bool:
         """Whether the file is whole and has those weights, whichever version wrote it."""
@@ -106,29 +106,37 @@ class ModelFiles:
             and all(torch.equal(own, other) for role, own, other in pairs if role.part != ignored)
         )
 
-    def restore_small_references(self, path: Path) -> None:
-        """Beside a best_model.pth that is kept."""
-        small = self._with_small_references(load_torch_file(path, path.name))
-        beside = path.with_name(SMALL_REFERENCES_MODEL)
-        if small and not self.holds(beside, small, but_for_the_readout=False):
-            write_whole(beside, torch_bytes(small))
+    def restore_beside(self, path: Path) -> None:
+        """The files that follow from a best_model.pth that is kept."""
+        self._write_beside(path, load_torch_file(path, path.name), unless_there=True)
 
-    def _with_small_references(self, content: FileContent) -> FileContent | None:
-        """For MatterSim, which sums in float32. None if they are small already.
+    def _write_beside(self, path: Path, content: FileContent, unless_there: bool) -> None:
+        """The model without its large references, for GPUMD or MatterSim, which sum in float32.
 
         There, 256 atoms of -5,000 eV each have a total that is good to 0.1 eV only.
         """
         model = self._spare.from_checkpoint(content, "the model")
-        references = model.reference_energies
-        large = np.where(np.abs(references) > LARGE_REFERENCE, references, 0)
-        if not large.any():
-            return None
-        model.reference_energies = references - large
-        model.record = dataclasses.replace(model.record, fitted_compositions=())
-        if all(torch.equal(own, own.float().double()) for own in parameters_of(model)):
-            model.to(torch.float32)  # half the size
-        subtracted = {chemical_symbols[z]: float(large[z]) for z in np.flatnonzero(large)}  # eV
-        return _with_model(content, model) | {"subtracted_energies": subtracted}
+        large = _large_references(model)
+        model.reference_energies[[atomic_numbers[symbol] for symbol in large]] = 0
+        if text := nep_txt_of(model):
+            beside = path.with_name(NEP_MODEL)
+            if not (unless_there and beside.is_file() and beside.read_bytes() == text):
+                write_whole(beside, text)
+        elif large:
+            model.record = dataclasses.replace(model.record, fitted_compositions=())
+            if all(torch.equal(own, own.float().double()) for own in parameters_of(model)):
+                model.to(torch.float32)  # half the size
+            small = _with_model(content, model) | {"subtracted_energies": large}
+            beside = path.with_name(SMALL_REFERENCES_MODEL)
+            if not (unless_there and self.holds(beside, small, but_for_the_readout=False)):
+                write_whole(beside, torch_bytes(small))
+
+
+def _large_references(model: Potential) -> dict[str, float]:
+    """In eV, by element."""
+    references = model.reference_energies
+    numbers = np.flatnonzero(np.abs(references) > LARGE_REFERENCE)
+    return {chemical_symbols[number]: float(references[number]) for number in numbers}
 
 
 def _with_model(content: FileContent, model: Potential) -> FileContent:
@@ -137,11 +145,11 @@ def _with_model(content: FileContent, model: Potential) -> FileContent:
     }
 
 
-def describe_best_model(folder: Path, splits: Splits, kind: type[Potential]) -> dict[str, Any]:
+def describe_best_model(folder: Path, splits: Splits) -> dict[str, Any]:
     """Logs what its users should know, and returns that for the summary."""
-    details: dict[str, Any] = {}
+    details, model = dict[str, Any](), read_model(folder / BEST_MODEL)
     if len(splits.isolated_atoms.rows):
-        errors = atom_errors(read_model(folder / BEST_MODEL, kind), splits.isolated_atoms)
+        errors = atom_errors(model, splits.isolated_atoms)
         names = symbols(atomic_numbers_of(splits.isolated_atoms)).split()
         details["isolated_atom_errors"] = dict(zip(names, errors.tolist(), strict=True))  # eV
         listed = ", ".join(
@@ -154,7 +162,18 @@ def describe_best_model(folder: Path, splits: Splits, kind: type[Potential]) -> 
                 "off. It is adjusted to them only if their energies are plausible, and if it then "
                 "still beats the start. Check them, or train on them with --keep_isolated_atoms."
             )
-    if (folder / SMALL_REFERENCES_MODEL).exists():
+    if kind_of_model(model) == "nep":
+        details["model_for_gpumd"] = NEP_MODEL
+        logger.info(f"For GPUMD, the model is {folder / NEP_MODEL}")
+        if large := _large_references(model):
+            details["subtracted_energies"] = large
+            listed = ", ".join(f"{symbol} {value:.6f}" for symbol, value in large.items())
+            logger.warning(
+                f"The reference energies are too large for GPUMD, which computes in float32. So "
+                f"{NEP_MODEL} leaves them out: its forces and stress are the same, and each atom's "
+                f"energy lacks, in eV: {listed}. {BEST_MODEL} gives the whole energies."
+            )
+    elif (folder / SMALL_REFERENCES_MODEL).exists():
         details["model_for_mattersim"] = SMALL_REFERENCES_MODEL
         logger.warning(
             "The reference energies are too large for MatterSim, which sums in float32. There, and "

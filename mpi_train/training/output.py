@@ -185,7 +185,7 @@ class RunWriter:
         self._known_models.add(path)
         if is_kept:
             if path.name == BEST_MODEL:
-                models.restore_small_references(path)
+                models.restore_beside(path)
         elif is_the_result:  # as it was validated, until `finish_best_model`
             self._forget_the_last_checks()
             models.write(path, checkpoint)

@@ -8,7 +8,7 @@ from mpi_train.config.train import TrainConfig
 from mpi_train.console import logger
 from mpi_train.inference.distributed import broadcast_model
 from mpi_train.inference.evaluator import Evaluator, evaluator_on, log_kernels
-from mpi_train.model.files import read_model
+from mpi_train.model.files import model_from, read_model
 from mpi_train.model.potential import Potential
 from mpi_train.parallel.world import World
 from mpi_train.run_folder.checkpoints import Checkpoint
@@ -32,14 +32,13 @@ class Setup:
         self,
         session: Session,
         config: TrainConfig,
-        kind: type[Potential],
         origin: Checkpoint,
         splits: Splits,
         options: StepOptions,
     ) -> None:
         """The state is that before the run's first step."""
         self.session, self.config, self.splits = session, config, splits
-        self.kind, self.origin, self.options = kind, origin._replace(state=None), options
+        self.origin, self.options = origin._replace(state=None), options
         self.recipe = origin.identity.recipe
         self.settings = resolve(config, self.recipe, len(splits.train.rows))
         self.device = session.device_for(config)
@@ -50,11 +49,11 @@ class Setup:
 
     def starting_model(self) -> Potential:
         """A new copy, on the CPU in float64. Any rank may ask alone."""
-        return self.kind.from_checkpoint(self.origin.start, "the checkpoint")
+        return model_from(self.origin.start, "the checkpoint")
 
     def shared_model(self, path: Path) -> Potential:
         """The model in a file that only rank 0 needs to have."""
-        return broadcast_model(self.session.world, lambda: read_model(path, self.kind))
+        return broadcast_model(self.session.world, lambda: read_model(path))
 
     def evaluator_of(self, model: Potential) -> Evaluator:
         """For a copy of a model other than the one in training."""

@@ -6,7 +6,6 @@ Under mpirun, this trains and uses it as the plan in its argument says.
 import json
 import sys
 from dataclasses import asdict, dataclass
-from functools import partial
 
 import ase.io
 import numpy as np
@@ -20,7 +19,7 @@ from mpi_train.devices.precision import FULL_PRECISION
 from mpi_train.inference.prediction import load_models, predict
 from mpi_train.launcher import start_mpi
 from mpi_train.model.autograd import PlainPredictor, plain_layer_run
-from mpi_train.model.files import read_model
+from mpi_train.model.files import KINDS
 from mpi_train.model.potential import Layers, Role
 from mpi_train.model.record import TrainingRecord
 from mpi_train.parallel.world import join_world
@@ -41,7 +40,7 @@ class PairShape:
 class PairPotential(nn.Module):
     """An edge gives its centre (1 - r/cutoff)² (mix[Zi] + mix[Zj]) · tanh(curves @ gaussians)."""
 
-    description, citations = "A pair potential", ()
+    description, citations, cpu_pass_edges = "A pair potential", (), 400
 
     def __init__(self, shape):
         super().__init__()
@@ -68,6 +67,9 @@ class PairPotential(nn.Module):
     @classmethod
     def blank(cls, config):
         return cls(PairShape(config.cutoff or PairShape.cutoff))
+
+    def suited_to(self, train, sample, config):
+        return self
 
     def with_new_weights(self, sample, seed):
         model, generator = PairPotential(self.shape), torch.Generator().manual_seed(seed)
@@ -112,18 +114,19 @@ class PairPotential(nn.Module):
 
 def predict_file(session, model, source, target):
     world, options, found = session.world, PredictOptions(dtype="float64"), []
-    models = load_models(world, [model], partial(read_model, kind=PairPotential))
+    models = load_models(world, [model])
     frames = map(frame_of, ase.io.read(source, ":", parallel=False))
     predict(world, session.device_for(options), models, frames, options, found.extend)
     world.on_root(lambda: ase.io.write(target, found, parallel=False))
 
 
 def main():
+    KINDS["m3gnet"] = PairPotential
     start_mpi()
     with open_session(join_world(), StopRequest()) as session:
         for command, arguments in json.loads(sys.argv[1]):
             if command == "train":
-                train.run(session, TrainConfig(**arguments), PairPotential)
+                train.run(session, TrainConfig(**arguments))
             else:
                 predict_file(session, **arguments)
 

@@ -13,13 +13,16 @@ from ase.neighborlist import neighbor_list
 from mpi_train import Calculator
 from mpi_train.config.hardware import HardwareOptions
 from mpi_train.devices.device import Device
-from mpi_train.model.files import read_model
 from tests import jobs
 from tests.model import pair_potential
 from tests.model.pair_potential import PairPotential
 
 DATA = {"train_data_path": ["train.xyz"], "valid_data_path": ["test.xyz"], "dtype": "float64"}
 NEW = DATA | {"from_scratch": True, "scheduler": "step", "batch_size": 2, "lr": 0.02}
+
+
+def read_model(path):
+    return PairPotential.from_checkpoint(torch.load(path), path.name)
 
 
 @pytest.fixture(scope="module")
@@ -58,8 +61,7 @@ def test_it_learns_and_two_ranks_that_resume_arrive_where_one_does(folder):
     history = jobs.history(folder / "resumed")
     assert len(history) == 6 and history[-1]["train_mae_f"] < 0.7 * history[0]["train_mae_f"]
     resumed, unbroken = (
-        read_model(folder / run / "last_model.pth", PairPotential).state_dict()
-        for run in ("resumed", "unbroken")
+        read_model(folder / run / "last_model.pth").state_dict() for run in ("resumed", "unbroken")
     )
     torch.testing.assert_close(resumed, unbroken, rtol=1e-7, atol=1e-7)
 
@@ -72,7 +74,7 @@ def test_it_is_fine_tuned_by_the_default_recipe(folder):
 
 def test_its_predictions_are_its_formula_s(folder):
     path, frames = folder / "tuned/best_model.pth", ase.io.read(folder / "predicted.xyz", ":")
-    model, options = read_model(path, PairPotential), HardwareOptions(dtype="float64")
+    model, options = read_model(path), HardwareOptions(dtype="float64")
     calculator = Calculator.for_models([model], Device(), options)
     assert len(frames) == 6 and len(frames[-1]) == 256
     for atoms in frames:

@@ -14,7 +14,7 @@ from mpi_train.devices.precision import FULL_PRECISION
 from mpi_train.devices.select import choose_precision
 from mpi_train.errors import InputError
 from mpi_train.inference.evaluator import log_kernels
-from mpi_train.model.files import read_model
+from mpi_train.model.files import model_from, read_model
 from mpi_train.model.potential import Potential
 from mpi_train.model.pretrained import find_model
 from mpi_train.optim.optimizer import RULES
@@ -41,7 +41,7 @@ class _UntouchedFolder(RunFolder):
 
 def run(session: Session, config: TrainConfig) -> None:
     world, log = session.world, session.log
-    check_before_training(world, config)
+    config = check_before_training(world, config)
     logger.info(
         f"mpi_train {__version__}, Python {platform.python_version()}, {platform.platform()}"
     )
@@ -91,7 +91,7 @@ def _open_as_train_would(
     if found.checkpoint and (opened := opener.saved_run(found.checkpoint)):
         logger.info(f"`train` would continue the run in {opener.folder.path}")
         saved, splits = opened
-        model = world.each(lambda: opener.kind.from_checkpoint(saved.start, "the starting model"))
+        model = world.each(lambda: model_from(saved.start, "the starting model"))
         return settings_in_force(config, saved), saved.identity.recipe, model, splits.train
     model, splits, _ = review_data(world, opener.device, config)
     measured = Measured(planned=opener.plan(config, model, splits.train))

@@ -79,8 +79,8 @@ def _label(
 
 def _check_training(session: Session, training: TrainConfig) -> None:
     """What would otherwise be refused only after the labelling."""
+    training = train.check_before_training(session.world, training)
     starting_point(session.world, training)
-    train.check_before_training(session.world, training)
     session.world.on_root(lambda: require_tracker(training))
     train.step_options(session, training)
 

@@ -2,14 +2,11 @@
 
 import contextlib
 
-from mpi_train.config.accept import Doubts
-from mpi_train.config.nep_input import review_nep_input
+from mpi_train.config.nep_input import with_nep_input
 from mpi_train.config.option import check_paths
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.readers import find_sources
 from mpi_train.devices.select import choose_precision
-from mpi_train.model.m3gnet.model import M3GNet
-from mpi_train.model.potential import Potential
 from mpi_train.parallel.exchange import uses_device_buffers
 from mpi_train.parallel.world import World
 from mpi_train.report.page import mark_the_end
@@ -18,6 +15,7 @@ from mpi_train.run_folder.folder import RunFolder
 from mpi_train.run_folder.mirror import Mirroring
 from mpi_train.run_folder.tracker import require_tracker
 from mpi_train.session import Session
+from mpi_train.startup.intake import kind_to_train
 from mpi_train.startup.open_run import RunOpener
 from mpi_train.startup.recipe.hosts import holds_here
 from mpi_train.startup.resume import Found, find_run, settings_in_force, settings_to_continue
@@ -31,7 +29,7 @@ from mpi_train.training.single_run import SingleRun
 from mpi_train.training.spare_hosts import SpareHosts
 
 
-def run(session: Session, config: TrainConfig, kind: type[Potential] = M3GNet) -> None:
+def run(session: Session, config: TrainConfig) -> None:
     """Starts or continues the run in `config.save_path`, and takes it to its end. Collective."""
     world, folder = session.world, RunFolder.named(config.save_path)
     session.stop.max_time = config.max_time
@@ -46,9 +44,9 @@ def run(session: Session, config: TrainConfig, kind: type[Potential] = M3GNet) -
     try:
         with world.freeing_groups(), session.recording_the_end(write_end):
             world.on_root(folder.claim_if_begun)
-            check_before_training(world, config)
+            config = check_before_training(world, config)
             world.on_root(lambda: _check_inputs_and_claim(config, folder))
-            opener, found = opener_for(session, config, folder, kind)
+            opener, found = opener_for(session, config, folder)
             # What is said of a new run's start is said only once.
             with session.log.warnings.about("job" if found.checkpoint else "run"):
                 origin, splits = opener.open(found)
@@ -69,18 +67,18 @@ def run(session: Session, config: TrainConfig, kind: type[Potential] = M3GNet) -
         session.log.close()
 
 
-def check_before_training(world: World, config: TrainConfig) -> None:
-    """What `train` and `check` refuse before any work. Collective."""
+def check_before_training(world: World, config: TrainConfig) -> TrainConfig:
+    """What `train` and `check` refuse before any work. It adds nep.in's settings. Collective."""
 
-    def check_settings() -> None:
-        review_nep_input(config.train_data_path, Doubts(config.accept))
-        folder = RunFolder.named(config.save_path)
+    def checked_settings() -> TrainConfig:
+        whole, folder = with_nep_input(config), RunFolder.named(config.save_path)
         # In a continued run, a stored setting may be what gives an option its effect.
         if config.overwrite or not folder.holding(("checkpoint*.pt",)):
-            config.refuse_options_without_effect()
+            whole.refuse_options_without_effect()
+        return whole
 
     world.each(lambda: check_paths(config, world.is_root) if world.host.is_root else None)
-    world.on_root(check_settings)
+    return world.from_root(checked_settings)
 
 
 def step_options(session: Session, config: TrainConfig) -> StepOptions:
@@ -105,9 +103,7 @@ def _check_inputs_and_claim(config: TrainConfig, folder: RunFolder) -> None:
     folder.claim()
 
 
-def opener_for(
-    session: Session, config: TrainConfig, folder: RunFolder, kind: type[Potential] = M3GNet
-) -> tuple[RunOpener, Found]:
+def opener_for(session: Session, config: TrainConfig, folder: RunFolder) -> tuple[RunOpener, Found]:
     """With the settings of the run that `folder` may hold. Collective."""
     world = session.world
     session.watchdog.activity = "the reading of the checkpoint"
@@ -115,12 +111,14 @@ def opener_for(
         found = find_run(world, config, folder)
     # The stored settings decide the kind of job, its arithmetic and how its data is read.
     config = settings_to_continue(config, found, folder)
+    if not (found.checkpoint and found.checkpoint.has_stepped):
+        config = config.for_a_new_run(world.from_root(lambda: kind_to_train(config)))
     members = world.from_root(lambda: members_to_continue(config))
     config = config.with_population(members).with_starting_model()
     device, options = session.device_for(config), step_options(session, config)
     session.log.relay_warnings()
     session.watchdog.activity = "the reading of the data and the model"
-    return RunOpener(world, device, config, folder, kind, session.stop_if_asked, options), found
+    return RunOpener(world, device, config, folder, session.stop_if_asked, options), found
 
 
 def _job_for(
@@ -131,7 +129,7 @@ def _job_for(
     mirror: Mirroring | None,
 ) -> Job:
     config = settings_in_force(opener.config, origin)
-    setup = Setup(session, config, opener.kind, origin, splits, opener.options)
+    setup = Setup(session, config, origin, splits, opener.options)
     if origin.state is None and not config.from_scratch:
         setup.state.progress.start = setup.baseline.start_row()
     trainee = (Population if config.population_mode else SingleRun)(setup, origin.state)

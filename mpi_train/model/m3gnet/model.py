@@ -6,6 +6,7 @@ from typing import Any
 
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
+from mpi_train.data.shards import CPU_PASS_EDGES
 from mpi_train.devices.device import is_out_of_memory
 from mpi_train.errors import InputError
 from mpi_train.model.m3gnet import stock_checkpoint
@@ -31,6 +32,7 @@ class M3GNet(Network):
     predictor = make_predictor
     layers = blocks_of
     fit_isolated_atoms = fit_readout
+    cpu_pass_edges = CPU_PASS_EDGES
 
     @property
     def citations(self) -> tuple[str, ...]:
@@ -55,6 +57,9 @@ class M3GNet(Network):
             f"--units {shape.units} and --num_blocks {shape.num_blocks} make about {weights:.1e} "
             "weights, which do not fit this host's memory. Lower them."
         )
+
+    def suited_to(self, train: Subset, sample: Subset, config: TrainConfig) -> "M3GNet":
+        return self
 
     def with_new_weights(self, sample: Subset, seed: int) -> "M3GNet":
         model = M3GNet(self.shape).double()

@@ -24,7 +24,7 @@ STOCK_DEFAULT_SHAPE = ModelShape(num_blocks=4)  # what MatterSim assumes for an 
 LEARNED_MODULES = ("atom_embedding.", "edge_encoder.", "graph_conv.", "final.")
 LIMITS = dict.fromkeys(("max_n", "max_l"), MAX_BASIS_SIZE)
 LIMITS |= dict.fromkeys(("cutoff", "threebody_cutoff"), LONGEST_CUTOFF)
-ADVICE = "Give a .pth file that MatterSim or mpi_train wrote."
+ADVICE = "Give a .pth file that MatterSim or mpi_train wrote, or a nep.txt."
 BRANCHES = ("g", "sigma")
 EDGE_MLPS = ("edge", "atom")
 

@@ -89,6 +89,7 @@ def choose_recipe(config: TrainConfig, train: Subset, measured: Measured = NOTHI
         sync_every=config.sync_every,
         most_epochs=defaults.most_epochs(config),
         steady_steps=steady_steps,
+        least_gain=usual.least_gain,
         # A population's members are compared on the validation frames to the end.
         takes_held_out=has_own_validation and is_small(len(train.rows)) and not config.population,
         scored_energy_weight=energy_loss_growth,

@@ -1,8 +1,9 @@
 """The defaults of each optimizer, for new weights and for fine-tuning, and the batch size."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from mpi_train.config.resolved import Recipe
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.data.shards import cost_of
@@ -35,6 +36,8 @@ class Defaults(NamedTuple):
     keep_general: bool = False
     tries_rates: bool = False
     most_epochs: int = 1000  # without --epochs
+    least_gain: float = Recipe.least_gain
+    batch_factor: float = 1.0
 
 
 ADAM = Defaults(2e-3, batch_size=16, force_error="component")
@@ -61,6 +64,14 @@ FINE_TUNING = {
     "adam": ADAM._replace(lr=2e-4, scheduler="step", max_gradient_norm=1.0),  # MatterSim's
     "snes": SNES,
 }
+# A NEP's steps are mostly fixed cost, and its epochs are cheap. It has no other materials to keep.
+FOR_A_NEP: dict[str, Any] = {
+    "batch_factor": 6.0,
+    "least_gain": 2e-4,
+    "most_epochs": 300,
+    "keep_general": False,
+}
+NEP_RATE_FACTOR = 3.0
 
 
 def optimizer_of(config: TrainConfig) -> str:
@@ -69,6 +80,8 @@ def optimizer_of(config: TrainConfig) -> str:
 
 def defaults_for(config: TrainConfig) -> Defaults:
     usual = (FROM_SCRATCH if config.from_scratch else FINE_TUNING)[optimizer_of(config)]
+    if config.model == "nep" and not usual.batch_size:
+        usual = usual._replace(lr=NEP_RATE_FACTOR * usual.lr, **FOR_A_NEP)
     # MatterSim's flag, for MatterSim's schedule.
     return usual if config.step_size is None else usual._replace(scheduler="step")
 
@@ -111,7 +124,8 @@ def explained_batch_size(config: TrainConfig, train: Subset) -> tuple[int, str]:
     if fixed := defaults_for(config).batch_size:
         return fixed, f"the default with {optimizer_of(config)}"
     data = f"{len(train.rows):,} frames with {train.dataset.edge_count[train.rows].mean():,.0f}"
-    return default_batch_size(train, config.from_scratch), f"for {data} neighbour pairs each"
+    size = default_batch_size(train, config.from_scratch, defaults_for(config).batch_factor)
+    return size, f"for {data} neighbour pairs each"
 
 
 def batch_and_steps(config: TrainConfig, train: Subset) -> tuple[int, int]:
@@ -120,17 +134,17 @@ def batch_and_steps(config: TrainConfig, train: Subset) -> tuple[int, int]:
     return size, most_epochs(config) * math.ceil(len(train.rows) / size)
 
 
-def default_batch_size(train: Subset, from_scratch: bool) -> int:
-    natural = natural_batch_size(train)
+def default_batch_size(train: Subset, from_scratch: bool, factor: float = 1.0) -> int:
+    natural = natural_batch_size(train, factor)
     if from_scratch:
         return natural
     floor = FINE_TUNING_BATCH // 2 if cost_of(*train).mean() > LARGE_CELL else FINE_TUNING_BATCH
     return max(natural, min(floor, math.ceil(len(train.rows) / FEWEST_STEPS_AN_EPOCH)))
 
 
-def natural_batch_size(train: Subset) -> int:
+def natural_batch_size(train: Subset, factor: float = 1.0) -> int:
     """The best for one core. Small sets need many steps; large ones can afford quieter ones."""
-    return min(max(round(ideal_batch_size(train)), 1), len(train.rows))
+    return min(max(round(factor * ideal_batch_size(train)), 1), len(train.rows))
 
 
 def ideal_batch_size(train: Subset) -> float:

@@ -55,12 +55,15 @@ def _times(rate: Rate, factors: dict[str, float]) -> Rate:
 
 
 def _factors_for_new_weights(config: TrainConfig, train: Subset) -> dict[str, float]:
+    factor = defaults.defaults_for(config).batch_factor
     # Where one structure exceeds the ideal batch, a part of the gain is already used up.
-    room = math.sqrt(min(defaults.ideal_batch_size(train), 1))
-    largest = max(LARGEST_RATE_FACTOR * room, 1)
-    batch, elements = defaults.batch_and_steps(config, train)[0], len(train.elements())
-    return {
-        "the batch size": min(math.sqrt(batch / defaults.natural_batch_size(train)), largest),
+    room = math.sqrt(min(factor * defaults.ideal_batch_size(train), 1))
+    growth = defaults.batch_and_steps(config, train)[0] / defaults.natural_batch_size(train, factor)
+    factors = {"the batch size": min(math.sqrt(growth), max(LARGEST_RATE_FACTOR * room, 1))}
+    if config.model == "nep":
+        return factors
+    elements = len(train.elements())
+    return factors | {
         "the model's width": math.sqrt(TUNED_UNITS / (config.units or TUNED_UNITS)),
         f"{elements} elements": math.sqrt(FEW_ELEMENTS / max(elements, FEW_ELEMENTS)),
     }

@@ -18,7 +18,7 @@ SHARP = SoapSettings(momentum=0.98, damping=0.05, pull=2.0)
 
 def adapts_to_the_batch(config: TrainConfig) -> bool:
     """Only SOAP does, in whitened steps."""
-    keeps_general = not config.from_scratch and config.keep_general is not False
+    keeps_general = defaults.defaults_for(config).keep_general and config.keep_general is not False
     return keeps_general and defaults.optimizer_of(config) == "soap"
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from mpi_train import __version__
 from mpi_train.config.learn import LearnConfig
-from mpi_train.files import BEST_MODEL, explaining_write_errors, write_whole
+from mpi_train.files import BEST_MODEL, NEP_MODEL, explaining_write_errors, write_whole
 from mpi_train.report.figures import COLOURS, Figure, curve, figure_of, guide, over_epochs
 from mpi_train.report.page import write_page
 from mpi_train.run_folder.folder import REPORT, SMALL_REFERENCES_MODEL
@@ -72,7 +72,7 @@ def publish(
 def publish_models(folder: LearnFolder, best: Path, committee: Path) -> None:
     """Copies the best model to the top, and links the committee. Both are folders of `train`."""
     with explaining_write_errors(folder.path / BEST_MODEL):
-        for name in (BEST_MODEL, SMALL_REFERENCES_MODEL):
+        for name in (BEST_MODEL, SMALL_REFERENCES_MODEL, NEP_MODEL):
             if (best / name).exists():
                 write_whole(folder.path / name, (best / name).read_bytes())
     with contextlib.suppress(OSError):  # some file systems have no links
