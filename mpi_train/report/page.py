@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from mpi_train.files import write_whole
+from mpi_train.files import NEP_MODEL, write_whole
 from mpi_train.inference.committee import committee_size
 from mpi_train.report import figures
 from mpi_train.report.figures import SET_NAMES
@@ -39,6 +39,8 @@ def lines_that_load(folder: RunFolder) -> list[str]:
     source = path if members else path / BEST_MODEL
     lines = ["from mpi_train import Calculator", f"atoms.calc = Calculator({str(source)!r})"]
     note = f"# That is the mean of {members} members. The errors above are those of {BEST_MODEL}."
+    if folder.read_summary().get("model_for_gpumd"):
+        lines.append(f"# In GPUMD's run.in: potential {path / NEP_MODEL}")
     return [*lines, note] if members else lines
 
 

@@ -19,6 +19,7 @@ from mpi_train.workflows.distill.comparison import (
     comparison_text,
 )
 from mpi_train.workflows.distill.folder import (
+    Record,
     begin_phase,
     claim_folder,
     hand_over_to_training,
@@ -40,17 +41,17 @@ def run(session: Session, config: DistillConfig) -> None:
     with outside_the_training(session, folder), world.freeing_groups():
         world.on_root(folder.claim_if_begun)
         world.each(lambda: check_paths(config, world.is_root) if world.host.is_root else None)
-        teachers, data, training = _label(session, config, folder)
+        teachers, data, record, training = _label(session, config, folder)
     _train(session, folder, training)
     with outside_the_training(session, folder):
         world.on_root(folder.claim)
         begin_phase(session, folder, "comparison")
-        _compare(session, config, folder, teachers, data)
+        _compare(session, config, folder, teachers, data, record)
 
 
 def _label(
     session: Session, config: DistillConfig, folder: RunFolder
-) -> tuple[list[NamedModel], GivenData, TrainConfig]:
+) -> tuple[list[NamedModel], GivenData, Record, TrainConfig]:
     """Sees to it that the model-labelled file is whole."""
     world, path = session.world, folder.path / MODEL_LABELLED
 
@@ -74,7 +75,12 @@ def _label(
         generate(session, folder, record, Sources(data.varied, record.seed), teacher)
     has_old_mirror = record.overwrote and bool(config.mirror_path)
     overwrite = world.from_root(lambda: hand_over_to_training(folder, has_old_mirror))
-    return teachers, data, with_fallbacks(training, {"seed": record.seed, "overwrite": overwrite})
+    return (
+        teachers,
+        data,
+        record,
+        with_fallbacks(training, {"seed": record.seed, "overwrite": overwrite}),
+    )
 
 
 def _check_training(session: Session, training: TrainConfig) -> None:
@@ -100,17 +106,20 @@ def _compare(
     folder: RunFolder,
     teachers: list[NamedModel],
     data: GivenData,
+    record: Record,
 ) -> None:
     student = load_models(session.world, [str(folder.path / BEST_MODEL)])
-    comparison = compare(session, {"teacher": teachers, "student": student}, data, config)
+    comparison = compare(session, {"teacher": teachers, "student": student}, data, config, record)
     session.log.relay_warnings()
 
     def finish() -> None:
         comparison["against_teacher"] = against_teacher(folder.read_json(FINDINGS))
         logger.info(comparison_text(comparison))
-        if warning := accuracy_warning(comparison, are_drawn=not config.valid_data_path):
-            with session.log.warnings.about("model"):
+        with session.log.warnings.about("model"):
+            if warning := accuracy_warning(comparison, are_drawn=not config.valid_data_path):
                 logger.warning(warning)
+            hot_run = comparison["hot_run"]
+            (logger.info if hot_run["passed"] else logger.warning)(hot_run["message"])
         folder.require_in_place()
         write_outcome(folder, comparison, data.accepted, session.log.warnings)
         logger.info(f"Speed is set against error in {folder.path / REPORT}.")

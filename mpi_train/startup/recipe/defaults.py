@@ -72,6 +72,11 @@ FOR_A_NEP: dict[str, Any] = {
     "keep_general": False,
 }
 NEP_RATE_FACTOR = 3.0
+FOR_A_NEW_NEP: dict[str, Any] = {
+    "energy_loss_growth": 3.0,
+    "energy_delta_part": 0.3,
+    "weight_decay": 0.02,
+}
 
 
 def optimizer_of(config: TrainConfig) -> str:
@@ -82,6 +87,7 @@ def defaults_for(config: TrainConfig) -> Defaults:
     usual = (FROM_SCRATCH if config.from_scratch else FINE_TUNING)[optimizer_of(config)]
     if config.model == "nep" and not usual.batch_size:
         usual = usual._replace(lr=NEP_RATE_FACTOR * usual.lr, **FOR_A_NEP)
+        usual = usual._replace(**FOR_A_NEW_NEP) if config.from_scratch else usual
     # MatterSim's flag, for MatterSim's schedule.
     return usual if config.step_size is None else usual._replace(scheduler="step")
 

@@ -1,4 +1,4 @@
-"""Teacher and student side by side: their speed, and their errors against the user's labels."""
+"""Teacher and student side by side: their speed, their errors, and the student's hot run."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -16,16 +16,28 @@ from mpi_train.model.potential import parameters_of
 from mpi_train.records import Frame
 from mpi_train.report.figures import SET_NAMES
 from mpi_train.session import Session
+from mpi_train.simulation.dynamics import (
+    apply_thermostat,
+    run_dynamics,
+    thermal_momenta,
+    time_step_for,
+)
+from mpi_train.simulation.guards import SimulationFailed, require_temperature_near
 from mpi_train.tables import ERROR_UNITS, Row, format_table
+from mpi_train.workflows.distill.folder import Record
 from mpi_train.workflows.distill.given_data import GivenData, frames_of, repeated
 
 TIMED_ATOMS, TIMED_CALLS = 400, 5  # the fewest atoms, where the structure can be repeated
+HOT_ATOMS, MOST_HOT_STEPS = 100, 1000
+HOT_RISE = 5000.0  # K; a molecule's temperature swings widely
 LARGEST_EXCESS = 1.25  # of the student's force error over the teacher's, without a warning
 LARGEST_DEVIATION = 0.25  # likewise, of its force RMSE against the teacher over the forces' RMS
 Models = dict[str, Sequence[NamedModel]]  # "teacher" and "student"
 
 
-def compare(session: Session, models: Models, data: GivenData, config: DistillConfig) -> Row:
+def compare(
+    session: Session, models: Models, data: GivenData, config: DistillConfig, record: Record
+) -> Row:
     """Each model's errors by set, in eV/atom, eV/Å and GPa, and seconds per call. Collective."""
     world, device = session.world, session.device_for(config)
 
@@ -47,15 +59,22 @@ def compare(session: Session, models: Models, data: GivenData, config: DistillCo
     }
     # Other work on the host does not count in CPU time. Threads and cards have no such clock.
     uses_cpu_time = not device.is_accelerator and torch.get_num_threads() == 1
-    atoms = _typical_structure(data.varied)
-    calculators = (
-        (role, Calculator.for_models([model for _, model in own], device, config, config.accept))
-        for role, own in models.items()
-    )
-    seconds = world.from_root(lambda: _time_calls(session, dict(calculators), atoms, uses_cpu_time))
+    typical = _typical_structure(data.varied)
+    atoms = repeated(typical, TIMED_ATOMS)
+
+    def run_on_root() -> tuple[dict[str, float], Row]:
+        calculators = {
+            role: Calculator.for_models([model for _, model in own], device, config, config.accept)
+            for role, own in models.items()
+        }
+        seconds = _time_calls(session, calculators, atoms, uses_cpu_time)
+        return seconds, _hot_run(session, calculators["student"], typical, record)
+
+    seconds, hot_run = world.from_root(run_on_root)
     return {
         "models": {role: row | {"seconds": seconds[role]} for role, row in rows.items()},
         "speed_up": seconds["teacher"] / seconds["student"],
+        "hot_run": hot_run,
         "atoms": len(atoms),
         "device": device.describe(),
         "clock": "CPU time" if uses_cpu_time else "wall time",
@@ -89,7 +108,7 @@ def accuracy_warning(comparison: Row, are_drawn: bool) -> str | None:
     finding = _excess_on_labels(comparison, are_drawn) or _deviation(comparison["against_teacher"])
     return finding and (
         f"{finding} For a closer student, raise --epochs, or start a new run with more "
-        "--num_blocks, --units or --structures."
+        "--structures, --units or, for an M3GNet, --num_blocks."
     )
 
 
@@ -130,8 +149,32 @@ def _typical_structure(varied: Subset) -> Atoms:
     rows = rows[is_periodic] if is_periodic.any() else rows
     order = np.argsort(data.edge_count[rows] / data.atom_count[rows], kind="stable")
     (frame,) = frames_of(Subset(data, rows[order[[len(rows) // 2]]]))
-    atoms = Atoms(frame.numbers, frame.positions, cell=frame.cell, pbc=frame.pbc)
-    return repeated(atoms, TIMED_ATOMS)
+    return Atoms(frame.numbers, frame.positions, cell=frame.cell, pbc=frame.pbc)
+
+
+def _hot_run(session: Session, student: Calculator, typical: Atoms, record: Record) -> Row:
+    """Langevin dynamics at the highest temperature of the generated structures."""
+    atoms, random = repeated(typical, HOT_ATOMS), np.random.RandomState(record.seed)
+    atoms.calc, kelvin, time_step = student, record.temperature, time_step_for(atoms)
+    atoms.set_momenta(thermal_momenta(atoms, kelvin, random))
+    steps = min(record.structures, MOST_HOT_STEPS)  # so that it stays a small part of the job
+
+    def after_step(_: int) -> None:
+        session.stop.raise_if_signalled()
+        note_advance()
+        require_temperature_near(atoms, kelvin, allowed_rise=HOT_RISE)
+        apply_thermostat(atoms, kelvin, time_step, random)
+
+    words = f"{1e-3 * steps * time_step:g} ps of {len(atoms)} atoms at {kelvin:g} K"
+    try:
+        run_dynamics(atoms, time_step, steps, after_step)
+    except SimulationFailed as failure:
+        advice = "Do not use it for dynamics as hot. Add such structures, or raise --structures."
+        return {
+            "passed": False,
+            "message": f"The student failed a hot run, {words}. {failure} {advice}",
+        }
+    return {"passed": True, "message": f"The student passed a hot run, {words}."}
 
 
 def _time_calls(
