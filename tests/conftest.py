@@ -19,7 +19,7 @@ ONE_AT_A_TIME = ("tests/cluster/", "test_processes.py", "test_disk.py", "test_si
 ONE_AT_A_TIME += ("tests/training/population/", "test_a_slow_download", "test_a_crash_or_a_hang")
 # The tests of each of these files share long runs, which a second worker would repeat.
 SHARING_RUNS = ("lammps/test_simulations", "step/test_owners", "model/test_potential")
-SHARING_RUNS += ("distill/test_command", "learn/test_loop")
+SHARING_RUNS += ("distill/test_command", "learn/test_loop", "training/test_nep")
 
 
 @pytest.hookimpl(tryfirst=True)

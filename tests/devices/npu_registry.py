@@ -20,13 +20,15 @@ from torch.utils._pytree import tree_leaves
 # table runs on the host.
 TABLE = "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"
 ACLNN = """
-    abs add.Scalar add.Tensor add_.Tensor addcmul_ addmm addmm.out addmm_ arange baddbmm baddbmm_
-    bmm bmm.out cat cat.out clamp clone constant_pad_nd copy_ cos div.Scalar div.Tensor div.out
-    div_.Tensor fill_.Scalar index_add index_add_ index_select lerp_.Tensor linalg_vector_norm
-    mean.dim mm mm.out mul.Scalar mul.Tensor mul.out mul_.Tensor neg ones_like reciprocal relu
-    rsub.Scalar sigmoid sigmoid_backward silu silu_backward sin smooth_l1_loss
-    smooth_l1_loss_backward sqrt sqrt.out stack sub.Tensor sub_.Tensor sum sum.dim_IntList
-    threshold_backward zero_ zeros_like
+    abs acos add.Scalar add.Tensor add_.Tensor addcmul_ addmm addmm.out addmm_ arange
+    arange.start_step argmax baddbmm baddbmm_ bmm bmm.out cat cat.out clamp clone constant_pad_nd
+    copy_ cos cumsum div.Scalar div.Tensor div.Tensor_mode div.out div_.Tensor eq.Tensor exp
+    fill_.Scalar fill_.Tensor gather ge.Scalar index_add index_add_ index_select le.Scalar
+    lerp_.Tensor linalg_vector_norm logical_and_ lt.Tensor mean.dim mm mm.out mul.Scalar mul.Tensor
+    mul.out mul_.Tensor neg ones_like pow.Tensor_Scalar reciprocal relu rsub.Scalar
+    searchsorted.Tensor sigmoid sigmoid_backward silu silu_backward sin sin_ smooth_l1_loss
+    smooth_l1_loss_backward sqrt sqrt.out stack sub.Tensor sub_.Tensor sum sum.dim_IntList tanh
+    tanh_backward threshold_backward where.self zero_ zeros_like
 """
 # These only allocate, or PyTorch builds them from the others. Views need no kernel at all.
 COMPOSITES = {
@@ -37,6 +39,7 @@ COMPOSITES = {
     "new_empty",  # empty
     "new_ones",  # empty, fill_
     "new_zeros",  # empty, zero_
+    "scalar_tensor",  # empty, fill_
     "select_backward",  # zeros, copy_
     "slice_backward",  # zeros, copy_
 }
