@@ -93,7 +93,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_map_of_the_code_has_every_folder():
-    text = (jobs.REPOSITORY / "docs/architecture.md").read_text("utf-8")
+    text = (jobs.REPOSITORY / "docs/dev/architecture.md").read_text("utf-8")
     folders = {path.name for path in jobs.REPOSITORY.glob("mpi_train/[a-z]*") if path.is_dir()}
     assert set(re.findall(r"^\| `(\w+)` \|", text, re.M)) == folders
 

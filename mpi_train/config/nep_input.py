@@ -11,7 +11,7 @@ from mpi_train.config.accept import Doubts
 from mpi_train.config.given import is_given, with_fallbacks
 from mpi_train.config.nep import faults_of_shape, whole_l_max
 from mpi_train.config.option import in_words, suggestion
-from mpi_train.config.train import TrainConfig
+from mpi_train.config.train import NEP_STRESS_RATIO, TrainConfig
 from mpi_train.console import logger
 from mpi_train.errors import InputError
 from mpi_train.files import decoded
@@ -190,8 +190,6 @@ def _loss_ratios(lines: dict[str, Line]) -> dict[str, Any]:
         lines[key].numbers(float, 1)[0] / usual if key in given else 1.0
         for key, usual in GPUMD_WEIGHTS.items()
     )
-    ratios = {"force_loss_ratio": forces, "stress_loss_ratio": virial}
-    return {"include_energy": bool(energy)} | {
-        name: float(f"{getattr(TrainConfig, name) * own / (energy or 1):.6g}")
-        for name, own in ratios.items()
-    }
+    ratios = {"force_loss_ratio": forces, "stress_loss_ratio": NEP_STRESS_RATIO * virial}
+    rounded = {name: float(f"{own / (energy or 1):.6g}") for name, own in ratios.items()}
+    return {"include_energy": bool(energy)} | rounded

@@ -21,6 +21,7 @@ from mpi_train.paths import require_working_directory
 
 DEFAULT_MODEL = "mattersim-v1.0.0-1m"
 MODELS = ("m3gnet", "nep")
+NEP_STRESS_RATIO = 0.02  # so few weights fit forces clearly worse under MatterSim's
 LONGEST_CUTOFF = 100  # Å
 RE_NORMALIZING_OPTIONS = ("scale_key", "shift_key", "init_scale", "init_shift")
 SPARED_OPTIONS = (
@@ -322,7 +323,7 @@ class TrainConfig(
                 if getattr(self, name) not in (None, ()):
                     raise InputError(f"--{name} has no effect without --model nep. Leave it out.")
             return self
-        usual = {"model": model, "keep_isolated_atoms": True}
+        usual = {"model": model, "keep_isolated_atoms": True, "stress_loss_ratio": NEP_STRESS_RATIO}
         return with_fallbacks(
             self, {name: usual[name] for name in usual if not is_given(self, name)}
         )

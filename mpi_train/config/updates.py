@@ -13,7 +13,9 @@ class LossOptions:
     include_forces: bool = option(True, "Train on forces.")
     include_stresses: bool | None = option(None, "Train on stress. Default: where the data has it.")
     force_loss_ratio: float = option(1.0, "Weight of the force term, in eV/Å.", at_least=0)
-    stress_loss_ratio: float = option(0.1, "Weight of the stress term, in GPa.", at_least=0)
+    stress_loss_ratio: float = option(
+        0.1, "Weight of the stress term, in GPa. Default: 0.1, or 0.02 for a NEP.", at_least=0
+    )
     energy_loss_growth: float | None = option(
         None,
         "The energy term's weight grows from 1 to this during the run. Default: 20 in fine-tuning "

@@ -59,7 +59,16 @@ def test_a_gpumd_folder_trains_in_place_and_keeps_gpumds_files(cli, tmp_path, mo
     source = shared_file("gpumd/PbTe")
     for name in ("nep.in", "nep.txt", "train.xyz", "loss.out"):
         shutil.copyfile(source / name, name)
-    words = ["--model", "nep", "--load_model_path", "nep.txt", "--save_path", ".", "--valid_fraction", 0.1]
+    words = [
+        "--model",
+        "nep",
+        "--load_model_path",
+        "nep.txt",
+        "--save_path",
+        ".",
+        "--valid_fraction",
+        0.1,
+    ]
     output = cli(*words, "--epochs", 2)
     assert "Unused in nep.in, since they steer GPUMD's own training: generation" in output
     assert Path("old-1/nep.txt").read_bytes() == (source / "nep.txt").read_bytes()
@@ -78,7 +87,7 @@ def test_nep_in_gives_the_shape_and_the_weights_and_a_flag_beats_it(cli, workspa
     assert (first, zbl, cutoff[:12]) == ("nep4_zbl 5 O Cu H Au Pt", "zbl 0.75 1.5", "cutoff 5 3.5")
     assert rest == ["n_max 6 6", "basis_size 3 2", "l_max 3 2 0", "ANN 7 0"]
     config = Path("results/config.toml").read_text()
-    assert "force_loss_ratio = 0.5\n" in config and "stress_loss_ratio = 0.2\n" in config
+    assert "force_loss_ratio = 0.5\n" in config and "stress_loss_ratio = 0.04\n" in config
     warnings = "".join(jobs.summary("results")["warnings"])
     assert "force_delta" in warnings and "lacks Pt" in warnings and "override nep.in" in output
     Path("nep.in").write_text(text.replace("1.5", "2"))

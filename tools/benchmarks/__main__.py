@@ -22,6 +22,7 @@ from tools.benchmarks.runs import Benchmark, Rows
 
 PAGES = ("fine_tuning", "from_scratch", "speed", "dynamics", "precision", "graph_capture", "cards")
 PAGES += ("scaling", "plan", "populations", "distillation", "active_learning", "offsets", "readers")
+PAGES += ("nep",)
 
 
 def parse(words: list[str]) -> tuple[Benchmark, list[Callable[[Benchmark], Rows]]]:
@@ -35,7 +36,7 @@ def parse(words: list[str]) -> tuple[Benchmark, list[Callable[[Benchmark], Rows]
     parser.add_argument("--output", type=Path, default=Path("results_benchmarks"))
     parser.add_argument("--model", default=DEFAULT_MODEL, help="in place of the released 1M")
     parser.add_argument(
-        "--sets", nargs="+", default=(), help="for precision, padding, offsets and plan"
+        "--sets", nargs="+", default=(), help="for precision, padding, offsets, plan and nep"
     )
     given = parser.parse_args(words[:end])
     page = importlib.import_module(f"tools.benchmarks.{given.page}")

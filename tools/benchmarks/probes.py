@@ -87,14 +87,22 @@ def predictions(file: str, model: str, repeats: int) -> tuple[float, float]:
 
 
 def verlet_steps(
-    file: str, model: str, stock_options: dict[str, bool] | None, steps: int
+    file: str,
+    model: str,
+    stock_options: dict[str, bool] | None,
+    steps: int,
+    in_nep_cpu: bool = False,
 ) -> tuple[list[float], float]:
     """Each step's CPU seconds, and the last energy. With `stock_options`, of MatterSim."""
     import ase.io
     from ase.md.verlet import VelocityVerlet
 
     atoms = ase.io.read(file)
-    if stock_options is None:
+    if in_nep_cpu:
+        from nep_adapters.ase import NepAseCalculator
+
+        atoms.calc = NepAseCalculator(f"{model}/nep.txt")
+    elif stock_options is None:
         from mpi_train import Calculator
 
         atoms.calc = Calculator(model, "cpu")

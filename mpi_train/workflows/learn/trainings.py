@@ -34,6 +34,7 @@ OWN_OFFSET = "the part with an energy offset of its own"  # as a stated setting
 # Those of `train` that `learn` has too, with another meaning or for other files.
 OWN_OPTIONS = {*fields_of(ReadOptions), "valid_fraction", "population"} - {"keep_isolated_atoms"}
 OWN_OPTIONS |= {"train_data_path", "valid_data_path"}
+BY_KIND = ("stress_loss_ratio", "keep_isolated_atoms")  # a NEP has other defaults
 
 
 @dataclasses.dataclass
@@ -56,7 +57,7 @@ class Trainings:
         shared = (fields_of(TrainConfig).keys() & fields_of(LearnConfig).keys()) - OWN_OPTIONS
         values = {name: getattr(self.config, name) for name in shared}
         # Or they would count as given, to the recipe and against a stored round's own.
-        for name in ("exchange_dtype", "sync_every", "outer_lr"):
+        for name in ("exchange_dtype", "sync_every", "outer_lr", *BY_KIND):
             if values[name] == getattr(TrainConfig, name):
                 del values[name]
         values |= {"load_model_path": start, "seed": (self.config.seed + number) % 2**32}
