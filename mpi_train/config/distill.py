@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mpi_train.config.given import is_given, with_fallbacks
-from mpi_train.config.nep import NepOptions
+from mpi_train.config.nep import LIMITS, NepOptions
 from mpi_train.config.option import check_values, fields_of, free_option, option
 from mpi_train.config.predict import PredictOptions
 from mpi_train.config.reading import ReadOptions
@@ -58,8 +58,10 @@ class DistillFiles:
 class StudentOptions:
     """Student"""
 
-    model: str = free_option("m3gnet", "A NEP has the defaults of train.", choices=MODELS)
-    units: int | None = free_option(None, "Its width. Default: 32.", at_least=1, at_most=4096)
+    model: str = free_option("m3gnet", "Its kind. nep reads nep.in.", choices=MODELS)
+    units: int | None = free_option(
+        None, "Its width. Default: 32, or 30 for a NEP.", at_least=1, at_most=4096
+    )
     num_blocks: int | None = free_option(None, "Its depth. Default: 1.", at_least=1, at_most=100)
     cutoff: float | None = free_option(
         None, "In Å. Default: the teacher's.", above=0, at_most=LONGEST_CUTOFF
@@ -116,9 +118,17 @@ class DistillConfig(
         shared = fields_of(self).keys() & fields_of(TrainConfig).keys() - own
         values = {name: getattr(self, name) for name in shared}
         usual: dict[str, Any] = {"epochs": EPOCHS[self.model]}
-        if self.model == "m3gnet":
-            usual |= {"units": 32, "num_blocks": 1, "cutoff": cutoff}
-            usual["threebody_cutoff"] = min(threebody_cutoff, self.cutoff or cutoff)
+        if self.model == "nep":
+            low, high = LIMITS["cutoff"][0]
+            cutoff, threebody_cutoff = (
+                min(max(own, low), high) for own in (cutoff, threebody_cutoff)
+            )
+        else:
+            usual |= {"units": 32, "num_blocks": 1}
+        usual |= {
+            "cutoff": cutoff,
+            "threebody_cutoff": min(threebody_cutoff, self.cutoff or cutoff),
+        }
         values |= {name: own for name, own in usual.items() if values[name] is None}
         given = {name: values.pop(name) for name in shared if is_given(self, name)}
         config = TrainConfig(

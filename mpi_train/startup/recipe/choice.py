@@ -68,7 +68,7 @@ def choose_recipe(config: TrainConfig, train: Subset, measured: Measured = NOTHI
     steady_steps, chooses_length = 0, defaults.chooses_length(config)
     if chooses_length:
         steps = epochs_before_decay(FIRST_PLAN) * math.ceil(len(train.rows) / batch_size)
-        steady_steps = min(steps, defaults.SHORT_RUN_STEPS)
+        steady_steps = min(max(steps, usual.fewest_steady_steps), defaults.SHORT_RUN_STEPS)
         reasons["most_epochs"] = "without --epochs, the run ends once more work no longer pays"
     has_own_validation = chooses_length and not config.has_validation
     is_open = config.population_mode == "committee" and config.resample is None

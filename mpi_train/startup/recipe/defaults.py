@@ -38,6 +38,7 @@ class Defaults(NamedTuple):
     most_epochs: int = 1000  # without --epochs
     least_gain: float = Recipe.least_gain
     batch_factor: float = 1.0
+    fewest_steady_steps: int = 0
 
 
 ADAM = Defaults(2e-3, batch_size=16, force_error="component")
@@ -76,6 +77,7 @@ FOR_A_NEW_NEP: dict[str, Any] = {
     "energy_loss_growth": 3.0,
     "energy_delta_part": 0.3,
     "weight_decay": 0.02,
+    "fewest_steady_steps": SHORT_RUN_STEPS,
 }
 
 
