@@ -15,7 +15,7 @@ from mpi_train.config.updates import LossOptions
 from mpi_train.errors import InputError
 
 DEFAULT_ATOMS, FEWEST_BY_DEFAULT = 100_000, 240  # in all generated structures; structures
-EPOCHS = {"m3gnet": 10, "nep": 30}
+EPOCHS = {"m3gnet": 20, "nep": 30}
 VALID_FRACTION = 0.04  # of the generated structures
 
 
@@ -70,7 +70,7 @@ class StudentOptions:
         None, "For angles, in Å. Default: the teacher's.", above=0, at_most=LONGEST_CUTOFF
     )
     epochs: int | None = free_option(
-        None, "Raise it to continue. Default: 10, or 30 for a NEP.", at_least=1
+        None, "Raise it to continue. Default: 20, or 30 for a NEP.", at_least=1
     )
     batch_size: int | None = option(None, "As for train.", at_least=1)
     lr: float | None = option(None, "As for train.", above=0)

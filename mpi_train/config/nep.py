@@ -25,7 +25,7 @@ class NepOptions:
 
     # Like --units, these are compared with the model's own values.
     types: tuple[str, ...] = free_option((), "Default: the data's elements, or the start's.")
-    n_max: tuple[int, ...] = free_option((), "Default: 6 6.", repeatable=False)
+    n_max: tuple[int, ...] = free_option((), "Default: 4 8.", repeatable=False)
     basis_size: tuple[int, ...] = free_option((), "Default: 8 8.", repeatable=False)
     l_max: tuple[int, ...] = free_option((), "Default: 4 2 0.", repeatable=False)
     zbl: float | None = free_option(

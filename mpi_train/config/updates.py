@@ -19,14 +19,14 @@ class LossOptions:
     energy_loss_growth: float | None = option(
         None,
         "The energy term's weight grows from 1 to this during the run. Default: 20 in fine-tuning "
-        "with a decaying learning rate, except with adam; otherwise 1.",
+        "with a decaying learning rate, except with adam; 10 for a new NEP; otherwise 1.",
         above=0,
     )
     huber_delta: float = option(0.01, "Errors beyond this count linearly.", above=0)
     energy_huber_delta: float | None = option(
         None,
         "The same for energies, in eV/atom. Default: --huber_delta, or 0.3 times that in a "
-        "fine-tuning on forces whose energy weight grows, except with adam.",
+        "fine-tuning on forces whose energy weight grows, except with adam. A new NEP has 0.1 times.",
         above=0,
     )
     force_error: str | None = option(

@@ -10,7 +10,7 @@ class NepShape:
     types: tuple[str, ...] = ()  # elements, in the file's order
     cutoff: float = 6.0  # Å
     threebody_cutoff: float = 4.0  # Å
-    n_max: tuple[int, ...] = (6, 6)
+    n_max: tuple[int, ...] = (4, 8)
     basis_size: tuple[int, ...] = (8, 8)
     l_max: tuple[int, ...] = (4, 2, 0)  # then 2 with the four-body block, and 1 with the five-body
     units: int = 30  # neurons

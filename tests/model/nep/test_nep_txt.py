@@ -19,7 +19,7 @@ def model_in(folder, content):
 
 def test_what_is_read_is_written_again(tmp_path):
     text = nep_txt_of(random_nep(["O", "H"], zbl=1.5, zbl_inner=0.75)).decode()
-    assert text.startswith("nep4_zbl 2 O H\nzbl 0.75 1.5\ncutoff 5 4 200 100\nn_max 6 6\n")
+    assert text.startswith("nep4_zbl 2 O H\nzbl 0.75 1.5\ncutoff 5 4 200 100\nn_max 4 8\n")
     again = nep_txt_of(model_in(tmp_path, text)).decode()
     assert again.splitlines()[:7] == text.splitlines()[:7] and "ANN 6 0" in again
     numbers = ([float(line) for line in own.splitlines()[7:]] for own in (again, text))
