@@ -54,5 +54,5 @@ def faults_of_shape(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for symbol in types:
         if not 0 < atomic_numbers.get(symbol, 0) <= HEAVIEST_TYPE or types.count(symbol) > 1:
             yield "types", f"needs different elements from H to Pu, but has {symbol[:20]!r}"
-    if values.get("threebody_cutoff", 0) > values.get("cutoff", 10):
-        yield "threebody_cutoff", "has an angular cutoff beyond the radial one"
+    if (angular := values.get("threebody_cutoff", 0)) > (radial := values.get("cutoff", 10)):
+        yield "cutoff", f"gives {radial:g} Å, which is below the angular cutoff, {angular:g} Å"

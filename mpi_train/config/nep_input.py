@@ -121,7 +121,8 @@ def _by_key(lines: list[Line]) -> dict[str, Line]:
     for line in lines:
         if line.key not in KNOWN:
             raise line.error(f"is no key of nep.in. {suggestion(line.key, KNOWN).rstrip('.')}")
-        if (first := by_key.setdefault(line.key, line)).words != line.words:
+        first = by_key.setdefault(line.key, line)
+        if first.words != line.words and line.key not in (*OF_EVOLUTION, *OF_THE_LOSS):
             raise line.error(f"has other values in line {first.number}. Remove one")
         if line.key in KINDS and line.words != [KINDS[line.key][0]]:
             raise line.unsupported(KINDS[line.key][1])
@@ -130,7 +131,9 @@ def _by_key(lines: list[Line]) -> dict[str, Line]:
 
 def _with_settings(config: TrainConfig, lines: dict[str, Line], path: Path) -> TrainConfig:
     values = _shape(lines) | _loss_ratios(lines)
-    if (line := lines.get("fine_tune")) and not config.from_scratch:
+    if (line := lines.get("fine_tune")) and config.from_scratch:
+        logger.info(f"`fine_tune` in {path} is unused, since this run has new weights")
+    elif line:
         if not line.words:
             raise line.error("needs the file of the model to start from")
         values["load_model_path"] = str(path.parent / line.words[0])
@@ -140,6 +143,8 @@ def _with_settings(config: TrainConfig, lines: dict[str, Line], path: Path) -> T
         for name, fault in faults_of_shape(values):
             raise lines[KEY_OF_OPTION.get(name, name)].error(fault)
         usual = {name: own for name, own in GPUMD_SHAPE.items() if not is_given(config, name)}
+        if is_given(config, "cutoff") and "threebody_cutoff" in usual:
+            usual["threebody_cutoff"] = min(4.0, config.cutoff or 0)
         config = with_fallbacks(config, {name: usual[name] for name in usual if name not in values})
     said = ", ".join(f"--{name} {in_words(own)}" for name, own in values.items())
     logger.info(f"Settings from {path}: {said or 'none'}")

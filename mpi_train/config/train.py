@@ -316,14 +316,14 @@ class TrainConfig(
             size = self.population or members_of_the_start or default
         return dataclasses.replace(self, population=size)
 
-    def for_a_new_run(self, model: str) -> "TrainConfig":
-        """`model` is the kind that it trains."""
-        if model == "m3gnet":
+    def for_a_new_run(self) -> "TrainConfig":
+        """With the defaults of its kind of model."""
+        if self.model != "nep":
             for name in fields_of(NepOptions):
                 if getattr(self, name) not in (None, ()):
                     raise InputError(f"--{name} has no effect without --model nep. Leave it out.")
             return self
-        usual = {"model": model, "keep_isolated_atoms": True, "stress_loss_ratio": NEP_STRESS_RATIO}
+        usual = {"keep_isolated_atoms": True, "stress_loss_ratio": NEP_STRESS_RATIO}
         return with_fallbacks(
             self, {name: usual[name] for name in usual if not is_given(self, name)}
         )

@@ -26,7 +26,8 @@ class LossOptions:
     energy_huber_delta: float | None = option(
         None,
         "The same for energies, in eV/atom. Default: --huber_delta, or 0.3 times that in a "
-        "fine-tuning on forces whose energy weight grows, except with adam. A new NEP has 0.1 times.",
+        "fine-tuning on forces whose energy weight grows, except with adam. A new NEP has 0.1 "
+        "times.",
         above=0,
     )
     force_error: str | None = option(

@@ -170,6 +170,8 @@ class RunFolder:
             staying = unused & {MEMBERS, TENSORBOARD}
         else:
             staying = unused | {LOG, TENSORBOARD}  # which are only added to
+        if self.read_summary().get("model") != "nep":  # so any such file is GPUMD's
+            staying |= unused & {NEP_MODEL}
         names = tuple(name for name in RUN_FILES if name not in staying)
         # A train.log on its own is where the user has sent this job's output.
         if any(path.name != LOG for path in self.holding(names)):

@@ -1,11 +1,14 @@
 """The one review of a new run's data against its starting model, for every command that trains."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from mpi_train.config.accept import Doubts
+from mpi_train.config.given import with_fallbacks
+from mpi_train.config.nep_input import with_nep_input
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.dataset import Subset
 from mpi_train.devices.device import Device
@@ -63,15 +66,16 @@ def starting_point(world: World, config: TrainConfig) -> tuple[Potential, str | 
     return broadcast_model(world, lambda: model), digest
 
 
-def kind_to_train(config: TrainConfig) -> str:
-    """As --model has it. On rank 0."""
-    name = config.load_model_path
-    if config.model or not name or release_named(name):
-        return config.model or "m3gnet"
-    try:
-        return kind_of_model(read_model(_path_of(name, config)))
-    except InputError:  # `starting_point` will say why
-        return "m3gnet"
+def with_kind_of_model(config: TrainConfig) -> TrainConfig:
+    """With --model nep if its start or its stored run is a NEP, and then with nep.in. On rank 0."""
+    name, kind = config.load_model_path, None
+    if name and not (config.model or release_named(name)):
+        with contextlib.suppress(InputError):  # `starting_point` will say why
+            kind = kind_of_model(read_model(_path_of(name, config)))
+    if not (kind or config.model or config.overwrite):
+        stored = RunFolder.named(config.save_path).read_summary()
+        kind = stored.get("steps") and stored.get("model")
+    return with_nep_input(with_fallbacks(config, {"model": kind}) if kind == "nep" else config)
 
 
 def _path_of(name: str, config: TrainConfig) -> Path:

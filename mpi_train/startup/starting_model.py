@@ -66,7 +66,9 @@ def require_matching_options(config: TrainConfig, loaded: Potential) -> None:
             f"{blocks} blocks. With that many frozen, the readout alone is trained."
         )
     for name, value in given_shape(config).items():
-        if value != (own := getattr(loaded.shape, name, None)) and name != "types":
+        own = getattr(loaded.shape, name, None)
+        # A NEP may lose types, and its file may have gained a neuron for the reference energies.
+        if name != "types" and value not in (own, getattr(loaded.shape, f"trained_{name}", own)):
             raise InputError(
                 f"--{name} {in_words(value)} differs from the {in_words(own)} that "
                 f"{config.load_model_path} was trained with. Leave it out of the flags and of "

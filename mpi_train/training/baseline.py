@@ -55,8 +55,11 @@ class Baseline:
         assert self.drift is not None
         with best.in_place():
             drift = self.drift.measure(self.world, self.evaluator)
-        logger.info(drift.message)
-        return {"start": start or None, "drift": drift._asdict() | {"message": drift.message}}
+        message = drift.message
+        if self.state.model.record.types:  # it knows no others
+            message = message.replace("of other materials", "of its elements")
+        logger.info(message)
+        return {"start": start or None, "drift": drift._asdict() | {"message": message}}
 
     def start_in_place(self) -> contextlib.AbstractContextManager[None]:
         return self.state.predicting_with(self.state.start_weights, self._start_references)

@@ -14,6 +14,7 @@ from ase.data import atomic_numbers, chemical_symbols
 from torch import Tensor
 
 from mpi_train.console import logger
+from mpi_train.data.dataset import Subset
 from mpi_train.data.summary import symbols
 from mpi_train.errors import InputError
 from mpi_train.files import BEST_MODEL, NEP_MODEL, load_torch_file, torch_bytes, write_whole
@@ -116,7 +117,7 @@ class ModelFiles:
         There, 256 atoms of -5,000 eV each have a total that is good to 0.1 eV only.
         """
         model = self._spare.from_checkpoint(content, "the model")
-        large = _large_references(model)
+        large = _large_references(model, self._splits.train)
         model.reference_energies[[atomic_numbers[symbol] for symbol in large]] = 0
         if text := nep_txt_of(model):
             beside = path.with_name(NEP_MODEL)
@@ -132,9 +133,12 @@ class ModelFiles:
                 write_whole(beside, torch_bytes(small))
 
 
-def _large_references(model: Potential) -> dict[str, float]:
+def _large_references(model: Potential, train: Subset) -> dict[str, float]:
     """In eV, by element."""
-    references = model.reference_energies
+    (data, rows), references = train, model.reference_energies
+    if kind_of_model(model) == "nep":  # few compositions can make ordinary ones large, but opposite
+        per_atom = data.sum_by_element(rows, references) / data.atom_count[rows]
+        references = references * (np.abs(per_atom).max() > LARGE_REFERENCE)
     numbers = np.flatnonzero(np.abs(references) > LARGE_REFERENCE)
     return {chemical_symbols[number]: float(references[number]) for number in numbers}
 
@@ -165,7 +169,7 @@ def describe_best_model(folder: Path, splits: Splits) -> dict[str, Any]:
     if kind_of_model(model) == "nep":
         details["model_for_gpumd"] = NEP_MODEL
         logger.info(f"For GPUMD, the model is {folder / NEP_MODEL}")
-        if large := _large_references(model):
+        if large := _large_references(model, splits.train):
             details["subtracted_energies"] = large
             listed = ", ".join(f"{symbol} {value:.6f}" for symbol, value in large.items())
             logger.warning(

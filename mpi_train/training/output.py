@@ -214,6 +214,7 @@ class RunWriter:
             self._forget_the_last_checks()
         summary: dict[str, Any] = {
             "status": status,
+            "model": self.config.model or "m3gnet",
             "ranks": self.world.size,
             "hosts": list(dict.fromkeys(self.world.host_names)),
             "epochs": progress.epoch,

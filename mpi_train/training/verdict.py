@@ -314,7 +314,7 @@ def _all_clear(evidence: Evidence, problems: set[str]) -> Iterator[str]:
         yield "No group of the training frames is fitted much worse than the others."
     if evidence.holes and "hole" not in problems:
         yield "No hole was found."
-    if evidence.drift is not None and "forgetting" not in problems:
+    if evidence.drift is not None and "forgetting" not in problems and not evidence.record.types:
         drift = max(evidence.drift, evidence.record.drift)
         side = "within" if drift <= DRIFT_LIMIT else "beyond"
         yield (

@@ -69,14 +69,14 @@ def test_a_gpumd_folder_trains_in_place_and_keeps_gpumds_files(cli, tmp_path, mo
         "--valid_fraction",
         0.1,
     ]
-    output = cli(*words, "--epochs", 2)
+    output = cli(*words, "--epochs", 8)
     assert "Unused in nep.in, since they steer GPUMD's own training: generation" in output
     assert Path("old-1/nep.txt").read_bytes() == (source / "nep.txt").read_bytes()
     assert header(".")[2:] == header("old-1")[2:] and header(".")[0] == "nep4 2 Te Pb"
     summary = jobs.summary(".")
     assert summary["start"]["valid_rmse_f"] == pytest.approx(0.0399, rel=0.25)  # GPUMD's own
     assert summary["best"]["valid_mae_f"] < summary["start"]["valid_mae_f"]
-    assert "Continuing after 2 epochs" in cli(*words, "--epochs", 3)
+    assert "Continuing after 8 epochs" in cli(*words, "--epochs", 9)
 
 
 def test_nep_in_gives_the_shape_and_the_weights_and_a_flag_beats_it(cli, workspace):
@@ -93,6 +93,7 @@ def test_nep_in_gives_the_shape_and_the_weights_and_a_flag_beats_it(cli, workspa
     Path("nep.in").write_text(text.replace("1.5", "2"))
     assert "--zbl was 1.5 and is now 2.0" in cli("--model", "nep", "--units", 7, status=2)
     assert "--model was nep and is now m3gnet" in cli("--model", "m3gnet", status=2)
+    Path("nep.in").unlink()
     Path("results/nep.txt").write_text("lost")
     cli()
     assert header()[0] == first
@@ -110,7 +111,7 @@ def test_nep_in_gives_the_shape_and_the_weights_and_a_flag_beats_it(cli, workspa
         ("nueron 30", [], "line 2: `nueron` is no key of nep.in. The nearest known one is neuron"),
         ("n_max 4 9", [], "line 2: `n_max` needs a number from 0 to 12 and one from 0 to 8"),
         ("neuron 3.5", [], "line 2: `neuron` needs 1 whole number"),
-        ("cutoff 4 5", [], "line 2: `cutoff` has an angular cutoff beyond the radial one"),
+        ("cutoff 4 5", [], "line 2: `cutoff` gives 4 Å, which is below the angular cutoff"),
         ("type 2 Cu", [], "line 2: `type` needs the number of elements"),
         ("type 2 Cu Au", [], "The training data has H O, but `type` in nep.in"),
         ("zbl 2\nzbl 1", [], "line 3: `zbl` has other values in line 2"),
@@ -145,6 +146,35 @@ def test_all_electron_energies_stay_out_of_the_file(cli, workspace):
     )
 
 
+def test_ordinary_energies_stay_in_the_file_even_if_single_references_are_large(cli, workspace):
+    frames = [atoms for atoms in crystals("train.xyz") if atoms.symbols.formula == "AuCu3"]
+    ase.io.write("one_compound.xyz", frames, parallel=False)
+    words = ["--train_data_path", "one_compound.xyz", "--reference_energies", "Au=-90"]
+    assert "too large for GPUMD" not in cli(*NEP, "--epochs", 1, *words)
+    found = oracle("results/nep.txt").get_potential_energy(frames[0])
+    assert found == pytest.approx(frames[0].get_potential_energy(), abs=2)
+
+
+@pytest.mark.parametrize("is_tuned", [False, True])
+def test_perfect_crystals_leave_bounded_forces_beside_them(cli, trained, workspace, is_tuned):
+    frames = [bulk("Cu", a=a, cubic=True) for a in np.linspace(3.5, 3.7, 9)]
+    for atoms in frames:
+        atoms.calc = EMT()
+        atoms.get_stress()
+    ase.io.write("eos.xyz", frames, parallel=False)
+    start = ["--load_model_path", trained / "results/nep.txt"] if is_tuned else ["--model", "nep"]
+    cli(*start, "--train_data_path", "eos.xyz", "--epochs", 3)
+    frames[4].rattle(0.01, seed=0)
+    assert np.abs(Calculator("results").get_forces(frames[4]) - frames[4].get_forces()).max() < 2
+
+
+def test_an_m3gnet_run_leaves_gpumds_model_alone(cli, workspace):
+    Path("nep.txt").write_text("GPUMD's")
+    for flags in ([], ["--overwrite"]):
+        cli(*jobs.TINY, "--epochs", 1, "--save_path", ".", *flags)
+    assert Path("nep.txt").read_text() == "GPUMD's"
+
+
 def test_one_two_and_three_ranks_agree_also_through_a_kill(cli, workspace):
     cli(*EXACT, "--save_path", "alone")
     killed = [*EXACT, "--save_path", "killed", "--checkpoint_every", 0]
@@ -171,7 +201,9 @@ def test_a_fine_tuning_keeps_the_named_types_and_their_predictions(cli, workspac
     flags = ["--load_model_path", "start.txt", "--epochs", 1, "--lr", 1e-12, "--accept"]
     flags += ["label_scale", "energy_outliers", "--reference_energies", "keep"]
     assert "which start.txt lacks" in cli(*flags, "--types", *["H", "O", "Cu", "Au", "C"], status=2)
-    cli(*flags, "--types", "H", "O", "Cu", "Au", "--dtype", "float64")
+    Path("nep.in").write_text("type 4 H O Cu Au\nneuron 5\n")  # less the references' neuron
+    cli(*flags, "--dtype", "float64")
+    assert "nep.in is not read" not in cli()
     assert header()[0] == "nep4 4 H O Cu Au"
     atoms, before, after = crystals()[1], oracle("start.txt"), oracle("results/nep.txt")
     assert_allclose(after.get_forces(atoms), before.get_forces(atoms), atol=1e-7)

@@ -2,7 +2,6 @@
 
 import contextlib
 
-from mpi_train.config.nep_input import with_nep_input
 from mpi_train.config.option import check_paths
 from mpi_train.config.train import TrainConfig
 from mpi_train.data.readers import find_sources
@@ -15,7 +14,7 @@ from mpi_train.run_folder.folder import RunFolder
 from mpi_train.run_folder.mirror import Mirroring
 from mpi_train.run_folder.tracker import require_tracker
 from mpi_train.session import Session
-from mpi_train.startup.intake import kind_to_train
+from mpi_train.startup.intake import with_kind_of_model
 from mpi_train.startup.open_run import RunOpener
 from mpi_train.startup.recipe.hosts import holds_here
 from mpi_train.startup.resume import Found, find_run, settings_in_force, settings_to_continue
@@ -71,7 +70,7 @@ def check_before_training(world: World, config: TrainConfig) -> TrainConfig:
     """What `train` and `check` refuse before any work. It adds nep.in's settings. Collective."""
 
     def checked_settings() -> TrainConfig:
-        whole, folder = with_nep_input(config), RunFolder.named(config.save_path)
+        whole, folder = with_kind_of_model(config), RunFolder.named(config.save_path)
         # In a continued run, a stored setting may be what gives an option its effect.
         if config.overwrite or not folder.holding(("checkpoint*.pt",)):
             whole.refuse_options_without_effect()
@@ -112,7 +111,7 @@ def opener_for(session: Session, config: TrainConfig, folder: RunFolder) -> tupl
     # The stored settings decide the kind of job, its arithmetic and how its data is read.
     config = settings_to_continue(config, found, folder)
     if not (found.checkpoint and found.checkpoint.has_stepped):
-        config = config.for_a_new_run(world.from_root(lambda: kind_to_train(config)))
+        config = config.for_a_new_run()
     members = world.from_root(lambda: members_to_continue(config))
     config = config.with_population(members).with_starting_model()
     device, options = session.device_for(config), step_options(session, config)

@@ -18,6 +18,7 @@ from mpi_train.model.nep.basis import radial_basis
 from mpi_train.model.nep.network import Network
 from mpi_train.model.nep.shape import NepShape
 from mpi_train.records import Floats, Integers
+from mpi_train.tensors import Graphs
 
 ANGULAR_NEIGHBOURS = 30  # of a mean atom, within the default angular cutoff
 LONGEST_ZBL = 2.5  # Å
@@ -27,6 +28,7 @@ NEIGHBOUR_MARGIN, LOWEST_DENSITY, MOST_NEIGHBOURS = 1.5, 0.12, 819  # the second
 BASIS_DAMPING, DESCRIPTOR_DAMPING = 0.03, 0.3
 PRIOR_ATOMS = 20  # a rare type's statistics are mixed with those of so many atoms of any type
 HIDDEN_SIZE, OUTPUT_SIZE = 0.5, 0.1  # of a neuron's input, and of an atom's energy in eV
+RATTLE = 0.1  # Å, of each edge's components; the change that it makes is the least spread
 CURVE_NOISE = 0.5  # tells the neighbours' types apart
 
 
@@ -108,16 +110,21 @@ def _whiten_descriptors(network: Network, sample: Subset) -> Tensor:
         data, network.shape.threebody_cutoff, network.reference_energies, cpu, torch.float64
     )
     parts = split_into_micro_batches(rows, cost_of(*sample), 4 * CPU_MICRO_BATCH_EDGES)
-    graphs = (batcher(part).to(cpu).graphs for part in parts)
-    values = torch.cat([network.descriptors(network.densities(own, True)) for own in graphs])
-    numbers = torch.from_numpy(data.numbers[data.atoms_of(rows)].astype(np.int64))
-    # Symmetry may leave a descriptor without any spread.
-    floor = 1e-3 * values.square().mean(dim=0).sqrt().median() + 1e-6
+    graphs, random = [batcher(part).to(cpu).graphs for part in parts], np.random.RandomState(0)
+
+    def descriptors(own: Graphs, rattle: float) -> Tensor:
+        moved = own.vector + torch.from_numpy(random.normal(0, rattle, own.vector.shape))
+        return network.descriptors(network.densities(own._replace(vector=moved), True))
+
+    values, moved = (torch.cat([descriptors(g, size) for g in graphs]) for size in (0, RATTLE))
+    numbers = torch.cat([own.numbers for own in graphs])
+    # In perfect or cold crystals, descriptors hardly vary. In dynamics they will.
+    floor = (moved - values).square().mean(dim=0).sqrt() + 1e-6
     for number, whitening in zip(network.types, network.whitening, strict=True):
         weights = (numbers == number) + PRIOR_ATOMS / len(numbers)
         mean = weights.to(values) @ values / weights.sum()
         covariance = torch.cov(values.T, aweights=weights.to(values), correction=0)
-        scale = 1 / (covariance.diagonal().sqrt() + floor)
+        scale = 1 / covariance.diagonal().clamp(min=0).sqrt().maximum(floor)
         spreads, axes = torch.linalg.eigh(covariance * scale * scale[:, None])
         whitening[:-1, :-1] = axes * (spreads + DESCRIPTOR_DAMPING).rsqrt() @ axes.T * scale
         whitening[:-1, -1] = -whitening[:-1, :-1] @ mean

@@ -77,13 +77,17 @@ class Nep(Network):
             logger.warning(
                 f"The training data lacks {' '.join(absent)}, so their weights {state}. Do not "
                 "simulate them with this model. To leave them out, name only the data's elements "
-                "in --types or nep.in."
+                "in nep.in, or in --types of `train`."
             )
         if is_new:
             shape = dataclasses.replace(self.shape, types=types)
             model = Nep(initial_weights.with_default_cutoffs(shape, sample, given_shape(config)))
         else:
             model = self._with_types(types, str(config.load_model_path))
+            if config.units == model.shape.trained_units:  # the same model, as the user counts it
+                model.shape = dataclasses.replace(
+                    model.shape, units=config.units, has_reference_neuron=False
+                )
             if not model.is_whitened:
                 initial_weights.whiten(model, sample)
         needed = initial_weights.neighbours_to_allow(model.shape, train, sample)

@@ -94,7 +94,7 @@ def choose_recipe(config: TrainConfig, train: Subset, measured: Measured = NOTHI
         takes_held_out=has_own_validation and is_small(len(train.rows)) and not config.population,
         scored_energy_weight=energy_loss_growth,
         prefers_late_epochs=decays,
-        records_drift=not config.from_scratch,
+        records_drift=not config.from_scratch and config.model != "nep",
         drift_target=_drift_target(measured.earlier_drift) if pulls else 0.0,
         warm_up_part=defaults.WARM_UP_PART,
         longest_warm_up=defaults.LONGEST_WARM_UP,

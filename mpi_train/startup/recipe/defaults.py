@@ -88,8 +88,9 @@ def optimizer_of(config: TrainConfig) -> str:
 def defaults_for(config: TrainConfig) -> Defaults:
     usual = (FROM_SCRATCH if config.from_scratch else FINE_TUNING)[optimizer_of(config)]
     if config.model == "nep" and not usual.batch_size:
-        usual = usual._replace(lr=NEP_RATE_FACTOR * usual.lr, **FOR_A_NEP)
-        usual = usual._replace(**FOR_A_NEW_NEP) if config.from_scratch else usual
+        usual = usual._replace(**FOR_A_NEP)
+        if config.from_scratch:
+            usual = usual._replace(lr=NEP_RATE_FACTOR * usual.lr, **FOR_A_NEW_NEP)
     # MatterSim's flag, for MatterSim's schedule.
     return usual if config.step_size is None else usual._replace(scheduler="step")
 

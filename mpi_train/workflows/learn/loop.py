@@ -16,6 +16,7 @@ from mpi_train.inference.committee import find_models, model_digests
 from mpi_train.liveness import excused_wait
 from mpi_train.run_folder.folder import CONFIG, REPORT, RunFolder
 from mpi_train.session import Session
+from mpi_train.startup.intake import with_kind_of_model
 from mpi_train.startup.splits import trained_labels
 from mpi_train.startup.starting_model import require_matching_options
 from mpi_train.tables import Row
@@ -181,6 +182,8 @@ class Loop:
         structures = read_structures(config.structure_path, config)
         runs, paths = plan_runs(structures, config), find_models([config.load_model_path])
         models = list(map(read_for_learning, paths))
+        with logger.quietly():  # each training says what it reads
+            training = with_kind_of_model(training)
         require_matching_options(training, models[0])
         if not config.train_data_path:
             check_elements(structures, models, config)

@@ -91,6 +91,7 @@ def summary_text(folder: LearnFolder) -> str:
         + f"Results left out: {failed}. Mend the cause, and repeat the command.\n" * bool(failed)
         + f"Warnings: {warnings}. The report begins with them.\n" * bool(warnings)
         + f"The model is {folder.path / BEST_MODEL}, and the report {folder.path / REPORT}"
+        + f". For GPUMD, it is {folder.path / NEP_MODEL}" * (folder.path / NEP_MODEL).exists()
     )
 
 
