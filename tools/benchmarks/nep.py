@@ -3,20 +3,27 @@
 import shutil
 import subprocess
 import sys
+import timeit
+from functools import partial
 from pathlib import Path
 
+import numpy as np
+
+from mpi_train.files import BEST_MODEL
+from mpi_train.model.files import read_model
+from mpi_train.model.potential import parameters_of
 from tests import jobs
 from tools.benchmarks.hosts import on, two_hosts
-from tools.benchmarks.runs import Benchmark, Rows, errors_in, train_seconds
+from tools.benchmarks.runs import Benchmark, Rows, errors_in, read_set, train_seconds
 
-PEER_SECONDS, MOST_EPOCHS = 1200, 64
+PEER_SECONDS, MOST_EPOCHS, TIMED_ROWS = 1200, 64, 4096
 SHAPE = "cutoff 6 5\nn_max 6 6\nbasis_size 8 8\nl_max 4 2 0\nneuron 30\n"
 TYPES = {"silicon": "type 1 Si\n", "monbtaw": "type 4 Nb Mo Ta W\n"}
 PEER = "import sys, torchnep; torchnep.train_nep(*sys.argv[1:], device='cpu', run_seed=0)"
 
 
-def _data(bench: Benchmark, name: str) -> list[object]:
-    files = bench.file(name), bench.file(f"{name}_test")
+def _data(bench: Benchmark, name: str, train: Path | None = None) -> list[object]:
+    files = train or bench.file(name), bench.file(f"{name}_test")
     return ["--model", "nep", "--train_data_path", files[0], "--test_data_path", files[1]]
 
 
@@ -47,9 +54,7 @@ def torchnep(bench: Benchmark) -> Rows:
         wanted = {"meV/Å": theirs["force MAE"], "meV/atom": theirs["energy MAE"]}
         yield {"": f"{name}, torchnep", "s": PEER_SECONDS} | wanted
         for epochs in (2 << power for power in range(MOST_EPOCHS.bit_length() - 1)):
-            run = bench.run(
-                *_data(bench, name)[:3], data, *_data(bench, name)[4:], "--epochs", epochs
-            )
+            run = bench.run(*_data(bench, name, data), "--epochs", epochs)
             found = errors_in(jobs.summary(run.folder)["test"])
             if all(found[key] <= wanted[key] for key in wanted):
                 break
@@ -64,18 +69,32 @@ def _peers_model(folder: Path) -> Path:
     return model
 
 
+def gauss_newton(bench: Benchmark) -> Rows:
+    """The least that one Gauss-Newton step would cost: the product of the Jacobian with itself."""
+    for name in TYPES:
+        run = bench.run(*_data(bench, name), "--epochs", 2)
+        weights = sum(part.numel() for part in parameters_of(read_model(run.folder / BEST_MODEL)))
+        rows = 3 * read_set(bench.file(name)).dataset.atom_count.sum()
+        block = np.random.default_rng(0).standard_normal((TIMED_ROWS, weights), np.float32)
+        seconds = min(timeit.repeat(partial(np.matmul, block.T, block), number=1, repeat=3))
+        times = {
+            "a step, s": seconds * rows / TIMED_ROWS,
+            "an epoch, s": train_seconds(run.folder) / 2,
+        }
+        yield {"": name, "weights": weights} | times
+
+
 def hosts(bench: Benchmark) -> Rows:
     """Ten epochs of monbtaw on one host, and on two at 100 Mbit/s."""
     with two_hosts() as rig:
         rig.throttle("100mbit")
-        for count in (1, 2):
-            run = bench.run(
-                *_data(bench, "monbtaw"), "--epochs", 10, launch=on(rig, rig.hosts[:count])
-            )
+        for count, *flags in ((1,), (2,), (2, "--sync_every", 16)):
+            launch = on(rig, rig.hosts[:count])
+            run = bench.run(*_data(bench, "monbtaw"), "--epochs", 10, *flags, launch=launch)
             summary = jobs.summary(run.folder)
             plan = "{batch_size} {exchange_dtype} {sync_every}".format(**summary["recipe"])
             times = {"steps, s": train_seconds(run.folder), "command, s": run.seconds}
             yield {"hosts": summary["ranks"], "plan": plan} | times | errors_in(summary["test"])
 
 
-CASES = (pbte, defaults, torchnep, hosts)
+CASES = (pbte, defaults, torchnep, gauss_newton, hosts)
