@@ -45,6 +45,7 @@ SAMPLES = {
     "committee": Sample(
         TUNED | {"batch_size": 2, "population_mode": "committee", "population": 2}, 10
     ),
+    "nep": Sample(NEW | {"model": "nep", "num_blocks": None, "n_max": (1, 1)}, 4),
     "pbt": Sample(NEW | {"population_mode": "pbt", "population": 2, "optimizer": "adamw"}, 10),
     "snes": Sample(TUNED | {"optimizer": "snes", "population": 4, "batch_size": 2}, 4),
 }

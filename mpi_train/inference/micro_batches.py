@@ -28,6 +28,7 @@ from mpi_train.records import Floats, Integers
 
 T = TypeVar("T")
 USABLE_MEMORY = 0.8
+CPU_BYTES = 10**9  # up to which a pass grows beyond the usual size, if its edges are cheap
 CAPTURED_PART = 1 / 3  # of the largest pass: graphs keep their memory, beside that of eager passes
 # The loss scale suits the real errors, so in fp16 those of a graph's trial may overflow.
 TRIAL_LOSS_FACTORS = (1.0, 2.0**-4, 2.0**-8, 2.0**-12, 2.0**-16)
@@ -42,11 +43,12 @@ class Shard(NamedTuple):
 
 
 def default_micro_batch_edges(device: Device, model: Potential) -> int:
-    free = device.free_memory()
+    free, per_edge = device.free_memory(), model.values_in_training() * dtype_of(model).itemsize
     if free is None:  # threads do not share a pass's fixed cost, so they get longer passes
-        edges = CPU_MICRO_BATCH_EDGES * model.cpu_pass_edges // CPU_PASS_EDGES
-        return edges * min(torch.get_num_threads(), 2)
-    per_edge = model.values_in_training() * dtype_of(model).itemsize
+        longer = min(
+            CPU_MICRO_BATCH_EDGES * model.cpu_pass_edges // CPU_PASS_EDGES, CPU_BYTES // per_edge
+        )
+        return max(longer, CPU_MICRO_BATCH_EDGES) * min(torch.get_num_threads(), 2)
     padding = 2 if device.wants_fixed_shapes else 1
     return max(1, int(USABLE_MEMORY * free / (per_edge * padding)))
 

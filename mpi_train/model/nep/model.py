@@ -72,7 +72,8 @@ class Nep(Network):
                 f"The training data has {' '.join(missing)}, but {source} has only "
                 f"{' '.join(types)}. A NEP needs all its elements from the start."
             )
-        if absent := [symbol for symbol in types if symbol not in present]:
+        absent = [symbol for symbol in types if symbol not in present]
+        if absent and config.model:  # which a mere review of labels leaves unset
             state = "stay untrained" if is_new else "no longer fit the others"
             logger.warning(
                 f"The training data lacks {' '.join(absent)}, so their weights {state}. Do not "
