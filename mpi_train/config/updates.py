@@ -19,7 +19,7 @@ class LossOptions:
     energy_loss_growth: float | None = option(
         None,
         "The energy term's weight grows from 1 to this during the run. Default: 20 in fine-tuning "
-        "with a decaying learning rate, except with adam; 15 for a new NEP; otherwise 1.",
+        "with a decaying learning rate, except with adam; 10 for a new NEP; otherwise 1.",
         above=0,
     )
     huber_delta: float = option(0.01, "Errors beyond this count linearly.", above=0)

@@ -74,7 +74,7 @@ FOR_A_NEP: dict[str, Any] = {
 }
 NEP_RATE_FACTOR = 3.0
 FOR_A_NEW_NEP: dict[str, Any] = {
-    "energy_loss_growth": 15.0,
+    "energy_loss_growth": 10.0,
     "energy_delta_part": 0.1,
     "weight_decay": 0.02,
     "fewest_steady_steps": SHORT_RUN_STEPS,
