@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 
 from mpi_train.config.given import is_given, ruled_out_by, with_fallbacks
-from mpi_train.config.nep import NepOptions
 from mpi_train.config.option import fields_of, in_words, option_of
 from mpi_train.config.resolved import RECIPE_OPTIONS, Recipe
 from mpi_train.config.train import TrainConfig
@@ -68,9 +67,7 @@ def settings_to_continue(config: TrainConfig, found: Found, folder: RunFolder) -
 
 def _stored_options(checkpoint: Checkpoint) -> dict[str, Any]:
     identity = checkpoint.identity
-    since_0_2 = {name: getattr(TrainConfig, name) for name in ("model", *fields_of(NepOptions))}
-    chosen = identity.recipe.options | {"epochs": checkpoint.given_epochs}
-    return since_0_2 | identity.settings | chosen
+    return identity.settings | identity.recipe.options | {"epochs": checkpoint.given_epochs}
 
 
 def _with_stored_settings(config: TrainConfig, checkpoint: Checkpoint) -> TrainConfig:

@@ -46,6 +46,10 @@ OPTIONS_SINCE_0_1: dict[str, Any] = {
     "accept": [],
     "energy_loss_growth": 1.0,
 }
+OPTIONS_SINCE_0_2: dict[str, Any] = {
+    **dict.fromkeys(("model", "zbl")),
+    **dict.fromkeys(("types", "n_max", "basis_size", "l_max"), ()),
+}
 
 
 def in_first_mirror(mirror: Mirror, found: Checkpoint | None) -> Checkpoint | None:
@@ -79,6 +83,7 @@ def in_first_mirror(mirror: Mirror, found: Checkpoint | None) -> Checkpoint | No
 
 def with_layout(saved: Checkpoint) -> Checkpoint:
     """Adds the settings and fields that the run's release lacked. Its frames stay unknown."""
+    saved.identity.settings.update(OPTIONS_SINCE_0_2 | saved.identity.settings)
     if saved.identity.recipe:
         return saved
     settings, review = saved.identity.settings, saved.identity.review or {}

@@ -9,7 +9,6 @@ from mpi_train import Calculator
 from mpi_train.data.dataset import Subset, dataset_from_frames
 from mpi_train.files import BEST_MODEL
 from mpi_train.model.files import read_model
-from mpi_train.model.m3gnet.model import M3GNet
 from mpi_train.run_folder.folder import SMALL_REFERENCES_MODEL
 from mpi_train.startup.splits import Splits
 from mpi_train.training.model_files import ModelFiles, describe_best_model
@@ -43,14 +42,14 @@ def test_isolated_atoms_are_reproduced_and_bonded_ones_stay(released_model, tmp_
     for cell in cells("Cu3Au", 3, seed=1):
         assert np.abs(after.get_forces(cell) - before.get_forces(cell)).mean() < 0.005
         assert abs(after.get_potential_energy(cell) - before.get_potential_energy(cell)) < 0.002
-    details = describe_best_model(tmp_path, splits, M3GNet)
+    details = describe_best_model(tmp_path, splits)
     assert details == {"isolated_atom_errors": pytest.approx({"Cu": 0, "Au": 0}, abs=0.005)}
 
 
 def test_an_atom_that_is_far_off_is_reported_and_not_absorbed(tmp_path):
     model, splits = amplified_model(), splits_with({"Cu": -500.0})
     write_fitted(model, splits, tmp_path)
-    assert describe_best_model(tmp_path, splits, M3GNet)["isolated_atom_errors"]["Cu"] > 400
+    assert describe_best_model(tmp_path, splits)["isolated_atom_errors"]["Cu"] > 400
     assert torch.equal(
         read_model(tmp_path / BEST_MODEL).readout.last_weight, model.readout.last_weight
     )
@@ -60,9 +59,7 @@ def test_stock_gets_a_vacancy_right_with_the_small_references(stock, tmp_path):
     model, splits = amplified_model(), splits_with({})
     model.reference_energies[29] = -50_000.123
     write_fitted(model, splits, tmp_path)
-    assert describe_best_model(tmp_path, splits, M3GNet) == {
-        "model_for_mattersim": SMALL_REFERENCES_MODEL
-    }
+    assert describe_best_model(tmp_path, splits) == {"model_for_mattersim": SMALL_REFERENCES_MODEL}
     whole = bulk("Cu", cubic=True).repeat(2)
 
     def vacancy(energy_of):
