@@ -65,7 +65,7 @@ def test_files_from_windows(workspace, encoding):
     [
         ("--no-use_ampp", None, "nearest known one is --no-use_amp"),
         ("--epocs 3", None, "nearest known one is --epochs"),
-        ("--banana", None, "--help lists the known ones"),
+        ("--xyzzy", None, "--help lists the known ones"),
         ("--epochs", None, "--epochs needs a value"),
         ("--epochs 2.5", None, "a whole number"),
         ("--epochs 1 2", None, "takes one value"),
