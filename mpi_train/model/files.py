@@ -11,7 +11,6 @@ from mpi_train.files import decoded, load_torch_file
 from mpi_train.model.m3gnet.model import M3GNet
 from mpi_train.model.m3gnet.stock_checkpoint import ADVICE
 from mpi_train.model.nep.model import Nep
-from mpi_train.model.nep.nep_txt import as_nep_txt
 from mpi_train.model.potential import Potential
 
 KINDS: dict[str, type[Potential]] = {"m3gnet": M3GNet, "nep": Nep}  # by --model
@@ -47,7 +46,7 @@ def read_model(path: Path) -> Potential:
 
 def nep_txt_of(model: Potential) -> bytes | None:
     """None for another kind."""
-    return as_nep_txt(model) if isinstance(model, Nep) else None
+    return model.as_text() if isinstance(model, Nep) else None
 
 
 def model_digest(path: Path) -> str:

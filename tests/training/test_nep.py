@@ -13,6 +13,7 @@ from ase.calculators.emt import EMT
 from numpy.testing import assert_allclose
 
 from mpi_train import Calculator
+from mpi_train.errors import InputError
 from mpi_train.model.files import nep_txt_of
 from tests import in_turn, jobs, sabotage
 from tests.model.nep.samples import oracle, random_nep
@@ -84,7 +85,7 @@ def test_nep_in_gives_the_shape_and_the_weights_and_a_flag_beats_it(cli, workspa
     Path("nep.in").write_text(f"{text}lambda_e 2\nlambda_v 0.4\nbatch 9\nforce_delta 1\n", "utf-16")
     output = cli("--model", "nep", "--epochs", 1, "--basis_size", 3, 2, "--units", 7)
     first, zbl, cutoff, *rest = header()
-    assert (first, zbl, cutoff[:12]) == ("nep4_zbl 5 O Cu H Au Pt", "zbl 0.75 1.5", "cutoff 5 3.5")
+    assert (first, zbl, cutoff[:12]) == ("nep4_zbl 4 O Cu H Au", "zbl 0.75 1.5", "cutoff 5 3.5")
     assert rest == ["n_max 6 6", "basis_size 3 2", "l_max 3 2 0", "ANN 7 0"]
     config = Path("results/config.toml").read_text()
     assert "force_loss_ratio = 0.5\n" in config and "stress_loss_ratio = 0.04\n" in config
@@ -164,8 +165,10 @@ def test_perfect_crystals_leave_bounded_forces_beside_them(cli, trained, workspa
     ase.io.write("eos.xyz", frames, parallel=False)
     start = ["--load_model_path", trained / "results/nep.txt"] if is_tuned else ["--model", "nep"]
     cli(*start, "--train_data_path", "eos.xyz", "--epochs", 3)
-    frames[4].rattle(0.01, seed=0)
-    assert np.abs(Calculator("results").get_forces(frames[4]) - frames[4].get_forces()).max() < 2
+    calculator = Calculator("results")
+    for size in (1e-4, 1e-3, 1e-2):  # Å; the larger ones would saturate every neuron
+        (atoms := frames[4].copy()).rattle(size, seed=0)
+        assert np.abs(calculator.get_forces(atoms)).max() < 200 * size
 
 
 def test_an_m3gnet_run_leaves_gpumds_model_alone(cli, workspace):
@@ -208,6 +211,19 @@ def test_a_fine_tuning_keeps_the_named_types_and_their_predictions(cli, workspac
     atoms, before, after = crystals()[1], oracle("start.txt"), oracle("results/nep.txt")
     assert_allclose(after.get_forces(atoms), before.get_forces(atoms), atol=1e-7)
     assert after.get_potential_energy(atoms) == pytest.approx(before.get_potential_energy(atoms))
+
+
+def test_a_fine_tuning_gives_up_the_elements_that_its_data_lacks(cli, trained, workspace):
+    copper = [atoms for atoms in crystals("train.xyz") if set(atoms.symbols) == {"Cu"}]
+    ase.io.write("copper.xyz", copper, parallel=False)
+    start = ["--load_model_path", trained / "results/nep.txt"]
+    cli(*start, "--train_data_path", "copper.xyz", "--epochs", 2)
+    assert header()[0] == "nep4_zbl 1 Cu"
+    ours, theirs = Calculator("results"), oracle("results/nep.txt")
+    energy = theirs.get_potential_energy(copper[0])
+    assert ours.get_potential_energy(copper[0]) == pytest.approx(energy, abs=1e-4)
+    with pytest.raises(InputError, match="has Ni, but the model is trained only on Cu"):
+        ours.get_forces(bulk("Ni"))
 
 
 def test_predict_properties_and_distill_take_the_file(cli, trained, tmp_path, monkeypatch):

@@ -67,7 +67,7 @@ def draw_weights(network: Network, sample: Subset, seed: int) -> None:
     fixed, random = np.random.RandomState(0), np.random.RandomState([seed, 9])
     _whiten_curves(network, sample)
     for curves in (network.radial, network.angular):
-        # The smoothest functions first. Random ones give a third more error.
+        # The smoothest functions first. The basis's principal axes give a third more error.
         noise = CURVE_NOISE * (len(curves) > 1) + 0.05 * (curves.shape[2] > curves.shape[3])
         curves.copy_(torch.eye(*curves.shape[2:]) + normal(fixed, curves, noise))
     network.scaler.copy_(_whiten_descriptors(network, sample))

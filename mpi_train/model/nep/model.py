@@ -14,7 +14,7 @@ from mpi_train.devices.device import Device
 from mpi_train.devices.precision import FULL_PRECISION, Precision
 from mpi_train.errors import InputError
 from mpi_train.model.nep import initial_weights
-from mpi_train.model.nep.nep_txt import parse_nep_txt
+from mpi_train.model.nep.nep_txt import as_nep_txt, parse_nep_txt
 from mpi_train.model.nep.network import Network, Weights
 from mpi_train.model.nep.predictor import NepPredictor
 from mpi_train.model.nep.shape import NepShape
@@ -76,15 +76,18 @@ class Nep(Network):
         if absent and config.model:  # which a mere review of labels leaves unset
             state = "stay untrained" if is_new else "no longer fit the others"
             logger.warning(
-                f"The training data lacks {' '.join(absent)}, so their weights {state}. Do not "
-                "simulate them with this model. To leave them out, name only the data's elements "
-                "in nep.in, or in --types of `train`."
+                f"The training data lacks {' '.join(absent)}, so their weights {state}. nep.txt "
+                "leaves them out, and the .pth files refuse them."
             )
         if is_new:
             shape = dataclasses.replace(self.shape, types=types)
             model = Nep(initial_weights.with_default_cutoffs(shape, sample, given_shape(config)))
         else:
-            model = self._with_types(types, str(config.load_model_path))
+            self._require_room(types, str(config.load_model_path))
+            model = self._with_types(types)
+            if config.model:
+                known = tuple(train.elements().tolist())
+                model.record = dataclasses.replace(model.record, known_elements=known)
             if config.units == model.shape.trained_units:  # the same model, as the user counts it
                 model.shape = dataclasses.replace(
                     model.shape, units=config.units, has_reference_neuron=False
@@ -95,7 +98,12 @@ class Nep(Network):
         model.most_neighbours = tuple(map(max, needed, self.most_neighbours))
         return model
 
-    def _with_types(self, types: tuple[str, ...], name: str) -> "Nep":
+    def as_text(self) -> bytes:
+        """nep.txt. GPUMD would use any type in it, so it has only those that were trained."""
+        known = {chemical_symbols[number] for number in self.record.known_elements or ()}
+        return as_nep_txt(self._with_types(tuple(t for t in self.shape.types if t in known)))
+
+    def _require_room(self, types: tuple[str, ...], name: str) -> None:
         if missing := [symbol for symbol in types if symbol not in self.shape.types]:
             raise InputError(f"--types or nep.in names {' '.join(missing)}, which {name} lacks.")
         is_full = self.shape.units >= LIMITS["units"][0][1] and not self.shape.has_reference_neuron
@@ -104,7 +112,10 @@ class Nep(Network):
                 f"{name} has as many neurons as GPUMD reads, so none is left for the elements' "
                 "reference energies. Train a new model instead."
             )
+
+    def _with_types(self, types: tuple[str, ...]) -> "Nep":
         model = Nep(dataclasses.replace(self.shape, types=types))
+        model.most_neighbours = self.most_neighbours
         places = torch.tensor([self.shape.types.index(symbol) for symbol in types])
         state = self.state_dict()
         weights = Weights(*(state[name] for name in Weights._fields)).of_types(places)

@@ -84,7 +84,8 @@ def plan_runs(structures: Sequence[Atoms], config: LearnConfig) -> list[MdRun]:
 def read_for_learning(path: Path) -> Potential:
     """A model that has forgotten some elements may explore with them, since it learns them anew."""
     model = read_model(path)
-    model.record = dataclasses.replace(model.record, served_elements=())
+    known = model.record.types or model.record.known_elements
+    model.record = dataclasses.replace(model.record, known_elements=known, served_elements=())
     return model
 
 
