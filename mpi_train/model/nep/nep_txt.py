@@ -10,13 +10,15 @@ import numpy as np
 import torch
 from ase.data import atomic_numbers
 
+from mpi_train.config.nep import HEAVIEST_TYPE, LIMITS
+from mpi_train.config.train import LONGEST_CUTOFF
 from mpi_train.errors import InputError
 from mpi_train.model.nep.network import Network, Weights
 from mpi_train.model.nep.shape import NepShape
 from mpi_train.records import Floats
 
 SATURATED = 20.0  # its tanh is 1 in float64
-LARGEST_L, LARGEST_CUTOFF = 8, 100.0  # Å
+LARGEST_L = LIMITS["l_max"][0][1]
 OTHER_MODELS = {
     "charge": "a model with charges (qNEP)",
     "dipole": "a model of dipoles",
@@ -169,7 +171,7 @@ def _header(lines: Lines) -> tuple[NepShape, tuple[int, int], bool]:
     if version not in ("nep4", "nep5"):
         raise lines.unsupported(f"{kind[:40]}, another version of NEP")
     types = tuple(words[1:])
-    are_elements = all(0 < atomic_numbers.get(symbol, 0) <= NepShape.max_z for symbol in types)
+    are_elements = all(0 < atomic_numbers.get(symbol, 0) <= HEAVIEST_TYPE for symbol in types)
     if not (types and are_elements and words[0] == str(len(set(types))) == str(len(types))):
         raise lines.damaged("the number of types must be followed by as many elements, up to Pu")
     inner = outer = 0.0
@@ -182,7 +184,7 @@ def _header(lines: Lines) -> tuple[NepShape, tuple[int, int], bool]:
     radial, angular, *counts = lines.values(
         "cutoff", float, float, int, int, variant="a model with typewise cutoffs"
     )
-    if not (angular > 0 and outer <= angular <= radial <= LARGEST_CUTOFF):
+    if not (angular > 0 and outer <= angular <= radial <= LONGEST_CUTOFF):
         raise lines.damaged("the cutoffs must not fall from ZBL's over the angular to the radial")
     n_max, basis_size = (tuple(lines.values(key, int, int)) for key in ("n_max", "basis_size"))
     key, *words = lines.words() or [""]

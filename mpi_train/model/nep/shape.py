@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from mpi_train.config.nep import HEAVIEST_TYPE
+
 
 @dataclass(frozen=True)
 class NepShape:
@@ -18,7 +20,7 @@ class NepShape:
     zbl_inner: float = 0.0  # Å, where it begins to fade
     # NEP4 has one bias for all types, so a constant neuron carries each type's reference energy.
     has_reference_neuron: bool = False
-    max_z: int = 94
+    max_z: int = HEAVIEST_TYPE
 
     @property
     def blocks(self) -> int:
